@@ -1,0 +1,1 @@
+"""scikit-learn estimators for what an ordinary Gaussian process cannot model."""

@@ -1,0 +1,50 @@
+"""Random streams and BLAS threads, shared by every estimator."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
+
+Array: TypeAlias = NDArray[Any]
+Seed: TypeAlias = int | np.random.RandomState | np.random.Generator | None
+
+
+def as_generator(random_state: Seed) -> np.random.Generator:
+    """Return a generator that can `spawn`, from any form of `random_state`."""
+    if isinstance(random_state, np.random.RandomState):
+        return np.random.default_rng(random_state.randint(2**31, size=4))
+    return np.random.default_rng(random_state)
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+_lock = threading.Lock()
+_holders: list[Any] = []
+
+
+@contextmanager
+def single_threaded_blas(active: bool = True) -> Iterator[None]:
+    """Keep BLAS on one thread: on small matrices NumPy's and SciPy's pools fight each other.
+
+    The limit is process-wide, so overlapping users share one, lifted when the last leaves.
+    """
+    if not active:
+        yield
+        return
+    with _lock:
+        _holders.append(_holders[0] if _holders else _blas().limit(limits=1))
+    try:
+        yield
+    finally:
+        with _lock:
+            limit = _holders.pop()
+            if not _holders:
+                limit.restore_original_limits()
