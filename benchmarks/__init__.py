@@ -1,0 +1,1 @@
+"""Comparisons with peers: ``python -m benchmarks.<module> DATA_FOLDER [case ...]``."""

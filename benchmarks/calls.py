@@ -1,0 +1,208 @@
+"""Time and peak memory of every public call, beside scikit-learn's nearest call or a floor."""
+
+import pickle
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import polars as pl
+from scipy.stats import norm
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.experimental import enable_iterative_imputer  # noqa: F401
+from sklearn.impute import IterativeImputer
+
+import skgprn
+from benchmarks import peers
+from benchmarks.harness import main, timed, traced_bytes
+from skgprn import metrics
+from skgprn.datasets import make_gprn, make_log_sum_exp
+
+LEVELS = [0.05, 0.5, 0.95]
+JOINT_ROWS = 200  # covariances and joint draws are quadratic in the rows asked for
+PEER_ROWS = 3000  # scikit-learn's GP is cubic
+
+
+@dataclass
+class Setup:
+    """One estimator, inference method and solver, with data that suit it."""
+
+    estimator: str
+    make: Callable
+    usual_rows: int
+    options: dict = field(default_factory=dict)
+
+    def model(self):
+        return getattr(skgprn, self.estimator)(random_state=0, **self.options)
+
+    def data(self, n_rows):
+        X, y = self.make(n_rows, random_state=0)
+        if self.estimator == "GaussianImputer":
+            return np.where(np.random.default_rng(0).random(y.shape) < 0.2, np.nan, y), None
+        return X, y[:, 0] if y.shape[1:] == (1,) else y
+
+
+def _setups():
+    # Short chains of fixed length: this table times calls, and `sampling` times convergence.
+    chains = {"n_warmup": 100, "n_draws": 100}
+    inputs = {"dense": 3, "low_rank": 5, "markov": 1, "neighbors": 2}
+    for prefix, estimator, make, options, solvers in [
+        ("gp", "GPRegressor", partial(make_gprn, n_outputs=1), {}, inputs),
+        ("gp_tanh", "GPRegressor", partial(make_gprn, n_outputs=1), {"warp": "tanh"}, ["dense"]),
+        ("gp_mcmc", "GPRegressor", partial(make_gprn, n_outputs=1),
+         {"inference": "mcmc", **chains}, ["dense"]),
+        ("gprn", "GPRNRegressor", make_gprn, {}, inputs),
+        ("gprn_mcmc", "GPRNRegressor", make_gprn,
+         {"inference": "mcmc", **chains}, ["low_rank", "markov"]),
+        ("lse", "LogSumExpGPRegressor", make_log_sum_exp, chains, ["dense", "low_rank", "markov"]),
+        ("poisson", "LogSumExpGPRegressor", partial(make_log_sum_exp, likelihood="poisson"),
+         {"likelihood": "poisson", **chains}, ["markov"]),
+    ]:  # fmt: skip
+        for solver in solvers:
+            rows = (100 if "n_draws" in options else 200) * (1 if solver == "dense" else 10)
+            make_data = partial(make, n_features=inputs[solver])
+            yield (
+                f"{prefix}_{solver}",
+                Setup(estimator, make_data, rows, options | {"solver": solver}),
+            )
+    table = partial(make_gprn, n_features=4, n_outputs=20, n_nodes=5, weight_length_scale=3)
+    yield "imputer", Setup("GaussianImputer", table, 2000)
+    yield "imputer_mixture", Setup("GaussianImputer", table, 2000, {"n_components": 4})
+
+
+SETUPS = dict(_setups())
+
+
+def _fit(model, X, y):
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return model.fit(X, y)
+
+
+def _split(setup, n_rows, n_queries):
+    X, y = setup.data(n_rows + n_queries)
+    if y is None:
+        return X[:n_rows], None, X[n_rows:], None
+    return X[:n_rows], y[:n_rows], X[n_rows:], y[n_rows:]
+
+
+def _regressor_calls(model, X, y, joint):
+    yield "predict", partial(model.predict, X)
+    yield "predict, std", partial(model.predict, X, return_std=True)
+    yield "predict, one row", partial(model.predict, X[:1], return_std=True)
+    if joint:
+        yield "predict, cov", partial(model.predict, X[:JOINT_ROWS], return_cov=True)
+        yield "sample_y", partial(model.sample_y, X[:JOINT_ROWS], 10, random_state=0)
+    yield "score", partial(model.score, X, y)
+
+
+def _own_regressor_calls(model, X, y):
+    yield "predict_quantiles", partial(model.predict_quantiles, X, LEVELS)
+    yield "log_density", partial(model.log_density, X, y)
+    for name in metrics.__all__:
+        yield name, partial(getattr(metrics, name), model, X, y)
+    for name in ["output_covariance", "output_correlation", "predict_nodes", "predict_weights",
+                 "predict_components"]:  # fmt: skip
+        if hasattr(model, name):
+            yield name, partial(getattr(model, name), X)
+    if y.ndim == 2:
+        yield "predict, given", partial(model.predict, X, given=y * [np.nan, 1, 1])
+
+
+def _imputer_calls(model, X):
+    yield "transform", partial(model.transform, X)
+    yield "transform, one row", partial(model.transform, X[:1])
+
+
+def public_calls(setup, n_rows, n_queries=1000, joint=True, frame=np.asarray):
+    """Yield each label and call. The first is the fit, which the others need to have run."""
+    X, y, X_new, y_new = _split(setup, n_rows, n_queries)
+    model, X, X_new = setup.model(), frame(X), frame(X_new)
+    yield "fit", partial(_fit, model, X, y)
+    if y is None:
+        yield from _imputer_calls(model, X_new)
+        for name in ["transform_std", "sample", "score_samples"]:
+            yield name, partial(getattr(model, name), X_new)
+    else:
+        yield from _regressor_calls(model, X_new, y_new, joint)
+        yield from _own_regressor_calls(model, X_new, y_new)
+    yield "pickle", lambda: pickle.loads(pickle.dumps(model))
+
+
+def _peer_calls(setup, n_rows, frame):
+    """Yield scikit-learn's calls under our labels. Its GP shares one kernel among the outputs."""
+    X, y, X_new, y_new = _split(setup, n_rows, 1000)
+    X, X_new = frame(X), frame(X_new)
+    if y is None:
+        model = IterativeImputer()
+        yield "fit", partial(_fit, model, X, y)
+        yield from _imputer_calls(model, X_new)
+    else:
+        model = peers.sklearn.pipeline(X.shape[1])
+        yield "fit", partial(_fit, model, X, y)
+        yield from _regressor_calls(model, X_new, y_new, joint=False)
+        joint = model[0].transform(X_new[:JOINT_ROWS])
+        yield "predict, cov", partial(model[-1].predict, joint, return_cov=True)
+        yield "sample_y", partial(model[-1].sample_y, joint, 10)
+        yield "log_density", lambda: norm.logpdf(y_new, *model.predict(X_new, return_std=True))
+    yield "pickle", lambda: pickle.loads(pickle.dumps(model))
+
+
+def measure(call):
+    """Return the result, the CPU seconds and the peak bytes; tracing is slow, so it runs apart."""
+    return *timed(call, repeat_for=0.3), traced_bytes(call)
+
+
+def _nearest(label, theirs):
+    """Name the peer's call that does the same, or else the one that ours has to include."""
+    if label in theirs:
+        return label
+    if "transform" in theirs:
+        return "transform"
+    return (
+        "predict" if label in ("r2_scorer", "neg_mae_scorer", "predict, given") else "predict, std"
+    )
+
+
+def _print_table(bench, name, n_rows, frame=np.asarray, container="array"):
+    setup = SETUPS[name]
+    theirs, source = {}, "scikit-learn"
+    if bench.peers and (n_rows <= PEER_ROWS or setup.estimator == "GaussianImputer"):
+        theirs = {label: measure(call)[1:] for label, call in _peer_calls(setup, n_rows, frame)}
+    print(f"{name}, {n_rows:,} rows, 1,000 queries, {container}; target: ratio >= 1, usually >= 2")
+    ours = {}
+    for label, call in public_calls(setup, n_rows, frame=frame) if bench.ours else []:
+        ours[label] = measure(call)[1:]
+    if not theirs:  # with no peer at this size, our own simplest call is the floor
+        theirs, source = (
+            {k: ours[k] for k in ("predict", "predict, std", "transform") if k in ours},
+            "own",
+        )
+    for label in ours or theirs:
+        line = f"  {label:<20}"
+        if ours:
+            line += f" {1e3 * ours[label][0]:10.2f} ms {ours[label][1] / 1e6:8.2f} MB"
+        if source != "own" or label not in (*theirs, "fit", "pickle"):
+            nearest = _nearest(label, theirs)
+            seconds, peak = theirs[nearest]
+            line += f" | {source + ' ' + nearest:<32} {1e3 * seconds:10.2f} ms {peak / 1e6:8.2f} MB"
+            line += f" | ratio {seconds / ours[label][0]:.3g}" if ours else ""
+        print(line, flush=True)
+
+
+def _as_frame(library, X):
+    return library.DataFrame({f"x{j}": column for j, column in enumerate(X.T)})
+
+
+def run_setup(name, bench):
+    """Print the tables of one setup: 50 rows, the usual size and ten times that, then frames."""
+    usual = SETUPS[name].usual_rows
+    for n_rows in (50, usual, 10 * usual):
+        _print_table(bench, name, n_rows)
+    for library in (pd, pl):
+        _print_table(bench, name, usual, partial(_as_frame, library), library.__name__)
+
+
+if __name__ == "__main__":
+    main(__doc__, **{name: partial(run_setup, name) for name in SETUPS})

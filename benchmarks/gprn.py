@@ -1,0 +1,173 @@
+"""GPRN by variational Bayes: Jura, changing noise and correlation, and multi-output tables."""
+
+import numpy as np
+from scipy.stats import norm
+from sklearn.ensemble import RandomForestRegressor
+
+import skgprn
+from benchmarks import peers, problems
+from benchmarks.harness import average, coverage, folds, main, rmse, timed
+
+
+def jura_figures(bench, inputs=("Xloc", "Yloc"), **options):
+    """Return a GPRN fitted to Jura, and its figures for cadmium."""
+    X, Y, held_out, cadmium = problems.jura(bench, inputs)
+    model = skgprn.GPRNRegressor(warp="log", random_state=0, **options)
+    quantiles, seconds = timed(
+        lambda: model.fit(X, Y).predict_quantiles(X[held_out], [0.05, 0.5, 0.95], given=Y[held_out])
+    )
+    lower, median, upper = quantiles[:, -1].T
+    return model, {
+        "MAE": np.abs(median - cadmium).mean(),
+        "90% coverage": coverage(cadmium, lower, upper),
+        "nodes": model.n_nodes_,
+        "CPU seconds": seconds,
+    }
+
+
+def jura(bench):
+    X, Y, held_out, cadmium = problems.jura(bench)
+
+    def peer(fill):
+        median, seconds = timed(lambda: fill(X.to_numpy(), Y, held_out))
+        return {"MAE": np.abs(median - cadmium).mean(), "CPU seconds": seconds}
+
+    bench.compare(
+        "Jura cadmium, fit + predict",
+        lambda: jura_figures(bench)[1],
+        {
+            "gpar": lambda: peer(peers.gpar.fill_last_output),
+            "GPyTorch LMC": lambda: peer(peers.gpytorch.lmc_fill_last_output),
+        },
+        {"MAE": "<= 0.404", "90% coverage": "0.85 to 0.96", "CPU seconds": "ratio >= 5"},
+    )
+
+
+def jura_text(bench):
+    inputs = ("Xloc", "Yloc", "Landuse", "Rock")
+    bench.compare("Jura with Landuse and Rock as text", lambda: jura_figures(bench, inputs)[1])
+
+
+def held_out_figures(model, X, y, X_test, y_test):
+    """Fit one of our models, and return its time and its negative log density on new rows."""
+    _, seconds = timed(lambda: model.fit(X, y))
+    return {"neg. log density": -model.log_density(X_test, y_test).mean(), "CPU seconds": seconds}
+
+
+def mcycle(bench):
+    X, y = problems.mcycle(bench)
+
+    def run(model):
+        return average(held_out_figures(model, X[a], y[a], X[b], y[b]) for a, b in folds(len(y)))
+
+    bench.compare(
+        "mcycle, mean of 5 folds",
+        lambda: run(skgprn.GPRNRegressor(random_state=0)),
+        {"GPRegressor": lambda: run(skgprn.GPRegressor())},
+        {"neg. log density": "<= 4.30"},
+    )
+
+
+def rotating_figures(model, seed):
+    X, Y, correlation, true_density = problems.rotating_correlation(600, seed)
+    figures = held_out_figures(model, X[:300], Y[:300], X[300:], Y[300:])
+    predicted = model.output_correlation(X[300:])[:, 0, 1]
+    return {
+        "correlation RMSE": rmse(predicted, correlation[300:]),
+        "density gap": figures["neg. log density"] + true_density[300:].mean(),
+        "CPU seconds": figures["CPU seconds"],
+    }
+
+
+def rotating(bench):
+    def constant(seed):
+        correlation = problems.rotating_correlation(600, seed)[2]
+        return {"correlation RMSE": rmse(correlation[:300].mean(), correlation[300:])}
+
+    bench.compare(
+        "Rotating correlation, mean of 3 seeds",
+        lambda: average(
+            rotating_figures(skgprn.GPRNRegressor(random_state=0), s) for s in range(3)
+        ),
+        {"best constant": lambda: average(map(constant, range(3)))},
+        {"correlation RMSE": "<= 0.17", "density gap": "<= 0.17"},
+    )
+
+
+def _table(bench, name, X, Y, targets):
+    """Cross-validate; the error is each output's RMSE over its std, averaged over the outputs."""
+
+    def run(fit_and_predict):
+        predicted, runs = np.empty_like(Y), []
+        for train, test in folds(len(X)):
+            predicted[test], figures = fit_and_predict(X[train], Y[train], X[test], Y[test])
+            runs.append(figures)
+        return {"error": np.mean(rmse(predicted, Y, axis=0) / Y.std(axis=0)), **average(runs)}
+
+    def ours(model):
+        def fit_and_predict(X, Y, X_test, Y_test):
+            figures = held_out_figures(model, X, Y, X_test, Y_test)
+            return model.predict(X_test), figures
+
+        return run(fit_and_predict)
+
+    def sklearn_gps(X, Y, X_test, Y_test):
+        (mean, std), seconds = timed(lambda: peers.sklearn.independent_mean_and_std(X, Y, X_test))
+        density = norm.logpdf(Y_test, mean, std).sum(axis=1).mean()
+        return mean, {"neg. log density": -density, "CPU seconds": seconds}
+
+    def forest(X, Y, X_test, Y_test):
+        centre, spread = Y.mean(axis=0), Y.std(axis=0)
+        model = RandomForestRegressor(random_state=0)
+        _, seconds = timed(lambda: model.fit(X, (Y - centre) / spread))
+        return centre + spread * model.predict(X_test), {"CPU seconds": seconds}
+
+    rivals = {"forest": lambda: run(forest)}
+    if Y.size < 5000:  # beyond that, scikit-learn's 5 x p fits take hours
+        rivals["scikit-learn GPs"] = lambda: run(sklearn_gps)
+    if bench.ours:
+        rivals["GPRegressor"] = lambda: ours(skgprn.GPRegressor())
+    title = f"{name}, 5 folds, seconds per fit"
+    bench.compare(title, lambda: ours(skgprn.GPRNRegressor(random_state=0)), rivals, targets)
+
+
+def _last_columns(bench, name, n_outputs, targets):
+    values = bench.read(name).to_numpy(float)
+    _table(bench, name, values[:, :-n_outputs], values[:, -n_outputs:], targets)
+
+
+SMALL = {"error": "ratio to GPs >= 0.952, and >= 1 on average over slump, enb, edm, andro"}
+LARGE = {"error": "ratio >= 0.98", "neg. log density": "below the GPs'", "CPU seconds": "<= 120"}
+
+
+def slump(bench):
+    _last_columns(bench, "slump", 3, SMALL)
+
+
+def enb(bench):
+    _last_columns(bench, "enb", 2, SMALL)
+
+
+def edm(bench):
+    _last_columns(bench, "edm", 2, SMALL)
+
+
+def andro(bench):
+    _last_columns(bench, "andro", 6, SMALL)
+
+
+def wq(bench):
+    _last_columns(bench, "wq", 14, LARGE)
+
+
+def sarcos(bench):
+    _last_columns(bench, "sarcos_4449", 7, LARGE)
+
+
+def meat(bench):
+    values = bench.read("meat_spectra").to_numpy()
+    _table(bench, "meat_spectra", values[:, -3:], values[:, :-3], LARGE)
+
+
+if __name__ == "__main__":
+    main(__doc__, jura, jura_text, mcycle, rotating, slump, enb, edm, andro, wq, sarcos, meat)

@@ -1,0 +1,184 @@
+"""Everyday use: importing, compiling, small fits, searches, threads, growth and odd problems."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from unittest.mock import patch
+
+import numpy as np
+from numba.core.event import install_timer
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.model_selection import GridSearchCV
+
+import skgprn
+from benchmarks import calls, peers, problems
+from benchmarks.harness import THREAD_VARIABLES, average, main, report, rmse, timed
+from skgprn.datasets import make_gprn
+from skgprn.metrics import log_density_scorer
+
+
+def _in_new_process(variables, function, *arguments):
+    context = multiprocessing.get_context("spawn")
+    with patch.dict(os.environ, variables), ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def importing(bench):
+    def run(modules):
+        start = partial(subprocess.run, [sys.executable, "-c", f"import {modules}"], check=True)
+        return {"wall seconds": timed(start, clock=time.perf_counter, repeat_for=8)[1]}
+
+    rivals = {"sklearn GP + numba": lambda: run("sklearn.gaussian_process, numba")}
+    bench.compare("import skgprn", lambda: run("skgprn"), rivals, {"wall seconds": "ratio >= 0.67"})
+
+
+def _seconds_compiling(name):
+    setup, spent = calls.SETUPS[name], [0.0]
+    model, data = setup.model(), setup.data(50)
+    with install_timer("numba:compiler_lock", spent.append):
+        model.fit(*data)
+    return sum(spent)
+
+
+def compiling(bench):
+    targets = {"first process": "<= 20", "second process": "<= 1"}
+    for name in calls.SETUPS:
+        with tempfile.TemporaryDirectory() as cache:
+            run = partial(_in_new_process, {"NUMBA_CACHE_DIR": cache}, _seconds_compiling, name)
+            figures = {process: run() for process in targets}
+        report(f"Seconds in Numba's compiler during the first fit: {name}", figures, {}, targets)
+
+
+def small_fit(bench):
+    def run(fit):
+        draws = (make_gprn(100, n_features=2, random_state=seed) for seed in range(5))
+        return average({"CPU seconds": timed(partial(fit, X, Y))[1]} for X, Y in draws)
+
+    bench.compare(
+        "Default GPRN fit, 100 rows x 3 outputs, mean of 5 draws",
+        lambda: run(skgprn.GPRNRegressor(random_state=0).fit),
+        {"scikit-learn GPs": lambda: run(lambda X, Y: [peers.sklearn.fit(X, y) for y in Y.T])},
+        {"CPU seconds": "<= 0.5"},
+    )
+
+
+def search(bench):
+    X, Y = make_gprn(300, n_features=2, random_state=0)
+    model = skgprn.GPRNRegressor()
+    _, one_fit = timed(lambda: model.fit(X[:240], Y[:240]))
+    grid = {"random_state": range(max(2, round(60 / (5 * one_fit))))}  # about a minute in all
+
+    def run(n_jobs):
+        searcher = GridSearchCV(model, grid, scoring=log_density_scorer, n_jobs=n_jobs, refit=False)
+        return {"wall seconds": timed(lambda: searcher.fit(X, Y), clock=time.perf_counter)[1]}
+
+    targets = {"wall seconds": "ratio >= 1.5"}
+    bench.compare("GridSearchCV, n_jobs=2", lambda: run(2), {"n_jobs=1": lambda: run(1)}, targets)
+
+
+def _wall_seconds(name):
+    setup = calls.SETUPS[name]
+    return {
+        label: timed(call, clock=time.perf_counter)[1]
+        for label, call in calls.public_calls(setup, setup.usual_rows)
+    }
+
+
+def threads(bench):
+    for name in calls.SETUPS:
+        every, one = (
+            _in_new_process(dict.fromkeys(THREAD_VARIABLES, str(count)), _wall_seconds, name)
+            for count in (os.cpu_count(), 1)
+        )
+        title = f"Wall seconds with BLAS on every core, as by default: {name}"
+        report(title, every, {"one thread": one}, dict.fromkeys(one, "ratio >= 0.91"))
+
+
+def growth(bench):
+    def run(setup, n_rows):
+        figures = {}
+        for label, call in calls.public_calls(setup, n_rows, n_queries=n_rows, joint=False):
+            result, seconds, peak = calls.measure(call)
+            if label == "fit":  # sampled setups have a fixed number of iterations
+                label, seconds = "fit iteration", seconds / np.max(getattr(result, "n_iter_", 1))
+            figures |= {f"{label}, s": seconds, f"{label}, MB": peak / 1e6}
+        return figures
+
+    for name, setup in calls.SETUPS.items():
+        rows = setup.usual_rows
+        small, large = run(setup, rows), run(setup, 10 * rows)
+        limits = {"s": 1200, "MB": 120} if name.endswith("dense") else {"s": 12, "MB": 12}
+        title = f"Growth from {rows:,} to {10 * rows:,} rows, fitted and predicted: {name}"
+        factors = {label: large[label] / small[label] for label in small}
+        report(title, factors, {}, {label: f"<= {limits[label.split()[-1]]}" for label in small})
+
+
+def solve_random_problem(model, seed):
+    """Fit `model` to `problems.random_problem(seed)`; a crash propagates.
+
+    Returns the number of rows, whether all predictions are finite, whether it warned about
+    convergence, and its held-out RMSE over that of the training mean, averaged over outputs.
+    """
+    X, Y, X_test, Y_test = problems.random_problem(seed)
+    if not model.__sklearn_tags__().target_tags.multi_output:
+        Y, Y_test = Y[:, 0], Y_test[:, 0]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ConvergenceWarning)
+        mean, std = model.fit(X, Y).predict(X_test, return_std=True)
+    mean, baseline = mean.reshape(Y_test.shape), np.nanmean(Y, axis=0)
+    return {
+        "rows": len(X),
+        "finite": bool(np.isfinite(mean).all() and np.isfinite(std).all()),
+        "warned": any(issubclass(warning.category, ConvergenceWarning) for warning in caught),
+        "error": np.mean(rmse(mean, Y_test, axis=0) / rmse(baseline, Y_test, axis=0)),
+    }
+
+
+def _random_problems(model):
+    results, failures, slowest = {}, [], 0.0
+    for seed in range(200):
+        start = time.process_time()
+        try:
+            results[seed] = solve_random_problem(model, seed)
+        except Exception as error:  # a crash is a figure here
+            print(f"  seed {seed}: {error!r}")
+        if seed not in results or not results[seed]["finite"]:
+            failures.append(seed)
+        slowest = max(slowest, time.process_time() - start)
+    sizeable = {seed: result for seed, result in results.items() if result["rows"] >= 50}
+    worst = max(sizeable, key=lambda seed: sizeable[seed]["error"])
+    warned = [seed for seed, result in sizeable.items() if result["warned"]]
+    figures = {
+        "crashes or NaN": len(failures),
+        "worst RMSE over the mean's": sizeable[worst]["error"],
+        "share that warn": len(warned) / len(sizeable),
+        "slowest, CPU seconds": slowest,
+    }
+    targets = dict(zip(figures, ["0", "<= 1.25", "< 0.05"], strict=False))
+    report(f"200 random problems: {type(model).__name__}", figures, {}, targets)
+    print(f"  seeds: failed {failures}, worst {worst}, warned {warned}")
+
+
+def random_gp(bench):
+    _random_problems(skgprn.GPRegressor(random_state=0))
+
+
+def random_gprn(bench):
+    _random_problems(skgprn.GPRNRegressor(random_state=0))
+
+
+def random_log_sum_exp(bench):
+    _random_problems(skgprn.LogSumExpGPRegressor(random_state=0))
+
+
+if __name__ == "__main__":
+    main(
+        __doc__, importing, compiling, small_fit, search, threads, growth,
+        random_gp, random_gprn, random_log_sum_exp,
+    )  # fmt: skip
