@@ -1,0 +1,5 @@
+"""The imputer and its EM."""
+
+from skgprn._impute._imputer import GaussianImputer
+
+__all__ = ["GaussianImputer"]

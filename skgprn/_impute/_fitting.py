@@ -1,0 +1,71 @@
+"""Start and fit one Gaussian, or one mixture, on standardised rows."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.spatial.distance import cdist
+from sklearn.cluster import kmeans_plusplus
+
+from skgprn._impute._chunks import row_chunks
+from skgprn._impute._conditioning import Mixture, condition
+from skgprn._impute._em import EM, Fit, Moments, Prior, Statistics, maximise
+from skgprn._runtime import Array
+
+_POOLED_ROWS = 3
+_MAX_CLUSTERED_ROWS = 10_000
+
+
+def fit_gaussian(rows: Array, shrinkage: float | None, em: EM) -> Fit:
+    """Fit one Gaussian, with `shrinkage` uncorrelated rows added; None learns their number."""
+    n_columns = rows.shape[1]
+    products, pairs = np.zeros((2, n_columns, n_columns))
+    for chunk in row_chunks(rows.shape):
+        observed = ~np.isnan(rows[chunk])
+        zeroed, ones = np.where(observed, rows[chunk], np.float64(0)), observed.astype(np.float32)
+        products += zeroed.T @ zeroed
+        pairs += ones.T @ ones
+    typical_pairs = max(1, pairs.sum() / max(1, pairs.size))
+
+    # Pairwise correlations are near the answer, but their small eigenvalues are mostly noise.
+    correlations = products / (pairs + 10)
+    np.fill_diagonal(correlations, 1)
+    eigenvalues, vectors = np.linalg.eigh(correlations)
+    noise = np.sqrt(n_columns * (1 / typical_pairs - 1 / len(rows)) + 1e-6) / 2
+    vectors *= np.sqrt(np.maximum(eigenvalues, min(noise, 1)))
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    start = Moments(np.ones(1), np.zeros((1, n_columns)), (vectors @ vectors.T)[None])
+
+    # EM's steps shorten with the share of pairs that are observed, however far it has to go.
+    em = replace(em, tol=em.tol * typical_pairs / len(rows))
+    return em.run(rows, start, Prior(np.eye(n_columns), shrinkage or 0), shrinkage is None)
+
+
+def fit_mixture(
+    rows: Array, gaussian: Fit, n_components: int, em: EM, rng: np.random.Generator
+) -> Fit:
+    """Split the one Gaussian into components, whose covariances shrink towards its own."""
+    if n_components == 1 or not rows.shape[1]:
+        return gaussian
+    prior = Prior(gaussian.moments.covariances[0], _POOLED_ROWS)
+    clustered = subsample(rows, max(_MAX_CLUSTERED_ROWS, n_components), rng)
+    return em.run(rows, split(clustered, gaussian.moments, n_components, prior, rng), prior)
+
+
+def split(
+    rows: Array, gaussian: Moments, n_components: int, prior: Prior, rng: np.random.Generator
+) -> Moments:
+    """Fill the rows under one Gaussian, and fit a component to each k-means++ cluster of them."""
+    filled = condition(Mixture.from_covariances(*gaussian), rows)
+    residuals = filled.residuals[0]
+    seeds, _ = kmeans_plusplus(residuals, n_components, random_state=rng.integers(2**31))
+    labels = cdist(residuals, seeds, "sqeuclidean").argmin(axis=1)
+    clusters = [residuals[labels == k] for k in range(n_components)]
+    counts = np.bincount(labels, minlength=n_components)
+    scatters = np.array([cluster.T @ cluster for cluster in clusters])
+    scatters += counts[:, None, None] / len(rows) * filled.gap_scatter
+    sums = np.array([cluster.sum(axis=0) for cluster in clusters])
+    return maximise(Statistics(np.nan, counts, sums, scatters), gaussian.means, prior)
+
+
+def subsample(rows: Array, limit: int, rng: np.random.Generator) -> Array:
+    return rows if len(rows) <= limit else rows[rng.choice(len(rows), limit, replace=False)]
