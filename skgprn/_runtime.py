@@ -1,12 +1,13 @@
-"""Random streams and BLAS threads, shared by every estimator."""
+"""Random streams, BLAS threads and parallel work, shared by every estimator."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
+from joblib import Parallel, delayed, effective_n_jobs
 from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
@@ -48,3 +49,23 @@ def single_threaded_blas(active: bool = True) -> Iterator[None]:
             limit = _holders.pop()
             if not _holders:
                 limit.restore_original_limits()
+
+
+def chunks(length: int, size: int) -> list[slice]:
+    """Split `range(length)` into consecutive slices of at most `size`."""
+    size = max(size, 1)
+    return [slice(start, min(start + size, length)) for start in range(0, length, size)]
+
+
+def parallel_map(
+    function: Callable[..., Any], tasks: Sequence[tuple], n_jobs: int | None, *, threads: bool = False
+) -> list[Any]:
+    """Call `function(*task)` for each task through joblib, whose active backend decides where.
+
+    `threads` suits work that releases the GIL.
+    """
+    if len(tasks) < 2 or effective_n_jobs(n_jobs) == 1:
+        return [function(*task) for task in tasks]
+    with single_threaded_blas():
+        parallel = Parallel(n_jobs, prefer="threads" if threads else None)
+        return parallel(delayed(function)(*task) for task in tasks)

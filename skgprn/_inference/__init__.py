@@ -1,0 +1,1 @@
+"""Evidence maximisation, variational Bayes and sampling, over the solver contract."""

@@ -1,0 +1,205 @@
+"""Run chains in rounds: adapt on their pooled warm-up, then sample until they agree.
+
+Every chain has its own random stream and rounds are pure functions, so the result does not
+depend on where joblib runs them.
+"""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from skgprn._inference import hmc
+from skgprn._inference.diagnostics import Report, diagnose
+from skgprn._inference.hmc import Metric, Target
+from skgprn._runtime import Array, parallel_map, single_threaded_blas
+
+MAX_STATES = 120  # draws kept for prediction
+MAX_AUTO_DRAWS = 4000  # per chain
+MAX_AUTO_WORK = 5e8  # gradients times rows times latents, over all chains
+_ROUND = 50
+_MAX_STEPS = 64
+_ACCEPTANCE = 0.75
+_DEBUG = False
+
+
+@dataclass(frozen=True)
+class Schedule:
+    n_chains: int
+    n_warmup: int
+    n_draws: int | str
+    n_jobs: int | None
+    report: Callable[..., Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Chain:
+    hyper: Array
+    white: Array
+    step: float
+    rng: np.random.Generator
+
+
+class Round(NamedTuple):
+    chain: Chain
+    hypers: Array
+    gradients: Array
+    fitted: Array
+    latents: list[Array]  # of every `stride`-th iteration
+    n_divergent: int
+    n_steps: int
+
+
+class Samples(NamedTuple):
+    """All draws as (chain, draw, ...), and the (chain, draw) pairs whose latents were kept."""
+
+    hypers: Array
+    fitted: Array
+    kept: tuple[Array, Array]
+    latents: Array
+    target: Target
+    report: Report
+
+
+def advance(
+    target: Target, metric: Metric, chain: Chain, count: int, gain: float, stride: int, max_steps: int
+) -> Round:
+    """Run `count` transitions; a positive `gain` adapts the step size."""
+    rng, step, records, latents = copy.deepcopy(chain.rng), chain.step, [], []
+    position = np.concatenate([np.linalg.solve(metric.root, chain.hyper - metric.centre), chain.white])
+    with single_threaded_blas(), np.errstate(all="ignore"):
+        state = hmc.evaluate(target, metric, position) or hmc.evaluate(target, metric, 0 * position)
+        if state is None:
+            raise ValueError(
+                "The posterior cannot be evaluated at its start. Check the kernel values and "
+                "priors against the units of the data, or leave them as None."
+            )
+        for i in range(count):
+            state, info = hmc.transition(target, metric, state, step, max_steps, rng)
+            miss = info.acceptance - _ACCEPTANCE
+            step = min(step * np.exp(gain * miss / np.sqrt(1 + i / 3)), 1.5)
+            fitted = target.fitted(state.hyper, state.density.latents)
+            records.append((state.hyper, state.density.by_hyper, fitted, *info[1:]))
+            if i % stride == 0:
+                latents.append(state.density.latents)
+    hypers, gradients, values, divergent, n_steps = map(np.array, zip(*records, strict=True))
+    last = Chain(state.hyper, state.position[len(state.hyper) :], step, rng)
+    return Round(last, hypers, gradients, values, latents, divergent.sum(), n_steps.sum())
+
+
+def _matrix_power(matrix: Array, power: float) -> Array:
+    values, vectors = np.linalg.eigh(matrix)
+    return (vectors * values.clip(1e-12) ** power) @ vectors.T
+
+
+def _refit(metric: Metric, hypers: Array, gradients: Array) -> Metric:
+    """Take the geometric mean of the draws' covariance and their gradients' inverse covariance.
+
+    For a Gaussian that is exact from few draws, and unexplored directions keep their scale.
+    """
+    centre, prior = hypers.mean(axis=0), 3 * np.eye(hypers.shape[1])
+    draws = np.linalg.solve(metric.root, (hypers - centre).T)
+    slopes = ((gradients - gradients.mean(axis=0)) @ metric.root).T
+    spread, stiffness = ((v @ v.T + prior) / (len(hypers) + 3) for v in (draws, slopes))
+    half, inverse_half = _matrix_power(stiffness, 0.5), _matrix_power(stiffness, -0.5)
+    root = _matrix_power(inverse_half @ _matrix_power(half @ spread @ half, 0.5) @ inverse_half, 0.5)
+    # Where the marginal is wider than the conditional, a trajectory needs longer to cross it.
+    widths = np.linalg.solve(root, draws).std(axis=1)
+    return Metric(centre, metric.root @ root, np.pi / 2 * float(np.clip(widths.max(), 1, _STRETCH)))
+
+_STRETCH = 3
+
+
+def _windows(n_warmup: int) -> list[int]:
+    ends = np.unique(np.round(n_warmup * np.array([0, 0.05, 0.12, 0.25, 0.5, 0.88, 1])))
+    return list(np.diff(ends).astype(int))
+
+
+def start_chains(target: Target, metric: Metric, rng: np.random.Generator, count: int) -> list[Chain]:
+    chains = []
+    for stream in rng.spawn(count):
+        hyper = metric.centre + metric.root @ (0.3 * stream.standard_normal(len(metric.centre)))
+        chains.append(Chain(hyper, 0.3 * stream.standard_normal(target.n_white), 0.1, stream))
+    return chains
+
+
+def warm_up(
+    target: Target, metric: Metric, chains: list[Chain], windows: list[int], schedule: Schedule
+) -> tuple[Target, Metric, list[Chain], list[Round]]:
+    """Adapt the target and the metric after each window but the last, which only tunes the step."""
+    rounds: list[Round] = []
+    for index, count in enumerate(windows):
+        last = index == len(windows) - 1
+        stride, max_steps = count * len(chains) // 100 + 1, min(16 + 12 * index, _MAX_STEPS)
+        tasks = [(target, metric, c, count, 0.4 if last else 0.8, stride, max_steps) for c in chains]
+        rounds = parallel_map(advance, tasks, schedule.n_jobs)
+        schedule.report(count * len(chains))
+        step = float(np.exp(np.mean([np.log(r.chain.step) for r in rounds])))
+        chains = [replace(r.chain, step=step) for r in rounds]
+        if _DEBUG:
+            import time
+            print(f"{time.process_time():.2f} window", count, "step", np.round([r.chain.step for r in rounds], 3), "steps", sum(r.n_steps for r in rounds), "div", sum(r.n_divergent for r in rounds), "T", round(metric.duration, 2), "white", target.n_white, np.round(rounds[0].chain.hyper[:12], 2))
+        if not last:
+            skip = count // 4  # the window's start still shows the last change of the target
+            hypers, gradients = (np.vstack([r[i][skip:] for r in rounds]) for i in (1, 2))
+            with single_threaded_blas():
+                metric = _refit(metric, hypers, gradients)
+                latents = np.array([f for r in rounds for f in r.latents[skip // stride :]])
+                target = target.adapted(hypers, latents)
+            if target.n_white != len(chains[0].white):
+                chains = [replace(c, white=0.7 * c.rng.standard_normal(target.n_white)) for c in chains]
+    return target, metric, chains, rounds
+
+
+def sample(
+    target: Target,
+    metric: Metric,
+    schedule: Schedule,
+    rng: np.random.Generator,
+    describe: Callable[[Array], dict[str, Array]],
+) -> Samples:
+    """`describe` names the hyperparameter draws, with any label switching undone."""
+    chains = start_chains(target, metric, rng, schedule.n_chains)
+    target, metric, chains, _ = warm_up(target, metric, chains, _windows(schedule.n_warmup), schedule)
+    automatic = schedule.n_draws == "auto"
+    limit = MAX_AUTO_DRAWS if automatic else int(schedule.n_draws)
+    check_at = max(400 // len(chains), _ROUND) if automatic else limit
+    history: list[list[Round]] = []
+    kept: dict[tuple[int, int], Array] = {}
+    done = work = 0
+    while True:
+        count = min(_ROUND, limit - done)
+        stride = max(max(done + count, check_at) * len(chains) // (2 * MAX_STATES), 1)
+        tasks = [(target, metric, chain, count, 0.0, stride, _MAX_STEPS) for chain in chains]
+        rounds = parallel_map(advance, tasks, schedule.n_jobs)
+        schedule.report(count * len(chains))
+        for c, result in enumerate(rounds):
+            kept.update({(done + i * stride, c): f for i, f in enumerate(result.latents)})
+        history.append([result._replace(latents=[]) for result in rounds])
+        chains, done = [result.chain for result in rounds], done + count
+        kept = _thin(kept, done, 2 * MAX_STATES)
+        work += sum(result.n_steps for result in rounds)
+        spent = done >= limit or (automatic and work * target.cost > MAX_AUTO_WORK)
+        if done >= check_at or spent:
+            hypers, fitted = (np.concatenate([[r[i] for r in rs] for rs in history], 1) for i in (1, 3))
+            n_divergent = sum(result.n_divergent for rs in history for result in rs)
+            report = diagnose(describe(hypers), fitted, n_divergent, thorough=spent)
+            if _DEBUG:
+                import time
+                print(f"{time.process_time():.2f} draws", done, "steps", work, report)
+            if report.passed or spent:
+                break
+            check_at = int(1.25 * done)
+    kept = _thin(kept, done, MAX_STATES)
+    draw, chain = np.array(list(kept)).T
+    return Samples(hypers, fitted, (chain, draw), np.array(list(kept.values())), target, report)
+
+
+def _thin(kept: dict[tuple[int, int], Array], n_draws: int, count: int) -> dict[tuple[int, int], Array]:
+    """Keep about `count` draws, evenly spread over the run."""
+    if len(kept) <= count:
+        return kept
+    n_bins = max(count // len({chain for _, chain in kept}), 1)
+    return dict({(key[0] * n_bins // n_draws, key[1]): (key, f) for key, f in kept.items()}.values())

@@ -1,0 +1,95 @@
+"""Sample a GP or a regression network with its latents integrated out.
+
+Given the weights both are Gaussian, so the sites are exact and only `x` is left to sample.
+"""
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from skgprn._inference.diagnostics import N_FITTED, monitored_rows
+from skgprn._inference.hmc import Density, Metric, Target
+from skgprn._inference.model import Model
+from skgprn._inference.network import NetworkModel
+from skgprn._inference.optimise import log_prior
+from skgprn._inference.weights import SampledWeights, VariationalWeights
+from skgprn._linalg import multiply_blocks
+from skgprn._runtime import Array
+from skgprn._solvers import Solver
+
+MAX_SAMPLED = 2000  # parameters, for which the metric is a dense matrix
+
+
+class CollapsedTarget(Target):
+    def __init__(self, model: Model, solver: Solver, x: Array) -> None:
+        self.model, self.solver, self.x, self.free = model, solver, x, model.free
+        self.cost = len(model.X) * len(model.latents)
+        self.rows = monitored_rows(len(model.X), len(model.weights.constant))
+        if len(self.free) > MAX_SAMPLED:
+            raise ValueError(
+                f'inference="mcmc" is limited to {MAX_SAMPLED:,} parameters; this network has '
+                f'{len(self.free):,}. Use inference="vb", or fewer nodes.'
+            )
+
+    def expand(self, hypers: Array) -> Array:
+        full = np.tile(self.x, (*hypers.shape[:-1], 1))
+        full[..., self.free] = hypers
+        return full
+
+    def density(self, hyper: Array, white: Array) -> Density:
+        x, grad = self.expand(hyper), np.zeros(len(self.x))
+        sites, constant, adjoint = self.model.collapse(x)
+        evidence = self.solver.evidence(x, sites, grad)
+        adjoint(evidence, grad)
+        value = constant + evidence.value + log_prior(self.model, x, grad)
+        means = sites.values - multiply_blocks(sites.noise, evidence.alpha[None])[0]
+        return Density(value, grad[self.free], white, means[self.rows])
+
+    def fitted(self, hyper: Array, latents: Array) -> Array:
+        x = self.expand(hyper)
+        W = self.model.weights.at(x, self.model.X[self.rows]).mean[:, : latents.shape[1]]
+        offsets = self.model.observation(x).offsets
+        return (offsets[:, None] + (W * latents.T).sum(axis=1)).ravel()[:N_FITTED]
+
+    def initial_metric(self) -> Metric:
+        """Whiten by the curvature at the start, from differences of the gradient."""
+        centre, moves = self.x[self.free], self.model.metric(self.x)
+        moves = moves @ np.eye(moves.shape[1])
+        root = np.linalg.cholesky(moves @ moves.T)
+        base, nothing = self.density(centre, np.empty(0)).by_hyper, np.empty(0)
+        slopes = [base - self.density(centre + 1e-3 * move, nothing).by_hyper for move in root.T]
+        hessian = np.array(slopes) @ root / 1e-3
+        values, vectors = np.linalg.eigh((hessian + hessian.T) / 2)
+        return Metric(centre, root @ vectors / np.sqrt(np.abs(values).clip(0.1)))
+
+
+def with_sampled_weights(model: NetworkModel, x: Array) -> tuple[NetworkModel, Array]:
+    """Replace the variational weights by free ones, started at their posterior mean."""
+    old = model.weights
+    if not isinstance(old, VariationalWeights):
+        return model, x
+    white = model.table.add(old.white_mean(x), centre=0.0, spread=1.0)
+    weights = SampledWeights(old.constant, old.log_scales, old.kernel, old.inducing, white)
+    return model.changed(weights=weights), model.table.extended(x)
+
+
+def align_nodes(model: NetworkModel, draws: Array, reference: Array) -> Array:
+    """Undo switches of sign and of label in draws (..., len(x)) by matching the weights."""
+    weights, rows = model.weights, model.X[monitored_rows(len(model.X), 25)]
+    signed = [weights.constant, *([weights.white] if isinstance(weights, SampledWeights) else [])]
+    places = [np.append(node.positions, weights.of_node(k)) for k, node in enumerate(model.nodes)]
+    kinds = np.array([repr((node.kernel, node.smoothness)) for node in model.nodes])
+    barred = 1e12 * (kinds[:, None] != kinds)
+    wanted, aligned = weights.at(reference, rows).mean, draws.copy()
+    flat = aligned.reshape(-1, len(reference))
+    matrices = np.array([weights.at(x, rows).mean for x in flat])
+    for _ in range(2):  # first to the start of the chains, then to the mean of the aligned draws
+        for x, W in zip(flat, matrices, strict=True):
+            overlap = np.einsum("pkn,pln->kl", wanted, W)
+            order = linear_sum_assignment(barred - np.abs(overlap))[1]
+            signs = np.where(overlap[np.arange(len(order)), order] < 0, -1.0, 1.0)
+            x[np.concatenate(places)] = x[np.concatenate([places[k] for k in order])]
+            W[:] = W[:, order] * signs[:, None]
+            for slots in signed:
+                x[slots[:, signs < 0]] *= -1
+        wanted = matrices.mean(axis=0)
+    return aligned

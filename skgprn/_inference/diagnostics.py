@@ -1,0 +1,74 @@
+"""Rank-normalised R-hat and bulk effective sample size, and what to tell the user."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from skgprn._runtime import Array
+
+MAX_RHAT = 1.05
+MIN_ESS = 100.0
+N_FITTED = 500
+
+
+class Report(NamedTuple):
+    max_rhat: float
+    min_ess: float
+    n_divergent: int
+    worst: str
+    n_draws: int
+
+    @property
+    def passed(self) -> bool:
+        return self.max_rhat <= MAX_RHAT and self.min_ess >= MIN_ESS
+
+    def as_dict(self) -> dict[str, Any]:
+        return self._asdict()
+
+    def trouble(self) -> str | None:
+        if self.passed:
+            return None
+        return (
+            f"The chains did not mix in {self.n_draws} draws each: R-hat is {self.max_rhat:.2f} "
+            f"(limit {MAX_RHAT}) and the effective sample size {self.min_ess:.0f} (least "
+            f"{MIN_ESS:.0f}), worst for {self.worst}. Raise n_warmup and n_draws, or narrow the "
+            "kernels' values with LogNormal priors."
+        )
+
+
+def combine_reports(reports: list[Report]) -> Report:
+    worst = max(reports, key=lambda report: (not report.passed, report.max_rhat))
+    return worst._replace(
+        max_rhat=max(report.max_rhat for report in reports),
+        min_ess=min(report.min_ess for report in reports),
+        n_divergent=sum(report.n_divergent for report in reports),
+    )
+
+
+def monitored_rows(n_rows: int, per_row: int = 1) -> Array:
+    return np.linspace(0, n_rows - 1, min(n_rows, max(N_FITTED // per_row, 1))).astype(int)
+
+
+def diagnose(named: dict[str, Array], fitted: Array, n_divergent: int, thorough: bool) -> Report:
+    """Unless `thorough`, the many fitted values are checked only once all else has passed."""
+    from arviz_stats.base import array_stats  # slow to import, and only sampling needs it
+
+    report = Report(1.0, np.inf, int(n_divergent), "", fitted.shape[1])
+    worst = 0.0
+    for name, draws in [*named.items(), ("the fitted values", fitted)]:
+        if draws is fitted and not (thorough or report.passed):
+            break
+        series = draws.reshape(*draws.shape[:2], -1).transpose(2, 0, 1)
+        series = series[np.ptp(series, axis=(1, 2)) > 0] if draws is not fitted else series
+        if not len(series):
+            continue
+        if series.shape[1] == 1:  # one chain is compared with itself, half against half
+            series = series[:, 0, series.shape[2] % 2 :].reshape(len(series), 2, -1)
+        with np.errstate(all="ignore"):
+            rhat = float(np.nan_to_num(np.max(array_stats.rhat(series)), nan=np.inf, posinf=np.inf))
+            ess = float(np.nan_to_num(np.min(array_stats.ess(series))))
+        badness = max((rhat - 1) / (MAX_RHAT - 1), MIN_ESS / max(ess, 1e-9))
+        report = report._replace(max_rhat=max(report.max_rhat, rhat), min_ess=min(report.min_ess, ess))
+        if badness > worst:
+            report, worst = report._replace(worst=name), badness
+    return report

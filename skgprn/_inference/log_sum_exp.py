@@ -1,0 +1,173 @@
+"""The log-sum-exp posterior over hyperparameters and site-whitened latents."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from skgprn._inference.diagnostics import monitored_rows
+from skgprn._inference.hmc import Density, Target
+from skgprn._inference.whitening import FeatureBlock, ProcessBlock
+from skgprn._likelihoods.log_sum_exp import Likelihood, soft_maximum
+from skgprn._parameters import Parameters
+from skgprn._runtime import Array
+from skgprn._solvers.contract import FactoringSolver
+from skgprn._solvers.expansions import Expansion, expand
+from skgprn._solvers.selection import SolverChoice, time_column
+from skgprn._solvers.state_space import split_term
+from skgprn.kernels._bound import BoundKernel
+from skgprn.kernels._terms import Term
+
+MAX_EXPANSION = 1200  # features over all components
+_RIDGE = 1e-5
+
+
+@dataclass(frozen=True, eq=False)
+class LogSumExpModel:
+    """The first component is the background, with mean `x[levels[0]]`.
+
+    Each other one has its mean `x[levels[k]]` of its own amplitudes below that of the data, so the
+    share of rows where it shows does not change with its amplitude.
+    """
+
+    table: Parameters
+    X: Array
+    components: list[BoundKernel]
+    levels: Array
+    log_eta: int
+    likelihood: Likelihood
+
+    @property
+    def free(self) -> Array:
+        spread = [] if self.likelihood.spread is None else [self.likelihood.spread]
+        own = np.array([*self.levels, self.log_eta, *spread])
+        positions = np.concatenate([*(component.positions for component in self.components), own])
+        return positions[self.table.free[positions]]
+
+    def amplitudes(self, x: Array) -> Array:
+        return np.sqrt([sum(term.variance(x) for term in c.terms) for c in self.components])
+
+    def means(self, x: Array) -> Array:
+        return x[self.levels] * np.append(1.0, -self.amplitudes(x)[1:])
+
+    def pull_means(self, x: Array, by_means: Array, grad: Array) -> None:
+        grad[self.levels[0]] += by_means[0]
+        for k, amplitude in enumerate(self.amplitudes(x)[1:], 1):
+            grad[self.levels[k]] -= by_means[k] * amplitude
+            by_variance = -0.5 * by_means[k] * x[self.levels[k]] / amplitude
+            for term in self.components[k].terms:
+                term.pull_variance(by_variance * term.variance(x), grad)
+
+    def sites(self, x: Array, latents: Array) -> tuple[Array, Array]:
+        """Return the precision and linear term that match the likelihood around draws (S, n, K)."""
+        n_draws, n, n_components = latents.shape
+        precision, slopes = np.zeros((n, n_components, n_components)), np.zeros((n, n_components))
+        for F in latents:
+            z, shares = soft_maximum(F, np.exp(x[self.log_eta]))
+            weighted = shares * self.likelihood.information(z, x)[:, None]
+            precision += weighted[:, :, None] * shares[:, None]
+            slopes += shares * self.likelihood.total(z, x, np.zeros(len(x)))[1][:, None]
+        precision /= n_draws
+        precision += (_RIDGE + 1e-6 * np.einsum("nkk->nk", precision))[:, :, None] * np.eye(n_components)
+        return precision, np.einsum("nkl,nl->nk", precision, latents.mean(axis=0)) + slopes / n_draws
+
+
+class LogSumExpTarget(Target):
+    """`xs` are typical values of `x`, for which the features and the solver must be accurate."""
+
+    def __init__(
+        self,
+        model: LogSumExpModel,
+        choice: SolverChoice,
+        xs: Array,
+        sites: tuple[Array, Array],
+        earlier: "LogSumExpTarget | None" = None,
+    ) -> None:
+        self.model, self.choice, self.x, self.free = model, choice, xs.mean(axis=0), model.free
+        self.rows, self.cost = monitored_rows(len(model.X)), sites[1].size
+        margin = np.where(model.table.free, np.clip(3 * xs.std(axis=0), 0.25, 1.5), 0.0)
+        if len(xs) == 1:
+            margin = 0.5 * model.table.free
+        known = {id(e.term): e for _, e in earlier.expansions} if earlier else {}
+        self.expansions, others = self._split(self.x - margin, self.x + margin, known)
+        members = [k for k, terms in enumerate(others) if terms]
+        self.process = self.features = None
+        if members:
+            noise = 1 / np.einsum("nkk->nk", sites[0]).mean(axis=0)[members]
+            solver = choice.build([others[k] for k in members], model.X, self.x, noise)
+            assert isinstance(solver, FactoringSolver)
+            if earlier and earlier.process and _still_suits(earlier.process, solver, members):
+                solver = earlier.process.solver
+            self.process = ProcessBlock(solver, members, *sites, self.x)
+        if self.expansions:
+            self.features = FeatureBlock(self.expansions, *sites, self._marginalise)
+        self.n_first = self.features.n_white if self.features else 0
+        self.n_white = self.n_first + (self.process.n_white if self.process else 0)
+
+    def _marginalise(self, linear: Array) -> Array:
+        return self.process.marginalise(self.x, linear) if self.process else linear
+
+    def _split(
+        self, low: Array, high: Array, known: dict[int, Expansion]
+    ) -> tuple[list[tuple[int, Expansion]], list[list[Term]]]:
+        """Expand the terms that are neither states of a series nor wanted dense."""
+        model, name = self.model, self.choice.name
+        column = time_column([c.terms for c in model.components]) if name != "low_rank" else None
+        room = 0 if name == "dense" else min(MAX_EXPANSION, 2**26 // len(model.X), 200 + 2 * len(model.X))
+        expansions: list[tuple[int, Expansion]] = []
+        others: list[list[Term]] = [[] for _ in model.components]
+        for k, component in enumerate(model.components):
+            for term in component.terms:
+                expansion = known.get(id(term))
+                if not (expansion and expansion.suits(low, high)):
+                    is_state = column is not None and split_term(term, column)
+                    expansion = None if is_state or room < 1 else expand(term, model.X, model.table.free, low, high, room)
+                if expansion:
+                    expansions.append((k, expansion))
+                    room -= expansion.features.shape[1]
+                else:
+                    others[k].append(term)
+        return expansions, others
+
+    @property
+    def solver_name(self) -> str:
+        return self.process.solver.name if self.process else "low_rank"
+
+    def expand(self, hypers: Array) -> Array:
+        full = np.empty((*hypers.shape[:-1], len(self.x)))
+        full[:] = self.x
+        full[..., self.free] = hypers
+        return full
+
+    def adapted(self, hypers: Array, latents: Array) -> "LogSumExpTarget":
+        xs = self.expand(hypers)
+        return LogSumExpTarget(self.model, self.choice, xs, self.model.sites(xs.mean(0), latents), self)
+
+    def density(self, hyper: Array, white: Array) -> Density:
+        model, x, grad = self.model, self.expand(hyper), np.zeros(len(self.x))
+        value, means = model.table.log_prior(x, grad), model.means(x)
+        first = self.features.draw(x, means, white[: self.n_first]) if self.features else None
+        base = first.latents if first else np.tile(means, (len(model.X), 1))
+        second = self.process.draw(x, base, white[self.n_first :]) if self.process else None
+        F = second.latents if second else base
+        z, shares = soft_maximum(F, np.exp(x[model.log_eta]))
+        likelihood, by_z = model.likelihood.total(z, x, grad)
+        by_F, by_white = shares * by_z[:, None], np.empty(self.n_white)
+        grad[model.log_eta] += by_z @ z - np.vdot(by_F, F)
+        if second:
+            value += second.correction
+            by_F, by_white[self.n_first :] = second.adjoint(by_F, grad)
+        if first:
+            value += first.correction
+            by_means, by_white[: self.n_first] = first.adjoint(by_F, grad)
+        model.pull_means(x, by_means if first else by_F.sum(axis=0), grad)
+        return Density(value + likelihood, grad[self.free], by_white, F)
+
+    def fitted(self, hyper: Array, latents: Array) -> Array:
+        return soft_maximum(latents[self.rows], np.exp(self.expand(hyper)[self.model.log_eta]))[0]
+
+
+def _still_suits(block: ProcessBlock, solver: FactoringSolver, members: list[int]) -> bool:
+    """Keeping a solver keeps the meaning of the chains' white noise."""
+    old = block.solver
+    same_terms = block.members == members and list(map(len, old.latents)) == list(map(len, solver.latents))
+    return same_terms and old.name == solver.name and 0.7 * old.size <= solver.size <= 1.15 * old.size

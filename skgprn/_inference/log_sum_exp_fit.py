@@ -1,0 +1,155 @@
+"""Set the log-sum-exp model up for a data set, sample it, and put its components in order."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from skgprn._inference.chains import Samples, Schedule, sample
+from skgprn._inference.log_sum_exp import LogSumExpModel, LogSumExpTarget
+from skgprn._inference.log_sum_exp_start import additive_fit, first_target, trial_run
+from skgprn._likelihoods.log_sum_exp import Counts, Likelihood, Measurements
+from skgprn._runtime import Array, single_threaded_blas
+from skgprn._solvers.selection import SolverChoice
+from skgprn.kernels import Kernel
+from skgprn.kernels._binding import Binder
+from skgprn.kernels._terms import column_weights
+
+
+class Response(NamedTuple):
+    """The output, and a stand-in `z ± errors` on the components' standardised scale.
+
+    `centre + unit · z` is y, or the log rate for counts. `spread` is the scale of its changes.
+    """
+
+    y: Array
+    z: Array
+    errors: Array
+    centre: float
+    unit: float
+    spread: float
+    log_exposure: Array | None  # None for measurements
+
+
+def measured_response(y: Array, y_err: Array, centre: float, unit: float) -> Response:
+    z = (y - centre) / unit
+    return Response(z, z, y_err / unit, centre, unit, unit, None)
+
+
+def counted_response(y: Array, exposure: Array) -> Response:
+    centre = float(np.log((y.sum() + 0.5) / exposure.sum()))
+    # Pad the counts by the typical count where that is small, so that zeros have a logarithm.
+    expected = np.exp(centre) * exposure
+    padding = np.minimum(expected, 1.0) / 2
+    z = np.where(expected < 1, np.log1p(y) + (np.log((y + padding) / (expected + padding)) - np.log1p(y)), np.log((y + 0.5) / (expected + 0.5)))
+    errors = 1 / np.sqrt(np.sqrt((y + padding) * (expected + padding)))
+    spread = float(np.sqrt(max(z.var() - (errors**2).mean(), 0.05**2, min(0.25 * (errors**2).mean(), 1.0))))
+    return Response(y, z, errors, centre, 1.0, spread, np.log(exposure) + centre)
+
+
+@dataclass(frozen=True, eq=False)
+class LogSumExpFit:
+    """`unit` is negative for dips. `order` lists the model's components, the steadiest first."""
+
+    model: LogSumExpModel
+    target: LogSumExpTarget
+    unit: float
+    centre: float
+    order: Array
+
+    def relabel(self, hypers: Array) -> tuple[Array, Array, Array]:
+        """Sort components that have the same kernel by their roughness, in each draw.
+
+        Returns the draws of `x`, the means (..., K), and which component went to each place.
+        """
+        components, xs = self.model.components, self.target.expand(hypers)
+        flat = xs.reshape(-1, xs.shape[-1])
+        means = np.array([self.model.means(x) for x in flat])
+        sources = np.tile(np.arange(len(components)), (len(flat), 1))
+        kinds = np.array([repr((c.kernel, c.smoothness)) for c in components])
+        for kind in {kind for kind in kinds if (kinds == kind).sum() > 1}:
+            twins = np.flatnonzero(kinds == kind)
+            places = np.array([components[k].positions for k in twins])
+            for x, source in zip(flat, sources, strict=True):
+                rank = np.argsort(roughness(self.model, x)[twins])
+                source[twins], x[places] = twins[rank], x[places[rank]]
+        shape = (*xs.shape[:-1], -1)
+        return xs, np.take_along_axis(means, sources, 1).reshape(shape), sources.reshape(shape)
+
+    def describe(self, hypers: Array) -> dict[str, Array]:
+        model, (xs, means, _) = self.model, self.relabel(hypers)
+        named = {"mean": self.centre + self.unit * means[..., self.order]}
+        for place, k in enumerate(self.order):
+            named |= model.components[k].named_draws(f"component_{place}", xs, model.table.free)
+        if model.table.free[model.log_eta]:
+            named["scale"] = self.unit * np.exp(xs[..., model.log_eta])
+        if isinstance(model.likelihood, Measurements):
+            named["noise_std"] = abs(self.unit) * np.sqrt(model.likelihood.noise_variance(xs))
+        elif model.likelihood.spread is not None:
+            named["size"] = np.exp(xs[..., model.likelihood.spread])
+        return named
+
+
+def roughness(model: LogSumExpModel, x: Array) -> Array:
+    """Return each component's typical change over the spread of the inputs."""
+    spreads = model.X.std(axis=0)
+    return np.array([np.linalg.norm(column_weights(c.terms, x, len(spreads)) * spreads) for c in model.components])
+
+
+def build_model(
+    kernels: list[Kernel], binder: Binder, response: Response, overdispersed: bool, scale: Any
+) -> LogSumExpModel:
+    table, counts = binder.table, response.log_exposure is not None
+    components = [binder.bind(kernel, afresh=k == 0 or repr(kernel) != repr(kernels[0])) for k, kernel in enumerate(kernels)]
+    if any(component.noise for component in components):
+        raise ValueError(
+            "A log-sum-exp component cannot have a White term: the noise is learned. For counts "
+            'that vary more than Poisson ones, use likelihood="negative_binomial".'
+        )
+    events = len(kernels) - 1
+    levels = table.add([0.0] + [_LEVEL] * events, spread=[3.0 if counts else 1.5] + [1.0] * events)
+    learned = scale == "auto" and not counts and events > 0
+    eta = (1.0 if counts else 0.5) if scale == "auto" else abs(scale) / response.unit
+    log_eta = int(table.add(np.log(eta), spread=0.5, free=learned))
+    likelihood: Likelihood
+    if response.log_exposure is None:
+        spread = int(table.add(np.log(0.2), spread=2.0, step=0.2))
+        likelihood = Measurements(response.y, spread, response.errors**2)
+    else:
+        size = int(table.add(np.log(20.0), spread=2.0)) if overdispersed else None
+        likelihood = Counts(response.y, size, response.log_exposure)
+    model = LogSumExpModel(table, binder.X, components, levels, log_eta, likelihood)
+    steadiest = int(np.argmin(roughness(model, table.start) / model.amplitudes(table.start)))
+    return replace(model, components=[components.pop(steadiest), *components])
+
+_LEVEL = 2.0
+
+
+def fit_log_sum_exp(
+    kernels: list[Kernel],
+    binder: Binder,
+    response: Response,
+    overdispersed: bool,
+    scale: Any,
+    choice: SolverChoice,
+    schedule: Schedule,
+    rng: np.random.Generator,
+) -> tuple[LogSumExpFit, Samples]:
+    model = build_model(kernels, binder, response, overdispersed, scale)
+    choice.check([component.terms for component in model.components], len(model.X))
+    signs = [1.0, -1.0] if model.table.free[model.log_eta] else [1.0 if scale == "auto" else np.sign(scale)]
+    with single_threaded_blas():
+        model, x, smooth, noise = additive_fit(model, response.z, response.errors)
+        seed, starts = int(rng.integers(2**32)), []
+        for sign in signs:
+            signed = replace(model, likelihood=replace(model.likelihood, y=sign * model.likelihood.y))
+            start = first_target(signed, choice, x, sign * smooth, noise)
+            starts.append((*(trial_run(*start, schedule, seed) if len(signs) > 1 else (0.0, *start)), sign))
+        if _DEBUG: print("waic", [s[0] for s in starts])
+    _, target, metric, sign = max(starts, key=lambda start: start[0])
+    fit = LogSumExpFit(target.model, target, sign * response.unit, response.centre, np.arange(len(kernels)))
+    samples = sample(target, metric, schedule, rng, fit.describe)
+    typical = np.median(fit.relabel(samples.hypers[samples.kept])[0], axis=0)
+    assert isinstance(samples.target, LogSumExpTarget)
+    return replace(fit, target=samples.target, order=np.argsort(roughness(fit.model, typical), kind="stable")), samples
+_DEBUG=False

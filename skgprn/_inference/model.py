@@ -1,0 +1,90 @@
+"""What the optimiser, the sampler and prediction need of a model whose latents integrate out."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from skgprn._inference.weights import Weights
+from skgprn._likelihoods.scaling import Outputs, Scale
+from skgprn._parameters import Parameters
+from skgprn._runtime import Array
+from skgprn._solvers import Evidence, Latents, Sites, Solver
+from skgprn._solvers.selection import SolverChoice
+
+
+class Collapsed(NamedTuple):
+    """The objective is `constant` plus the solver's evidence for `sites`."""
+
+    sites: Sites
+    constant: float
+    adjoint: Callable[[Evidence, Array], None]
+
+
+class Observation(NamedTuple):
+    """How nodes become outputs, in standardised units. A plain GP has one node of weight 1."""
+
+    offsets: Array  # (p,)
+    node_noise: Array  # (q,) variances
+    output_noise: Array  # (p,) variances
+    scale: Scale
+
+
+class Model(ABC):
+    """A function of `x`, on some rows. Several models may share one table."""
+
+    table: Parameters
+    X: Array
+    outputs: Outputs
+    weights: Weights
+
+    @property
+    @abstractmethod
+    def latents(self) -> Latents:
+        """The kernel terms of each latent GP."""
+
+    @property
+    @abstractmethod
+    def positions(self) -> Array:
+        """The entries of `x` that this model reads."""
+
+    @abstractmethod
+    def collapse(self, x: Array) -> Collapsed:
+        """Turn the rows into sites."""
+
+    @abstractmethod
+    def observation(self, x: Array) -> Observation:
+        """Describe the likelihood, for prediction."""
+
+    @property
+    def free(self) -> Array:
+        positions = self.positions
+        return positions[self.table.free[positions]]
+
+    def metric(self, x: Array) -> Any:
+        """Return a matrix whose columns are moves of `x[free]` of about one posterior deviation."""
+        return np.diag(self.table.step[self.free])
+
+    def changed(self, **attributes: Any) -> Self:
+        other = copy.copy(self)
+        vars(other).update(attributes)
+        return other
+
+    def on_rows(self, rows: Array) -> Self:
+        if len(rows) == len(self.X):
+            return self
+        return self.changed(X=self.X[rows], outputs=self.outputs.on_rows(rows))
+
+    def solver(self, x: Array, choice: SolverChoice) -> Solver:
+        noise = np.einsum("nkk->nk", self.collapse(x).sites.noise)
+        return choice.build(self.latents, self.X, x, 1 / (1 / noise).mean(axis=0))
+
+    def objective(self, x: Array, solver: Solver, grad: Array | None = None) -> float:
+        """Return the log evidence, or its bound, in the units of y; add its gradient."""
+        sites, constant, adjoint = self.collapse(x)
+        evidence = solver.evidence(x, sites, grad)
+        if grad is not None:
+            adjoint(evidence, grad)
+        return constant + evidence.value

@@ -1,0 +1,128 @@
+"""The regression network as a function of `x`, with its nodes integrated out."""
+
+from typing import Any, Self
+
+import numpy as np
+from scipy import sparse
+
+from skgprn._inference.model import Collapsed, Model, Observation
+from skgprn._inference.weights import VariationalWeights, Weights
+from skgprn._likelihoods.network import NetworkRows
+from skgprn._likelihoods.scaling import Outputs
+from skgprn._parameters import Parameters
+from skgprn._runtime import Array
+from skgprn._solvers import Evidence, Latents
+from skgprn.kernels._bound import BoundKernel
+from skgprn.kernels._terms import diagonal
+
+N_WEIGHT_DRAWS = 8
+_FLOOR = 1e-7  # the least noise variance of a node or a standardised output
+
+
+def antithetic_normals(shape: tuple[int, ...]) -> Array:
+    """Return fixed normal draws (p, q, J, n) with exact means and variances over the J."""
+    p, q, n_draws, n = shape
+    half = np.random.default_rng(0).standard_normal((p, q, n_draws // 2, n))
+    half /= np.sqrt((half**2).mean(axis=2, keepdims=True))
+    return np.concatenate([half, -half], axis=2)
+
+
+class NetworkModel(Model):
+    """`nodes` lists those with a GP first; the others are noise alone.
+
+    `offsets` and `log_noise` are the positions of the outputs' means and noise deviations.
+    """
+
+    def __init__(
+        self,
+        table: Parameters,
+        X: Array,
+        outputs: Outputs,
+        nodes: list[BoundKernel],
+        weights: Weights,
+        offsets: Array,
+        log_noise: Array,
+    ) -> None:
+        self.table, self.X, self.outputs, self.nodes = table, X, outputs, nodes
+        self.weights, self.offsets, self.log_noise = weights, offsets, log_noise
+        self._normals = np.empty(0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_normals": np.empty(0)}
+
+    @property
+    def latents(self) -> Latents:
+        return [node.terms for node in self.nodes if node.terms]
+
+    @property
+    def positions(self) -> Array:
+        own = [self.weights.positions, self.offsets, self.log_noise, self.outputs.positions]
+        return np.concatenate(own + [node.positions for node in self.nodes])
+
+    def on_nodes(self, nodes: list[int]) -> Self:
+        return self.changed(nodes=[self.nodes[k] for k in nodes], weights=self.weights.on_nodes(nodes))
+
+    def _noise(self, x: Array) -> tuple[Array, Array]:
+        nodes = np.array([node.noise_variance(x) for node in self.nodes])
+        return nodes + _FLOOR, np.exp(2 * x[self.log_noise]) + _FLOOR
+
+    def observation(self, x: Array) -> Observation:
+        return Observation(x[self.offsets], *self._noise(x), self.outputs.standardise(x).scale)
+
+    def collapse(self, x: Array) -> Collapsed:
+        data, weights = self.outputs.standardise(x), self.weights.at(x, self.X)
+        node_noise, output_noise = self._noise(x)
+        seen = ~np.isnan(data.values)
+        residual = np.where(seen, data.values - x[self.offsets], 0.0).T.copy()
+        precision = (seen / (data.variances + output_noise)).T.copy()
+        W = weights.mean[:, :, None]
+        if weights.variance is not None:
+            shape = (*W.shape[:2], N_WEIGHT_DRAWS, len(self.X))
+            if self._normals.shape != shape:
+                self._normals = antithetic_normals(shape)
+            normals, deviation = self._normals, np.sqrt(weights.variance)
+            W = W + deviation[:, :, None] * normals
+        rows = NetworkRows(W, residual, precision, node_noise, len(self.latents))
+
+        def adjoint(evidence: Evidence, grad: Array) -> None:
+            by = rows.gradients(evidence)
+            by_variance = np.zeros(0)
+            if weights.variance is not None:
+                by_variance = np.einsum("pqjn,pqjn->pqn", by.weights, normals) / (2 * deviation)
+            weights.adjoint(by.weights.sum(axis=2), by_variance, grad)
+            grad[self.offsets] -= by.residual.sum(axis=1)
+            grad[self.log_noise] += 2 * (output_noise - _FLOOR) * by.output_noise.sum(axis=1)
+            for node, by_noise in zip(self.nodes, by.node_noise, strict=True):
+                node.pull_noise(x, by_noise, grad)
+            data.adjoint(by.residual.T, by.output_noise.T, grad)
+
+        return Collapsed(rows.sites, rows.constant + data.log_jacobian - weights.divergence, adjoint)
+
+    def shares(self, x: Array) -> tuple[Array, Array]:
+        """Return the signal and the noise variance (p, q) that each node gives each output."""
+        rows = self.X[:: len(self.X) // 2000 + 1]
+        weights = self.weights.at(x, rows)
+        squares = weights.mean**2 + (0.0 if weights.variance is None else weights.variance)
+        signal = np.array([diagonal(node.terms, x, rows)[0] for node in self.nodes])
+        return (squares * signal).mean(axis=2), squares.mean(axis=2) * self._noise(x)[0]
+
+    def metric(self, x: Array) -> Any:
+        """Weights and means are stiff one by one, but soft where the nodes can follow them."""
+        constant, (p, q) = self.weights.constant, self.weights.constant.shape
+        W, noise = x[constant], self.shares(x)[1].sum(axis=1) + self._noise(x)[1]
+        counts = np.maximum((~np.isnan(self.outputs.y)).sum(axis=0), 1)
+        error = np.sqrt(noise / counts)
+        step = np.minimum(self.table.step, 5 / len(self.X) ** 0.5 * self.table.step / 0.5)
+        step[constant], step[self.offsets] = 2 * error[:, None], 2 * error
+        if isinstance(self.weights, VariationalWeights):
+            step[self.weights.targets] = np.exp(-0.5 * x[self.weights.log_precisions])
+            step[self.weights.log_precisions] = 1.0
+            step[self.weights.log_scales] = 0.4
+        moves = [(constant[:, k], 0.1 * W[:, k]) for k in range(q)]
+        moves += [(self.offsets, 0.3 * W[:, k]) for k in range(q)]
+        moves += [(constant[:, k], _SOFT * W[:, j] * min(1, np.linalg.norm(W[:, k]) / (np.linalg.norm(W[:, j]) + 1e-9))) for k in range(q) for j in range(q) if j != k]
+        rows, values = (np.concatenate(part) for part in zip(*moves, strict=True))
+        soft = sparse.csr_array((values, (rows, np.repeat(np.arange(len(moves)), p))), (len(x), len(moves)))
+        return sparse.hstack([sparse.diags_array(step[self.free]), soft[self.free]], format="csr")
+
+_SOFT = 0.1

@@ -1,0 +1,191 @@
+"""The one optimiser loop, and the schedule of ever larger subsets that feeds it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from scipy.optimize import minimize
+
+from skgprn._inference.model import Model
+from skgprn._runtime import Array, single_threaded_blas
+from skgprn._solvers import Solver
+from skgprn._solvers.selection import SolverChoice
+
+M = TypeVar("M", bound=Model)
+_MAX_CURVATURE = 250  # parameters for which a dense inverse Hessian is carried along
+_THREADED = 1500  # rows times latents from which dense algebra gains by BLAS threads
+
+
+@dataclass
+class Effort:
+    """Limits for each run of the optimiser, and the count of iterations over all runs.
+
+    A run ends when `patience` iterations together gain less than `tol` nats.
+    """
+
+    max_iter: int
+    tol: float
+    patience: int = 3
+    report: Callable[[], Any] = lambda: None
+    counts: list[int] = field(default_factory=list)
+
+    def rough(self, tol: float, max_iter: int = 100) -> "Effort":
+        return replace(self, max_iter=min(self.max_iter, max_iter), tol=max(self.tol, tol))
+
+
+@dataclass(frozen=True, eq=False)
+class Optimum(Generic[M]):
+    """`value` is the model's objective at `x`, and `score` adds the log prior."""
+
+    model: M
+    x: Array
+    value: float
+    score: float
+    converged: bool
+    solver: Solver
+    metric: Any
+    inverse_hessian: Any = None
+
+    def curvature(self, n_rows: int) -> Array | None:
+        """Return a metric for the same parameters on `n_rows` rows."""
+        if self.metric.shape[1] > _MAX_CURVATURE:
+            return None
+        root = self.metric @ np.eye(self.metric.shape[1])
+        if self.inverse_hessian is not None:
+            values, vectors = np.linalg.eigh(self.inverse_hessian.todense())
+            root = root @ (vectors * np.sqrt(values.clip(1e-12, 25.0)))
+        return root * (len(self.model.X) / n_rows) ** 0.25
+
+
+def safely(function: Callable[..., float], *arguments: Any) -> float:
+    """Evaluate a log density; a point where the arithmetic breaks down has density zero."""
+    try:
+        with np.errstate(all="ignore"):
+            value = function(*arguments)
+    except (np.linalg.LinAlgError, OverflowError):
+        return -np.inf
+    return value if np.isfinite(value) else -np.inf
+
+
+def log_prior(model: Model, x: Array, grad: Array) -> float:
+    """Return the log prior of the model's own entries of `x`."""
+    own, positions = model.table.centre.copy(), model.positions
+    own[positions] = x[positions]
+    return model.table.log_prior(own, grad)
+
+
+def score(model: Model, x: Array, solver: Solver) -> float:
+    return safely(model.objective, x, solver) + log_prior(model, x, np.zeros(len(x)))
+
+
+def blas_limit(solver: Solver) -> Any:
+    large = solver.name == "dense" and len(solver.X) * len(solver.latents) >= _THREADED
+    return single_threaded_blas(not large)
+
+
+def climb(
+    model: M,
+    x: Array,
+    choice: SolverChoice,
+    effort: Effort,
+    metric: Any = None,
+    target: float = -np.inf,
+) -> Optimum[M]:
+    """Maximise the objective plus the log prior from `x`, refining the solver as needed.
+
+    The run gives up once its pace shows that the score will not reach `target`.
+    """
+    solver = model.solver(x, choice)
+    for _ in range(4):
+        with blas_limit(solver):
+            optimum = _run(model, x, solver, effort, metric, target)
+        if not solver.size or optimum.score < target:
+            break
+        finer = model.solver(optimum.x, choice)
+        if finer.name == solver.name and finer.size <= 1.2 * solver.size:
+            break
+        x, solver, metric = optimum.x, finer, optimum.curvature(len(model.X))
+    return optimum
+
+
+def _run(
+    model: M, start: Array, solver: Solver, effort: Effort, metric: Any, target: float
+) -> Optimum[M]:
+    free, metric = model.free, model.metric(start) if metric is None else metric
+    transpose = metric.T
+    best: list[Any] = [-np.inf, -np.inf, start]
+    history: list[float] = []
+    # The sampling error of the estimates is far above any fixed tolerance on many rows.
+    tol = effort.tol * max(1.0, len(model.X) / 1000)
+
+    def negative(step: Array) -> tuple[float, Array]:
+        x, grad = start.copy(), np.zeros(len(start))
+        x[free] += metric @ step
+        value = safely(model.objective, x, solver, grad if len(free) else None)
+        if value == -np.inf or not np.isfinite(grad).all():
+            if best[0] == -np.inf:
+                raise ValueError(_SINGULAR)
+            return history[0] - best[0] + 1e3, np.zeros(len(step))  # sends the line search back
+        total = value + log_prior(model, x, grad)
+        if total > best[0]:
+            best[:] = total, value, x
+        if not history:
+            history.append(total)
+        return history[0] - total, -(transpose @ grad[free])
+
+    def check(_: Array) -> None:
+        history.append(best[0])
+        effort.report()
+        if len(history) > effort.patience:
+            pace = history[-1] - history[-1 - effort.patience]
+            if pace < tol or history[-1] + 5 * pace < target:
+                raise StopIteration
+
+    if not len(free):
+        negative(np.zeros(metric.shape[1]))
+        return Optimum(model, best[2], best[1], best[0], True, solver, metric)
+    size = metric.shape[1]
+    options = {"maxiter": effort.max_iter, "maxcor": 40 if size < 2000 else 12, "ftol": 0.0}
+    options["gtol"] = np.sqrt(tol / size)
+    result = minimize(negative, np.zeros(size), jac=True, method="L-BFGS-B", callback=check, options=options)
+    effort.counts.append(max(result.nit, 1))
+    return Optimum(model, best[2], best[1], best[0], result.status != 1, solver, metric, result.hess_inv)
+
+
+_SINGULAR = (
+    "The covariance matrix cannot be factored with the kernel values that were given. Repeated or "
+    "very close rows need noise: raise the White amplitude, or leave it to be learned."
+)
+
+
+def ladder(n_rows: int, first: int, last: int) -> list[int]:
+    """Return subset sizes from about `first` up to all rows, or to `last`."""
+    top = min(n_rows, last)
+    if top <= 2 * first:
+        return [top]
+    steps = int(np.ceil(np.log(top / first) / np.log(10)))
+    return [round(size) for size in np.geomspace(first, top, steps + 1)]
+
+
+def subset(X: Array, y: Array, size: int) -> Array:
+    """Return about `size` rows: some scattered, for the long scales, and some in tight clusters.
+
+    Each output keeps a share of its measured cells, however sparse it is.
+    """
+    if size >= len(X):
+        return np.arange(len(X))
+    rng = np.random.default_rng(0)
+    shuffled, chosen = rng.permutation(len(X)), np.zeros(len(X), bool)
+    if X.shape[1] <= 3:
+        points = ((X - X[0]) / np.maximum((X - X[0]).std(axis=0), 1e-300)).T.copy()
+        for centre in shuffled[-6:]:
+            distances = ((points - points[:, [centre]]) ** 2).sum(axis=0)
+            # Rounding and the tilt make ties on a grid fall alike in any units.
+            distances *= 1 + 1e-9 * np.arange(len(X)) / len(X)
+            chosen[np.argpartition(distances, size // 12)[: size // 12]] = True
+    seen = ~np.isnan(y)
+    for column in seen.T[seen.mean(axis=0) < 0.5]:
+        chosen[shuffled[column[shuffled]][: size // (2 * y.shape[1]) + 2]] = True
+    chosen[shuffled[~chosen[shuffled]][: max(size - chosen.sum(), 0)]] = True
+    return np.flatnonzero(chosen)

@@ -1,0 +1,141 @@
+"""The plain and the warped GP on one output, fitted by its evidence."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from skgprn._inference.model import Collapsed, Model, Observation
+from skgprn._inference.optimise import Effort, Optimum, climb, ladder, score, subset
+from skgprn._inference.weights import Weights
+from skgprn._likelihoods.scaling import Outputs
+from skgprn._parameters import Parameters
+from skgprn._runtime import Array, single_threaded_blas
+from skgprn._solvers import Evidence, Latents, Sites
+from skgprn._solvers.selection import SolverChoice
+from skgprn.kernels._bound import SMOOTHNESSES, BoundKernel
+
+NOISE_FLOOR = 1e-10  # the least learned noise variance, as a share of the output's
+_PILOT = 250
+_LEARNING_ROWS = {"low_rank": 20_000, "neighbors": 200_000, "markov": 10**9, "dense": 10**9}
+_CLOSE = 2.0  # nats within which a subset leaves the choice of smoothness open
+
+
+class ProcessModel(Model):
+    def __init__(self, table: Parameters, X: Array, outputs: Outputs, kernel: BoundKernel) -> None:
+        self.table, self.X, self.outputs, self.kernel = table, X, outputs, kernel
+        self.weights = Weights(table.add([[1.0]], free=False))
+        learned = any(table.free[list(term.amplitudes)].any() for term in kernel.noise)
+        self.floor = NOISE_FLOOR * learned
+
+    @property
+    def latents(self) -> Latents:
+        return [self.kernel.terms]
+
+    @property
+    def positions(self) -> Array:
+        return np.concatenate([self.kernel.positions, self.outputs.positions])
+
+    def collapse(self, x: Array) -> Collapsed:
+        data = self.outputs.standardise(x)
+        noise = data.variances + (self.kernel.noise_variance(x) + self.floor)
+
+        def adjoint(evidence: Evidence, grad: Array) -> None:
+            assert evidence.noise_gradient is not None
+            self.kernel.pull_noise(x, evidence.noise_gradient.sum(), grad)
+            if len(self.outputs.positions):
+                data.adjoint(-evidence.alpha, evidence.noise_gradient[:, 0], grad)
+
+        return Collapsed(Sites(data.values, noise[:, :, None]), data.log_jacobian, adjoint)
+
+    def observation(self, x: Array) -> Observation:
+        noise = np.array([self.kernel.noise_variance(x) + self.floor])
+        return Observation(np.zeros(1), np.zeros(1), noise, self.outputs.standardise(x).scale)
+
+
+def fit_process(model: ProcessModel, x: Array, choice: SolverChoice, effort: Effort) -> Optimum[ProcessModel]:
+    """Learn on ever larger subsets, each starting from the last one's values and curvature."""
+    choice.check(model.latents, len(model.X))
+    if not len(model.free):
+        return climb(model, x, choice, effort)
+    sizes = ladder(len(model.X), _PILOT, 10**9)
+    fits: list[Optimum[ProcessModel]] = []
+    for size in sizes:
+        if fits and len(fits[0].model.X) >= _LEARNING_ROWS[fits[0].solver.name] / 3:
+            break
+        part = model.on_rows(subset(model.X, model.outputs.y, size))
+        last = size == sizes[-1]
+        pace = effort if last else effort.rough(0.05)
+        solvers = choice if last else replace(choice, dense_limit=1000, max_rank=600)
+        if not fits and choice.name not in ("auto", "markov") and not last:
+            solvers = SolverChoice("dense")
+        if fits:
+            fits = _promote(fits, part, solvers, pace)
+        else:
+            with single_threaded_blas():
+                fits = [climb(part, _scan(part, x, solvers), solvers, pace)]
+        if size == sizes[0] or (not last and fits[0].solver.name != "dense" and size < 30_000):
+            fits = _explore_smoothness(fits, solvers, pace)
+        fits = sorted(fits, key=lambda fit: -fit.score)
+        fits = [fit for fit in fits[:2] if fit.score > fits[0].score - _CLOSE]
+    return replace(fits[0], model=model.changed(kernel=fits[0].model.kernel))
+
+
+def _promote(
+    fits: list[Optimum[ProcessModel]], part: ProcessModel, choice: SolverChoice, effort: Effort
+) -> list[Optimum[ProcessModel]]:
+    promoted: list[Optimum[ProcessModel]] = []
+    for fit in fits:
+        target = promoted[0].score if promoted else -np.inf
+        model, metric = part.changed(kernel=fit.model.kernel), fit.curvature(len(part.X))
+        promoted.append(climb(model, fit.x, choice, effort, metric, target))
+    return sorted(promoted, key=lambda fit: -fit.score)
+
+
+def _starts(model: ProcessModel, x: Array) -> Iterator[Array]:
+    """Yield the given start, then the data's own at ever shorter length scales."""
+    typical, free, lengths = x.copy(), model.free, model.kernel.lengths
+    typical[free] = model.table.centre[free]
+    for term in model.kernel.terms:
+        for factor in term.factors:  # a period that was given stays
+            typical[getattr(factor, "periods", [])] = x[getattr(factor, "periods", [])]
+    if not np.array_equal(typical, x):
+        yield x
+    yield typical
+    if len(lengths):
+        n_columns = max(len(f.columns) for term in model.kernel.terms for f in term.factors)
+        for shrink in range(1, int(1.5 + np.log(len(model.X)) / n_columns / np.log(3))):
+            shorter = typical.copy()
+            shorter[lengths] -= shrink * np.log(3)
+            yield shorter
+
+
+def _scan(model: ProcessModel, x: Array, choice: SolverChoice) -> Array:
+    """Pick the best start, since a long length scale can mistake the signal for noise."""
+    solver = model.solver(x, choice)
+
+    def merit(start: Array) -> float:
+        return score(model, start, model.solver(start, choice) if solver.size else solver)
+
+    return max(_starts(model, x), key=merit)
+
+
+def _explore_smoothness(
+    fits: list[Optimum[ProcessModel]], choice: SolverChoice, effort: Effort
+) -> list[Optimum[ProcessModel]]:
+    """Walk from the best fit to rougher and to smoother kernels while the evidence rises."""
+    if fits[0].model.kernel.smoothness is None:
+        return fits
+    options = SMOOTHNESSES[:-1] if choice.name == "markov" else SMOOTHNESSES
+    tried = {fit.model.kernel.smoothness: fit for fit in fits}
+    while True:
+        best = max(tried.values(), key=lambda fit: fit.score)
+        index = options.index(best.model.kernel.smoothness)
+        untried = [nu for nu in options[max(index - 1, 0) : index + 2] if nu not in tried]
+        if not untried:
+            return list(tried.values())
+        kernel, x = best.model.kernel.with_smoothness(untried[0]), best.x.copy()
+        # A rougher kernel needs a longer length scale to describe the same function.
+        x[kernel.lengths] += 0.4 if untried[0] < options[index] else -0.5
+        model, metric = best.model.changed(kernel=kernel), best.curvature(len(best.model.X))
+        tried[untried[0]] = climb(model, x, choice, effort, metric, best.score - _CLOSE)

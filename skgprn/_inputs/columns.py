@@ -1,0 +1,108 @@
+"""Split a data frame or an array into typed columns."""
+
+import datetime
+from typing import Any, Literal, NamedTuple
+
+import narwhals.stable.v2 as nw
+import numpy as np
+from sklearn.utils import check_array
+
+from skgprn._runtime import Array
+
+Kind = Literal["number", "date", "category", "text"]
+_MICROSECONDS_PER_DAY = 86_400e6
+
+
+class Column(NamedTuple):
+    """Numbers and dates (days since 1970, UTC) as floats with NaN; labels as strings."""
+
+    name: Any
+    kind: Kind
+    values: Array
+    missing: Array
+
+
+def is_frame(table: Any) -> bool:
+    return not isinstance(table, np.ndarray) and nw.dependencies.is_into_dataframe(table)
+
+
+def read_table(table: Any, role: str) -> Array | list[Column]:
+    """Return a 2-D float array where the table is a numeric array, else its columns."""
+    if is_frame(table):
+        frame = nw.from_native(table, eager_only=True)
+        if 0 in frame.shape:
+            raise ValueError(f"{role} has shape {frame.shape}; it needs a row and a column.")
+        return [_from_series(series, role) for series in frame.iter_columns()]
+    if type(table) is np.ndarray and table.dtype.kind == "f" and table.ndim == 2 and table.size:
+        return table.astype(float, copy=False)  # check_array would outlast a small prediction
+    if isinstance(table, list | tuple) and np.asarray(table).dtype.kind == "U":
+        table = np.array(table, dtype=object)  # NumPy would turn its numbers into text
+    if np.ma.isMaskedArray(table):
+        table = table.astype(float).filled(np.nan)
+    array = check_array(table, dtype=None, ensure_all_finite=False, input_name=role)
+    if array.dtype.kind in "biuf":
+        return np.asarray(array, float)
+    return [_from_array(position, values, role) for position, values in enumerate(array.T)]
+
+
+def as_columns(table: Array | list[Column]) -> list[Column]:
+    if isinstance(table, list):
+        return table
+    return [_numeric(position, "number", values) for position, values in enumerate(table.T)]
+
+
+def _numeric(name: Any, kind: Kind, values: Array) -> Column:
+    values = np.asarray(values, float)
+    return Column(name, kind, values, np.isnan(values))
+
+
+def _from_series(series: Any, role: str) -> Column:
+    dtype, name = series.dtype, series.name
+    if dtype == nw.Float64 or dtype == nw.Int64:
+        return _numeric(name, "number", series.to_numpy())
+    if dtype.is_numeric() or dtype == nw.Boolean:
+        return _numeric(name, "number", series.cast(nw.Float64).to_numpy())
+    missing = series.is_null().to_numpy()
+    if dtype == nw.Datetime and dtype.time_zone is not None:
+        series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
+    present = (series.drop_nulls() if missing.any() else series).to_numpy()
+    if dtype == nw.Categorical or dtype == nw.Enum:
+        column = Column(name, "category", _labels(present), missing)
+    else:
+        column = _from_array(name, present, role)
+    if not missing.any():
+        return column
+    values = np.full(len(missing), np.nan, dtype=column.values.dtype)
+    values[~missing] = column.values
+    return Column(name, column.kind, values, missing)
+
+
+def _labels(values: Array) -> Array:
+    return np.array([str(value) for value in values], dtype=object)
+
+
+def _from_array(name: Any, values: Array, role: str) -> Column:
+    if values.dtype.kind in "Mm":
+        origin = np.datetime64(0, "us") if values.dtype.kind == "M" else np.timedelta64(0, "us")
+        ticks = (values.astype(origin.dtype) - origin) / np.timedelta64(1, "us")
+        kind: Kind = "date" if values.dtype.kind == "M" else "number"
+        return _numeric(name, kind, ticks / _MICROSECONDS_PER_DAY)
+    if values.dtype.kind in "biuf":
+        return _numeric(name, "number", values)
+    if any(isinstance(value, str | bytes) for value in values):
+        missing = np.array([value is None or value != value for value in values])
+        return Column(name, "text", _labels(values), missing)
+    if any(isinstance(value, datetime.date | np.datetime64) for value in values):
+        return _from_array(name, np.array([_utc(v) for v in values], "datetime64[us]"), role)
+    try:
+        return _numeric(name, "number", values.astype(float))
+    except TypeError as error:
+        raise TypeError(
+            f"Column {name!r} of {role} must hold numbers, dates or labels: {error}"
+        ) from error
+
+
+def _utc(moment: Any) -> Any:
+    if getattr(moment, "tzinfo", None) is None:
+        return moment
+    return moment.astimezone(datetime.UTC).replace(tzinfo=None)

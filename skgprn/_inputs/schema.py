@@ -1,0 +1,180 @@
+"""What the columns of X were in `fit`, and their encoding as one float matrix."""
+
+import re
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from sklearn.feature_extraction.text import CountVectorizer
+
+from skgprn._inputs.columns import Column, as_columns, read_table
+from skgprn._runtime import Array
+
+MAX_KMER_CELLS = 2**27
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_NUMBER_OR_DATE = re.compile(
+    rf"(?=.*\d)(?:[\d\s.,'’:/+\-−%$€£()<>]|(?<=\d)(?:[te](?=[\d+-])|z$)|{_MONTH}|[ap]m$|utc$)+",
+    re.IGNORECASE,
+)
+
+
+class Schema:
+    """Names, kinds and levels of the input columns.
+
+    Column j of the encoded matrix is column j of X: a number, a date in days, or a label's code.
+    The k-mer counts of sequence columns follow.
+
+    `sequences` lists (columns, k) for the text that a kernel reads as sequences.
+    """
+
+    def __init__(self, X: Any, sequences: Iterable[tuple[Any, int]] = ()) -> None:
+        columns = as_columns(read_table(X, "X"))
+        self.names = [column.name for column in columns]
+        self.kinds = [column.kind for column in columns]
+        self.levels: dict[int, dict[str, int]] = {}
+        self.kmers: dict[tuple[int, int], tuple[Array, dict[str, int]]] = {}
+        self.width = len(columns)
+        for wanted, k in sequences:
+            for position in self.select(wanted, ("text", "category"), "Spectrum"):
+                self._add_kmers(position, k, columns[position])
+        for position, column in enumerate(columns):
+            if column.kind in ("text", "category"):
+                labels = sorted(set(column.values[~column.missing]))
+                if not self.is_sequence(position):
+                    _check_labels(column, labels)
+                self.levels[position] = {label: code for code, label in enumerate(labels)}
+
+    def _add_kmers(self, position: int, k: int, column: Column) -> None:
+        _check_complete(column)
+        if max(map(len, column.values)) < k:
+            raise ValueError(f"Every text in column {column.name!r} is shorter than k={k}.")
+        vocabulary = _kmer_counter(k).fit(column.values).vocabulary_
+        if len(vocabulary) * len(column.values) > MAX_KMER_CELLS:
+            raise ValueError(
+                f"Column {column.name!r} has {len(vocabulary):,} different {k}-mers; rows times "
+                f"k-mers is limited to {MAX_KMER_CELLS:,}. Use a smaller k."
+            )
+        self.kmers[position, k] = (self.width + np.arange(len(vocabulary) + 1), vocabulary)
+        self.width += len(vocabulary) + 1
+
+    def is_sequence(self, position: int) -> bool:
+        return any(position == source for source, _ in self.kmers)
+
+    def locate(self, column: Any) -> int:
+        """Return the position of a column given by name or position."""
+        if isinstance(column, str) and column in self.names:
+            return self.names.index(column)
+        if isinstance(column, int | np.integer) and -len(self.names) <= column < len(self.names):
+            return int(column) % len(self.names)
+        raise ValueError(f"X has no column {column!r}; its columns are {self.names}.")
+
+    def select(self, columns: Any, kinds: tuple[str, ...], reader: str) -> list[int]:
+        """Return the positions of `columns`; None means every column of these kinds."""
+        if columns is None:
+            positions = [j for j, kind in enumerate(self.kinds) if kind in kinds]
+            if not positions:
+                raise ValueError(f"{reader} needs a {' or '.join(kinds)} column; X has none.")
+            return positions
+        positions = [self.locate(c) for c in ([columns] if np.ndim(columns) == 0 else columns)]
+        for position in positions:
+            if self.kinds[position] not in kinds:
+                raise ValueError(
+                    f"{reader} cannot read the {self.kinds[position]} column "
+                    f"{self.names[position]!r}: it needs a {' or '.join(kinds)} column. Labels "
+                    "go to the Categorical kernel."
+                )
+        return positions
+
+    def encode(self, X: Any, reader: str = "the kernel") -> Array:
+        """Return X as a new finite float matrix."""
+        table = read_table(X, "X")
+        width = len(table) if isinstance(table, list) else table.shape[1]
+        if width != len(self.names):
+            raise ValueError(
+                f"X has {width} features, but {reader} is expecting {len(self.names)} features "
+                "as input."
+            )
+        plain = not isinstance(table, list) and set(self.kinds) == {"number"}
+        if plain and np.isfinite(table).all():
+            return np.array(table, order="C")
+        columns = as_columns(table)
+        encoded = np.empty((len(columns[0].values), self.width))
+        for position, column in enumerate(columns):
+            _check_complete(column)
+            encoded[:, position] = self._encode_column(position, column)
+        for (position, k), (slots, vocabulary) in self.kmers.items():
+            encoded[:, slots] = _kmer_profile(columns[position].values, k, vocabulary)
+        return encoded
+
+    def _encode_column(self, position: int, column: Column) -> Array:
+        levels = self.levels.get(position)
+        if levels is not None and column.kind in ("text", "category"):
+            # An unseen label gets a code of its own, whatever else is in the batch.
+            code = {
+                label: levels.get(label, -1 - zlib.crc32(label.encode()))
+                for label in set(column.values)
+            }
+            return np.array([code[label] for label in column.values])
+        if column.kind != self.kinds[position]:
+            raise ValueError(
+                f"Column {column.name!r} of X was a {self.kinds[position]} column in fit and is "
+                f"a {column.kind} column now. Give it the same type."
+            )
+        return column.values
+
+
+def _check_complete(column: Column) -> None:
+    if column.missing.any():
+        cure = "with skgprn.GaussianImputer" if column.kind == "number" else "first"
+        raise ValueError(
+            f"Column {column.name!r} of X contains NaN or another missing value. Drop those "
+            f"rows, or fill the gaps {cure}."
+        )
+    if column.kind == "number" and np.isinf(column.values).any():
+        raise ValueError(
+            f"Column {column.name!r} of X contains infinity. Drop those rows or replace the values."
+        )
+
+
+def _check_labels(column: Column, labels: list[str]) -> None:
+    """Refuse text that would silently lose its meaning as categories."""
+    if column.kind == "text":
+        figures = [label for label in labels if _NUMBER_OR_DATE.fullmatch(label.strip())]
+        if 2 * len(figures) > len(labels):
+            raise ValueError(
+                f"Column {column.name!r} of X holds numbers or dates as text, such as "
+                f"{figures[0]!r}. Convert it (pandas.to_numeric, pandas.to_datetime), or give it "
+                "a categorical dtype if these are labels."
+            )
+    if len(labels) >= 10 and len(labels) > 0.9 * len(column.values):
+        raise ValueError(
+            f"Column {column.name!r} of X has a new label in nearly every row, like an ID. Drop "
+            "it, or read it with the Spectrum kernel if it holds sequences."
+        )
+
+
+def _kmer_counter(k: int) -> CountVectorizer:
+    return CountVectorizer(analyzer="char", ngram_range=(k, k), lowercase=False)
+
+
+def _kmer_profile(texts: Array, k: int, vocabulary: dict[str, int]) -> Array:
+    """Return unit-length k-mer counts; the last column pools the k-mers that `fit` never saw."""
+    profile = np.zeros((len(texts), len(vocabulary) + 1))
+    split = _kmer_counter(k).build_analyzer()
+    for row, text in zip(profile, texts, strict=True):
+        for kmer, count in zip(*np.unique(split(text), return_counts=True), strict=True):
+            row[vocabulary.get(kmer, -1)] += count**2
+    return np.sqrt(profile / np.maximum(profile.sum(axis=1, keepdims=True), 1))
+
+
+def canonical_order(X: Array, y: Array) -> Array:
+    """Return a row order that depends on neither the given order, the units nor column order."""
+    if X.shape[1] == 1 and (np.diff(X[:, 0]) > 0).all():
+        return np.arange(len(X))
+
+    def richness(values: Array) -> tuple[int, float]:
+        centred = (values - values.mean()) / (values.std() or 1.0)
+        return len(np.unique(values)), float(np.abs(centred).mean().round(5))
+
+    return np.lexsort([*y.T, *sorted(X.T, key=richness)])

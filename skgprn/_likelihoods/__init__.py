@@ -1,0 +1,1 @@
+"""One row's density, gradient and site, for each model."""

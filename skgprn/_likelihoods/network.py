@@ -1,0 +1,123 @@
+"""One row of a regression network: `y ~ N(W f, W diag(node noise) Wᵀ + diag(output noise))`.
+
+Matrix axes come first and the *lanes* (draws of W, rows) last, so that NumPy vectorises over the
+lanes: W is (p, q, J, n). Nothing here is of size p². An unmeasured cell has precision 0.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from skgprn._linalg import invert_lanes
+from skgprn._runtime import Array
+from skgprn._solvers import Evidence, Sites
+
+_RIDGE = 1e-6  # keeps a site proper along nodes that its row says nothing about
+
+
+def times(A: Array, B: Array) -> Array:
+    return np.einsum("ab...,bc...->ac...", A, B)
+
+
+def apply(A: Array, v: Array) -> Array:
+    return np.einsum("ab...,b...->a...", A, v)
+
+
+def transposed(A: Array) -> Array:
+    return A.swapaxes(0, 1)
+
+
+def dot(u: Array, v: Array) -> Array:
+    return np.einsum("a...,a...->...", u, v)
+
+
+def diagonal_matrix(values: Array) -> Array:
+    return np.einsum("ab,a...->ab...", np.eye(len(values)), values)
+
+
+class Update(NamedTuple):
+    """A Gaussian over the nodes, after seeing some cells."""
+
+    shift: Array  # the change of the mean
+    covariance: Array
+    information: Array  # Wᵀ precision W
+    log_density: Array  # of the cells
+
+
+def observe(
+    W: Array, residual: Array, precision: Array, prior_precision: Array, prior_log_det: Array
+) -> Update:
+    """Condition on cells that differ by `residual` (p, J, n) from their prior mean."""
+    weighted = transposed(W * precision[:, None])
+    information = times(weighted, W)
+    covariance, log_det = invert_lanes(prior_precision + information)
+    shift = apply(covariance, apply(weighted, residual))
+    left = residual - apply(W, shift)
+    # A sum of two squares, since the shorter form cancels when the noise is small.
+    misfit = dot(left * precision, left) + dot(shift, apply(prior_precision, shift))
+    normaliser = np.log(np.where(precision > 0, precision / (2 * np.pi), 1.0)).sum(axis=0)
+    log_density = 0.5 * (normaliser - misfit - log_det - prior_log_det)
+    return Update(shift, covariance, information, log_density)
+
+
+class RowGradients(NamedTuple):
+    weights: Array  # (p, q, J, n)
+    residual: Array  # (p, n)
+    output_noise: Array  # (p, n)
+    node_noise: Array  # (q,)
+
+
+class NetworkRows:
+    """The log likelihood averaged over draws of W, which is `constant` plus the sites'.
+
+    The first `n_signal` nodes are GPs plus noise, and the rest are noise alone.
+    """
+
+    def __init__(
+        self, W: Array, residual: Array, precision: Array, node_noise: Array, n_signal: int
+    ) -> None:
+        self.W, self.residual, self.precision = W, residual[:, None], precision[:, None]
+        self.inverse_noise = (1 / node_noise)[:, None, None]
+        prior = diagonal_matrix(self.inverse_noise)
+        self.update = observe(W, self.residual, self.precision, prior, np.log(node_noise).sum())
+        self.signal = signal = slice(n_signal)
+        # With the node noise integrated out, each draw is a quadratic in f with these terms.
+        self.linear = self.update.shift * self.inverse_noise
+        self.quadratic = times(self.update.covariance, self.update.information[:, signal])
+        self.quadratic *= self.inverse_noise[:, None]
+        mean = self.quadratic[signal].mean(axis=2)
+        mean = (mean + transposed(mean)) / 2 + _RIDGE * np.eye(n_signal)[:, :, None]
+        self.noise, log_det = invert_lanes(mean)
+        linear = self.linear[signal].mean(axis=1)
+        self.values = apply(self.noise, linear)
+        self.sites = Sites(
+            np.ascontiguousarray(self.values.T), np.ascontiguousarray(self.noise.transpose(2, 0, 1))
+        )
+        self.constant = float(
+            self.update.log_density.mean(axis=0).sum()
+            + 0.5 * (np.vdot(linear, self.values) - log_det.sum() + linear.size * np.log(2 * np.pi))
+        )
+
+    def gradients(self, evidence: Evidence) -> RowGradients:
+        """Differentiate the collapsed bound: the expected gradient under the nodes' posterior."""
+        assert evidence.noise_gradient is not None
+        alpha, W, signal = np.ascontiguousarray(evidence.alpha.T), self.W, self.signal
+        n_draws = W.shape[2]
+        inverse = alpha[:, None] * alpha - 2 * evidence.noise_gradient.transpose(1, 2, 0)
+        mean = (self.values - apply(self.noise, alpha))[:, None]
+        spread = (self.noise - times(self.noise, times(inverse, self.noise)))[:, :, None]
+        # The nodes plus their noise, given f and the row, are `shift + carry f`.
+        carry = self.update.covariance[:, signal] * self.inverse_noise[signal]
+        total = self.update.shift + apply(carry, mean)
+        total_spread = times(times(carry, spread), transposed(carry)) + self.update.covariance
+        left = (self.residual - apply(W, total)) * self.precision
+        covary = times(W, total_spread)
+        explained = np.einsum("pq...,pq...->p...", covary, W)
+        covary *= self.precision[:, None]
+        by_weights = (left[:, None] * total - covary) / n_draws
+        by_output = 0.5 * (left**2 + self.precision * (explained * self.precision - 1))
+        pull = self.linear - apply(self.quadratic, mean)
+        own = np.einsum("ab...,ba...->a...", self.update.covariance, self.update.information)
+        doubt = np.einsum("ab...,ab...->a...", times(self.quadratic, spread), self.quadratic)
+        by_node = 0.5 * (pull**2 + doubt - own * self.inverse_noise).sum(axis=(1, 2)) / n_draws
+        return RowGradients(by_weights, -left.mean(axis=1), by_output.mean(axis=1), by_node)

@@ -1,0 +1,166 @@
+"""The map between the outputs' units and the standardised, warped scale of the models."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.base import clone
+
+from skgprn._parameters import Parameters
+from skgprn._runtime import Array
+from skgprn.warps import BoxCox, Log, Tanh, Warp
+
+_NAMED = {"log": Log, "boxcox": BoxCox, "tanh": Tanh}
+
+
+def resolve_warps(warp: Any, y: Array, names: list[Any]) -> list[Warp | None]:
+    """Return a private warp, or None, for each output."""
+    wanted = list(warp) if isinstance(warp, list | tuple) else [warp] * len(names)
+    if len(wanted) != len(names):
+        raise ValueError(f"warp lists {len(wanted)} warps for {len(names)} outputs.")
+    warps: list[Warp | None] = []
+    for entry in wanted:
+        if isinstance(entry, str) and entry in _NAMED:
+            entry = _NAMED[entry]()
+        if entry is not None and not isinstance(entry, Warp):
+            raise ValueError(
+                f'warp must be None, "log", "boxcox", "tanh" or a skgprn.warps object; got {entry!r}.'
+            )
+        warps.append(entry and clone(entry))
+    check_domain(warps, y, names, "y")
+    return warps
+
+
+def check_domain(warps: list[Any], y: Array, names: list[Any], role: str) -> None:
+    for warp, values, name in zip(warps, y.T, names, strict=True):
+        if warp is not None and warp._needs_positive and (values <= 0).any():
+            raise ValueError(
+                f"Output {name!r} of {role} has zeros or negative values, but the "
+                f'{type(warp).__name__} warp needs positive ones. Use warp="tanh" or None for it.'
+            )
+
+
+def moments(values: Array) -> tuple[Array, Array]:
+    """Return column means and standard deviations, safe from overflow; 1 for a constant."""
+    centre = np.nanmean(values, axis=0)
+    reach = np.nanmax(np.abs(values - centre), axis=0)
+    reach = np.where(reach > 0, reach, 1.0)
+    spread = reach * np.nanstd((values - centre) / reach, axis=0)
+    return centre, np.where(spread > 0, spread, 1.0)
+
+
+@dataclass(frozen=True, eq=False)
+class Scale:
+    """`z = (curve(y) - shift) / spread` for arrays (S, n, p), with S parameter sets or one."""
+
+    shift: Array  # (S, 1, p)
+    spread: Array
+    curves: dict[int, tuple[Warp, Array]]  # output: warp and theta (len(theta), S, 1)
+
+    def forward(self, y: Array) -> tuple[Array, Array]:
+        """Return z and its slope. Outside a warp's domain they are -inf and 0."""
+        shape = np.broadcast_shapes(y.shape, self.shift.shape)
+        curve, slope = np.broadcast_to(y, shape).copy(), np.ones(shape)
+        for j, (warp, theta) in self.curves.items():
+            outside = (curve[..., j] <= 0) & isinstance(warp, Log)
+            value, steepness = warp._curve(theta, np.where(outside, 1.0, curve[..., j]))
+            curve[..., j] = np.where(outside, -np.inf, value)
+            slope[..., j] = np.where(outside, 0.0, steepness)
+        return (curve - self.shift) / self.spread, slope / self.spread
+
+    def inverse(self, z: Array) -> Array:
+        y = self.shift + self.spread * z
+        for j, (warp, theta) in self.curves.items():
+            y[..., j] = warp._invert(theta, y[..., j])
+        return y
+
+    @staticmethod
+    def stack(scales: list["Scale"]) -> "Scale":
+        if len(scales) == 1 or not any(len(theta) for _, theta in scales[0].curves.values()):
+            return scales[0]
+        curves = {
+            j: (warp, np.concatenate([scale.curves[j][1] for scale in scales], axis=1))
+            for j, (warp, _) in scales[0].curves.items()
+        }
+        shifts, spreads = zip(*((scale.shift, scale.spread) for scale in scales), strict=True)
+        return Scale(np.concatenate(shifts), np.concatenate(spreads), curves)
+
+
+class Standardised(NamedTuple):
+    """The outputs at one `x`. `adjoint(by_values, by_variances, grad)` includes the Jacobian."""
+
+    values: Array  # NaN where not measured
+    variances: Array  # the known errors, squared
+    log_jacobian: float
+    scale: Scale
+    adjoint: Callable[[Array, Array, Array], None]
+
+
+class Outputs:
+    """The measured outputs, their known errors and their warps.
+
+    `centre` and `unit` are the mean and spread on the warped scale that users see.
+    """
+
+    def __init__(self, y: Array, y_err: Array, warps: list[Warp | None], table: Parameters) -> None:
+        self.y, self.y_err = y, y_err
+        self.warps = {j: warp for j, warp in enumerate(warps) if warp is not None}
+        self.slots = {j: w._bind(y[~np.isnan(y[:, j]), j], table) for j, w in self.warps.items()}
+        self.positions = np.concatenate([np.empty(0, int), *self.slots.values()])
+        shown = y.copy()
+        for j, warp in self.warps.items():
+            if not warp._keeps_spread:
+                shown[:, j] = warp._curve(np.empty(0), y[:, j])[0]
+        self.centre, self.unit = moments(shown)
+        self._fixed: tuple[Array, Array, float, Scale] | None = None
+
+    def on_rows(self, rows: Array) -> "Outputs":
+        subset = copy.copy(self)
+        subset.y, subset.y_err, subset._fixed = self.y[rows], self.y_err[rows], None
+        return subset
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_fixed": None}
+
+    def standardise(self, x: Array) -> Standardised:
+        if self._fixed is None or len(self.positions):
+            self._fixed = self._evaluate(x)
+        values, variances, _, scale = result = self._fixed
+
+        def adjoint(by_values: Array, by_variances: Array, grad: Array) -> None:
+            for j, slot in self.slots.items():
+                if len(slot):
+                    seen = ~np.isnan(values[:, j])
+                    warp, y, z = self.warps[j], self.y[seen, j], values[seen, j]
+                    by_z, by_log_slope = by_values[seen, j], 1 + 2 * (by_variances * variances)[seen, j]
+                    # The mean and spread of the warped values move with the parameters too.
+                    by_curve = by_z - by_z.mean() - z * (by_z @ z + by_log_slope.sum()) / len(z)
+                    curve_rates, slope_rates = warp._derivatives(x[slot], y)
+                    grad[slot] += curve_rates @ by_curve / scale.spread[0, 0, j]
+                    grad[slot] += slope_rates @ (by_log_slope / warp._curve(x[slot], y)[1])
+
+        return Standardised(*result, adjoint)
+
+    def _evaluate(self, x: Array) -> tuple[Array, Array, float, Scale]:
+        shift, spread, curves = self.centre.copy(), self.unit.copy(), {}
+        for j, warp in self.warps.items():
+            theta = x[self.slots[j]]
+            curves[j] = warp, theta.reshape(-1, 1, 1)
+            if warp._keeps_spread:
+                curve = warp._curve(theta, self.y[~np.isnan(self.y[:, j]), j])[0]
+                shift[j], spread[j] = curve.mean(), curve.std() or 1.0
+        scale = Scale(shift[None, None], spread[None, None], curves)
+        (values,), (slopes,) = scale.forward(self.y)
+        seen = ~np.isnan(self.y)
+        variances = np.where(seen, self.y_err * slopes, 0.0) ** 2
+        return values, variances, float(np.log(slopes[seen]).sum()), scale
+
+    def fitted_warps(self, x: Array) -> list[Warp | None]:
+        scale, fitted = self.standardise(x).scale, [None] * len(self.unit)
+        for j, warp in self.warps.items():
+            factor = self.unit[j] / scale.spread[0, 0, j]
+            offset = self.centre[j] - factor * scale.shift[0, 0, j]
+            fitted[j] = copy.copy(warp)._finish(x[self.slots[j]], offset, factor)
+        return fitted

@@ -1,0 +1,127 @@
+"""Cholesky factors of large matrices, and inverses of many small ones."""
+
+import numpy as np
+from scipy.linalg import blas, lapack
+
+from skgprn._jit import jit
+from skgprn._runtime import Array
+
+
+def cholesky(matrix: Array) -> Array:
+    """Overwrite a C-ordered matrix, read from its lower triangle, with its lower factor."""
+    upper, info = lapack.dpotrf(matrix.T, lower=False, overwrite_a=True)
+    if info or not np.isfinite(upper.trace()):
+        raise np.linalg.LinAlgError("the matrix is not positive definite")
+    return upper.T
+
+
+def solve_lower(lower: Array, rows: Array, *, transpose: bool = False) -> Array:
+    """Apply L⁻¹ (or L⁻ᵀ) to each row of `rows`."""
+    if len(rows) <= 2:  # the matrix routine is slow for a vector or two
+        return np.array([blas.dtrsv(lower.T, row, trans=not transpose) for row in rows])
+    return blas.dtrsm(1.0, lower.T, rows.T, trans_a=not transpose).T
+
+
+def solve_factored(lower: Array, rows: Array) -> Array:
+    """Apply (L Lᵀ)⁻¹ to each row of `rows`."""
+    return solve_lower(lower, solve_lower(lower, rows), transpose=True)
+
+
+def jittered_cholesky(gram: Array, jitter: float) -> Array:
+    """Factor a Gram matrix that may be singular, raising its diagonal by a small fraction."""
+    gram.flat[:: len(gram) + 1] += jitter * gram.diagonal().max() + 1e-150
+    return cholesky(gram)
+
+
+def cholesky_adjoint(lower: Array, product: Array) -> Array:
+    """Return the adjoint of L Lᵀ, given Lᵀ times the adjoint of L."""
+    half = np.tril(product)
+    half.flat[:: len(half) + 1] *= 0.5
+    return solve_lower(lower, solve_lower(lower, half, transpose=True).T, transpose=True)
+
+
+def invert_lower(lower: Array) -> Array:
+    """Overwrite a lower-triangular matrix with its inverse.
+
+    Halving puts the work in `trmm`, which OpenBLAS runs several times faster than its `trtri`.
+    """
+    if len(lower) <= 48:
+        lower[:] = lapack.dtrtri(lower.T)[0].T
+        return lower
+    half = len(lower) // 2
+    first, second = invert_lower(lower[:half, :half]), invert_lower(lower[half:, half:])
+    corner = blas.dtrmm(-1.0, first.T, lower[half:, :half].T)
+    lower[half:, :half] = blas.dtrmm(1.0, second.T, corner, side=1, overwrite_b=True).T
+    return lower
+
+
+def invert_factored(lower: Array) -> Array:
+    """Overwrite L with the lower triangle of (L Lᵀ)⁻¹."""
+    return lapack.dlauum(invert_lower(lower).T, overwrite_c=True)[0].T
+
+
+def log_determinant(lower: Array) -> float:
+    """Return log |L Lᵀ|."""
+    return 2.0 * float(np.log(lower.diagonal()).sum())
+
+
+def symmetric_root(covariance: Array) -> Array:
+    """Return R with R Rᵀ = covariance, which may be singular; R has one column per rank."""
+    scale = np.sqrt(np.maximum(covariance.diagonal(), 1e-300))
+    upper, pivots, rank, _ = lapack.dpstrf(covariance / np.outer(scale, scale), tol=1e-10)
+    root = np.empty((len(covariance), rank))
+    root[pivots - 1] = np.triu(upper[:rank]).T
+    return root * scale[:, None]
+
+
+@jit
+def _sweep(matrices: Array, pivots: Array) -> None:
+    """Invert (k, k, lanes) in place by Gauss-Jordan steps, which vectorise over the lanes."""
+    size, _, lanes = matrices.shape
+    weight = np.empty(lanes)
+    for pivot in range(size):
+        for lane in range(lanes):
+            pivots[pivot, lane] = matrices[pivot, pivot, lane]
+            weight[lane] = 1.0 / matrices[pivot, pivot, lane]
+            matrices[pivot, pivot, lane] = 1.0
+        for column in range(size):
+            for lane in range(lanes):
+                matrices[pivot, column, lane] *= weight[lane]
+        for row in range(size):
+            if row != pivot:
+                for lane in range(lanes):
+                    weight[lane] = matrices[row, pivot, lane]
+                    matrices[row, pivot, lane] = 0.0
+                for column in range(size):
+                    target, source = matrices[row, column], matrices[pivot, column]
+                    for lane in range(lanes):
+                        target[lane] -= weight[lane] * source[lane]
+
+
+def invert_lanes(matrices: Array) -> tuple[Array, Array]:
+    """Return inverses and log determinants of positive-definite matrices of shape (k, k, ...)."""
+    size, lanes = len(matrices), matrices.shape[2:]
+    inverse = np.array(matrices, order="C")
+    pivots = np.empty((size, int(np.prod(lanes))))
+    _sweep(inverse.reshape(size, size, pivots.shape[1]), pivots)
+    if not (pivots > 0).all():
+        raise np.linalg.LinAlgError("a matrix is not positive definite")
+    return inverse, np.log(pivots).sum(axis=0).reshape(lanes)
+
+
+def invert_blocks(blocks: Array) -> tuple[Array, Array]:
+    """The same for shape (n, k, k)."""
+    inverse, log_det = invert_lanes(blocks.transpose(1, 2, 0))
+    return np.ascontiguousarray(inverse.transpose(2, 0, 1)), log_det
+
+
+@jit
+def multiply_blocks(blocks: Array, vectors: Array) -> Array:
+    """Apply each row's matrix (n, j, k) to that row of the vectors (c, n, k)."""
+    out = np.zeros((len(vectors), len(blocks), blocks.shape[1]))
+    for c in range(len(vectors)):
+        for i in range(blocks.shape[1]):
+            for j in range(blocks.shape[2]):
+                for row in range(len(blocks)):
+                    out[c, row, i] += blocks[row, i, j] * vectors[c, row, j]
+    return out

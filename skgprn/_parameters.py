@@ -1,0 +1,70 @@
+"""The table of a model's unconstrained parameters: starts, priors and step sizes.
+
+A model is a function of one vector `x`. Its parts keep the positions that `add` gave them, read
+`x` there, and add their derivatives to a vector `grad` of the same length. Positive values are
+stored as logarithms.
+"""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from skgprn._runtime import Array
+
+
+class Parameters:
+    """Starts, Gaussian priors and step sizes of the entries of `x`."""
+
+    def __init__(self) -> None:
+        self.start: Array = np.empty(0)
+        self.centre: Array = np.empty(0)
+        self.spread: Array = np.empty(0)
+        self.step: Array = np.empty(0)
+        self.free: Array = np.empty(0, bool)
+        self._groups: list[tuple[Array, float]] = []
+
+    def add(
+        self,
+        start: ArrayLike,
+        *,
+        centre: ArrayLike | None = None,
+        spread: ArrayLike = np.inf,
+        step: ArrayLike = 0.5,
+        free: ArrayLike = True,
+    ) -> Array:
+        """Append entries and return their positions, in the shape of `start`.
+
+        The prior is normal around `centre` (by default the start). `step` is a guess at the
+        posterior standard deviation.
+        """
+        shape = np.shape(start)
+        positions = len(self.start) + np.arange(np.size(start)).reshape(shape)
+        columns = {
+            "start": start,
+            "centre": start if centre is None else centre,
+            "spread": np.where(free, spread, np.inf),
+            "step": step,
+            "free": free,
+        }
+        for name, values in columns.items():
+            setattr(self, name, np.append(getattr(self, name), np.broadcast_to(values, shape)))
+        return positions
+
+    def extended(self, x: Array) -> Array:
+        """Return `x` followed by the starts of the entries added since it was made."""
+        return np.append(x, self.start[len(x) :])
+
+    def correlate(self, positions: Array, spread: float) -> None:
+        """Let these entries share a common offset from their centres, of this prior spread."""
+        if len(positions):
+            self._groups.append((positions, spread))
+
+    def log_prior(self, x: Array, grad: Array) -> float:
+        """Return the log prior up to a constant, and add its gradient."""
+        offset = x - self.centre
+        precision = self.spread**-2.0
+        pull = precision * offset
+        for positions, spread in self._groups:
+            own = precision[positions]
+            pull[positions] -= own * (pull[positions].sum() / (spread**-2 + own.sum()))
+        grad -= pull
+        return -0.5 * float(pull @ offset)

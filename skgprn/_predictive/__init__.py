@@ -1,0 +1,1 @@
+"""Posterior records, and the predictive distributions that they give."""

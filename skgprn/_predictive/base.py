@@ -1,0 +1,142 @@
+"""What a regressor asks of a fitted group of outputs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from skgprn._likelihoods.scaling import Scale
+from skgprn._predictive.mixtures import GaussianMixture, Mixture
+from skgprn._runtime import Array, chunks
+from skgprn._solvers import Posterior, Sites, Solver
+from skgprn._solvers.contract import check_joint_size
+
+CELLS = 2**21  # numbers in one working array
+
+
+class Predictor(ABC):
+    """Encoded rows in, the units of y out."""
+
+    @abstractmethod
+    def mixtures(
+        self, X: Array, noise: bool, given: Array | None = None, spread: bool = True
+    ) -> Iterator[Mixture]:
+        """Yield the distributions of consecutive batches of rows.
+
+        Without `spread`, only their means need be right.
+        """
+
+    @abstractmethod
+    def correlation(self, X: Array, noise: bool) -> Array:
+        """Return each output's correlation between the rows, (n, n, p)."""
+
+    @abstractmethod
+    def sample(self, X: Array, count: int, rng: np.random.Generator, noise: bool) -> Array:
+        """Return joint draws (count, n, p)."""
+
+    def log_density(self, X: Array, y: Array, given: Array | None = None) -> Array:
+        """Return each row's log density. This default serves independent outputs."""
+        densities, start, seen = [], 0, ~np.isnan(y)
+        mixture: Any
+        for mixture in self.mixtures(X, True):
+            stop = start + mixture.n_rows
+            densities.append(mixture.log_density(np.where(seen, y, 0.0)[start:stop]))
+            start = stop
+        return np.where(seen, np.concatenate(densities), 0.0).sum(axis=1)
+
+
+class ConstantPredictor(Predictor):
+    """Outputs that never changed. Their spread is that of rounding, so densities stay finite."""
+
+    def __init__(self, values: Array) -> None:
+        self.values = values
+
+    def mixtures(
+        self, X: Array, noise: bool, given: Array | None = None, spread: bool = True
+    ) -> Iterator[Mixture]:
+        rounding = 1e-12 * np.where(self.values == 0, 1.0, np.abs(self.values))
+        zeros = np.zeros((1, len(X), len(self.values)))
+        yield GaussianMixture(zeros, zeros + 1, Scale(self.values, rounding, {}))
+
+    def correlation(self, X: Array, noise: bool) -> Array:
+        return np.eye(len(X))[:, :, None] * np.ones(len(self.values))
+
+    def sample(self, X: Array, count: int, rng: np.random.Generator, noise: bool) -> Array:
+        return np.tile(self.values, (count, len(X), 1))
+
+
+class LatentPredictor(ABC):
+    """One optimum or several posterior draws of `x`, each with its sites, and their solver.
+
+    Only an optimum keeps its factors, and it makes them again after pickling.
+    """
+
+    def __init__(self, solver: Solver, states: Array) -> None:
+        self.solver, self.states = solver, states
+        self._kept: Posterior | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_kept": None}
+
+    @abstractmethod
+    def sites(self, state: int) -> Sites:
+        """Return the sites of one state."""
+
+    def posterior(self, state: int) -> Posterior:
+        posterior = self._kept or self.solver.posterior(self.states[state], self.sites(state))
+        if len(self.states) == 1:
+            self._kept = posterior
+        return posterior
+
+    def latent_batches(
+        self, X: Array, cells_per_row: int, spread: bool = True
+    ) -> Iterator[tuple[slice, Array, Array]]:
+        """Yield rows with the latents' means (K, S, n) and covariances (K, K, S, n).
+
+        Each state is factored once for many batches.
+        """
+        n_states, n_latents = len(self.states), len(self.solver.latents)
+        for outer in chunks(len(X), min(4 * CELLS // (n_states * n_latents**2), 2**18)):
+            means = np.empty((n_latents, n_states, len(X[outer])))
+            covariances = np.zeros((n_latents, *means.shape))
+            for state in range(n_states):
+                mean, covariance = self.posterior(state).marginals(X[outer], spread)
+                means[:, state] = mean[0].T
+                if covariance is not None:
+                    covariances[:, :, state] = covariance.transpose(1, 2, 0)
+            for inner in chunks(means.shape[2], CELLS // cells_per_row):
+                rows = slice(outer.start + inner.start, outer.start + inner.stop)
+                yield rows, means[..., inner], covariances[..., inner]
+
+    def latent_draws(self, state: int, X: Array, count: int, rng: np.random.Generator) -> Array:
+        """Return joint draws (count, n, K) from one state."""
+        if self.solver.name != "markov":
+            check_joint_size(len(X), len(self.solver.latents))
+        x, sites = self.states[state], self.sites(state)
+        return self.solver.draws(x, sites, self.posterior(state), X, count, rng)
+
+
+def draw_sources(n_states: int, count: int, rng: np.random.Generator) -> Iterator[tuple[int, Array]]:
+    """Share `count` draws evenly among the states; yield each state with its draws' indices."""
+    source = rng.permutation(np.resize(rng.permutation(n_states), count))
+    return ((state, np.flatnonzero(source == state)) for state in np.unique(source))
+
+
+def as_correlation(covariance: Array) -> Array:
+    """Normalise matrices on the last two axes."""
+    deviation = np.sqrt(np.maximum(np.einsum("...ii->...i", covariance), 1e-300))
+    correlation = (covariance / deviation[..., None] / deviation[..., None, :]).clip(-1, 1)
+    np.einsum("...ii->...i", correlation)[...] = 1.0
+    return correlation
+
+
+def fixed_normals(count: int, groups: int, size: int) -> Array:
+    """Return antithetic draws (groups, size, count), exactly white within each group."""
+    half = np.random.default_rng(0).standard_normal((groups, count // 2, size))
+    if groups * size <= count // 2:
+        joint = np.linalg.qr(half.transpose(1, 0, 2).reshape(count // 2, -1))[0]
+        half = joint.reshape(-1, groups, size).transpose(1, 0, 2) * np.sqrt(count // 2)
+    elif size <= count // 2:
+        half = np.linalg.qr(half)[0] * np.sqrt(count // 2)
+    return np.concatenate([half, -half], axis=1).mT

@@ -1,0 +1,157 @@
+"""Predictions of the log-sum-exp model, from its sampled components."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtri
+
+from skgprn._likelihoods.counts import draw_counts
+from skgprn._likelihoods.scaling import Scale
+from skgprn._predictive.base import LatentPredictor, Predictor, as_correlation, draw_sources
+from skgprn._predictive.mixtures import CountMixture, GaussianMixture, Mixture, PointMixture
+from skgprn._runtime import Array
+from skgprn._solvers import Sites, Solver
+from skgprn._solvers.dense import DenseSolver
+from skgprn._solvers.low_rank import LowRankSolver
+from skgprn._solvers.selection import SolverChoice
+from skgprn.kernels._terms import Terms, diagonal
+
+_POINTS = 2048  # mixture components for each row
+_JITTER = 1e-8
+
+
+class Component(LatentPredictor):
+    """One zero-mean GP, known in each state at the solver's rows: `values` is (S, n)."""
+
+    def __init__(self, terms: Terms, X: Array, states: Array, values: Array) -> None:
+        x = states.mean(axis=0)
+        self.jitter = _JITTER * diagonal(terms, x, X)[0].mean()
+        choice = SolverChoice(dense_limit=400, latent_draws=True)
+        solver: Solver = choice.build([terms], X, x, np.array([1e4 * self.jitter]))
+        if isinstance(solver, LowRankSolver):  # its inducing rows tell as much as all of them
+            position = {row.tobytes(): i for i, row in enumerate(X)}
+            rows = [position[row.tobytes()] for row in solver.inducing[0]]
+            solver, values = DenseSolver([terms], X[rows]), values[:, rows]
+        super().__init__(solver, states)
+        self.values = values
+
+    def sites(self, state: int) -> Sites:
+        values = self.values[state]
+        return Sites(values[:, None], np.full((len(values), 1, 1), self.jitter))
+
+
+@dataclass(frozen=True, eq=False)
+class LogSumExpPredictor(Predictor):
+    """`centre + unit · η lse(F / η)` is the function, or the log rate for counts.
+
+    `unit` is negative for dips. `spread` (S,) holds the noise variances or the sizes.
+    """
+
+    components: list[Component]
+    means: Array  # (K, S)
+    eta: Array  # (S,)
+    centre: float
+    unit: float
+    counts: bool
+    spread: Array | None
+    exposure: int | None
+
+    def _points(self) -> Array:
+        """Return stratified normal draws (K, S, J) that differ between the states."""
+        n_components, n_states = self.means.shape
+        n_points, rng = -(-_POINTS // n_states), np.random.default_rng(0)
+        within = np.array([rng.permutation(n_states) for _ in range(n_components)])
+        levels = (np.arange(n_points) + (within[:, :, None] + 0.5) / n_states) / n_points
+        return ndtri(rng.permuted(levels, axis=2))
+
+    def _batches(self, X: Array) -> Iterator[tuple[slice, Array, Array]]:
+        """Yield rows with the components' means and deviations (K, S, n)."""
+        batches = (c.latent_batches(X, _POINTS * 2 * len(self.means)) for c in self.components)
+        for parts in zip(*batches, strict=True):
+            means = np.array([mean[0] for _, mean, _ in parts]) + self.means[:, :, None]
+            yield parts[0][0], means, np.sqrt(np.array([v[0, 0] for *_, v in parts]).clip(0))
+
+    def _combine(self, F: Array, eta: Array) -> tuple[Array, Array]:
+        """Return the function and the components' shares, for F with the components first."""
+        top = F.max(axis=0)
+        shares = np.exp((F - top) / eta)
+        mass = shares.sum(axis=0)
+        return top + eta * np.log(mass), shares / mass
+
+    def _spread_out(self, means: Array, deviations: Array) -> tuple[Array, Array]:
+        """Return the function (S, J, n) and the shares (K, S, J, n) at the quadrature points."""
+        F = means[:, :, None] + deviations[:, :, None] * self._points()[..., None]
+        return self._combine(F, self.eta[:, None, None])
+
+    def _rate(self, z: Array, X: Array) -> Array:
+        exposure = 1.0 if self.exposure is None else X[:, self.exposure]
+        return np.exp(np.clip(self.centre + self.unit * z, -300, 100)) * exposure
+
+    def _mixture(self, z: Array, X: Array, noise: bool) -> Mixture:
+        spread = None if self.spread is None else np.repeat(self.spread, z.shape[1])[:, None, None]
+        z = z.reshape(-1, len(X))
+        if self.counts and noise:
+            return CountMixture(self._rate(z, X)[:, :, None], spread)
+        if self.counts:
+            return PointMixture(self._rate(z, X)[:, :, None])
+        if not noise:
+            return PointMixture((self.centre + self.unit * z)[:, :, None])
+        assert spread is not None
+        scale = Scale(np.array([self.centre]), np.array([abs(self.unit)]), {})
+        return GaussianMixture(np.sign(self.unit) * z[:, :, None], spread, scale)
+
+    def mixtures(
+        self, X: Array, noise: bool, given: Array | None = None, spread: bool = True
+    ) -> Iterator[Mixture]:
+        for rows, means, deviations in self._batches(X):
+            yield self._mixture(self._spread_out(means, deviations)[0], X[rows], noise)
+
+    def component_moments(self, X: Array) -> tuple[Array, Array]:
+        """Return the components' means and deviations (n, K): counts, or in the units of y."""
+        centres, spreads = np.empty((2, len(X), len(self.components)))
+        for rows, means, deviations in self._batches(X):
+            if self.counts:
+                z, shares = self._spread_out(means, deviations)
+                parts = shares * self._rate(z, X[rows])
+                centres[rows], spreads[rows] = parts.mean(axis=(1, 2)).T, parts.std(axis=(1, 2)).T
+            else:
+                centres[rows] = self.centre + self.unit * means.mean(axis=1).T
+                variance = means.var(axis=1) + (deviations**2).mean(axis=1)
+                spreads[rows] = abs(self.unit) * np.sqrt(variance).T
+        return centres, spreads
+
+    def correlation(self, X: Array, noise: bool) -> Array:
+        """Within each state the function is linearised in the components."""
+        centres, slopes, variances = [], [], []
+        for rows, means, deviations in self._batches(X):
+            z, shares = self._spread_out(means, deviations)
+            value = self._rate(z, X[rows]) if self.counts else z
+            centres.append(value.mean(axis=1))
+            slopes.append((shares * (value if self.counts else 1.0)).mean(axis=2))
+            spreads = [self._mixture(z, X[rows], n).moments()[1][:, 0] for n in (False, noise)]
+            variances.append(spreads[0] / (spreads[1] + 1e-300))
+        apart = np.concatenate(centres, axis=1)
+        apart -= apart.mean(axis=0)
+        covariance = apart.T @ apart
+        for component, own in zip(self.components, np.concatenate(slopes, axis=2), strict=True):
+            for state, slope in enumerate(own):
+                covariance += component.posterior(state).covariance(X)[:, 0, :, 0] * np.outer(slope, slope)
+        shared = np.concatenate(variances)
+        correlation = as_correlation(covariance) * np.outer(shared, shared)
+        np.fill_diagonal(correlation, 1.0)
+        return correlation[:, :, None]
+
+    def sample(self, X: Array, count: int, rng: np.random.Generator, noise: bool) -> Array:
+        out = np.empty((count, len(X)))
+        for state, which in draw_sources(len(self.eta), count, rng):
+            F = np.array([c.latent_draws(state, X, len(which), rng)[:, :, 0] for c in self.components])
+            z = self._combine(F + self.means[:, state, None, None], self.eta[state])[0]
+            spread = None if self.spread is None else self.spread[state]
+            if self.counts:
+                out[which] = draw_counts(self._rate(z, X), spread, rng) if noise else self._rate(z, X)
+            else:
+                assert spread is not None
+                z += noise * np.sqrt(spread) * rng.standard_normal(z.shape)
+                out[which] = self.centre + self.unit * z
+        return out[:, :, None]

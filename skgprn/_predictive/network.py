@@ -1,0 +1,231 @@
+"""Predictions of a regression network, and of the plain GP as its one-node case."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import logsumexp, softmax
+
+from skgprn._inference.model import Model, Observation
+from skgprn._inference.weights import VariationalWeights
+from skgprn._likelihoods.network import Update, apply, diagonal_matrix, observe, times, transposed
+from skgprn._likelihoods.scaling import Scale
+from skgprn._linalg import invert_lanes
+from skgprn._predictive.base import CELLS, LatentPredictor, Predictor, as_correlation, draw_sources, fixed_normals
+from skgprn._predictive.mixtures import GaussianMixture
+from skgprn._runtime import Array, chunks
+from skgprn._solvers import Sites, Solver
+from skgprn.kernels._terms import diagonal
+
+_WEIGHT_DRAWS = 128
+_TINY = 1e-12
+
+
+class _Rows(NamedTuple):
+    """Gaussian nodes for each draw of the weights, in lanes (S, n)."""
+
+    W: Array
+    signal: Array  # the mean of f
+    signal_spread: Array
+    total: Array  # the mean of f plus the node noise
+    total_spread: Array
+    log_weights: Array | None = None
+
+
+class NetworkPredictor(LatentPredictor, Predictor):
+    def __init__(self, model: Model, solver: Solver, states: Array) -> None:
+        super().__init__(solver, states)
+        self.model = model
+        self.p, self.q = model.weights.constant.shape
+        offsets, node_noise, output_noise, scales = zip(*map(model.observation, states), strict=True)
+        lanes = (np.array(values).T[:, :, None] for values in (offsets, node_noise, output_noise))
+        self.observed = Observation(*lanes, Scale.stack(list(scales)))
+        self.normals = np.zeros((self.p, self.q, 1, 1))
+        if isinstance(model.weights, VariationalWeights):
+            self.normals = fixed_normals(_WEIGHT_DRAWS if self.p < 50 else 32, self.p, self.q)[..., None]
+
+    def sites(self, state: int) -> Sites:
+        return self.model.collapse(self.states[state]).sites
+
+    def weight_moments(self, X: Array) -> tuple[Array, Array]:
+        """Return the weights' means and variances (p, q, states, n or 1)."""
+        moments = [self.model.weights.at(x, X)[:2] for x in self.states]
+        means = np.stack([mean for mean, _ in moments], axis=2)
+        variance = moments[0][1]
+        return means, np.zeros(means.shape) if variance is None else variance[:, :, None]
+
+    def weight_batches(self, n_rows: int) -> list[slice]:
+        return chunks(n_rows, CELLS // (self.p * self.q * (len(self.states) + 32)))
+
+    def node_batches(self, X: Array, spread: bool = True, width: int = 1) -> Iterator[tuple[slice, Array, Array]]:
+        """`latent_batches`, with zeros for the nodes that are noise alone."""
+        lanes = len(self.states) * self.normals.shape[2]
+        cells = lanes * self.q * (self.p + self.q) + width
+        for rows, mean, covariance in self.latent_batches(X, cells, spread):
+            if len(mean) < self.q:
+                pad, rest = (0, self.q - len(mean)), [(0, 0)] * 2
+                mean, covariance = np.pad(mean, [pad, *rest]), np.pad(covariance, [pad, pad, *rest])
+            yield rows, mean, covariance
+
+    def _batches(self, X: Array, given: Array | None, spread: bool) -> Iterator[tuple[slice, _Rows]]:
+        for rows, mean, covariance in self.node_batches(X, spread):
+            W, variance = self.weight_moments(X[rows])
+            if self.normals.shape[2] > 1 and spread:
+                W = W + np.sqrt(variance) * self.normals
+            total = covariance + diagonal_matrix(self.observed.node_noise)
+            batch = _Rows(W, mean, covariance, mean, total)
+            yield rows, batch if given is None else self._given(batch, X[rows], given[rows])
+
+    def _see(self, W: Array, mean: Array, spread: Array, y: Array, errors: Array | float = 0.0) -> tuple[Update, Array]:
+        """Condition nodes plus noise on the cells y (n, p); also return their prior precision."""
+        z, slope = (lanes.transpose(2, 0, 1) for lanes in self.observed.scale.forward(y))
+        seen = np.isfinite(z)
+        residual = np.where(seen, z - self.observed.offsets - apply(W, mean), 0.0)
+        slope = np.where(np.isnan(y.T[:, None]), 1.0, slope)
+        precision = seen / (self.observed.output_noise + (errors * slope) ** 2 + 1e-300)
+        prior, log_det = invert_lanes(spread + _TINY * np.eye(self.q)[:, :, None, None])
+        update = observe(W, residual, precision, prior, log_det)
+        with np.errstate(divide="ignore"):  # a value outside the warp's domain has density zero
+            log_density = update.log_density + np.log(slope).sum(axis=0)
+        return update._replace(log_density=log_density), prior
+
+    def _given(self, batch: _Rows, X: Array, given: Array) -> _Rows:
+        """Condition on measured cells. Those that the fit saw say no more about f, only its noise."""
+        W, mean, spread = batch.W, batch.signal, batch.signal_spread
+        counted, errors = self._counted(X, given)
+        node_noise = diagonal_matrix(self.observed.node_noise)
+        old, inverse_noise = self._see(W, mean, node_noise, np.where(counted, given, np.nan), errors.T[:, None])
+        carry = times(old.covariance, inverse_noise)
+        total, covary = mean + old.shift, times(carry, spread)
+        total_spread = times(covary, transposed(carry)) + old.covariance
+        new, precision = self._see(W, total, total_spread, np.where(counted, np.nan, given))
+        gain = transposed(times(precision, covary))
+        learned = times(times(gain, total_spread - new.covariance), transposed(gain))
+        signal = mean + apply(gain, new.shift)
+        return _Rows(W, signal, spread - learned, total + new.shift, new.covariance, new.log_density)
+
+    @cached_property
+    def _row_index(self) -> dict[bytes, list[int]]:
+        index: dict[bytes, list[int]] = {}
+        for position, row in enumerate(self.model.X + 0.0):  # the sum turns -0.0 into 0.0
+            index.setdefault(row.tobytes(), []).append(position)
+        return index
+
+    def _counted(self, X: Array, given: Array) -> tuple[Array, Array]:
+        """Find the given cells that were training data, and their known errors."""
+        outputs = self.model.outputs
+        counted, errors = np.zeros(given.shape, bool), np.zeros(given.shape)
+        for i, row in enumerate(X + 0.0):
+            twins = self._row_index.get(row.tobytes())
+            if twins:
+                known = outputs.y[twins]
+                same = np.abs(known - given[i]) <= 1e-7 * np.abs(known)  # float32 survives
+                agrees = (same | np.isnan(known + given[i])).all(axis=1)
+                best = np.argmax(agrees * same.sum(axis=1))
+                counted[i] = same[best] & agrees[best]
+                errors[i] = outputs.y_err[twins[best]]
+        return counted, errors
+
+    def _mixture(self, batch: _Rows, noise: bool) -> GaussianMixture:
+        mean, spread = batch[3:5] if noise else batch[1:3]
+        variance = np.einsum("pq...,pq...->p...", times(batch.W, spread), batch.W)
+        variance = np.maximum(variance, 0) + noise * self.observed.output_noise
+        mean = self.observed.offsets + apply(batch.W, mean)
+        weights = None if batch.log_weights is None else softmax(batch.log_weights, axis=0)[..., None]
+        return GaussianMixture(mean.transpose(1, 2, 0), variance.transpose(1, 2, 0), self.observed.scale, weights)
+
+    def mixtures(
+        self, X: Array, noise: bool, given: Array | None = None, spread: bool = True
+    ) -> Iterator[GaussianMixture]:
+        spread = spread or given is not None or bool(self.observed.scale.curves)
+        return (self._mixture(batch, noise) for _, batch in self._batches(X, given, spread))
+
+    def log_density(self, X: Array, y: Array, given: Array | None = None) -> Array:
+        if given is not None:
+            y = np.where(np.isnan(given), y, np.nan)
+        densities = []
+        for rows, batch in self._batches(X, given, True):
+            terms = self._see(batch.W, batch.total, batch.total_spread, y[rows])[0].log_density
+            if len(terms) > 1:
+                weights = np.zeros(terms.shape) if batch.log_weights is None else batch.log_weights
+                terms = logsumexp(terms + weights, axis=0, keepdims=True) - logsumexp(weights, axis=0)
+            densities.append(terms[0])
+        return np.where(np.isnan(y).all(axis=1), 0.0, np.concatenate(densities))
+
+    def correlation(self, X: Array, noise: bool) -> Array:
+        n, n_signal = len(X), len(self.solver.latents)
+        covariance, means = np.zeros((self.p, n, n)), []
+        for state, x in enumerate(self.states):
+            posterior, weights = self.posterior(state), self.model.weights.at(x, X)
+            nodes, spread = posterior.marginals(X, spread=False)[0][0].T, posterior.covariance(X)
+            W = np.broadcast_to(weights.mean, (self.p, self.q, n))
+            means.append(self.observed.offsets[:, state] + apply(W[:, :n_signal], nodes))
+            for j, own in enumerate(W[:, :n_signal]):
+                covariance[j] += np.einsum("ki,ikml,lm->im", own, spread, own)
+                for k in range(n_signal if weights.variance is not None else 0):
+                    second = spread[:, k, :, k] + np.outer(nodes[k], nodes[k])
+                    covariance[j] += self.model.weights.covariance(x, X, j, k) * second
+            squares = W**2 + (0.0 if weights.variance is None else weights.variance)
+            rough = apply(squares, self.observed.node_noise[:, state]) + self.observed.output_noise[:, state]
+            np.einsum("pii->pi", covariance)[...] += noise * rough
+        if len(means) > 1:
+            apart = (np.array(means) - np.mean(means, axis=0)).transpose(1, 2, 0)
+            covariance += apart @ apart.mT
+        correlation = as_correlation(covariance).transpose(1, 2, 0)
+        if not self.observed.scale.curves:
+            return correlation
+        pairs = [(m.mean, m.variance) for m in self.mixtures(X, noise)]
+        mean, variance = (np.concatenate(part, axis=1) for part in zip(*pairs, strict=True))
+        return GaussianMixture(mean, variance, self.observed.scale).unwarp_correlation(correlation, "ip,jp->ijp")
+
+    def sample(self, X: Array, count: int, rng: np.random.Generator, noise: bool) -> Array:
+        out = np.empty((count, len(X), self.p))
+        for state, which in draw_sources(len(self.states), count, rng):
+            signal = self.latent_draws(state, X, len(which), rng)
+            x, nodes = self.states[state], np.zeros((self.q, len(which), len(X)))
+            offsets, node_noise, output_noise, scale = self.model.observation(x)
+            nodes[: signal.shape[2]] = signal.transpose(2, 0, 1)
+            if noise and node_noise.any():
+                nodes += np.sqrt(node_noise)[:, None, None] * rng.standard_normal(nodes.shape)
+            z = offsets + apply(self.model.weights.draws(x, X, len(which), rng), nodes).transpose(1, 2, 0)
+            if noise:
+                z += np.sqrt(output_noise) * rng.standard_normal(z.shape)
+            out[which] = scale.inverse(z)
+        return out
+
+    def output_covariance(self, X: Array, part: str) -> Array:
+        """Return (n, p, p) on the warped scale, or for "predictive" in the units of y."""
+        out, identity = np.empty((len(X), self.p, self.p)), np.eye(self.p)
+        node_noise = diagonal_matrix(self.observed.node_noise)
+        for rows, mean, spread in self.node_batches(X, part == "predictive", self.p**2):
+            W, variance = self.weight_moments(X[rows])
+            W = np.broadcast_to(W, (*W.shape[:3], mean.shape[2]))
+            if part == "signal":
+                inner = diagonal_matrix(self._prior_variances(X[rows]))
+            else:
+                inner = node_noise + spread
+            second = np.einsum("kk...->k...", inner) + (part == "predictive") * mean**2
+            own = apply(variance, second) + (part != "signal") * self.observed.output_noise
+            left, right = (A.transpose(3, 0, 1, 2).reshape(W.shape[3], self.p, -1) for A in (times(W, inner), W))
+            covariance = left @ right.mT / len(self.states) + own.mean(axis=1).T[:, :, None] * identity
+            if part == "predictive":
+                centres = (self.observed.offsets + apply(W, mean)).transpose(2, 0, 1)
+                apart = centres - centres.mean(axis=2, keepdims=True)
+                covariance += apart @ apart.mT / len(self.states)
+                drawn = W + np.sqrt(variance) * self.normals
+                mixture = self._mixture(_Rows(drawn, mean, spread, mean, inner), noise=True)
+                deviation = mixture.moments()[1]
+                correlation = mixture.unwarp_correlation(as_correlation(covariance), "ni,nj->nij")
+                covariance = as_correlation(correlation) * deviation[:, None] * deviation[:, :, None]
+            else:
+                covariance *= np.outer(self.model.outputs.unit, self.model.outputs.unit)
+            out[rows] = (covariance + covariance.mT) / 2
+        return out
+
+    def _prior_variances(self, X: Array) -> Array:
+        variances = np.zeros((self.q, len(self.states), len(X)))
+        for state, x in enumerate(self.states):
+            for k, terms in enumerate(self.solver.latents):
+                variances[k, state] = diagonal(terms, x, X)[0]
+        return variances

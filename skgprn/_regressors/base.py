@@ -1,0 +1,341 @@
+"""The calls that all regressors share."""
+
+import copy
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.exceptions import ConvergenceWarning, NotFittedError
+from sklearn.utils import Tags
+from sklearn.utils.validation import validate_data
+
+from skgprn._inputs import Schema, canonical_order, read_errors, read_targets
+from skgprn._inputs.columns import is_frame
+from skgprn._likelihoods.scaling import check_domain
+from skgprn._predictive.base import Predictor
+from skgprn._predictive.mixtures import Mixture
+from skgprn._regressors.settings import check_integer, check_settings
+from skgprn._runtime import Array, Seed, as_generator, single_threaded_blas
+from skgprn._solvers.contract import check_joint_size
+from skgprn.kernels import Kernel
+from skgprn.metrics import r2_scorer
+
+
+@dataclass(frozen=True)
+class Data:
+    """Encoded training data, in an order of its own once `of_outputs` has picked it."""
+
+    schema: Schema
+    X: Array
+    y: Array
+    y_err: Array
+    names: list[Any]
+    rows: Array | None = None  # where these rows stood in what the user gave
+
+    def of_outputs(self, outputs: list[int]) -> "Data":
+        """Return these outputs, on the rows that measure any of them."""
+        y, y_err = self.y[:, outputs], self.y_err[:, outputs]
+        rows = np.flatnonzero(~np.isnan(y).all(axis=1))
+        rows = rows[canonical_order(self.X[rows], y[rows])]
+        return Data(self.schema, self.X[rows], y[rows], y_err[rows], [self.names[j] for j in outputs], rows)
+
+    @property
+    def varies(self) -> Array:
+        return np.nanmax(self.y, axis=0) > np.nanmin(self.y, axis=0)
+
+
+class Regressor(RegressorMixin, BaseEstimator):
+    """A fitted regressor is a list of predictors, each for some of the outputs."""
+
+    # So that they pass through a Pipeline or a search when metadata routing is on.
+    __metadata_request__fit = {"y_err": True}
+    __metadata_request__predict = dict.fromkeys(("return_std", "return_cov", "noise", "given"), True)
+
+    _groups: list[tuple[list[int], Predictor]]
+    _warps: list[Any]
+    _joint_outputs = False
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def _given_kernels(self) -> list[Kernel]:
+        """Return the user's kernels, which may ask for text to be read as sequences."""
+        raise NotImplementedError
+
+    def _fit(self, data: Data) -> str | None:
+        """Set `_groups` and the fitted attributes; return what did not converge, if anything."""
+        raise NotImplementedError
+
+    def fit(self, X: ArrayLike, y: ArrayLike, y_err: ArrayLike | None = None) -> Self:
+        """Fit the model. If that fails or is interrupted, the estimator stays as it was.
+
+        Parameters
+        ----------
+        X : array-like or data frame of shape (n_samples, n_features)
+            Inputs in any units: numbers, booleans, dates, categories or text labels.
+        y : array-like of shape (n_samples,) or (n_samples, n_outputs)
+            Outputs, with NaN where one was not measured.
+        y_err : float or array-like of the shape of y, default=None
+            Each value's known standard error. Learned noise comes on top.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
+        check_settings(self.get_params(deep=False))
+        fresh = copy.copy(self)
+        for name in [name for name in vars(fresh) if name.endswith("_") and name[0] != "_"]:
+            delattr(fresh, name)
+        schema = Schema(X, [part for k in self._given_kernels() for part in k._sequences()])
+        validate_data(fresh, X if is_frame(X) else np.empty((0, len(schema.names))), skip_check_array=True)
+        inputs = schema.encode(X)
+        values, names, fresh._flat = read_targets(y, len(inputs))
+        for position in np.flatnonzero(np.isnan(values).all(axis=0)):
+            raise ValueError(f"Output {names[position]!r} of y is NaN in every row. Drop it.")
+        fresh._schema, fresh._output_names = schema, names
+        if all(isinstance(name, str) for name in names):
+            fresh.output_names_ = np.array(names, dtype=object)
+        fresh.n_outputs_ = len(names)
+        trouble = fresh._fit(Data(schema, inputs, values, read_errors(y_err, values, names), names))
+        self.__dict__ = vars(fresh)
+        if trouble:
+            warnings.warn(trouble, ConvergenceWarning, stacklevel=2)
+        return self
+
+    def _check_fitted(self) -> None:
+        if not hasattr(self, "_groups"):
+            raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
+
+    def _encode(self, X: Any) -> Array:
+        self._check_fitted()
+        expected = getattr(self, "feature_names_in_", None)
+        if is_frame(X):
+            names = list(X.column_names if hasattr(X, "column_names") else X.columns)
+            if names != self._schema.names:
+                if expected is not None and sorted(map(str, names)) == sorted(expected):
+                    raise ValueError(
+                        "The feature names should match those that were passed during fit.\n"
+                        "Feature names must be in the same order as they were in fit.\n"
+                        f"Got {names}; select X[{list(expected)}]."
+                    )
+                validate_data(self, X, reset=False, skip_check_array=True)
+        elif expected is not None:
+            validate_data(self, np.empty((0, len(expected))), reset=False, skip_check_array=True)
+        return self._schema.encode(X, type(self).__name__)
+
+    def _like_y(self, y: Any, n_rows: int, role: str) -> Array:
+        values, names, flat = read_targets(y, n_rows, role)
+        expected = self._output_names
+        if len(names) != len(expected):
+            raise ValueError(f"{role} has {len(names)} outputs, but y had {len(expected)} in fit.")
+        if not flat and all(isinstance(name, str) for name in names + expected) and names != expected:
+            if set(names) != set(expected):
+                raise ValueError(f"{role} has the outputs {names}, but y had {expected} in fit.")
+            values = values[:, [names.index(name) for name in expected]]
+        return values
+
+    def _read_given(self, given: Any, n_rows: int) -> Array | None:
+        if given is None:
+            return None
+        if not self._joint_outputs:
+            raise ValueError(
+                f"{type(self).__name__} has no correlations between outputs to condition on. "
+                "Leave out `given`, or use GPRNRegressor."
+            )
+        values = self._like_y(given, n_rows, "given")
+        check_domain(self._warps, values, self._output_names, "given")
+        return values
+
+    def _summarise(
+        self,
+        X: Array,
+        summary: Callable[[Mixture], Any],
+        count: int,
+        noise: bool,
+        given: Array | None,
+        spread: bool = True,
+    ) -> Array:
+        """Return `count` summaries (count, n, p) of each cell's distribution."""
+        out = np.empty((count, len(X), self.n_outputs_))
+        with single_threaded_blas(32 < len(X) < 1000):
+            for outputs, predictor in self._groups:
+                start, own = 0, None if given is None else given[:, outputs]
+                for mixture in predictor.mixtures(X, noise, own, spread):
+                    values = np.array(summary(mixture))
+                    out[:, start : start + values.shape[1], outputs] = values
+                    start += values.shape[1]
+        return out
+
+    def _shaped(self, values: Array, axis: int = 1) -> Array:
+        return values.squeeze(axis) if self._flat else values
+
+    def predict(
+        self,
+        X: ArrayLike,
+        return_std: bool = False,
+        return_cov: bool = False,
+        *,
+        noise: bool = True,
+        given: ArrayLike | None = None,
+    ) -> Any:
+        """Predict the mean, in the units of y also under a warp.
+
+        Parameters
+        ----------
+        X : array-like or data frame of shape (n_samples, n_features)
+            Inputs.
+        return_std : bool, default=False
+            Also return the standard deviations.
+        return_cov : bool, default=False
+            Also return each output's covariance between the rows.
+        noise : bool, default=True
+            Describe a new observation. False describes the noise-free function.
+        given : array-like of the shape of y, default=None
+            For `GPRNRegressor`: outputs already measured at these rows, NaN elsewhere. The others
+            are conditioned on them. Cells that were training data are not counted twice.
+
+        Returns
+        -------
+        mean : ndarray of shape (n_samples,) or (n_samples, n_outputs)
+            The predictive mean.
+        std : ndarray of the same shape
+            Only with `return_std`.
+        cov : ndarray of shape (n_samples, n_samples) or (n_samples, n_samples, n_outputs)
+            Only with `return_cov`.
+        """
+        inputs = self._encode(X)
+        known = self._read_given(given, len(inputs))
+        if return_cov and (return_std or known is not None):
+            raise ValueError("return_cov cannot be combined with return_std or given.")
+        if return_cov:
+            check_joint_size(len(inputs), self._n_latents())
+        spread = return_std or return_cov
+        mean, std = self._summarise(inputs, lambda m: m.moments(), 2, noise, known, spread)
+        if known is not None and noise:
+            mean, std = np.where(np.isnan(known), mean, known), np.where(np.isnan(known), std, 0.0)
+        if not return_cov:
+            return (self._shaped(mean), self._shaped(std)) if spread else self._shaped(mean)
+        covariance = std[:, None] * std
+        for outputs, predictor in self._groups:
+            covariance[:, :, outputs] *= predictor.correlation(inputs, noise)
+        return self._shaped(mean), self._shaped(covariance, 2)
+
+    def _n_latents(self) -> int:
+        solvers = [getattr(predictor, "solver", None) for _, predictor in self._groups]
+        return max(len(solver.latents) if solver else 1 for solver in solvers)
+
+    def predict_quantiles(
+        self, X: ArrayLike, quantiles: ArrayLike, *, noise: bool = True, given: ArrayLike | None = None
+    ) -> Array:
+        """Predict quantiles of the predictive distribution itself.
+
+        Parameters
+        ----------
+        X : array-like or data frame of shape (n_samples, n_features)
+            Inputs.
+        quantiles : array-like of shape (n_quantiles,)
+            Levels strictly between 0 and 1.
+        noise : bool, default=True
+            As in `predict`.
+        given : array-like of the shape of y, default=None
+            As in `predict`.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_quantiles) or (n_samples, n_outputs, n_quantiles)
+            The quantiles.
+        """
+        inputs, levels = self._encode(X), np.atleast_1d(np.asarray(quantiles, float))
+        if levels.ndim > 1 or not levels.size or not ((levels > 0) & (levels < 1)).all():
+            raise ValueError(f"quantiles must list levels strictly between 0 and 1; got {quantiles}.")
+        known = self._read_given(given, len(inputs))
+        out = self._summarise(inputs, lambda m: m.quantiles(levels), len(levels), noise, known)
+        if known is not None and noise:
+            out = np.where(np.isnan(known), out, known)
+        return self._shaped(out.transpose(1, 2, 0))
+
+    def log_density(self, X: ArrayLike, y: ArrayLike, *, given: ArrayLike | None = None) -> Array:
+        """Return the joint log density, or log mass, of each row's measured outputs.
+
+        Parameters
+        ----------
+        X : array-like or data frame of shape (n_samples, n_features)
+            Inputs.
+        y : array-like of shape (n_samples,) or (n_samples, n_outputs)
+            Outputs, with NaN where one was not measured.
+        given : array-like of the shape of y, default=None
+            As in `predict`. These cells are not scored.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+            The log densities; 0 for a row with nothing to score.
+        """
+        inputs = self._encode(X)
+        values, known = self._like_y(y, len(inputs), "y"), self._read_given(given, len(inputs))
+        self._check_outputs(values)
+        total = np.zeros(len(inputs))
+        with single_threaded_blas(32 < len(inputs) < 1000):
+            for outputs, predictor in self._groups:
+                own = None if known is None else known[:, outputs]
+                total += predictor.log_density(inputs, values[:, outputs], own)
+        return total
+
+    def _check_outputs(self, y: Array) -> None:
+        """Refuse values that the likelihood cannot have produced."""
+
+    def sample_y(
+        self, X: ArrayLike, n_samples: int = 1, random_state: Seed = None, *, noise: bool = True
+    ) -> Array:
+        """Draw from the predictive distribution, jointly over rows and outputs.
+
+        Parameters
+        ----------
+        X : array-like or data frame of shape (n_rows, n_features)
+            Inputs.
+        n_samples : int, default=1
+            The number of draws.
+        random_state : int, RandomState, Generator or None, default=None
+            None gives fresh draws at each call.
+        noise : bool, default=True
+            As in `predict`.
+
+        Returns
+        -------
+        ndarray of shape (n_rows, n_samples) or (n_rows, n_outputs, n_samples)
+            The draws.
+        """
+        inputs, rng = self._encode(X), as_generator(random_state)
+        check_integer("n_samples", n_samples, 1)
+        out = np.empty((n_samples, len(inputs), self.n_outputs_))
+        with single_threaded_blas(len(inputs) < 1000):
+            for outputs, predictor in self._groups:
+                out[:, :, outputs] = predictor.sample(inputs, n_samples, rng, noise)
+        return self._shaped(out.transpose(1, 2, 0))
+
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """Return R² over the measured cells, averaged over the outputs that have two or more.
+
+        Parameters
+        ----------
+        X : array-like or data frame of shape (n_samples, n_features)
+            Inputs.
+        y : array-like of shape (n_samples,) or (n_samples, n_outputs)
+            Outputs, with NaN where one was not measured.
+        sample_weight : array-like of shape (n_samples,), default=None
+            Weights of the rows.
+
+        Returns
+        -------
+        float
+            The coefficient of determination.
+        """
+        self._encode(X)
+        return r2_scorer(self, X, self._like_y(y, len(np.asarray(y)), "y"), sample_weight)

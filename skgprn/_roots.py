@@ -1,0 +1,31 @@
+"""Solve many increasing one-dimensional equations at once."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from skgprn._runtime import Array
+
+
+def solve_increasing(
+    function: Callable[[Array], tuple[Array, Array]], low: Array, high: Array
+) -> Array:
+    """Return the root in each bracket, by Newton steps that fall back on halving.
+
+    `function` returns values and slopes. A root stops moving once it has converged, so it does
+    not depend on the others.
+    """
+    point, last_step = (low + high) / 2, high - low
+    tolerance = 1e-11 * (high - low) + 4 * np.spacing(np.abs(point))
+    for _ in range(200):
+        active = last_step > tolerance
+        if not active.any():
+            break
+        value, slope = function(point)
+        low, high = np.where(value <= 0, point, low), np.where(value >= 0, point, high)
+        with np.errstate(all="ignore"):
+            newton = point - value / slope
+        trusted = (newton >= low) & (newton <= high) & (np.abs(newton - point) < 0.7 * last_step)
+        moved = np.where(active, np.where(trusted, newton, (low + high) / 2), point)
+        point, last_step = moved, np.abs(moved - point)
+    return point

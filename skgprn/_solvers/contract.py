@@ -1,0 +1,150 @@
+"""The contract between inference and the solvers.
+
+There are K independent zero-mean GPs, the latents, at n rows. Each row has a *site*: a
+pseudo-observation `values[i] ~ N(f[i], noise[i])` of its K latent values. With C the prior
+covariance plus the sites' noise, a solver gives the evidence `log N(values | 0, C)`, its gradient,
+and the posterior at new rows. It never learns which model made the sites.
+
+Vectors over all rows and latents have shape (n, K), and several of them (c, n, K).
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from skgprn._linalg import symmetric_root
+from skgprn._runtime import Array
+from skgprn.kernels._terms import Terms, diagonal, gram
+
+Latents: TypeAlias = Sequence[Terms]
+# Given the adjoint of a prior draw, adds to `grad` and returns the adjoint of its white noise.
+DrawAdjoint: TypeAlias = Callable[[Array, Array], Array]
+
+MAX_JOINT = 12_000  # rows times latents in one joint covariance
+
+
+class Sites(NamedTuple):
+    values: Array  # (n, K)
+    noise: Array  # (n, K, K)
+
+
+class Evidence(NamedTuple):
+    value: float
+    alpha: Array  # C⁻¹ values, which is minus the gradient in the values
+    precision: Array | None = None  # the rows' diagonal blocks of C⁻¹
+    noise_gradient: Array | None = None
+
+
+class Posterior(ABC):
+    """The latents given c sets of site values."""
+
+    @abstractmethod
+    def marginals(self, X: Array, spread: bool = True) -> tuple[Array, Array | None]:
+        """Return the means (c, n, K) and, if `spread`, the covariances (n, K, K) at each row."""
+
+    @abstractmethod
+    def covariance(self, X: Array) -> Array:
+        """Return the joint covariance (n, K, n, K)."""
+
+
+class Solver(ABC):
+    """Kernels and rows, with whatever structure does not change during an optimisation."""
+
+    name: str
+    size = 0  # how fine an approximation is; it is built again when it needs to be larger
+
+    def __init__(self, latents: Latents, X: Array) -> None:
+        self.latents, self.X = latents, X
+
+    @abstractmethod
+    def evidence(self, x: Array, sites: Sites, grad: Array | None = None) -> Evidence:
+        """Return the evidence. With `grad`, add its gradient in `x` and fill in the blocks."""
+
+    @abstractmethod
+    def posterior(self, x: Array, sites: Sites) -> Posterior:
+        """Condition on the sites."""
+
+    def draws(
+        self, x: Array, sites: Sites, posterior: Posterior, X: Array, count: int, rng: np.random.Generator
+    ) -> Array:
+        """Return joint posterior draws (count, n, K)."""
+        size = len(X) * len(self.latents)
+        root = symmetric_root(posterior.covariance(X).reshape(size, size))
+        spread = rng.standard_normal((count, root.shape[1])) @ root.T
+        return posterior.marginals(X, spread=False)[0] + spread.reshape(count, len(X), -1)
+
+
+class Factorisation(ABC):
+    """C at one `x`, ready for solves."""
+
+    log_det: float
+    white_size: int
+
+    @abstractmethod
+    def solve(self, vectors: Array) -> Array:
+        """Apply C⁻¹."""
+
+    @abstractmethod
+    def gradient(self, vectors: Array, signs: Array, grad: Array) -> Array:
+        """Add the gradient of `½ Σ sign vᵀ C v - ½ log |C|`; return the blocks of C⁻¹.
+
+        This may use the factorisation up, so it comes last.
+        """
+
+    @abstractmethod
+    def colour(self, white: Array) -> tuple[Array, DrawAdjoint]:
+        """Map white noise to a draw (n, K) from the prior."""
+
+    @abstractmethod
+    def condition(self, vectors: Array) -> Posterior:
+        """Return the posterior for these site values."""
+
+
+class FactoringSolver(Solver):
+    """A solver that factors C. The sampler of latent values needs one."""
+
+    @abstractmethod
+    def factor(self, x: Array, noise: Array, *, differentiable: bool = True) -> Factorisation:
+        """Factor C; keep what the gradient needs only if `differentiable`."""
+
+    def evidence(self, x: Array, sites: Sites, grad: Array | None = None) -> Evidence:
+        factors = self.factor(x, sites.noise, differentiable=grad is not None)
+        alpha = factors.solve(sites.values[None])[0]
+        value = log_normal(np.vdot(alpha, sites.values), factors.log_det, alpha.size)
+        if grad is None:
+            return Evidence(value, alpha)
+        precision = factors.gradient(alpha[None], np.ones(1), grad)
+        outer = alpha[:, :, None] * alpha[:, None, :]
+        return Evidence(value, alpha, precision, 0.5 * (outer - precision))
+
+    def posterior(self, x: Array, sites: Sites) -> Posterior:
+        return self.factor(x, sites.noise, differentiable=False).condition(sites.values[None])
+
+
+def log_normal(quadratic: float, log_det: float, size: int) -> float:
+    return -0.5 * float(quadratic + log_det + size * np.log(2 * np.pi))
+
+
+def prior_blocks(latents: Latents, x: Array, X: Array) -> Array:
+    """Return the prior covariances (n, K, K) of single rows."""
+    variances = np.column_stack([diagonal(terms, x, X)[0] for terms in latents])
+    return variances[:, :, None] * np.eye(len(latents))
+
+
+def prior_covariance(latents: Latents, x: Array, A: Array, B: Array) -> Array:
+    """Return the prior covariance (n, K, m, K) of two sets of rows."""
+    covariance = np.zeros((len(A), len(latents), len(B), len(latents)))
+    for k, terms in enumerate(latents):
+        covariance[:, k, :, k] = gram(terms, x, A, B)[0]
+    return covariance
+
+
+def check_joint_size(n_rows: int, n_latents: int) -> None:
+    if n_rows * n_latents > MAX_JOINT:
+        raise ValueError(
+            f"A joint covariance or draw is limited to {MAX_JOINT // n_latents:,} rows for this "
+            f"model; got {n_rows:,}. Ask for fewer rows at a time, or use return_std or "
+            "predict_quantiles, which have no limit."
+        )

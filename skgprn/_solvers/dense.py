@@ -1,0 +1,136 @@
+"""The exact solver: one Cholesky factor over all rows and latents, ordered latent by latent."""
+
+from functools import cache
+
+import numpy as np
+
+from skgprn._linalg import (
+    cholesky,
+    cholesky_adjoint,
+    invert_factored,
+    jittered_cholesky,
+    log_determinant,
+    solve_factored,
+    solve_lower,
+)
+from skgprn._runtime import Array, chunks
+from skgprn._solvers.contract import (
+    DrawAdjoint,
+    FactoringSolver,
+    Factorisation,
+    Posterior,
+    prior_blocks,
+    prior_covariance,
+)
+from skgprn.kernels._terms import Adjoint, gram
+
+_TILE = 2**15  # Gram entries built at once, so that the temporaries stay in the cache
+
+
+class DenseSolver(FactoringSolver):
+    name = "dense"
+
+    def factor(self, x: Array, noise: Array, *, differentiable: bool = True) -> "_Cholesky":
+        return _Cholesky(self, x, noise, differentiable)
+
+
+@cache
+def _lower_half(size: int) -> Array:
+    return np.tri(size) - 0.5 * np.eye(size)
+
+
+def _flatten(vectors: Array) -> Array:
+    return vectors.transpose(0, 2, 1).reshape(len(vectors), -1)
+
+
+class _Cholesky(Factorisation):
+    def __init__(self, solver: DenseSolver, x: Array, noise: Array, differentiable: bool) -> None:
+        self.latents, self.X, self.x = solver.latents, solver.X, x
+        n, n_latents = self.shape = noise.shape[:2]
+        self.white_size = n * n_latents
+        matrix = np.zeros((n_latents, n, n_latents, n))
+        self._tiles: list[tuple[int, slice, Adjoint]] = []
+        for k, terms in enumerate(self.latents):
+            for rows in chunks(n, min(max(_TILE // n, 48), 128)):
+                tile, adjoint = gram(terms, x, self.X[rows], self.X[: rows.stop])
+                matrix[k, rows, k, : rows.stop] = tile
+                if differentiable:
+                    self._tiles.append((k, rows, adjoint))
+        np.einsum("kili->ikl", matrix)[...] += noise
+        self.lower = cholesky(matrix.reshape(self.white_size, -1))
+        self.log_det = log_determinant(self.lower)
+
+    def solve(self, vectors: Array) -> Array:
+        solved = solve_factored(self.lower, _flatten(vectors))
+        return np.ascontiguousarray(solved.reshape(-1, *self.shape[::-1]).transpose(0, 2, 1))
+
+    def gradient(self, vectors: Array, signs: Array, grad: Array) -> Array:
+        inverse = invert_factored(self.lower).reshape(self.shape[::-1] * 2)
+        plain = np.ascontiguousarray(vectors.transpose(2, 0, 1))
+        signed = plain * signs[:, None]
+        for k, rows, adjoint in self._tiles:
+            weight = np.dot(signed[k, :, rows].T, plain[k, :, : rows.stop])
+            weight -= inverse[k, rows, k, : rows.stop]
+            weight[:, rows] *= _lower_half(len(weight))
+            adjoint(weight, grad)
+        blocks = np.einsum("kili->ikl", inverse) * _lower_half(self.shape[1])
+        return blocks + blocks.transpose(0, 2, 1)
+
+    def colour(self, white: Array) -> tuple[Array, DrawAdjoint]:
+        white = white.reshape(self.shape[::-1])
+        grams = [gram(terms, self.x, self.X, self.X) for terms in self.latents]
+        roots = [jittered_cholesky(values, 1e-9) for values, _ in grams]
+
+        def adjoint(by_draw: Array, grad: Array) -> Array:
+            by_white = np.array([g @ root for g, root in zip(by_draw.T, roots, strict=True)])
+            for k, root in enumerate(roots):
+                grams[k][1](cholesky_adjoint(root, np.outer(by_white[k], white[k])), grad)
+            return by_white.ravel()
+
+        return np.column_stack([root @ w for root, w in zip(roots, white, strict=True)]), adjoint
+
+    def condition(self, vectors: Array) -> Posterior:
+        return _DensePosterior(self, self.solve(vectors))
+
+
+class _DensePosterior(Posterior):
+    def __init__(self, factors: _Cholesky, alpha: Array) -> None:
+        self.latents, self.X, self.x = factors.latents, factors.X, factors.x
+        self.lower, self.alpha = factors.lower, alpha
+
+    def _cross(self, X: Array) -> list[Array]:
+        crosses = [np.empty((len(X), len(self.X))) for _ in self.latents]
+        for cross, terms in zip(crosses, self.latents, strict=True):
+            for rows in chunks(len(X), max(2 * _TILE // len(self.X), 32)):
+                cross[rows] = gram(terms, self.x, X[rows], self.X)[0]
+        return crosses
+
+    def _explained(self, crosses: list[Array]) -> Array:
+        """Return L⁻¹ times the cross-covariances, as (rows, K, n K)."""
+        n_latents = len(crosses)
+        if n_latents == 1:
+            return solve_lower(self.lower, crosses[0])[:, None]
+        padded = np.zeros((len(crosses[0]), n_latents, n_latents, len(self.X)))
+        for k, cross in enumerate(crosses):
+            padded[:, k, k] = cross
+        solved = solve_lower(self.lower, padded.reshape(-1, len(self.lower)))
+        return solved.reshape(len(padded), n_latents, -1)
+
+    def marginals(self, X: Array, spread: bool = True) -> tuple[Array, Array | None]:
+        mean = np.empty((len(self.alpha), len(X), len(self.latents)))
+        covariance = prior_blocks(self.latents, self.x, X) if spread else None
+        batch = 2**21 // (len(self.lower) * len(self.latents)) if spread else 2**16 // len(self.X)
+        for rows in chunks(len(X), max(batch, 64)):
+            crosses = self._cross(X[rows])
+            for k, cross in enumerate(crosses):
+                mean[:, rows, k] = self.alpha[:, :, k] @ cross.T
+            if covariance is not None:
+                explained = self._explained(crosses)
+                covariance[rows] -= np.einsum("ikm,ilm->ikl", explained, explained)
+        return mean, covariance
+
+    def covariance(self, X: Array) -> Array:
+        prior = prior_covariance(self.latents, self.x, X, X)
+        explained = self._explained(self._cross(X)).reshape(-1, len(self.lower))
+        prior -= (explained @ explained.T).reshape(prior.shape)
+        return prior

@@ -1,0 +1,222 @@
+"""Inducing-point features on top of a base covariance, joined by Woodbury's identity.
+
+`C = C₀ + Φ Φᵀ`. Here the base C₀ is the sites' noise; the Markov solver adds its states to it.
+The variance that the features miss joins each row's noise, so the prior variance stays exact.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from skgprn._linalg import (
+    cholesky,
+    invert_blocks,
+    log_determinant,
+    multiply_blocks,
+    solve_factored,
+    solve_lower,
+)
+from skgprn._runtime import Array, chunks
+from skgprn._solvers.contract import (
+    DrawAdjoint,
+    FactoringSolver,
+    Factorisation,
+    Latents,
+    Posterior,
+    prior_covariance,
+)
+from skgprn._solvers.inducing import InducingBasis
+
+
+class LowRankSolver(FactoringSolver):
+    """`inducing` has the inducing rows of each latent."""
+
+    name = "low_rank"
+
+    def __init__(self, latents: Latents, X: Array, inducing: dict[int, Array]) -> None:
+        super().__init__(latents, X)
+        self.inducing = inducing
+        self.size = sum(map(len, inducing.values()))
+
+    def factor(self, x: Array, noise: Array, *, differentiable: bool = True) -> Factorisation:
+        return Woodbury(Features(self.latents, x, self.inducing), self.X, noise, None)
+
+
+class Features:
+    """The bases of all latents side by side; `slots[k]` are the columns of latent k."""
+
+    def __init__(self, latents: Latents, x: Array, inducing: dict[int, Array]) -> None:
+        self.latents, self.x = latents, x
+        self.bases = {k: InducingBasis(latents[k], x, rows) for k, rows in inducing.items()}
+        ends = np.cumsum([len(rows) for rows in inducing.values()])
+        self.slots = {
+            k: slice(end - len(inducing[k]), end) for k, end in zip(inducing, ends, strict=True)
+        }
+        self.rank = int(ends[-1])
+
+    def at(self, X: Array) -> tuple[dict[int, Array], Array]:
+        """Return each latent's features, and the variance (n, K) that they miss."""
+        values, rest = {}, np.zeros((len(X), len(self.latents)))
+        for k, basis in self.bases.items():
+            values[k], rest[:, k] = basis.features(X)
+        return values, rest
+
+    def project(self, values: dict[int, Array], vectors: Array) -> Array:
+        """Apply Φᵀ."""
+        return np.hstack([np.ascontiguousarray(vectors[:, :, k]) @ values[k] for k in values])
+
+    def expand(self, values: dict[int, Array], weights: Array) -> Array:
+        """Apply Φ."""
+        out = np.zeros((len(weights), len(next(iter(values.values()))), len(self.latents)))
+        for k, slot in self.slots.items():
+            out[:, :, k] = weights[:, slot] @ values[k].T
+        return out
+
+    def columns(self, values: dict[int, Array]) -> Array:
+        """Return the columns of Φ as vectors (rank, n, K)."""
+        out = np.zeros((self.rank, len(next(iter(values.values()))), len(self.latents)))
+        for k, slot in self.slots.items():
+            out[slot, :, k] = values[k].T
+        return out
+
+
+class Woodbury(Factorisation):
+    """`states` factors the base covariance for a given noise; None means the noise alone."""
+
+    def __init__(
+        self,
+        features: Features,
+        X: Array,
+        noise: Array,
+        states: Callable[[Array], Factorisation] | None,
+    ) -> None:
+        self.features, self.X = features, X
+        self.values, self.rest = features.at(X)
+        noise = noise + self.rest[:, :, None] * np.eye(noise.shape[1])
+        self.states = states(noise) if states else None
+        if self.states:
+            self.log_det, self._solve_base = self.states.log_det, self.states.solve
+            inner = features.project(self.values, self._solve_base(features.columns(self.values)))
+        else:
+            self.blocks, log_dets = invert_blocks(noise)
+            self.log_det, self._solve_base = float(log_dets.sum()), self._solve_noise
+            inner = self._weighted_gram()
+        self.lower = cholesky(inner + np.eye(features.rank))
+        self.log_det += log_determinant(self.lower)
+        self._own_white = features.rank + self.rest.size
+        self.white_size = self._own_white + (self.states.white_size if self.states else 0)
+
+    def _solve_noise(self, vectors: Array) -> Array:
+        return multiply_blocks(self.blocks, np.ascontiguousarray(vectors))
+
+    def _weighted_gram(self) -> Array:
+        """Return the lower triangle of Φᵀ C₀⁻¹ Φ, skipping the zeros of Φ."""
+        inner = np.zeros((self.features.rank,) * 2)
+        for rows in chunks(len(self.X), 4096):
+            for k, here in self.features.slots.items():
+                own = self.values[k][rows] * np.sqrt(self.blocks[rows, k, k, None])
+                inner[here, here] += own.T @ own
+                for j, there in self.features.slots.items():
+                    if j < k:
+                        weighted = self.values[j][rows] * self.blocks[rows, k, j, None]
+                        inner[here, there] += self.values[k][rows].T @ weighted
+        return inner
+
+    def _weights(self, vectors: Array) -> Array:
+        projected = self.features.project(self.values, self._solve_base(vectors))
+        return solve_factored(self.lower, projected)
+
+    def solve(self, vectors: Array) -> Array:
+        return self._solve_base(vectors - self.features.expand(self.values, self._weights(vectors)))
+
+    def gradient(self, vectors: Array, signs: Array, grad: Array) -> Array:
+        features = self.features
+        # C⁻¹ = C₀⁻¹ - Σ u uᵀ over these corrections u.
+        inverse = solve_lower(self.lower, np.eye(features.rank)).T
+        corrections = self._solve_base(features.expand(self.values, inverse))
+        if self.states:
+            both = np.concatenate([vectors, corrections])
+            blocks = self.states.gradient(both, np.append(signs, np.ones(features.rank)), grad)
+        else:
+            blocks = self.blocks
+        by_latent = np.ascontiguousarray(corrections.transpose(2, 0, 1))
+        precision = blocks - np.einsum("kmn,lmn->nkl", by_latent, by_latent)
+        by_rest = 0.5 * (np.tensordot(signs, vectors**2, 1) - np.einsum("nkk->nk", precision))
+        projected = features.project(self.values, vectors) * signs[:, None]
+        for k, slot in features.slots.items():
+            by_values = vectors[:, :, k].T @ projected[:, slot] - by_latent[k].T @ inverse[:, slot]
+            features.bases[k].pull(self.X, self.values[k], by_values, by_rest[:, k], grad)
+        return precision
+
+    def colour(self, white: Array) -> tuple[Array, DrawAdjoint]:
+        features = self.features
+        weights, rough, others = np.split(white, [features.rank, self._own_white])
+        rough, scale = rough.reshape(self.rest.shape), np.sqrt(self.rest)
+        draw = features.expand(self.values, weights[None])[0] + scale * rough
+        if self.states:
+            state_draw, state_adjoint = self.states.colour(others)
+            draw += state_draw
+
+        def adjoint(by_draw: Array, grad: Array) -> Array:
+            for k, slot in features.slots.items():
+                by_rest = 0.5 * by_draw[:, k] * rough[:, k] / np.maximum(scale[:, k], 1e-10)
+                by_values = np.outer(by_draw[:, k], weights[slot])
+                features.bases[k].pull(self.X, self.values[k], by_values, by_rest, grad)
+            parts = [features.project(self.values, by_draw[None])[0], (scale * by_draw).ravel()]
+            return np.concatenate(parts + ([state_adjoint(by_draw, grad)] if self.states else []))
+
+        return draw, adjoint
+
+    def condition(self, vectors: Array) -> Posterior:
+        states = None
+        if self.states:
+            columns = self.features.columns(self.values)
+            states = self.states.condition(np.concatenate([vectors, columns]))
+        return _WoodburyPosterior(self.features, self.lower, self._weights(vectors), states)
+
+
+class _WoodburyPosterior(Posterior):
+    """`states` is conditioned on the site values, then on each column of Φ."""
+
+    def __init__(
+        self, features: Features, lower: Array, weights: Array, states: Posterior | None
+    ) -> None:
+        self.features, self.lower, self.weights, self.states = features, lower, weights, states
+
+    def _parts(self, values: dict[int, Array], X: Array, spread: bool) -> tuple[Array, Array, Array]:
+        """Return the mean, the features that the states do not absorb, and the states' spread."""
+        mean, count = self.features.expand(values, self.weights), len(self.weights)
+        left = self.features.columns(values) if spread else np.zeros(0)
+        if self.states is None:
+            return mean, left, np.zeros(1)
+        absorbed, covariance = self.states.marginals(X, spread)
+        mean += absorbed[:count] - np.tensordot(self.weights, absorbed[count:], 1)
+        if covariance is None:
+            return mean, left, np.zeros(1)
+        return mean, left - absorbed[count:], covariance
+
+    def _root(self, left: Array) -> Array:
+        solved = solve_lower(self.lower, left.reshape(len(left), -1).T)
+        return solved.reshape(*left.shape[1:], -1)
+
+    def marginals(self, X: Array, spread: bool = True) -> tuple[Array, Array | None]:
+        n_latents = len(self.features.latents)
+        mean = np.empty((len(self.weights), len(X), n_latents))
+        covariance = np.empty((len(X), n_latents, n_latents)) if spread else None
+        for rows in chunks(len(X), max(2**20 // (self.features.rank * n_latents), 64)):
+            values, rest = self.features.at(X[rows])
+            mean[:, rows], left, base = self._parts(values, X[rows], spread)
+            if covariance is not None:
+                root = self._root(left)
+                own = rest[:, :, None] * np.eye(n_latents)
+                covariance[rows] = base + own + np.einsum("ikm,ilm->ikl", root, root)
+        return mean, covariance
+
+    def covariance(self, X: Array) -> Array:
+        values, _ = self.features.at(X)
+        covariance = prior_covariance(self.features.latents, self.features.x, X, X)
+        for k, features in values.items():
+            covariance[:, k, :, k] -= features @ features.T
+        root = self._root(self._parts(values, X, True)[1]).reshape(-1, self.features.rank)
+        covariance += (root @ root.T).reshape(covariance.shape)
+        return covariance + self.states.covariance(X) if self.states else covariance

@@ -1,0 +1,257 @@
+"""Vecchia's approximation: each small block of rows is conditioned on a few earlier neighbours.
+
+The sites' values are approximated, noise included, so every block is a small dense problem and
+the blocks are independent work for threads.
+"""
+
+from functools import cached_property
+
+import numpy as np
+from joblib import effective_n_jobs
+from scipy import sparse
+from scipy.sparse.linalg import LinearOperator, cg
+
+from skgprn._jit import jit
+from skgprn._linalg import multiply_blocks
+from skgprn._runtime import Array, chunks, parallel_map
+from skgprn._solvers.contract import Evidence, Latents, Posterior, Sites, Solver, log_normal
+from skgprn._solvers.dense import DenseSolver
+from skgprn._solvers.ordering import NeighborSearch, conditioning_blocks
+from skgprn.kernels._terms import Adjoint, column_weights, gram
+
+_PADDING_NOISE = 1e30
+_EXACT_MEAN_ENTRIES = 10**8  # the Gram matrices that the exact mean may hold
+_JOINT_SUPPORT = 3000  # training rows times latents behind a joint covariance
+
+
+@jit
+def _factor_blocks(grams: Array, noise: Array, values: Array, n_own: int) -> tuple[Array, Array]:
+    """Return the last rows U of each block's L⁻¹, and C⁻¹ values over its neighbours alone.
+
+    `grams` is (K, blocks, r, r), `noise` (blocks, r, K, K) and `values` (blocks, r K). The last
+    `n_own` of the r K entries belong to the block's own rows.
+    """
+    K, n_blocks, n_rows, _ = grams.shape
+    size = n_rows * K
+    matrix = np.zeros((size, size))
+    whiteners, solved = np.zeros((n_blocks, n_own, size)), np.zeros((n_blocks, size))
+    for b in range(n_blocks):
+        for i in range(n_rows):
+            for k in range(K):
+                for j in range(n_rows):
+                    matrix[i * K + k, j * K + k] = grams[k, b, i, j]
+                for m in range(K):
+                    own = grams[k, b, i, i] if m == k else 0.0
+                    matrix[i * K + k, i * K + m] = own + noise[b, i, k, m]
+        lower = np.linalg.cholesky(matrix)
+        # Row 0 of `work` solves for the neighbours; the others become the rows of L⁻¹.
+        work = np.zeros((size, n_own + 1))
+        for i in range(size - n_own):
+            total = values[b, i]
+            for j in range(i):
+                total -= lower[i, j] * solved[b, j]
+            work[i, 0] = solved[b, i] = total / lower[i, i]
+        for i in range(n_own):
+            work[size - n_own + i, i + 1] = 1.0
+        for stop in range(size, 0, -8):  # back-substitution, with the bulk left to BLAS
+            start = max(stop - 8, 0)
+            for i in range(stop - 1, start - 1, -1):
+                for c in range(n_own + 1):
+                    total = work[i, c]
+                    for j in range(i + 1, stop):
+                        total -= lower[j, i] * work[j, c]
+                    work[i, c] = total / lower[i, i]
+            if start:
+                panel = np.empty((start, stop - start))
+                for i in range(start):
+                    for j in range(start, stop):
+                        panel[i, j - start] = lower[j, i]
+                update = np.dot(panel, work[start:stop])
+                for i in range(start):
+                    for c in range(n_own + 1):
+                        work[i, c] -= update[i, c]
+        for i in range(size):
+            solved[b, i] = work[i, 0]
+            for c in range(n_own):
+                whiteners[b, c, i] = work[i, c + 1]
+    return whiteners, solved
+
+
+def _padded(sites: Sites) -> Sites:
+    n_latents = sites.values.shape[1]
+    return Sites(
+        np.vstack([sites.values, np.zeros(n_latents)]),
+        np.vstack([sites.noise, _PADDING_NOISE * np.eye(n_latents)[None]]),
+    )
+
+
+def _factor(
+    latents: Latents, x: Array, X: Array, noise: Array, values: Array, n_own: int
+) -> tuple[Array, Array, list[Adjoint]]:
+    grams, adjoints = zip(*(gram(terms, x, X, X) for terms in latents), strict=True)
+    stacked = grams[0][None] if len(grams) == 1 else np.array(grams)
+    flat = values.reshape(len(X), -1)
+    return *_factor_blocks(stacked, noise, flat, n_own * len(latents)), list(adjoints)
+
+
+class NeighborSolver(Solver):
+    """`reference` is the `x` whose length scales decide which rows are near."""
+
+    name = "neighbors"
+
+    def __init__(
+        self, latents: Latents, X: Array, reference: Array, n_jobs: int | None = None
+    ) -> None:
+        super().__init__(latents, X)
+        weights = column_weights([term for terms in latents for term in terms], reference, X.shape[1])
+        self.columns = np.flatnonzero(weights >= 1e-9 * (weights * X.std(axis=0)).max() / (X.std(axis=0) + 1e-300))
+        self.weights, self.n_jobs = weights[self.columns], n_jobs
+        self.is_map = len(self.columns) <= 3
+        self.block, self.n_neighbors = (16, 32) if len(latents) == 1 else (8, 16)
+        if not self.is_map:
+            self.block, self.n_neighbors = 2 * self.block, 2 * self.n_neighbors
+        self._padded_X = np.vstack([X, X[:1]])
+
+    def points(self, X: Array) -> Array:
+        return (X[:, self.columns] - self.X[0, self.columns]) * self.weights
+
+    @cached_property
+    def table(self) -> Array:
+        workers = effective_n_jobs(self.n_jobs)
+        return conditioning_blocks(self.points(self.X), self.block, self.n_neighbors, workers)
+
+    @cached_property
+    def _gather(self) -> sparse.csr_array:
+        """The sum over all the places where each row stands in the table."""
+        rows = self.table.ravel()
+        return sparse.csr_array((np.ones(len(rows)), (rows, np.arange(len(rows)))), (len(self.X) + 1, len(rows)))[:-1]
+
+    def _sum_rows(self, per_entry: Array) -> Array:
+        flat = per_entry.reshape(self.table.size, -1)
+        return (self._gather @ flat).reshape(len(self.X), *per_entry.shape[2:])
+
+    def _batches(self, table: Array) -> list[Array]:
+        return [table[some] for some in chunks(len(table), 2**16 // table.shape[1] ** 2 + 1)]
+
+    def evidence(self, x: Array, sites: Sites, grad: Array | None = None) -> Evidence:
+        padded = _padded(sites)
+        # The split does not depend on n_jobs, so neither does the rounding.
+        tasks = chunks(len(self.table), max(len(self.table) // 16 + 1, 64))
+        arguments = [(x, padded, self.table[task], grad is not None) for task in tasks]
+        results = sum(parallel_map(self._task, arguments, self.n_jobs, threads=True), [])
+        quadratic, log_det, *per_entry = zip(*(result[1:] for result in results), strict=True)
+        value = log_normal(sum(quadratic), sum(log_det), sites.values.size)
+        if grad is not None:
+            grad += sum(result[0] for result in results)
+        return Evidence(value, *(self._sum_rows(np.concatenate(part)) for part in per_entry))
+
+    def _task(self, x: Array, sites: Sites, table: Array, differentiate: bool) -> list[tuple]:
+        return [self._evaluate(x, sites, rows, differentiate) for rows in self._batches(table)]
+
+    def _evaluate(self, x: Array, sites: Sites, rows: Array, differentiate: bool) -> tuple:
+        values, grad = sites.values[rows], np.zeros(len(x))
+        whiteners, before, adjoints = _factor(
+            self.latents, x, self._padded_X[rows], sites.noise[rows], values, self.block
+        )
+        white = whiteners @ values.reshape(len(rows), -1, 1)
+        alpha = (white.mT @ whiteners).reshape(values.shape)
+        pivots = np.einsum("bii->bi", whiteners[:, :, -whiteners.shape[1] :])
+        real = np.repeat(rows[:, -self.block :] < len(self.X), len(self.latents), axis=1)
+        result = grad, np.vdot(white, white), -2 * np.log(pivots[real]).sum(), alpha
+        if not differentiate:
+            return result
+        # The gradient in a block's C is ½ (α αᵀ + α βᵀ + β αᵀ - Uᵀ U), with β from `before`.
+        partner = alpha + 2 * before.reshape(values.shape)
+        by_latent = whiteners.reshape(len(rows), -1, *values.shape[1:]).transpose(3, 0, 1, 2)
+        by_latent = np.ascontiguousarray(by_latent)
+        for k, adjoint in enumerate(adjoints):
+            left = np.concatenate([by_latent[k], alpha[:, None, :, k]], axis=1)
+            right = np.concatenate([by_latent[k], -partner[:, None, :, k]], axis=1)
+            adjoint(left.mT @ (-0.5 * right), grad)
+        precision = np.einsum("kbcr,lbcr->brkl", by_latent, by_latent)
+        outer = alpha[..., None] * partner[..., None, :]
+        return *result, precision, 0.25 * (outer + outer.mT) - 0.5 * precision
+
+    def exact_alpha(self, x: Array, sites: Sites) -> Array:
+        """Solve the exact system by conjugate gradients, preconditioned by the approximation."""
+        padded, shape = _padded(sites), sites.values.shape
+        whiteners = np.concatenate([
+            _factor(self.latents, x, self._padded_X[r], padded.noise[r], padded.values[r], self.block)[0]
+            for r in self._batches(self.table)
+        ])  # fmt: skip
+        grams = np.empty((shape[1], shape[0], shape[0]))
+        for k, terms in enumerate(self.latents):
+            for rows in chunks(shape[0], 32):
+                grams[k, rows] = gram(terms, x, self.X[rows], self.X)[0]
+
+        def multiply(flat: Array) -> Array:
+            vector = flat.reshape(shape)
+            smooth = (grams @ np.ascontiguousarray(vector.T)[:, :, None])[:, :, 0].T
+            return (smooth + multiply_blocks(sites.noise, vector[None])[0]).ravel()
+
+        def precondition(flat: Array) -> Array:
+            vector = np.vstack([flat.reshape(shape), np.zeros(shape[1])])[self.table]
+            white = whiteners @ vector.reshape(len(vector), -1, 1)
+            return self._sum_rows((white.mT @ whiteners).reshape(vector.shape)).ravel()
+
+        square = (sites.values.size,) * 2
+        system, guess = (LinearOperator(square, f, dtype=float) for f in (multiply, precondition))
+        return cg(system, sites.values.ravel(), M=guess, rtol=1e-6, maxiter=500)[0].reshape(shape)
+
+    def posterior(self, x: Array, sites: Sites) -> Posterior:
+        return _NeighborPosterior(self, x, sites)
+
+
+class _NeighborPosterior(Posterior):
+    def __init__(self, solver: NeighborSolver, x: Array, sites: Sites) -> None:
+        self.solver, self.x, self.sites = solver, x, _padded(sites)
+        n, n_latents = sites.values.shape
+        vagueness = np.einsum("nkk->n", sites.noise)
+        count = max((48 if solver.is_map else 128) // int(np.sqrt(n_latents) + 0.5), 24)
+        self.search = NeighborSearch(solver.points(solver.X), vagueness < 1e3, count)
+        # With many inputs the nearest rows miss much that distant ones say about the mean.
+        exact = not solver.is_map and n * n * n_latents <= _EXACT_MEAN_ENTRIES
+        self.alpha = solver.exact_alpha(x, sites) if exact else None
+
+    def marginals(self, X: Array, spread: bool = True) -> tuple[Array, Array | None]:
+        tasks = [(X[rows], spread) for rows in chunks(len(X), max(len(X) // 16 + 1, 1024))]
+        results = sum(parallel_map(self._task, tasks, self.solver.n_jobs, threads=True), [])
+        means, covariances = zip(*results, strict=True)
+        return np.concatenate(means)[None], np.concatenate(covariances) if spread else None
+
+    def _task(self, X: Array, spread: bool) -> list[tuple[Array, Array | None]]:
+        results = []
+        for rows in chunks(len(X), 2**17 // self.search.width**2 + 1):
+            mean, covariance = self._krige(X[rows]) if spread or self.alpha is None else (X, None)
+            if self.alpha is not None:
+                crosses = (gram(t, self.x, X[rows], self.solver.X)[0] for t in self.solver.latents)
+                mean = np.column_stack([c @ a for c, a in zip(crosses, self.alpha.T, strict=True)])
+            results.append((mean, covariance))
+        return results
+
+    def _krige(self, X: Array) -> tuple[Array, Array]:
+        """Treat each new row as a block of its own, with unit noise that is then taken off."""
+        solver, unit = self.solver, np.eye(len(self.solver.latents))
+        near = self.search.find(solver.points(X))
+        near = np.column_stack([near, np.full(len(X), len(solver.X))])
+        rows, noise, values = solver._padded_X[near], self.sites.noise[near], self.sites.values[near]
+        rows[:, -1], noise[:, -1] = X, unit
+        whiteners, _, _ = _factor(solver.latents, self.x, rows, noise, values, 1)
+        root = np.linalg.inv(whiteners[:, :, -len(unit) :])
+        mean = -root @ (whiteners @ values.reshape(len(X), -1, 1))
+        return mean[:, :, 0], root @ root.mT - unit
+
+    def covariance(self, X: Array) -> Array:
+        """Take the correlations from the dense solver on the nearest training rows."""
+        solver, n_latents = self.solver, len(self.solver.latents)
+        rows, tree, _ = self.search.layers[0]
+        depth = min(max(_JOINT_SUPPORT // len(X), 64), len(rows))
+        by_rank = rows[tree.query(solver.points(X), range(1, depth + 1))[1]].T.ravel()
+        first = np.sort(np.unique(by_rank, return_index=True)[1])
+        support = by_rank[first[: max(_JOINT_SUPPORT // n_latents, len(X))]]
+        sites = Sites(self.sites.values[support], self.sites.noise[support])
+        joint = DenseSolver(solver.latents, solver.X[support]).posterior(self.x, sites).covariance(X)
+        blocks = self.marginals(X)[1]
+        assert blocks is not None
+        ratio = np.einsum("nkk->nk", blocks).clip(0) / np.einsum("nknk->nk", joint).clip(1e-300)
+        return joint * np.multiply.outer(np.sqrt(ratio), np.sqrt(ratio))

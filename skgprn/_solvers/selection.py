@@ -1,0 +1,144 @@
+"""Choose and build a solver, and refuse what would not fit."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from skgprn._runtime import Array
+from skgprn._solvers.contract import Latents, Solver
+from skgprn._solvers.dense import DenseSolver
+from skgprn._solvers.inducing import choose_inducing
+from skgprn._solvers.low_rank import LowRankSolver
+from skgprn._solvers.markov import MarkovSolver, split_latents
+from skgprn._solvers.neighbors import NeighborSolver
+from skgprn._solvers.state_space import StateSpace, split_term
+from skgprn.kernels._terms import diagonal
+
+SOLVERS = ("auto", "dense", "markov", "neighbors", "low_rank")
+MAX_DENSE = 15_000  # rows times latents
+MAX_MARKOV_CELLS = 2**28  # rows times the squared number of states
+MAX_FEATURE_CELLS = 2**26  # rows times latents times features
+MAX_MARKOV_FEATURES = 400  # per latent
+MARKOV_TOLERANCE = 1e-7  # the share of their variance that features may miss beside states
+
+_AUTO_DENSE = 2500
+_SMALL = 150  # below this many rows times latents nothing beats the dense solver
+_ENOUGH = 0.003  # a low rank is enough once it misses this share of the noise variance
+_TOLERABLE = 0.1  # beyond this share, neighbours serve better
+
+
+@dataclass(frozen=True)
+class SolverChoice:
+    """The user's `solver` and `n_jobs`, and what the caller needs.
+
+    Under "auto", `dense_limit` bounds the rows times latents of the dense solver and `max_rank`
+    the features of the low-rank one. `latent_draws` asks for a solver that can factor.
+    """
+
+    name: str = "auto"
+    n_jobs: int | None = None
+    dense_limit: int = _AUTO_DENSE
+    max_rank: int = 1500
+    latent_draws: bool = False
+
+    def check(self, latents: Latents, n_rows: int) -> None:
+        """Refuse at once a solver that cannot serve these latents on all the rows."""
+        if self.name == "dense" and n_rows * len(latents) > MAX_DENSE:
+            raise ValueError(
+                f'solver="dense" is limited to {MAX_DENSE:,} rows times latent functions; got '
+                f'{n_rows:,} times {len(latents)}. Use solver="auto", which picks "markov" for a '
+                'series, "neighbors" for a map and "low_rank" for smooth functions.'
+            )
+        if self.name == "neighbors" and self.latent_draws:
+            raise ValueError(
+                'solver="neighbors" cannot sample the latent functions of a log-sum-exp model. '
+                'Use solver="auto" or "low_rank".'
+            )
+        if self.name == "markov" and time_column(latents) is None:
+            raise ValueError(
+                'solver="markov" needs a Matern (nu ≤ 2.5) or OrnsteinUhlenbeck term on one '
+                'column, alone or times one Periodic. Use such a kernel, or solver="auto".'
+            )
+
+    def build(self, latents: Latents, X: Array, x: Array, noise: Array) -> Solver:
+        """Return a solver that is accurate at `x`; `noise` (K,) is the sites' typical variance."""
+        self.check(latents, len(X))
+        size, auto = len(X) * len(latents), self.name == "auto"
+        if self.name == "dense" or (auto and size <= _SMALL):
+            return DenseSolver(latents, X)
+        if self.name == "markov" or auto:
+            markov = self._markov(latents, X, x)
+            if markov and (not auto or size > self.dense_limit or _beats_dense(markov)):
+                return markov
+        if auto and size <= self.dense_limit:
+            return DenseSolver(latents, X)
+        if self.name != "neighbors":
+            low_rank = self._low_rank(latents, X, x, noise, optional=auto and not self.latent_draws)
+            if low_rank:
+                return low_rank
+        return NeighborSolver(latents, X, x, self.n_jobs)
+
+    def _markov(self, latents: Latents, X: Array, x: Array) -> MarkovSolver | None:
+        column = time_column(latents)
+        if column is None:
+            return None
+        dynamic, static = split_latents(latents, column)
+        roomy = shortened(latents, x)
+        model, inducing, problem = StateSpace(dynamic, column, roomy), {}, None
+        max_rank = min(MAX_MARKOV_FEATURES, MAX_FEATURE_CELLS // (len(X) * len(latents) ** 2))
+        for k, terms in enumerate(static):
+            if terms:
+                tolerance = MARKOV_TOLERANCE * diagonal(terms, x, X)[0].mean()
+                inducing[k], missed = choose_inducing(terms, roomy, X, tolerance, max_rank)
+                if missed > 2 * tolerance:
+                    problem = f"the terms beside the states need more than {max_rank} features"
+        if len(X) * model.size**2 > MAX_MARKOV_CELLS:
+            problem = f"with {model.size} states it is limited to {MAX_MARKOV_CELLS // model.size**2:,} rows"
+        if problem and self.name == "markov":
+            raise ValueError(f'solver="markov" cannot be used: {problem}. Use solver="auto".')
+        unroll = model.size <= 6 and len(X) >= (2000 if self.latent_draws else 200_000)
+        return None if problem else MarkovSolver(latents, X, column, model, inducing, unroll)
+
+    def _low_rank(
+        self, latents: Latents, X: Array, x: Array, noise: Array, optional: bool
+    ) -> LowRankSolver | None:
+        affordable = MAX_FEATURE_CELLS // (len(X) * len(latents))
+        max_rank = max(min(self.max_rank, affordable) // len(latents), 16)
+        if optional:
+            max_rank = min(max_rank, len(X) // 4)
+        candidates = X[np.random.default_rng(0).permutation(len(X))[: 6 * max_rank + 1000]]
+        reference = shortened(latents, x) if self.latent_draws else x
+        inducing = {}
+        for k, terms in enumerate(latents):
+            if terms:
+                inducing[k], missed = choose_inducing(
+                    terms, reference, candidates, _ENOUGH * noise[k], max_rank,
+                    hopeless=_TOLERABLE * noise[k] if optional else np.inf,
+                )  # fmt: skip
+                if optional and missed > _TOLERABLE * noise[k]:
+                    return None
+        return LowRankSolver(latents, X, inducing)
+
+
+def time_column(latents: Latents) -> int | None:
+    """Return the column on which the most terms are state-space models, if there is one."""
+    terms = [term for terms in latents for term in terms if term.factors]
+    firsts = [int(term.factors[0].columns[0]) for term in terms if len(term.factors[0].columns)]
+    columns = [c for c in firsts for term in terms if split_term(term, c)]
+    return max(columns, key=columns.count) if columns else None
+
+
+def shortened(latents: Latents, x: Array, by: float = 0.3) -> Array:
+    """Return `x` with shorter length scales, to leave an approximation some room."""
+    roomy = x.copy()
+    for factor in (factor for terms in latents for term in terms for factor in term.factors):
+        roomy[factor.lengths] = x[factor.lengths] - by
+    return roomy
+
+
+def _beats_dense(markov: MarkovSolver) -> bool:
+    """Compare rough operation counts for one gradient."""
+    n, n_latents, states = len(markov.X), len(markov.latents), markov.model.size
+    features = markov.size - states
+    per_row = 20 * states**2 * (6 + 2 * n_latents) + features * (600 * states + 10 * features)
+    return n * per_row < (n * n_latents) ** 3 + 200 * n * n

@@ -1,0 +1,37 @@
+"""Covariance functions.
+
+A value left as None is chosen from the data, a number is a starting value, and a
+:class:`LogNormal` is a prior. Kernels combine by ``+`` and ``*``.
+"""
+
+from skgprn.kernels._base import Kernel, Product, Sum
+from skgprn.kernels._binding import LogNormal
+from skgprn.kernels._library import (
+    RBF,
+    Categorical,
+    Constant,
+    Linear,
+    Matern,
+    OrnsteinUhlenbeck,
+    Periodic,
+    RationalQuadratic,
+    Spectrum,
+    White,
+)
+
+__all__ = [
+    "RBF",
+    "Categorical",
+    "Constant",
+    "Kernel",
+    "Linear",
+    "LogNormal",
+    "Matern",
+    "OrnsteinUhlenbeck",
+    "Periodic",
+    "Product",
+    "RationalQuadratic",
+    "Spectrum",
+    "Sum",
+    "White",
+]

@@ -1,0 +1,97 @@
+"""A kernel whose values have places in a model's vector `x`."""
+
+import copy
+import datetime
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from skgprn._runtime import Array
+from skgprn.kernels._factors import Factor, MaternFactor
+from skgprn.kernels._terms import Term
+
+OFF = 200.0  # a log length scale that switches a column off
+SMOOTHNESSES = (0.5, 1.5, 2.5, np.inf)
+
+
+class Slot(NamedTuple):
+    """Where one value of one leaf kernel is; `dated` marks the entries that are durations."""
+
+    kernel: Any
+    name: str
+    positions: Array
+    dated: list[bool]
+
+
+def _is_open(factor: Factor) -> bool:
+    return isinstance(factor, MaternFactor) and factor.open_nu
+
+
+@dataclass(frozen=True, eq=False)
+class BoundKernel:
+    kernel: Any
+    terms: list[Term]
+    noise: list[Term]  # the White terms
+    positions: Array
+    lengths: Array  # the free length scales that have no prior of the user's
+    slots: list[Slot]
+
+    @property
+    def smoothness(self) -> float | None:
+        """The current value of the `nu` that were left open, if there are any."""
+        factors: list[Any] = [f for term in self.terms for f in term.factors if _is_open(f)]
+        return factors[0].nu if factors else None
+
+    def with_smoothness(self, nu: float) -> "BoundKernel":
+        def changed(factor: Any) -> Factor:
+            return replace(factor, nu=nu) if _is_open(factor) else factor
+
+        terms = [replace(t, factors=tuple(map(changed, t.factors))) for t in self.terms]
+        return replace(self, terms=terms)
+
+    def addends(self) -> list[list[Term]]:
+        """Group the terms by the addend of the public kernel that they came from."""
+        groups = []
+        for addend in self.kernel._addends():
+            leaves = {id(leaf) for leaf in addend._leaves()}
+            own = {p for slot in self.slots if id(slot.kernel) in leaves for p in slot.positions}
+            groups.append([term for term in self.terms if term.amplitudes[0] in own])
+        return [terms for terms in groups if terms]
+
+    def noise_variance(self, x: Array) -> float:
+        return sum(term.variance(x) for term in self.noise)
+
+    def pull_noise(self, x: Array, by_variance: float, grad: Array) -> None:
+        for term in self.noise:
+            term.pull_variance(by_variance * term.variance(x), grad)
+
+    def fitted(self, x: Array) -> Any:
+        """Return a copy of the public kernel with the values in `x`."""
+        copies: dict[int, Any] = {}
+        result = copy.deepcopy(self.kernel, copies)
+        for leaf, name, positions, dated in self.slots:
+            values = [_as_value(*pair) for pair in zip(x[positions], dated, strict=True)]
+            setattr(copies[id(leaf)], name, values if values[1:] else values[0])
+        for leaf in result._leaves():
+            if getattr(leaf, "nu", 0) is None:
+                leaf.nu = self.smoothness
+        return result
+
+    def named_draws(self, prefix: str, draws: Array, free: Array) -> dict[str, Array]:
+        """Return the sampled values (chain, draw, ...) under their `get_params` names."""
+        paths = {id(value): f"{key}__" for key, value in self.kernel.get_params().items()}
+        paths[id(self.kernel)] = ""
+        named = {}
+        for leaf, name, positions, _ in self.slots:
+            if free[positions].any():
+                values = np.exp(draws[..., positions if len(positions) > 1 else positions[0]])
+                named[f"{prefix}__{paths[id(leaf)]}{name}"] = values
+        return named
+
+
+def _as_value(log_value: float, dated: bool) -> Any:
+    if abs(log_value) >= OFF:
+        return np.inf if log_value > 0 else 0.0
+    value = float(np.exp(log_value))
+    return datetime.timedelta(days=value) if dated and 1e-8 < value < 1e8 else value

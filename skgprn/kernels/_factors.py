@@ -1,0 +1,243 @@
+"""The correlation functions, each with its derivatives.
+
+`gram(x, A, B)` takes encoded rows of shapes (batch, n, d) and (batch, m, d). It returns the values
+(batch, n, m) and a pullback: `pullback(G, scale, grad)` adds `scale * Σ G ∘ ∂values/∂x` to `grad`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from skgprn._jit import jit
+from skgprn._runtime import Array
+
+Pullback = Callable[[Array, float, Array], None]
+
+
+@jit
+def _exponents(A: Array, Bt: Array, root: bool, out: Array) -> None:
+    """Write -r or -r²/2; NumPy takes the exponential, as Numba's does not vectorise."""
+    for batch in range(A.shape[0]):
+        for i in range(A.shape[1]):
+            row = out[batch, i]
+            for j in range(len(row)):
+                row[j] = 0.0
+            for column in range(A.shape[2]):
+                here, others = A[batch, i, column], Bt[batch, column]
+                for j in range(len(row)):
+                    row[j] += (here - others[j]) ** 2
+            if root:
+                for j in range(len(row)):
+                    row[j] = -np.sqrt(row[j])
+            else:
+                for j in range(len(row)):
+                    row[j] *= -0.5
+
+
+@jit
+def _matern(order: int, exponent: Array, decay: Array) -> None:
+    """Turn -r and exp(-r) into the slope -2 ∂k/∂r² and the value k, in place."""
+    if order == 0:
+        for i in range(len(decay)):
+            exponent[i] = decay[i] / max(-exponent[i], 1e-100)
+    elif order == 1:
+        for i in range(len(decay)):
+            r, e = -exponent[i], decay[i]
+            exponent[i], decay[i] = e, (1.0 + r) * e
+    else:
+        for i in range(len(decay)):
+            r, e = -exponent[i], decay[i]
+            exponent[i], decay[i] = (1.0 + r) * e / 3.0, (1.0 + r + r * r / 3.0) * e
+
+
+@jit
+def _contract(A: Array, Bt: Array, G: Array, slope: Array, out: Array) -> None:
+    """Add Σ G ∘ slope ∘ (a - b)² for each column."""
+    weight = np.empty(Bt.shape[2])
+    for batch in range(A.shape[0]):
+        for i in range(A.shape[1]):
+            for j in range(len(weight)):
+                weight[j] = G[batch, i, j] * slope[batch, i, j]
+            for column in range(A.shape[2]):
+                here, others, total = A[batch, i, column], Bt[batch, column], 0.0
+                for j in range(len(weight)):
+                    total += weight[j] * (here - others[j]) ** 2
+                out[column] += total
+
+
+class _Distances:
+    """Distances between two sets of scaled coordinates."""
+
+    def __init__(self, A: Array, B: Array) -> None:
+        self.A, self.Bt = np.ascontiguousarray(A), np.ascontiguousarray(B.transpose(0, 2, 1))
+
+    def exponents(self, root: bool) -> Array:
+        out = np.empty((*self.A.shape[:2], self.Bt.shape[2]))
+        _exponents(self.A, self.Bt, root, out)
+        return out
+
+    def contract(self, G: Array, slope: Array) -> Array:
+        out = np.zeros(self.A.shape[2])
+        _contract(self.A, self.Bt, G, slope, out)
+        return out
+
+
+def _exp(exponent: Array) -> Array:
+    # The floor keeps denormal numbers, which are slow, out of the factorisations.
+    value = np.maximum(exponent, -100.0)
+    return np.exp(value, out=value)
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """A function of some columns; `lengths` are the positions in `x` of their log length scales."""
+
+    columns: Array
+    lengths: Array
+    origin: Array
+
+    @property
+    def positions(self) -> Array:
+        return self.lengths
+
+    def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
+        raise NotImplementedError
+
+    def diagonal(self, x: Array, X: Array) -> tuple[Array, Pullback] | None:
+        """The same for each row of X with itself; None where that is always 1."""
+        return None
+
+    def inverse_lengths(self, x: Array) -> Array:
+        """How fast the correlation falls along each column."""
+        return np.exp(-x[self.lengths])
+
+    def _scaled(self, x: Array, X: Array, stretch: float = 1.0) -> Array:
+        return (X[..., self.columns] - self.origin) * (stretch * np.exp(-x[self.lengths]))
+
+
+@dataclass(frozen=True, eq=False)
+class MaternFactor(Factor):
+    """Matérn correlation; `nu = inf` is the squared exponential."""
+
+    nu: float
+    open_nu: bool = False  # the fit may choose another
+
+    def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
+        rough = self.nu < np.inf
+        stretch = (2 * self.nu) ** 0.5 if rough else 1.0
+        distances = _Distances(self._scaled(x, A, stretch), self._scaled(x, B, stretch))
+        slope = distances.exponents(root=rough)
+        value = _exp(slope)
+        if rough:
+            _matern(int(self.nu), slope.reshape(-1), value.reshape(-1))
+        else:
+            slope = value
+
+        def pullback(G: Array, scale: float, grad: Array) -> None:
+            np.add.at(grad, self.lengths, scale * distances.contract(G, slope))
+
+        return value, pullback
+
+
+@dataclass(frozen=True, eq=False)
+class RationalFactor(Factor):
+    """Rational quadratic correlation; `alpha` is the position of its log shape."""
+
+    alpha: Array
+
+    @property
+    def positions(self) -> Array:
+        return np.append(self.lengths, self.alpha)
+
+    def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
+        alpha = np.exp(x[self.alpha[0]])
+        distances = _Distances(self._scaled(x, A), self._scaled(x, B))
+        ratio = distances.exponents(root=False) / -alpha
+        log_base = np.log1p(ratio)
+        value = _exp(-alpha * log_base)
+
+        def pullback(G: Array, scale: float, grad: Array) -> None:
+            slope = value / (1 + ratio)
+            np.add.at(grad, self.lengths, scale * distances.contract(G, slope))
+            grad[self.alpha] += scale * alpha * np.vdot(G, slope * ratio - value * log_base)
+
+        return value, pullback
+
+
+@dataclass(frozen=True, eq=False)
+class PeriodicFactor(Factor):
+    """A squared exponential on the circle of each column."""
+
+    periods: Array
+
+    @property
+    def positions(self) -> Array:
+        return np.append(self.lengths, self.periods)
+
+    def phases(self, x: Array, X: Array) -> Array:
+        return (X[..., self.columns] - self.origin) * (2 * np.pi * np.exp(-x[self.periods]))
+
+    def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
+        radius = np.tile(np.exp(-x[self.lengths]), 2)
+        phase_a, phase_b = self.phases(x, A), self.phases(x, B)
+        a, b = (np.concatenate([np.cos(p), np.sin(p)], -1) * radius for p in (phase_a, phase_b))
+        distances = _Distances(a, b)
+        value = _exp(distances.exponents(root=False))
+
+        def pullback(G: Array, scale: float, grad: Array) -> None:
+            np.add.at(grad, np.tile(self.lengths, 2), scale * distances.contract(G, value))
+            # Σ G k (φ - φ') sin(φ - φ') / ℓ², with the sine of the difference expanded.
+            cos_b, sin_b = np.split(b, 2, axis=-1)
+            turned = np.concatenate([-sin_b, cos_b], -1)
+            weight = G * value
+            sums = a * (
+                np.tile(phase_a, 2) * (weight @ turned) - weight @ (turned * np.tile(phase_b, 2))
+            )
+            np.add.at(grad, np.tile(self.periods, 2), scale * sums.sum(axis=(0, 1)))
+
+        return value, pullback
+
+    def inverse_lengths(self, x: Array) -> Array:
+        return 2 * np.pi * np.exp(-x[self.lengths] - x[self.periods])
+
+
+@dataclass(frozen=True, eq=False)
+class LinearFactor(Factor):
+    """The inner product of the scaled columns."""
+
+    def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
+        a, b = self._scaled(x, A), self._scaled(x, B)
+
+        def pullback(G: Array, scale: float, grad: Array) -> None:
+            np.add.at(grad, self.lengths, -2 * scale * (a * (G @ b)).sum(axis=(0, 1)))
+
+        return a @ b.transpose(0, 2, 1), pullback
+
+    def diagonal(self, x: Array, X: Array) -> tuple[Array, Pullback]:
+        squares = self._scaled(x, X) ** 2
+
+        def pullback(G: Array, scale: float, grad: Array) -> None:
+            np.add.at(grad, self.lengths, -2 * scale * (G @ squares))
+
+        return squares.sum(axis=1), pullback
+
+
+@dataclass(frozen=True, eq=False)
+class CategoryFactor(Factor):
+    """Each column whose labels differ multiplies the correlation by exp(-1 / length scale)."""
+
+    def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
+        rates = np.exp(-x[self.lengths])
+        differs = [A[:, :, None, c] != B[:, None, :, c] for c in self.columns]
+        value = _exp(sum(-rate * mask for rate, mask in zip(rates, differs, strict=True)))
+
+        def pullback(G: Array, scale: float, grad: Array) -> None:
+            weight = G * value
+            sums = np.array([np.vdot(weight, mask) for mask in differs])
+            np.add.at(grad, self.lengths, scale * rates * sums)
+
+        return value, pullback
+
+    def inverse_lengths(self, x: Array) -> Array:
+        return np.sqrt(2 * np.minimum(np.exp(-x[self.lengths]), 4.0))

@@ -1,0 +1,357 @@
+"""The public kernels."""
+
+from typing import Any
+
+import numpy as np
+
+from skgprn._runtime import Array
+from skgprn.kernels._base import Kernel, Role
+from skgprn.kernels._binding import Binder, Default
+from skgprn.kernels._bound import SMOOTHNESSES
+from skgprn.kernels._factors import (
+    CategoryFactor,
+    Factor,
+    LinearFactor,
+    MaternFactor,
+    PeriodicFactor,
+    RationalFactor,
+)
+from skgprn.kernels._period import strongest_period
+from skgprn.kernels._terms import Term
+
+_CONTINUOUS = ("number", "date")
+_LABELS = ("category", "text")
+
+_SHARED_DOCS = {
+    "amplitude": """amplitude : float, LogNormal or None, default=None
+        The standard deviation, in the units of y. None is chosen from the data; a number is a
+        starting value.""",
+    "length_scale": """length_scale : float, duration, LogNormal, list or None, default=None
+        The distance over which the function changes, in the units of the columns. None and a
+        prior give each column its own; one number is shared by all.""",
+    "columns": """columns : str, int, list or None, default=None
+        Names or positions of the columns to read; None means all that this kernel can read.""",
+    "fixed": """fixed : str or list of str, default=()
+        Names of the values not to learn.""",
+}
+
+
+def _documented(cls: Any) -> Any:
+    cls.__doc__ = (cls.__doc__ or "").format(**_SHARED_DOCS)
+    return cls
+
+
+class _Stationary(Kernel):
+    def __init__(
+        self,
+        length_scale: Any = None,
+        *,
+        amplitude: Any = None,
+        columns: Any = None,
+        fixed: Any = (),
+    ) -> None:
+        self.length_scale = length_scale
+        self.amplitude = amplitude
+        self.columns = columns
+        self.fixed = fixed
+
+    def _geometry(self, binder: Binder) -> tuple[Array, Array, Array]:
+        columns = binder.columns(self, _CONTINUOUS)
+        lengths = binder.value(self, "length_scale", binder.default_lengths(columns), columns)
+        return columns, lengths, binder.X[:, columns].mean(axis=0)
+
+
+@_documented
+class RBF(_Stationary):
+    """Squared exponential kernel, ``amplitude² exp(-r² / 2)``: very smooth functions.
+
+    Here and in the other kernels r is the distance in length scales.
+
+    Parameters
+    ----------
+    {length_scale}
+    {amplitude}
+    {columns}
+    {fixed}
+
+    Examples
+    --------
+    >>> from skgprn.kernels import RBF
+    >>> RBF(2.0, amplitude=3.0)([[0.0], [2.0]]).round(2)
+    array([[9.  , 5.46],
+           [5.46, 9.  ]])
+    """
+
+    def _factors(self, binder: Binder) -> tuple[Factor, ...]:
+        return (MaternFactor(*self._geometry(binder), np.inf),)
+
+
+@_documented
+class OrnsteinUhlenbeck(_Stationary):
+    """Exponential kernel, ``amplitude² exp(-r)``: rough functions, like a random walk.
+
+    Parameters
+    ----------
+    {length_scale}
+    {amplitude}
+    {columns}
+    {fixed}
+    """
+
+    def _factors(self, binder: Binder) -> tuple[Factor, ...]:
+        return (MaternFactor(*self._geometry(binder), 0.5),)
+
+
+@_documented
+class Matern(_Stationary):
+    """Matérn kernel: functions of a chosen smoothness.
+
+    Parameters
+    ----------
+    {length_scale}
+    nu : 0.5, 1.5, 2.5, inf or None, default=1.5
+        The smoothness, from Ornstein-Uhlenbeck (0.5) to RBF (inf). None is chosen by the
+        evidence; the log-sum-exp model, which has none, takes 2.5.
+    {amplitude}
+    {columns}
+    {fixed}
+    """
+
+    def __init__(
+        self,
+        length_scale: Any = None,
+        *,
+        nu: float | None = 1.5,
+        amplitude: Any = None,
+        columns: Any = None,
+        fixed: Any = (),
+    ) -> None:
+        super().__init__(length_scale, amplitude=amplitude, columns=columns, fixed=fixed)
+        self.nu = nu
+
+    def _factors(self, binder: Binder) -> tuple[Factor, ...]:
+        nu = 2.5 if self.nu is None else self.nu
+        if nu not in SMOOTHNESSES:
+            raise ValueError(f"nu of Matern must be 0.5, 1.5, 2.5, inf or None; got {nu!r}.")
+        return (MaternFactor(*self._geometry(binder), float(nu), self.nu is None),)
+
+
+@_documented
+class RationalQuadratic(_Stationary):
+    """Rational quadratic kernel, ``amplitude² (1 + r² / (2 alpha))^-alpha``: many scales at once.
+
+    Parameters
+    ----------
+    {length_scale}
+    alpha : float, LogNormal or None, default=None
+        The smaller, the wider the mix of length scales.
+    {amplitude}
+    {columns}
+    {fixed}
+    """
+
+    def __init__(
+        self,
+        length_scale: Any = None,
+        *,
+        alpha: Any = None,
+        amplitude: Any = None,
+        columns: Any = None,
+        fixed: Any = (),
+    ) -> None:
+        super().__init__(length_scale, amplitude=amplitude, columns=columns, fixed=fixed)
+        self.alpha = alpha
+
+    def _factors(self, binder: Binder) -> tuple[Factor, ...]:
+        alpha = binder.value(self, "alpha", Default(np.ones(1), 1.5))
+        return (RationalFactor(*self._geometry(binder), alpha),)
+
+
+@_documented
+class Periodic(_Stationary):
+    """Periodic kernel, ``amplitude² exp(-2 sin²(π d / period) / length_scale²)``.
+
+    On several columns it is the product of one such kernel per column.
+
+    Parameters
+    ----------
+    length_scale : float, LogNormal, list or None, default=None
+        The smoothness within one cycle, with no unit: from about 2 upwards the cycle is a sine.
+    period : float, duration, LogNormal, list or None, default=None
+        The length of a cycle. None starts at the highest peak of the periodogram.
+    {amplitude}
+    {columns}
+    {fixed}
+    """
+
+    def __init__(
+        self,
+        length_scale: Any = None,
+        *,
+        period: Any = None,
+        amplitude: Any = None,
+        columns: Any = None,
+        fixed: Any = (),
+    ) -> None:
+        super().__init__(length_scale, amplitude=amplitude, columns=columns, fixed=fixed)
+        self.period = period
+
+    def _factors(self, binder: Binder) -> tuple[Factor, ...]:
+        columns = binder.columns(self, _CONTINUOUS)
+        inputs, spreads = binder.X[:, columns], binder.spreads(columns)
+        lengths = binder.value(self, "length_scale", Default(1.0 * (spreads > 0), 0.7))
+        typical = spreads
+        if self.period is None and binder.y is not None:
+            typical = np.array([strongest_period(times, binder.y) for times in inputs.T])
+        periods = binder.value(self, "period", Default(typical, 1.0), columns)
+        # Over many cycles the evidence is sharp in the period, and a long step leaves its peak.
+        cycles = spreads * np.exp(-binder.table.start[periods])
+        binder.table.step[periods] = 0.05 / np.maximum(cycles, 0.2)
+        return (PeriodicFactor(columns, lengths, inputs.mean(axis=0), periods),)
+
+
+@_documented
+class Linear(_Stationary):
+    """Linear kernel, ``amplitude² Σ (x - origin)(x' - origin) / length_scale²``: straight lines.
+
+    Parameters
+    ----------
+    {length_scale}
+    origin : float, list or None, default=None
+        Where the lines pass through zero. None is the columns' mean in a fit, and 0 in a call.
+    {amplitude}
+    {columns}
+    {fixed}
+    """
+
+    def __init__(
+        self,
+        length_scale: Any = None,
+        *,
+        origin: Any = None,
+        amplitude: Any = None,
+        columns: Any = None,
+        fixed: Any = (),
+    ) -> None:
+        super().__init__(length_scale, amplitude=amplitude, columns=columns, fixed=fixed)
+        self.origin = origin
+
+    def _factors(self, binder: Binder) -> tuple[Factor, ...]:
+        columns = binder.columns(self, _CONTINUOUS)
+        typical = binder.spreads(columns) * np.sqrt(len(columns))
+        # One length scale alone would only repeat the amplitude.
+        alone = len(columns) == 1 or (self.length_scale is not None and np.size(self.length_scale) == 1)
+        lengths = binder.value(self, "length_scale", Default(typical, 1.0), columns, held=alone)
+        if self.origin is None and not binder.direct:
+            self.origin = binder.X[:, columns].mean(axis=0).tolist()
+        origin = np.zeros(len(columns)) + (0.0 if self.origin is None else self.origin)
+        return (LinearFactor(columns, lengths, origin),)
+
+
+@_documented
+class Categorical(_Stationary):
+    """Kernel on labels: ``amplitude²`` for rows of the same category, else 0.
+
+    Parameters
+    ----------
+    length_scale : float, LogNormal, list or None, default=0
+        With a positive value, different labels correlate by ``exp(-1 / length_scale)``. None
+        learns that for each column.
+    {amplitude}
+    columns : str, int, list or None, default=None
+        The columns to read, which may be numeric codes; None means the text and category columns.
+    {fixed}
+    """
+
+    def __init__(
+        self,
+        length_scale: Any = 0,
+        *,
+        amplitude: Any = None,
+        columns: Any = None,
+        fixed: Any = (),
+    ) -> None:
+        super().__init__(length_scale, amplitude=amplitude, columns=columns, fixed=fixed)
+
+    def _factors(self, binder: Binder) -> tuple[Factor, ...]:
+        has_labels = self.columns is None and bool(binder.schema.levels)
+        columns = binder.columns(self, _LABELS if has_labels else _LABELS + _CONTINUOUS)
+        typical = 3.0 * len(columns) * (binder.spreads(columns) > 0)
+        lengths = binder.value(self, "length_scale", Default(typical, 2.0))
+        return (CategoryFactor(columns, lengths, np.zeros(len(columns))),)
+
+
+@_documented
+class Spectrum(Kernel):
+    """Kernel on sequences such as DNA: the cosine of their k-mer counts, times ``amplitude²``.
+
+    Parameters
+    ----------
+    k : int, default=3
+        The length of the substrings that are counted.
+    {amplitude}
+    {columns}
+    {fixed}
+
+    Examples
+    --------
+    >>> from skgprn.kernels import Spectrum
+    >>> Spectrum(k=2)([["ACGT"], ["ACGA"]]).round(2)
+    array([[1.  , 0.67],
+           [0.67, 1.  ]])
+    """
+
+    def __init__(
+        self, k: int = 3, *, amplitude: Any = None, columns: Any = None, fixed: Any = ()
+    ) -> None:
+        self.k = k
+        self.amplitude = amplitude
+        self.columns = columns
+        self.fixed = fixed
+
+    def _sequences(self) -> list[tuple[Any, int]]:
+        if not isinstance(self.k, int | np.integer) or self.k < 1:
+            raise ValueError(f"k of Spectrum must be a positive integer; got {self.k!r}.")
+        return [(self.columns, self.k)]
+
+    def _factors(self, binder: Binder) -> tuple[Factor, ...]:
+        sources = binder.columns(self, _LABELS)
+        counts = np.concatenate([binder.schema.kmers[j, self.k][0] for j in sources])
+        length = binder.table.add(0.5 * np.log(len(sources)), free=False)
+        return (LinearFactor(counts, np.full(len(counts), length), np.zeros(len(counts))),)
+
+
+@_documented
+class Constant(Kernel):
+    """Constant kernel, ``amplitude²``: an unknown offset.
+
+    Parameters
+    ----------
+    {amplitude}
+    {fixed}
+    """
+
+    def __init__(self, amplitude: Any = None, *, fixed: Any = ()) -> None:
+        self.amplitude = amplitude
+        self.fixed = fixed
+
+
+@_documented
+class White(Kernel):
+    """Independent noise on each observation.
+
+    It takes the place of the noise that an estimator would add itself, so it is how to start,
+    hold or set a prior on that noise.
+
+    Parameters
+    ----------
+    {amplitude}
+    {fixed}
+    """
+
+    def __init__(self, amplitude: Any = None, *, fixed: Any = ()) -> None:
+        self.amplitude = amplitude
+        self.fixed = fixed
+
+    def _bind(self, binder: Binder, role: Role) -> list[Term]:
+        return [Term((self._bind_amplitude(binder, role, 0.3, 2.0),), white=True)]

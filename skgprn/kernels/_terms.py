@@ -1,0 +1,88 @@
+"""A kernel bound to data: a sum of terms, each a variance times a product of factors.
+
+This is the one place where kernels are evaluated.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from skgprn._runtime import Array
+from skgprn.kernels._factors import Factor, Pullback
+
+# Adds Σ G ∘ ∂values/∂x to the second argument, given G as the first.
+Adjoint: TypeAlias = Callable[[Array, Array], None]
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """`amplitudes` are positions in `x` of log standard deviations, whose product counts."""
+
+    amplitudes: tuple[int, ...]
+    factors: tuple[Factor, ...] = ()
+    white: bool = False
+    log_unit: float = 0.0
+
+    def variance(self, x: Array) -> float:
+        """Return the variance in the model's standardised units."""
+        return math.exp(2 * min(sum(x[i] for i in self.amplitudes) - self.log_unit, 150.0))
+
+    def pull_variance(self, by_log_variance: float, grad: Array) -> None:
+        for position in self.amplitudes:
+            grad[position] += 2 * by_log_variance
+
+
+Terms: TypeAlias = Sequence[Term]
+
+
+def _combine(
+    terms: Terms, x: Array, parts: list[list[tuple[Array, Pullback]]], shape: tuple[int, ...]
+) -> tuple[Array, Adjoint]:
+    variances = [term.variance(x) for term in terms]
+    total = None
+    for variance, factors in zip(variances, parts, strict=True):
+        value = variance * factors[0][0] if factors else np.full(shape, variance)
+        for factor, _ in factors[1:]:
+            value *= factor
+        total = value if total is None else np.add(total, value, out=total)
+
+    def adjoint(G: Array, grad: Array) -> None:
+        G = np.ascontiguousarray(G).reshape(shape)
+        for term, variance, factors in zip(terms, variances, parts, strict=True):
+            weight = G
+            for index, (_, pullback) in enumerate(factors):
+                others = (value for i, (value, _) in enumerate(factors) if i != index)
+                weight = math.prod(others, start=G)
+                pullback(weight, variance, grad)
+            share = np.vdot(weight, factors[-1][0]) if factors else G.sum()
+            term.pull_variance(variance * share, grad)
+
+    return np.zeros(shape) if total is None else total, adjoint
+
+
+def gram(terms: Terms, x: Array, A: Array, B: Array) -> tuple[Array, Adjoint]:
+    """Return the covariances of rows A (..., n, d) with rows B (..., m, d), and their adjoint."""
+    batched = A.ndim == 3
+    if not batched:
+        A, B = A[None], B[None]
+    parts = [[factor.gram(x, A, B) for factor in term.factors] for term in terms]
+    value, adjoint = _combine(terms, x, parts, (*A.shape[:2], B.shape[1]))
+    return value if batched else value[0], adjoint
+
+
+def diagonal(terms: Terms, x: Array, X: Array) -> tuple[Array, Adjoint]:
+    """Return the variance at each row of X, and its adjoint."""
+    parts = [[part for f in term.factors if (part := f.diagonal(x, X))] for term in terms]
+    return _combine(terms, x, parts, (len(X),))
+
+
+def column_weights(terms: Terms, x: Array, n_columns: int) -> Array:
+    """Return scales for the columns under which near rows are the well-correlated ones."""
+    squares = np.zeros(n_columns)
+    for term in terms:
+        for factor in term.factors:
+            squares[factor.columns] += term.variance(x) * factor.inverse_lengths(x) ** 2
+    return np.sqrt(squares)

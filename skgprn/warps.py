@@ -1,0 +1,202 @@
+"""Increasing transformations of an output, under which it is modelled as Gaussian.
+
+Give one as `warp`, or its name: ``"log"``, ``"boxcox"`` or ``"tanh"``. A fitted regressor keeps
+a copy with the learned values in `warp_`.
+"""
+
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import expit
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from skgprn._parameters import Parameters
+from skgprn._roots import solve_increasing
+from skgprn._runtime import Array
+
+__all__ = ["BoxCox", "Log", "Tanh", "Warp"]
+
+
+class Warp(BaseEstimator):
+    """Base class of the warps."""
+
+    # A subclass is a curve with parameters `theta`, whose first axis lists them and whose other
+    # axes broadcast against y.
+    _needs_positive = False
+    _keeps_spread = True  # the curve is rescaled so that the data keep their mean and spread
+
+    def transform(self, y: ArrayLike) -> Array:
+        """Warp values, with the parameters that a regressor learned.
+
+        Parameters
+        ----------
+        y : array-like
+            Values in the units of the output.
+
+        Returns
+        -------
+        ndarray
+            The values on the scale where the model is Gaussian.
+        """
+        check_is_fitted(self)
+        return self.offset_ + self.factor_ * self._curve(self.theta_, np.asarray(y, float))[0]
+
+    def inverse_transform(self, z: ArrayLike) -> Array:
+        """Undo `transform`.
+
+        Parameters
+        ----------
+        z : array-like
+            Warped values.
+
+        Returns
+        -------
+        ndarray
+            The values in the units of the output.
+        """
+        check_is_fitted(self)
+        return self._invert(self.theta_, (np.asarray(z, float) - self.offset_) / self.factor_)
+
+    def _finish(self, theta: Array, offset: float, factor: float) -> Self:
+        self.theta_, self.offset_, self.factor_ = theta, offset, factor
+        return self
+
+    def _bind(self, y: Array, table: Parameters) -> Array:
+        """Adapt to the measured values; return the positions of the parameters."""
+        return np.empty(0, int)
+
+    def _curve(self, theta: Array, y: Array) -> tuple[Array, Array]:
+        """Return the curve and its slope."""
+        raise NotImplementedError
+
+    def _invert(self, theta: Array, z: Array) -> Array:
+        raise NotImplementedError
+
+    def _derivatives(self, theta: Array, y: Array) -> tuple[Array, Array]:
+        """Return the derivatives (len(theta), n) of the curve and of its slope."""
+        raise NotImplementedError
+
+
+class Log(Warp):
+    """The logarithm, for positive outputs whose noise grows with their size."""
+
+    _needs_positive = True
+    _keeps_spread = False
+
+    def _curve(self, theta: Array, y: Array) -> tuple[Array, Array]:
+        return np.log(y), 1 / y
+
+    def _invert(self, theta: Array, z: Array) -> Array:
+        return np.exp(np.minimum(z, 300.0))
+
+
+class BoxCox(Warp):
+    """The power transformation ``(y**power - 1) / power``, for positive outputs.
+
+    The power is positive, as the mean would otherwise be infinite; near 0 it is the logarithm.
+    The curve is mirrored below zero so that the predictive density integrates to one.
+
+    Parameters
+    ----------
+    power : float, default=None
+        A power to hold. None learns it.
+
+    Attributes
+    ----------
+    power_ : float
+        The power in use.
+    """
+
+    _needs_positive = True
+
+    def __init__(self, power: float | None = None) -> None:
+        self.power = power
+
+    def _bind(self, y: Array, table: Parameters) -> Array:
+        if self.power is not None and not self.power > 0:
+            raise ValueError(f'power of BoxCox must be positive; got {self.power!r}. Use "log" for 0.')
+        self._typical = np.exp(np.log(y).mean())
+        return table.add([np.log(self.power or 0.5)], spread=2.0, free=self.power is None)
+
+    def _finish(self, theta: Array, offset: float, factor: float) -> Self:
+        self.power_ = float(np.exp(theta[0]))
+        return super()._finish(theta, offset, factor)
+
+    def _curve(self, theta: Array, y: Array) -> tuple[Array, Array]:
+        power, size = np.exp(theta[0]), np.maximum(np.abs(y) / self._typical, 1e-300)
+        raised = size**power
+        return (np.sign(y) * raised - 1) / power, raised / size / self._typical
+
+    def _invert(self, theta: Array, z: Array) -> Array:
+        power = np.exp(theta[0])
+        raised = 1 + power * z
+        log_size = np.log(np.maximum(np.abs(raised), 1e-300)) / power
+        return self._typical * np.sign(raised) * np.exp(np.minimum(log_size, 300.0))
+
+    def _derivatives(self, theta: Array, y: Array) -> tuple[Array, Array]:
+        (curve, slope), log_size = self._curve(theta, y), np.log(y / self._typical)
+        power = np.exp(theta[0])
+        return (log_size * (1 + power * curve) - curve)[None], (power * log_size * slope)[None]
+
+
+class Tanh(Warp):
+    """The sum of steps ``y + Σ a tanh(b (y - c))`` of Snelson, Rasmussen and Ghahramani (2003).
+
+    It suits outputs of any sign. No step is narrower than the spacing of the measured values, so
+    whole-number outputs cannot turn the density into spikes.
+
+    Parameters
+    ----------
+    n_steps : int, default=3
+        The number of steps.
+    """
+
+    def __init__(self, n_steps: int = 3) -> None:
+        self.n_steps = n_steps
+
+    def _bind(self, y: Array, table: Parameters) -> Array:
+        if not isinstance(self.n_steps, int | np.integer) or self.n_steps < 1:
+            raise ValueError(f"n_steps of Tanh must be a positive integer; got {self.n_steps!r}.")
+        self._centre, self._scale = y.mean(), y.std() or 1.0
+        spacing = np.median(np.diff(np.unique(y))) / self._scale if np.ptp(y) else 1.0
+        self._steepest = min(0.5 / spacing, 10.0)
+        ones, places = np.ones(self.n_steps), np.linspace(-2, 2, self.n_steps + 2)[1:-1]
+        steepness = -np.log(max(self._steepest - 1, 1.0))
+        return np.concatenate([
+            table.add(np.log(0.5) * ones, spread=2.0),
+            table.add(steepness * ones, spread=1.0, step=0.3),
+            table.add(places, spread=2.0, step=0.3),
+        ])  # fmt: skip
+
+    def _steps(self, theta: Array) -> Any:
+        heights, steepness, places = np.split(theta, 3)
+        return zip(np.exp(heights), self._steepest * expit(steepness), places, strict=True)
+
+    def _curve(self, theta: Array, y: Array) -> tuple[Array, Array]:
+        curve = standard = (y - self._centre) / self._scale
+        slope = 1.0
+        for height, steepness, place in self._steps(theta):
+            step = np.tanh(steepness * (standard - place))
+            curve, slope = curve + height * step, slope + height * steepness * (1 - step * step)
+        return curve, slope / self._scale
+
+    def _invert(self, theta: Array, z: Array) -> Array:
+        def misfit(y: Array) -> tuple[Array, Array]:
+            curve, slope = self._curve(theta, y)
+            return curve - z, slope
+
+        reach = np.exp(theta[: self.n_steps]).sum(axis=0)
+        return solve_increasing(misfit, *(self._centre + self._scale * (z + r) for r in (-reach, reach)))
+
+    def _derivatives(self, theta: Array, y: Array) -> tuple[Array, Array]:
+        by_curve, by_slope = np.empty((2, 3, self.n_steps, len(y)))
+        for i, (height, steepness, place) in enumerate(self._steps(theta)):
+            inner = steepness * ((y - self._centre) / self._scale - place)
+            step, room = np.tanh(inner), 1 - steepness / self._steepest
+            bump = height * (1 - step * step)
+            by_curve[:, i] = height * step, bump * inner * room, -bump * steepness
+            bump *= steepness / self._scale
+            by_slope[:, i] = bump, bump * (1 - 2 * step * inner) * room, 2 * bump * step * steepness
+        return by_curve.reshape(-1, len(y)), by_slope.reshape(-1, len(y))

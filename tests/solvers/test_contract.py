@@ -1,0 +1,145 @@
+"""Every solver against the textbook formulas, on problems where it is exact."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.linalg import block_diag
+
+from skgprn._solvers import Sites
+from skgprn._solvers.neighbors import NeighborSolver
+from skgprn._solvers.selection import SolverChoice
+from skgprn.kernels import (
+    RBF,
+    Categorical,
+    Constant,
+    Linear,
+    Matern,
+    OrnsteinUhlenbeck,
+    Periodic,
+    RationalQuadratic,
+)
+from tests.reference import bind, joint_prior, numerical_gradient, random_sites, textbook_posterior
+
+TIME = {"columns": 0, "amplitude": 1.2}
+CYCLE = Periodic(1.1, period=1.7, columns=0, amplitude=0.8)
+GENERAL = [
+    RBF([1.5, 3.0], amplitude=0.7, columns=[0, 1]) * CYCLE + Linear(2.0, origin=0.5, amplitude=0.3),
+    RationalQuadratic(1.5, alpha=0.8, amplitude=1.0) * Categorical(2.0, columns=2, amplitude=1.0),
+    Matern([1.0, 2.0, 3.0], nu=2.5, amplitude=1.1) + OrnsteinUhlenbeck(2.0, amplitude=0.4),
+]
+CASES = {
+    "dense one": ("dense", GENERAL[:1]),
+    "dense three": ("dense", GENERAL),
+    "neighbors one": ("neighbors", GENERAL[2:]),
+    "neighbors three": ("neighbors", GENERAL),
+    "low_rank": ("low_rank", [RBF(2.0, **TIME) + Constant(0.5), CYCLE]),
+    "markov rough": ("markov", [OrnsteinUhlenbeck(0.7, **TIME)]),
+    "markov long": ("markov", [Matern(3000.0, nu=2.5, **TIME)]),
+    "markov two": ("markov", [Matern(0.8, **TIME), Matern(2.0, nu=2.5, **TIME) + Matern(0.2, nu=0.5, **TIME)]),
+    "markov cycle": ("markov", [Matern(4.0, **TIME) * CYCLE, Matern(1.0, **TIME)]),
+    "markov covariates": (
+        "markov",
+        [Matern(0.9, **TIME) + CYCLE + Categorical(columns=2, amplitude=0.6), RBF(4.0, columns=1, amplitude=1.0)],
+    ),
+}
+FACTORING = [name for name in CASES if not name.startswith("neighbors")]
+
+
+class Problem:
+    def __init__(self, case, n=40):
+        name, self.kernels = CASES[case]
+        rng = np.random.default_rng(0)
+        rows = np.column_stack([rng.uniform(0, 5, (n + 9, 2)), rng.integers(3, size=n + 9)])
+        rows[1, 0], rows[2, 0], rows[-1, 0] = rows[0, 0], rows[0, 0] + 1e-9, rows[5, 0]
+        if name != "low_rank":
+            rows[-3:-1, 0] = -1.0, 7.0
+        self.X, self.new = rows[:n], rows[n:]
+        latents, table = bind(self.kernels, self.X)
+        self.x, self.free = table.start, table.free
+        self.sites = random_sites(n, len(latents), rng)
+        self.solver = SolverChoice(name).build(latents, self.X, self.x, np.full(3, 1e-9))
+        if isinstance(self.solver, NeighborSolver):
+            self.solver.n_neighbors = 2 * n
+        self.tolerance = {"rtol": 2e-4, "atol": 2e-5} if self.solver.size > 6 else {"rtol": 1e-6, "atol": 1e-7}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_evidence_and_posterior(case):
+    p = Problem(case, n=24 if case.startswith("neighbors") else 40)
+    evidence, mean, covariance = textbook_posterior(p.kernels, p.X, p.sites, p.new)
+    assert_allclose(p.solver.evidence(p.x, p.sites).value, evidence, **p.tolerance)
+    posterior = p.solver.posterior(p.x, p.sites)
+    means, blocks = posterior.marginals(p.new)
+    joint = posterior.covariance(p.new)
+    assert_allclose(means.ravel(), mean, **p.tolerance)
+    assert_allclose(posterior.marginals(p.new, spread=False)[0], means, atol=1e-10)
+    assert_allclose(joint.reshape(covariance.shape), covariance, **p.tolerance)
+    assert_allclose(blocks, np.einsum("ikil->ikl", joint), **p.tolerance)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_gradient(case):
+    p = Problem(case)
+    grad = np.zeros(len(p.x))
+    result = p.solver.evidence(p.x, p.sites, grad)
+    expected = numerical_gradient(lambda x: p.solver.evidence(x, p.sites).value, p.x, p.free, 1e-5)
+    assert_allclose(grad * p.free, expected, rtol=1e-4, atol=1e-4)
+    inverse = np.linalg.inv(joint_prior(p.kernels, p.X, p.X) + block_diag(*p.sites.noise))
+    alpha = (inverse @ p.sites.values.ravel()).reshape(result.alpha.shape)
+    blocks = np.einsum("ikil->ikl", inverse.reshape(alpha.shape * 2))
+    assert_allclose(result.alpha, alpha, rtol=1e-3, atol=1e-3)
+    assert_allclose(result.precision, blocks, rtol=1e-3, atol=1e-3)
+    outer = alpha[:, :, None] * alpha[:, None]
+    assert_allclose(result.noise_gradient, (outer - blocks) / 2, rtol=1e-3, atol=1e-2)
+
+
+@pytest.mark.parametrize("case", FACTORING)
+def test_colouring_is_a_root_of_the_prior_with_the_right_adjoint(case):
+    p = Problem(case, n=15)
+    factors = p.solver.factor(p.x, p.sites.noise)
+    root = np.array([factors.colour(unit)[0].ravel() for unit in np.eye(factors.white_size)]).T
+    assert_allclose(root @ root.T, joint_prior(p.kernels, p.X, p.X), **p.tolerance)
+    white, grad = np.random.default_rng(1).normal(size=factors.white_size), np.zeros(len(p.x))
+    by_white = factors.colour(white)[1](p.sites.values, grad)
+    assert_allclose(by_white, root.T @ p.sites.values.ravel(), atol=1e-9)
+
+    def projected(x):
+        return np.vdot(p.solver.factor(x, p.sites.noise).colour(white)[0], p.sites.values)
+
+    assert_allclose(grad * p.free, numerical_gradient(projected, p.x, p.free, 1e-4), atol=2e-3)
+
+
+@pytest.mark.parametrize("case", ["dense three", "markov two", "markov covariates"])
+def test_draws_have_the_posterior_moments(case):
+    p, count = Problem(case), 3000
+    _, mean, covariance = textbook_posterior(p.kernels, p.X, p.sites, p.new)
+    posterior, rng = p.solver.posterior(p.x, p.sites), np.random.default_rng(0)
+    draws = p.solver.draws(p.x, p.sites, posterior, p.new, count, rng).reshape(count, -1)
+    scale = np.sqrt(covariance.diagonal())
+    assert np.abs((draws.mean(axis=0) - mean) / scale).max() < 4.5 / count**0.5
+    assert np.abs((np.cov(draws.T) - covariance) / np.outer(scale, scale)).max() < 6 / count**0.5
+
+
+def test_few_neighbors_give_the_gradient_of_their_own_evidence():
+    p = Problem("neighbors three", n=150)
+    p.solver.n_neighbors, grad = 10, np.zeros(len(p.x))
+    result = p.solver.evidence(p.x, p.sites, grad)
+    expected = numerical_gradient(lambda x: p.solver.evidence(x, p.sites).value, p.x, p.free, 1e-5)
+    assert_allclose(grad * p.free, expected, rtol=1e-4, atol=1e-4)
+    other = random_sites(150, 3, np.random.default_rng(5))
+
+    def along(t):
+        moved = Sites(*(a + t[0] * b for a, b in zip(p.sites, other, strict=True)))
+        return p.solver.evidence(p.x, moved).value
+
+    slope = np.vdot(result.noise_gradient, other.noise) - np.vdot(result.alpha, other.values)
+    assert_allclose(slope, numerical_gradient(along, np.zeros(1))[0], rtol=1e-5)
+
+
+def test_neighbors_mean_is_exact_with_many_inputs():
+    rng = np.random.default_rng(0)
+    X, new, kernels = rng.normal(size=(400, 6)), rng.normal(size=(5, 6)), [RBF(3.0, amplitude=1.0)]
+    (latents, table), sites = bind(kernels, X), random_sites(400, 1, rng)
+    posterior = NeighborSolver(latents, X, table.start).posterior(table.start, sites)
+    expected = textbook_posterior(kernels, X, sites, new)[1]
+    assert_allclose(posterior.marginals(new)[0].ravel(), expected, atol=1e-4)
