@@ -10,7 +10,12 @@ def _kernel(X):
 
 def evidence_and_gradient(X, y):
     """Return a call that evaluates both."""
-    return GPy.models.GPRegression(X, y[:, None], _kernel(X)).parameters_changed
+    model = GPy.models.GPRegression(X, y[:, None], _kernel(X))
+
+    def evaluate():  # setting the values clears GPy's cached Gram matrix, as an optimiser step does
+        model.optimizer_array = model.optimizer_array + 1e-9
+
+    return evaluate
 
 
 def fit(X, y, warp=False):
