@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from joblib import Parallel, delayed
 
-from skgprn._runtime import single_threaded_blas
+from skgprn._runtime import chunks, single_threaded_blas
 
 _Result = TypeVar("_Result")
 _CHUNK_CELLS = 2**17
@@ -16,7 +16,7 @@ def row_chunks(shape: tuple[int, ...], n_components: int = 1) -> list[slice]:
     """Return cache-sized slices. They ignore `n_jobs`, so that sums keep their order."""
     n_rows, n_columns = shape
     size = max(_MIN_CHUNK_ROWS, _CHUNK_CELLS // max(1, n_columns * n_components))
-    return [slice(start, start + size) for start in range(0, n_rows, size)]
+    return chunks(n_rows, size)
 
 
 def run_tasks(

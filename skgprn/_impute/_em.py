@@ -2,7 +2,8 @@
 
 from collections import deque
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import add
 from typing import NamedTuple
 
 import numpy as np
@@ -91,11 +92,8 @@ class EM:
 
     def _expect(self, rows: Array, mixture: Mixture) -> Statistics:
         chunks = row_chunks(rows.shape, len(mixture.weights))
-        parts = iter(run_tasks(_expect_chunk, [(rows[c], mixture) for c in chunks], self.n_jobs))
-        total = next(parts)
-        for part in parts:
-            total = Statistics(*(np.add(*pair) for pair in zip(total, part, strict=True)))
-        return total
+        parts = run_tasks(_expect_chunk, [(rows[chunk], mixture) for chunk in chunks], self.n_jobs)
+        return reduce(lambda total, part: Statistics(*map(add, total, part)), parts)
 
 
 def _expect_chunk(rows: Array, mixture: Mixture) -> Statistics:

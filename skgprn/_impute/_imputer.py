@@ -12,11 +12,11 @@ from sklearn.impute import MissingIndicator
 from sklearn.utils import Tags, check_scalar
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from skgprn._impute._checks import check_parameters, check_size, read_bounds
 from skgprn._impute._chunks import row_chunks, run_tasks
 from skgprn._impute._em import EM
 from skgprn._impute._marginals import Scaling
 from skgprn._impute._model import Model
-from skgprn._impute._parameters import check_parameters, check_size, read_bounds
 from skgprn._impute._posterior import draw_models
 from skgprn._impute._tables import marks_with_nan, read_table
 from skgprn._impute._training import fit_members
@@ -140,7 +140,7 @@ class GaussianImputer(TransformerMixin, BaseEstimator):
         -------
         self : GaussianImputer
         """
-        check_parameters(self.get_params())
+        check_parameters(vars(self))
         values = read_table(X, self.missing_values)
         check_size(values.shape, 1 if self.n_components == "auto" else int(self.n_components))
         scaling = Scaling.fit(values)

@@ -15,6 +15,8 @@ from skgprn._runtime import Array
 
 # Squares of standardised values must not overflow.
 _LARGEST = 1e100
+# A column with a smaller range counts as constant, as its reciprocal would overflow.
+_SMALLEST = 1e-300
 _MAX_KNOTS = 40
 _NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(12)
 
@@ -87,22 +89,27 @@ def _summarise(ordered: Array) -> tuple[float, ...]:
         count += 1
     if count == 0:
         return 0.0, 0.0, 0.0, 0.0, -np.inf, np.inf
-    if n_distinct == 1:
-        return float(count), ordered[0], ordered[0], 0.0, -np.inf, np.inf
 
-    # A value is wild if it lies many times the width of the bulk beyond it. Trimming by the
-    # number of distinct values spares the rare level of a flag and the tail of a column of zeros.
-    first, last, trim = 0, count - 1, 1 + n_distinct // 25
-    if count >= 8 and ordered[trim] < ordered[last - trim]:
-        low, high = ordered[trim], ordered[last - trim]
-        reach = (high - low) * (5 + 200 / n_distinct)
-        while ordered[first] < low - reach:
-            first += 1
-        while ordered[last] > high + reach:
-            last -= 1
+    # Grow the bulk outwards. A value is wild if a gap wider than all the rest cuts it off, which
+    # spares a long but unbroken tail. The gap must be wider for each value beyond it, which spares
+    # a rare group, and far wider in a column with few distinct values.
+    trim, reach = 1 + n_distinct // 25, 1 + 100 / n_distinct
+    first, last = trim, count - 1 - trim
+    if count < 8 or ordered[last] - ordered[first] < _SMALLEST:
+        first, last = 0, count - 1
+    while True:
+        gap, n_above = reach * (ordered[last] - ordered[first]), count - 1 - last
+        if first > 0 and ordered[first] - ordered[first - 1] <= first * gap:
+            first -= 1
+        elif n_above > 0 and ordered[last + 1] - ordered[last] <= n_above * gap:
+            last += 1
+        else:
+            break
 
     # In units of the range, so that no square overflows or underflows.
     middle, span = ordered[(first + last) // 2], ordered[last] - ordered[first]
+    if span < _SMALLEST:
+        return float(count), ordered[0], middle, 0.0, -np.inf, np.inf
     total, squares, n_tame = 0.0, 0.0, last - first + 1
     for value in ordered[first : last + 1]:
         offset = (value - middle) / span
@@ -162,7 +169,9 @@ def to_latent(scores: NormalScores | None, rows: Array) -> Array:
 
 
 def _knots(column: Array) -> Array:
-    values, counts = np.unique(column[~np.isnan(column)].astype(np.float64), return_counts=True)
+    # Rounding keeps the slopes between knots finite.
+    observed = column[~np.isnan(column)].astype(np.float64).round(12)
+    values, counts = np.unique(observed, return_counts=True)
     scores = ndtri((counts.cumsum() - counts / 2) / counts.sum())
     targets = np.linspace(scores[0], scores[-1], _MAX_KNOTS)
     kept = np.unique(np.searchsorted(scores, targets))

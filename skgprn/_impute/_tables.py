@@ -1,12 +1,13 @@
 """Read the user's table as a float array with NaN in the gaps."""
 
 from collections.abc import Sequence
+from math import isnan
 from numbers import Real
 from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
-from narwhals.dependencies import get_pandas
+from narwhals.dependencies import get_pandas, is_pandas_dataframe
 from scipy.sparse import issparse
 from sklearn.utils import check_array
 
@@ -21,14 +22,8 @@ def read_table(X: Any, missing_values: Any) -> Array:
         raise ValueError(
             "GaussianImputer does not take sparse input, as its result is dense. Pass X.toarray()."
         )
-    frame = nw.from_native(X, eager_only=True, pass_through=True)
-    labels: Sequence[Any]
-    if isinstance(frame, nw.DataFrame):
-        values, labels = _frame_values(frame), frame.columns
-    else:
-        values = _array_values(X)
-        labels = range(values.shape[1])
-    if values.dtype.kind not in "biuf":
+    values, labels = _unwrap(X)
+    if values.dtype.kind not in "biufc" and values.size:
         columns = zip(values.T, labels, strict=True)
         values = np.column_stack([_numbers(column, label) for column, label in columns])
     if values.dtype not in (np.float32, np.float64) or not values.size:
@@ -47,29 +42,37 @@ def read_table(X: Any, missing_values: Any) -> Array:
 
 def marks_with_nan(missing_values: Any) -> bool:
     """Whether `missing_values` is one of the nulls, all of which are read as NaN."""
-    return _is_null(missing_values) or (
-        isinstance(missing_values, Real) and missing_values != missing_values
-    )
+    return _is_null(missing_values) or (isinstance(missing_values, Real) and isnan(missing_values))
 
 
 def _is_null(value: Any) -> bool:
     return value is None or value is getattr(get_pandas(), "NA", None)
 
 
-def _array_values(X: Any) -> Array:
+def _unwrap(X: Any) -> tuple[Array, Sequence[Any]]:
+    """Return a 2-D array of any dtype, and the labels of its columns."""
+    # The two usual cases come first, as the general checks take longer than filling a row.
+    if type(X) is np.ndarray and X.ndim == 2:
+        return X, range(X.shape[1])
+    if is_pandas_dataframe(X):
+        dtypes = set(X.dtypes.to_numpy())
+        if all(dtype.kind in "biuf" for dtype in dtypes):
+            single = all(str(dtype).lower().startswith("float32") for dtype in dtypes)
+            return X.to_numpy(np.float32 if single else np.float64, na_value=np.nan), X.columns
+
+    frame = nw.from_native(X, pass_through=True)
+    if isinstance(frame, nw.DataFrame):
+        return _frame_values(frame), frame.columns
     if np.ma.isMaskedArray(X):
         X = np.where(np.ma.getmaskarray(X), np.nan, X.data)
-    if type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind == "f":
-        return X  # `check_array` would take as long as filling a row
     if isinstance(X, list | tuple) and np.asarray(X).dtype.kind in "SU":
         X = np.array(X, dtype=object)  # one text cell must not turn every column into text
-    return check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
+    values = check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
+    return values, range(values.shape[1])
 
 
 def _frame_values(frame: nw.DataFrame[Any]) -> Array:
-    schema = frame.schema
-    others = [name for name, dtype in schema.items() if not dtype.is_numeric()]
-    if not others:
+    if all(dtype.is_numeric() for dtype in frame.schema.values()):
         return frame.to_numpy()
     values = np.empty(frame.shape, order="F")
     for index, column in enumerate(frame.iter_columns()):

@@ -1,5 +1,6 @@
 """Check the imputer's parameters, and the size of the model that they ask for."""
 
+from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,7 +12,7 @@ from skgprn._runtime import Array
 MAX_COLUMNS = 5_000
 
 
-def check_parameters(parameters: dict[str, Any]) -> None:
+def check_parameters(parameters: Mapping[str, Any]) -> None:
     """Raise a `ValueError` that names the first parameter with an invalid value."""
     flag = ("True or False", lambda value: isinstance(value, bool | np.bool_))
     rules = {
