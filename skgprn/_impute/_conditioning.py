@@ -12,10 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from skgprn._jit import jit
-from skgprn._runtime import Array
+from skgprn._runtime import Array, chunks
 
 _LANES = 32
 _MAX_BLOCK_CELLS = 2**24
+_MAX_WORK_PER_CALL = 2**30  # Ctrl-C waits for jitted code
 _NEGLIGIBLE_SHARE = 1e-12
 
 
@@ -70,18 +71,16 @@ def condition(mixture: Mixture, rows: Array, with_variances: bool = False) -> Co
     order = np.argsort(n_gaps, kind="stable")
     size = int(n_gaps[order[-1]]) + 1
     n_lanes = max(1, min(_LANES, n_rows, _MAX_BLOCK_CELLS // (n_components * size**2)))
-    _condition_rows(
-        rows,
-        order,
-        precisions,
-        np.log(mixture.weights) - mixture.log_determinants / 2,
-        residuals @ precisions,
+    log_factors = np.log(mixture.weights) - mixture.log_determinants / 2
+    gradients = residuals @ precisions
+    workspace = (
         np.empty((n_components, size * (size + 1) // 2, n_lanes)),
         np.empty((size + 3, n_lanes)),
         np.empty((size, n_lanes), np.uint32),
         np.empty(n_lanes, np.int64),
-        *result,
     )
+    for part in chunks(n_rows, max(n_lanes, _MAX_WORK_PER_CALL // (n_components * size**3))):
+        _condition_rows(rows, order[part], precisions, log_factors, gradients, *workspace, *result)
     result.log_density[:] -= (n_columns - n_gaps) * (np.log(2 * np.pi) / 2)
     return result
 
@@ -117,7 +116,7 @@ def _condition_rows(
     variances: Array,
     gap_scatter: Array,
 ) -> None:
-    for start in range(0, len(rows), len(n_gaps)):
+    for start in range(0, len(order), len(n_gaps)):
         batch = order[start : start + len(n_gaps)]
         size = _find_gaps(rows, batch, gaps, n_gaps)
         border = size * (size + 1) // 2

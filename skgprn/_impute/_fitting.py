@@ -44,6 +44,7 @@ def fit_mixture(
     rows: Array, gaussian: Fit, n_components: int, em: EM, rng: np.random.Generator
 ) -> Fit:
     """Split the one Gaussian into components, whose covariances shrink towards its own."""
+    n_components = min(n_components, len(rows))
     if n_components == 1 or not rows.shape[1]:
         return gaussian
     prior = Prior(gaussian.moments.covariances[0], _POOLED_ROWS)

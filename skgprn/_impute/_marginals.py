@@ -58,13 +58,15 @@ class Scaling:
         return rows.clip(-_LARGEST, _LARGEST, out=rows)
 
     def training_rows(self, X: Array) -> Array:
-        """Rescale, with wild values as gaps."""
-        rows = np.empty((len(X), len(self.varying)), X.dtype)
+        """Rescale, with wild values as gaps, and leave out the rows that then say nothing."""
+        rows, count = np.empty((len(X), len(self.varying)), X.dtype), 0
         for chunk in row_chunks(X.shape):
-            part = X[chunk]
-            tame = np.where((part < self.lower) | (part > self.upper), np.nan, part)
-            rows[chunk] = self.rescale(tame)
-        return rows
+            wild = (X[chunk] < self.lower) | (X[chunk] > self.upper)
+            part = self.rescale(np.where(wild, np.nan, X[chunk]))
+            part = part[~np.isnan(part).all(axis=1)]
+            rows[count : count + len(part)] = part
+            count += len(part)
+        return rows[:count] if len(self.varying) else rows
 
     def restore(self, rows: Array) -> Array:
         """Return standardised values in the user's units, for all columns."""

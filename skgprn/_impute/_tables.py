@@ -85,9 +85,10 @@ def _frame_values(frame: nw.DataFrame[Any]) -> Array:
 def _numbers(column: Array, label: Any) -> Array:
     if column.dtype.kind in "biuf":
         return column
-    for value in column:
-        if isinstance(value, _NOT_NUMBERS):
-            raise _not_numeric(label, f"text or dates, such as {str(value)!r}")
+    if texts := [str(value) for value in column if isinstance(value, _NOT_NUMBERS)]:
+        # One bad cell makes a CSV reader give the whole column as text: show that cell.
+        culprit = next((text for text in texts if text.strip("+-.0123456789")), texts[0])
+        raise _not_numeric(label, f"text or dates, such as {culprit!r}")
     try:
         return np.array([np.nan if _is_null(value) else float(value) for value in column])
     except TypeError as error:

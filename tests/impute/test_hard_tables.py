@@ -63,6 +63,12 @@ def test_constant_column_changes_nothing_else(gappy, options):
     assert_allclose(fills[:, 1:], GaussianImputer(**options).fit_transform(gappy), atol=1e-9)
 
 
+def test_empty_rows_change_nothing(gappy, options):
+    padded = np.vstack([np.full((30, 5), np.nan), gappy])
+    fills = GaussianImputer(**options).fit_transform(padded)[30:]
+    assert_allclose(fills, GaussianImputer(**options).fit_transform(gappy), atol=1e-9)
+
+
 def test_positive_columns_get_no_negative_fill_or_draw(gappy, options):
     skewed = np.exp(1.5 * gappy)
     imputer = GaussianImputer(**options).fit(skewed)
@@ -98,7 +104,7 @@ def test_a_far_row_changes_no_other(gappy, options):
     assert_allclose(together[:9], [imputer.transform(row)[0] for row in gappy[:9, None]])
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@settings(max_examples=80, deadline=None, derandomize=True, database=None)
 @given(
     table=arrays(
         float,

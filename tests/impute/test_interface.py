@@ -134,6 +134,7 @@ def test_input_is_written_only_on_request(gappy, order, writable, copy):
     [
         (pd.DataFrame({"a": [1, 2], "b": [1, np.inf]}), "'b' contains infinity"),
         (pd.DataFrame({"a": [1, 2], "town": [None, "Bern"]}), "'town' holds text.*encode"),
+        (pd.DataFrame({"rate": ["1.5", "#DIV/0!"]}), "'rate'.*#DIV/0!"),
         (pd.DataFrame({"zip": ["01", "02"]}), "'zip' holds text"),
         (pd.DataFrame({"kind": pd.Categorical(["x", "y"])}), "'kind' holds text"),
         (pd.DataFrame({"day": pd.date_range("2020", periods=2)}), "'day' holds Datetime"),
@@ -223,4 +224,4 @@ def test_dask_changes_nothing(several_chunks):
     with cluster, Client(cluster), get_task_stream() as stream:
         with joblib.parallel_config(backend="dask"):
             np.testing.assert_equal(_results(table, 2), serial)
-    assert any("expect" in str(task["key"]) or "_run" in str(task["key"]) for task in stream.data)
+    assert any("_run" in str(task["key"]) for task in stream.data)
