@@ -5,6 +5,8 @@ A model is a function of one vector `x`. Its parts keep the positions that `add`
 stored as logarithms.
 """
 
+import copy
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -57,6 +59,14 @@ class Parameters:
         """Let these entries share a common offset from their centres, of this prior spread."""
         if len(positions):
             self._groups.append((positions, spread))
+
+    def narrowed(self, positions: Array, centre: Array, spread: float) -> "Parameters":
+        """Return a copy in which these entries have independent priors around a new centre."""
+        other = copy.deepcopy(self)
+        other.centre[positions] = centre
+        other.spread[positions] = np.minimum(self.spread[positions], spread)
+        other._groups = [group for group in other._groups if not np.isin(group[0], positions).any()]
+        return other
 
     def log_prior(self, x: Array, grad: Array) -> float:
         """Return the log prior up to a constant, and add its gradient."""

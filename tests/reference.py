@@ -5,7 +5,7 @@ from scipy.linalg import block_diag
 from scipy.stats import multivariate_normal
 
 from skgprn._inference.log_sum_exp_fit import build_model, counted_response, measured_response
-from skgprn._inference.log_sum_exp_start import first_target
+from skgprn._inference.log_sum_exp_start import Start, first_target
 from skgprn._inputs import Schema
 from skgprn._parameters import Parameters
 from skgprn._solvers import Sites
@@ -60,4 +60,6 @@ def log_sum_exp_target(X, y, kernels, likelihood, solver):
     kernels, overdispersed = [as_kernel(k) for k in kernels], likelihood == "negative_binomial"
     model = build_model(kernels, binder, response, overdispersed, "auto")
     choice = SolverChoice(solver, latent_draws=True)
-    return first_target(model, choice, model.table.start, response.z, np.full(len(y), 0.1))[0]
+    z, noise = response.z, np.full(len(y), 0.1)
+    start = Start(model, 1.0, model.table.start, z, np.minimum(z, np.median(z)), noise)
+    return first_target(start, choice)[0]

@@ -17,7 +17,7 @@ from skgprn._inference.hmc import Metric, Target
 from skgprn._runtime import Array, parallel_map, single_threaded_blas
 
 MAX_STATES = 120  # draws kept for prediction
-MAX_AUTO_DRAWS = 4000  # per chain
+MAX_AUTO_DRAWS = 1000  # per chain
 MAX_AUTO_WORK = 5e8  # gradients times rows times latents, over all chains
 _ROUND = 50
 _MAX_STEPS = 64
@@ -77,7 +77,9 @@ def advance(
                 "priors against the units of the data, or leave them as None."
             )
         for i in range(count):
-            state, info = hmc.transition(target, metric, state, step, max_steps, rng)
+            # A new target may start far uphill; short trajectories shed that energy safely.
+            steps = min(max_steps, 2 ** min(i, 9)) if gain else max_steps
+            state, info = hmc.transition(target, metric, state, step, steps, rng)
             miss = info.acceptance - _ACCEPTANCE
             step = min(step * np.exp(gain * miss / np.sqrt(1 + i / 3)), 1.5)
             fitted = target.fitted(state.hyper, state.density.latents)
@@ -140,7 +142,7 @@ def warm_up(
         chains = [replace(r.chain, step=step) for r in rounds]
         if _DEBUG:
             import time
-            print(f"{time.process_time():.2f} window", count, "step", np.round([r.chain.step for r in rounds], 3), "steps", sum(r.n_steps for r in rounds), "div", sum(r.n_divergent for r in rounds), "T", round(metric.duration, 2), "white", target.n_white, np.round(rounds[0].chain.hyper[:12], 2))
+            print(f"{time.process_time():.2f} window", count, "step", np.round([r.chain.step for r in rounds], 3), "steps", sum(r.n_steps for r in rounds), "div", sum(r.n_divergent for r in rounds), "T", round(metric.duration, 2), "white", target.n_white, getattr(getattr(target,"features",0),"size",0), getattr(target,"solver_name",0), np.round(rounds[0].chain.hyper[:12], 2))
         if not last:
             skip = count // 4  # the window's start still shows the last change of the target
             hypers, gradients = (np.vstack([r[i][skip:] for r in rounds]) for i in (1, 2))

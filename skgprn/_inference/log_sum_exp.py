@@ -19,6 +19,7 @@ from skgprn.kernels._terms import Term
 
 MAX_EXPANSION = 1200  # features over all components
 _RIDGE = 1e-5
+_MODE=''
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,12 +62,24 @@ class LogSumExpModel:
         """Return the precision and linear term that match the likelihood around draws (S, n, K)."""
         n_draws, n, n_components = latents.shape
         precision, slopes = np.zeros((n, n_components, n_components)), np.zeros((n, n_components))
+        eta, mean_shares, bend = np.exp(x[self.log_eta]), 0, 0
         for F in latents:
-            z, shares = soft_maximum(F, np.exp(x[self.log_eta]))
-            weighted = shares * self.likelihood.information(z, x)[:, None]
+            z, shares = soft_maximum(F, eta)
+            information = self.likelihood.information(z, x)
+            weighted = shares * information[:, None]
             precision += weighted[:, :, None] * shares[:, None]
-            slopes += shares * self.likelihood.total(z, x, np.zeros(len(x)))[1][:, None]
+            slope = self.likelihood.total(z, x, np.zeros(len(x)))[1][:, None]
+            slopes += shares * slope
+            mean_shares = mean_shares + shares * np.sqrt(information)[:, None] / n_draws
+            bend = bend - slope[:, :, None] / eta * shares[:, :, None] * (np.eye(n_components) - shares[:, None]) / n_draws
         precision /= n_draws
+        if _MODE == 'mean':
+            precision = 0.9 * mean_shares[:, :, None] * mean_shares[:, None] + 0.1 * precision
+        if _MODE == 'obs':
+            v, U = np.linalg.eigh(precision + bend)
+            precision = 0.8 * (U * v.clip(0)[:, None]) @ U.mT + 0.2 * precision
+        if _MODE == 'half':
+            precision *= 0.4
         precision += (_RIDGE + 1e-6 * np.einsum("nkk->nk", precision))[:, :, None] * np.eye(n_components)
         return precision, np.einsum("nkl,nl->nk", precision, latents.mean(axis=0)) + slopes / n_draws
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from skgprn._inference.chains import Samples, Schedule, sample
 from skgprn._inference.log_sum_exp import LogSumExpModel, LogSumExpTarget
-from skgprn._inference.log_sum_exp_start import additive_fit, first_target, trial_run
+from skgprn._inference.log_sum_exp_start import find_start, first_target
 from skgprn._likelihoods.log_sum_exp import Counts, Likelihood, Measurements
 from skgprn._runtime import Array, single_threaded_blas
 from skgprn._solvers.selection import SolverChoice
@@ -107,6 +107,7 @@ def build_model(
             'that vary more than Poisson ones, use likelihood="negative_binomial".'
         )
     events = len(kernels) - 1
+    # An event's amplitude is barely seen where the event is off, so it needs a firm prior.
     levels = table.add([0.0] + [_LEVEL] * events, spread=[3.0 if counts else 1.5] + [1.0] * events)
     learned = scale == "auto" and not counts and events > 0
     eta = (1.0 if counts else 0.5) if scale == "auto" else abs(scale) / response.unit
@@ -120,7 +121,13 @@ def build_model(
         likelihood = Counts(response.y, size, response.log_exposure)
     model = LogSumExpModel(table, binder.X, components, levels, log_eta, likelihood)
     steadiest = int(np.argmin(roughness(model, table.start) / model.amplitudes(table.start)))
-    return replace(model, components=[components.pop(steadiest), *components])
+    components.insert(0, components.pop(steadiest))
+    if events:
+        open_amplitudes = np.concatenate([event.amplitudes for event in components[1:]])
+        given = table.centre[open_amplitudes]
+        table = table.narrowed(open_amplitudes, given, _AS)
+    return replace(model, table=table, components=components)
+_AS=0.6
 
 _LEVEL = 2.0
 
@@ -139,17 +146,10 @@ def fit_log_sum_exp(
     choice.check([component.terms for component in model.components], len(model.X))
     signs = [1.0, -1.0] if model.table.free[model.log_eta] else [1.0 if scale == "auto" else np.sign(scale)]
     with single_threaded_blas():
-        model, x, smooth, noise = additive_fit(model, response.z, response.errors)
-        seed, starts = int(rng.integers(2**32)), []
-        for sign in signs:
-            signed = replace(model, likelihood=replace(model.likelihood, y=sign * model.likelihood.y))
-            start = first_target(signed, choice, x, sign * smooth, noise)
-            starts.append((*(trial_run(*start, schedule, seed) if len(signs) > 1 else (0.0, *start)), sign))
-        if _DEBUG: print("waic", [s[0] for s in starts])
-    _, target, metric, sign = max(starts, key=lambda start: start[0])
-    fit = LogSumExpFit(target.model, target, sign * response.unit, response.centre, np.arange(len(kernels)))
+        start = find_start(model, response.z, response.errors, signs)
+        target, metric = first_target(start, choice)
+    fit = LogSumExpFit(target.model, target, start.sign * response.unit, response.centre, np.arange(len(kernels)))
     samples = sample(target, metric, schedule, rng, fit.describe)
     typical = np.median(fit.relabel(samples.hypers[samples.kept])[0], axis=0)
     assert isinstance(samples.target, LogSumExpTarget)
     return replace(fit, target=samples.target, order=np.argsort(roughness(fit.model, typical), kind="stable")), samples
-_DEBUG=False

@@ -1,100 +1,165 @@
 """Where the log-sum-exp chains start, and whether the events are peaks or dips.
 
-Started from the prior, chains settle where the events count as noise. So an ordinary GP with all
-the components' kernels added up first finds the noise and the scales, and the background starts
-as a smooth curve under its fit.
+Started from the prior, chains settle where the events count as noise. So ordinary GPs first split
+the rows into calm ones, which a smooth curve explains, and events that rise above it.
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+from scipy.spatial import KDTree
 
-from skgprn._inference.chains import Schedule, start_chains, warm_up
 from skgprn._inference.hmc import Metric
 from skgprn._inference.log_sum_exp import LogSumExpModel, LogSumExpTarget
 from skgprn._inference.optimise import Effort, subset
 from skgprn._inference.process import ProcessModel, fit_process
-from skgprn._likelihoods.log_sum_exp import Measurements, soft_maximum
+from skgprn._likelihoods.log_sum_exp import Measurements
 from skgprn._likelihoods.scaling import Outputs
 from skgprn._runtime import Array
 from skgprn._solvers import Sites
-from skgprn._solvers.selection import SolverChoice
+from skgprn._solvers.selection import SolverChoice, time_column
+from skgprn.kernels._bound import BoundKernel
 from skgprn.kernels._terms import Term
 
-_SEARCH = SolverChoice(dense_limit=600, max_rank=300)
-_TRIAL_WINDOWS = [6, 8, 16]
+_PILOT_ROWS = 1500
+_LENGTH_SPREAD = 0.5
+_BOUNDARY_COST = 3.0  # nats for each row whose nearest neighbour is of the other kind
 
 
-def additive_fit(model: LogSumExpModel, z: Array, errors: Array) -> tuple[LogSumExpModel, Array, Array, Array]:
-    """Fit the sum of the kernels to z; return the model with its smoothness chosen, `x`, the
-    denoised z, and each row's noise variance."""
+class Start(NamedTuple):
+    """`model` has the sign applied to y. The arrays are on the components' scale."""
+
+    model: LogSumExpModel
+    sign: float
+    x: Array
+    smooth: Array  # the denoised data
+    background: Array
+    noise: Array  # each row's noise variance
+
+    @property
+    def in_event(self) -> Array:
+        return self.smooth - self.background > 2 * np.sqrt(self.noise)
+
+
+class _Pilot:
+    """Ordinary GP fits to the data z, on any rows and with any of the kernels."""
+
+    def __init__(self, model: LogSumExpModel, z: Array, errors: Array) -> None:
+        self.model, self.z, self.errors = model, z, errors
+        self.log_noise = model.table.add([np.log(0.3 * (z.std() or 1.0))], spread=2.0)
+        # A long series must stay with kernels that have states.
+        long = len(z) > 500 and time_column([model.components[0].terms]) is not None
+        self.choice = SolverChoice(dense_limit=600, max_rank=300, states_only=long)
+
+    def process(self, kernel: BoundKernel, rows: Array, learn_noise: bool) -> ProcessModel:
+        table, z = self.model.table, self.z[rows, None]
+        outputs = Outputs(z, self.errors[rows, None], [None], table)
+        outputs.unit[:] = 1.0
+        positions = np.append(kernel.positions, self.log_noise[: int(learn_noise)])
+        noisy = replace(kernel, noise=[Term((self.log_noise[0],), white=True)], positions=positions)
+        return ProcessModel(table, self.model.X[rows], outputs, noisy)
+
+    def fit(
+        self, kernel: BoundKernel, rows: Array, x: Array, *, learn_noise: bool = False, scan: bool = False
+    ) -> tuple[BoundKernel, Array, float]:
+        """Return the kernel with its smoothness chosen, `x`, and the evidence scaled to all rows."""
+        some = rows[subset(self.model.X[rows], self.z[rows, None], _PILOT_ROWS)]
+        process = self.process(kernel, some, learn_noise)
+        fit = fit_process(process, self.model.table.extended(x), self.choice, Effort(40, 0.2), scan)
+        nu = fit.model.kernel.smoothness
+        return kernel.with_smoothness(nu) if nu else kernel, fit.x.copy(), fit.score * len(rows) / len(some)
+
+    def curve(self, terms: list[Term], x: Array, values: Array, noise: Array, steps: int) -> Array:
+        """Smooth the values; each further step gives less weight to those above the curve."""
+        solver = self.choice.build([terms], self.model.X, x, np.array([noise.mean()]))
+        doubt = noise
+        for _ in range(steps):
+            sites = Sites((values - np.average(values, weights=1 / doubt))[:, None], doubt[:, None, None])
+            curve = values - doubt * solver.evidence(x, sites).alpha[:, 0]
+            doubt = noise * (1 + ((values - curve).clip(0) ** 2 / noise) ** 2)
+        return curve
+
+
+def find_start(model: LogSumExpModel, z: Array, errors: Array, signs: list[float]) -> Start:
+    """Return the split into background and events with the best evidence."""
     table, (background, *events) = model.table, model.components
-    outputs = Outputs(z[:, None], errors[:, None], [None], table)
-    outputs.centre[:], outputs.unit[:] = 0.0, 1.0
-    # An event's amplitude is far above what shows of it in the sum.
-    sizes = table.add(np.log(0.2 * (z.std() or 1.0) / model.amplitudes(table.start)[1:]), spread=2.0)
-    log_noise = table.add([np.log(0.3 * (z.std() or 1.0))], spread=2.0)
-    terms = [replace(t, amplitudes=(*t.amplitudes, s)) for e, s in zip(events, sizes, strict=True) for t in e.terms]
-    positions = np.concatenate([*(c.positions for c in model.components), sizes, log_noise])
-    summed = replace(background, terms=background.terms + terms, noise=[Term((log_noise[0],), white=True)], positions=positions)
-    process = ProcessModel(table, model.X, outputs, summed)
-    rows = subset(model.X, outputs.y, 2000)
-    fit = fit_process(process.on_rows(rows), table.start.copy(), _SEARCH, Effort(60, 0.1))
-    x, process = fit.x.copy(), process.changed(kernel=fit.model.kernel)
-    sites = process.collapse(x).sites
-    smooth = z - sites.noise[:, 0, 0] * process.solver(x, _SEARCH).evidence(x, sites).alpha[:, 0]
-    if nu := process.kernel.smoothness:
-        model = replace(model, components=[background.with_smoothness(nu), *events])
-    spread = model.likelihood.spread
-    if spread is not None and table.free[spread]:
-        measured = isinstance(model.likelihood, Measurements)
-        x[spread] = x[log_noise[0]] if measured else min(-2 * x[log_noise[0]], 6.0)
-    elif spread is None:
-        x[log_noise] = -20.0
-    x[sizes], x[log_noise] = table.centre[sizes], table.centre[log_noise]
-    return model, x, smooth, sites.noise[:, 0, 0]
+    pilot, everything = _Pilot(model, z, errors), np.arange(len(z))
+    summed, x, _ = pilot.fit(background, everything, table.start, learn_noise=True, scan=True)
+    background = summed
+    if events:
+        # An event's amplitude is far above what shows of it in a sum over all rows.
+        sizes = table.add(np.log(0.1 * (z.std() or 1.0) / model.amplitudes(x)[1:]), spread=2.0)
+        terms = [
+            replace(term, amplitudes=(*term.amplitudes, size))
+            for event, size in zip(events, sizes, strict=True)
+            for term in event.with_smoothness(event.smoothness, settled=True).terms
+        ]
+        positions = np.concatenate([background.positions, sizes, *(e.positions for e in events)])
+        settled = background.with_smoothness(background.smoothness, settled=True)
+        summed = replace(background, terms=settled.terms + terms, positions=positions)
+        _, x, _ = pilot.fit(summed, everything, x, learn_noise=True)
+    noise = errors**2 + np.exp(2 * x[pilot.log_noise]) + 1e-8
+    smooth = pilot.curve(summed.terms, x, z, noise, 1)
+    if model.likelihood.spread is not None:
+        log_noise, measured = x[pilot.log_noise[0]], isinstance(model.likelihood, Measurements)
+        x[model.likelihood.spread] = log_noise if measured else min(-2 * log_noise, 6.0)
+    model = replace(model, components=[background, *events])
+    starts = [(0.0, Start(model, signs[0], x, signs[0] * smooth, signs[0] * smooth, noise))]
+    if events:
+        # A background that came out short may be following the events.
+        shortfall = (table.extended(x)[: len(x)] - table.centre[: len(x)])[background.lengths].min(initial=0)
+        starts = [
+            _split(pilot, model, sign, x, share, sign * smooth, noise)
+            for share in np.linspace(0, 1, min(int(1 - shortfall), 4))
+            for sign in signs
+        ]
+    start = max(starts, key=lambda scored: scored[0])[1]
+    lengths = np.concatenate([component.lengths for component in model.components])
+    likelihood = replace(model.likelihood, y=start.sign * model.likelihood.y)
+    # Length scales with no prior get one around the start, which keeps the components' roles apart.
+    narrowed = table.narrowed(lengths, start.x[lengths], _LENGTH_SPREAD)
+    return start._replace(model=replace(start.model, table=narrowed, likelihood=likelihood), x=table.extended(start.x))
 
 
-def first_target(
-    model: LogSumExpModel, choice: SolverChoice, x: Array, smooth: Array, noise: Array
-) -> tuple[LogSumExpTarget, Metric]:
-    """Start the events wherever the fit rises clearly above the background."""
-    x, eta, n_events = x.copy(), np.exp(x[model.log_eta]), len(model.components) - 1
-    background, doubt = smooth, noise
+def _split(
+    pilot: _Pilot, model: LogSumExpModel, sign: float, x: Array, share: float, smooth: Array, noise: Array
+) -> tuple[float, Start]:
+    """Split under a background moved this share of the way to its prior's long length scales."""
+    (background, *events), x = model.components, x.copy()
+    lengths, table = background.lengths, model.table
+    x[lengths] += share * (table.centre[lengths] - x[lengths]).clip(0)
+    for _ in range(2):
+        start = Start(model, sign, x, smooth, pilot.curve(background.terms, x, smooth, noise, 8), noise)
+        calm = np.flatnonzero(~start.in_event)
+        if len(calm) < 3:
+            return -np.inf, start
+        background, x, evidence = pilot.fit(background, calm, x)
+    for k, event in enumerate(events):
+        x[event.positions] = table.start[event.positions]
+        if k == 0 and len(calm) < len(smooth):
+            events[k], x, own = pilot.fit(event, np.flatnonzero(start.in_event), x)
+            points = model.X / np.maximum(model.X.std(axis=0), 1e-300)
+            nearest = KDTree(points).query(points[start.in_event], [2, 3])[1].clip(max=len(points) - 1)
+            evidence += own - _BOUNDARY_COST * (~start.in_event[nearest]).sum() / 2
+    if _DEBUG: print(sign, share, evidence, len(calm), background.fitted(x), events[0].fitted(x))
+    return evidence, start._replace(model=replace(model, components=[background, *events]), x=x)
+_DEBUG=False
+
+def first_target(start: Start, choice: SolverChoice) -> tuple[LogSumExpTarget, Metric]:
+    """Switch the events on wherever the data rise clearly above the background."""
+    model, x, smooth, background, on = start.model, start.x.copy(), start.smooth, start.background, start.in_event
+    eta, n_events, deviation = np.exp(x[model.log_eta]), len(model.components) - 1, np.sqrt(start.noise)
+    latents = np.repeat(background[:, None], n_events + 1, axis=1)
     if n_events:
-        solver = _SEARCH.build([model.components[0].terms], model.X, x, np.array([noise.mean()]))
-        for _ in range(8):
-            sites = Sites(smooth[:, None], doubt[:, None, None])
-            background = smooth - doubt * solver.evidence(x, sites).alpha[:, 0]
-            doubt = noise * (1 + ((smooth - background).clip(0) ** 2 / noise) ** 2)
-    rng, deviation = np.random.default_rng(0), np.sqrt(noise)
-    excess, floor = smooth - background, model.means(x)[1:]
-    on = excess > 2 * deviation
-    latents = np.empty((8, len(smooth), n_events + 1))
-    latents[:, :, 0] = background + 0.5 * deviation * on * rng.standard_normal((8, len(smooth)))
-    if n_events:
-        needed = smooth + eta * np.log(-np.expm1(-np.maximum(excess, 0.5 * deviation) / eta) / n_events)
-        off = np.minimum(floor, needed[:, None] - eta)
-        latents[:, :, 1:] = np.where(on[:, None], needed[:, None], off)
+        excess = np.maximum(smooth - background, 0.5 * deviation)
+        needed = (smooth + eta * np.log(-np.expm1(-excess / eta) / n_events))[:, None]
+        latents[:, 1:] = np.where(on[:, None], needed, np.minimum(model.means(x)[1:], needed - eta))
     x[model.levels[0]] = background.mean()
-    precision, linear = model.sites(x, latents)
+    precision, linear = model.sites(x, latents[None])
     # Hold the components near this start until the chains have drawn better sites.
-    hold = 1 / np.maximum(eta, deviation)[:, None] ** 2 * np.where(on[:, None], 1.0, 0.05)
-    hold = hold * np.append(0.0, np.ones(n_events))
+    hold = np.outer(np.where(on, 1.0, 0.05) / np.maximum(eta, deviation) ** 2, np.arange(n_events + 1) > 0)
     precision += hold[:, :, None] * np.eye(n_events + 1)
-    target = LogSumExpTarget(model, choice, x[None], (precision, linear + hold * latents.mean(axis=0)))
+    target = LogSumExpTarget(model, choice, x[None], (precision, linear + hold * latents))
     steps = model.table.step[model.free] * min(0.4, 5 / np.sqrt(len(smooth)))
     return target, Metric(x[model.free], np.diag(steps))
-
-
-def trial_run(
-    target: LogSumExpTarget, metric: Metric, schedule: Schedule, seed: int
-) -> tuple[float, LogSumExpTarget, Metric]:
-    """Warm one chain up briefly; return its estimated predictive score (WAIC) and its tuning."""
-    chains = start_chains(target, metric, np.random.default_rng(seed), 1)
-    tuned, metric, _, (last,) = warm_up(target, metric, chains, _TRIAL_WINDOWS, schedule)
-    model, scores = target.model, []
-    for x, F in zip(target.expand(last.hypers), last.latents, strict=True):
-        scores.append(model.likelihood.pointwise(soft_maximum(F, np.exp(x[model.log_eta]))[0], x))
-    waic = np.mean(scores, axis=0).sum() - 0.5 * np.var(scores, axis=0).sum()
-    return float(waic), tuned.adapted(last.hypers, np.array(last.latents)), replace(metric, centre=last.hypers.mean(axis=0))

@@ -53,7 +53,7 @@ class ProcessModel(Model):
         return Observation(np.zeros(1), np.zeros(1), noise, self.outputs.standardise(x).scale)
 
 
-def fit_process(model: ProcessModel, x: Array, choice: SolverChoice, effort: Effort) -> Optimum[ProcessModel]:
+def fit_process(model: ProcessModel, x: Array, choice: SolverChoice, effort: Effort, scan: bool = True) -> Optimum[ProcessModel]:
     """Learn on ever larger subsets, each starting from the last one's values and curvature."""
     choice.check(model.latents, len(model.X))
     if not len(model.free):
@@ -73,7 +73,7 @@ def fit_process(model: ProcessModel, x: Array, choice: SolverChoice, effort: Eff
             fits = _promote(fits, part, solvers, pace)
         else:
             with single_threaded_blas():
-                fits = [climb(part, _scan(part, x, solvers), solvers, pace)]
+                fits = [climb(part, _scan(part, x, solvers) if scan else x, solvers, pace)]
         if size == sizes[0] or (not last and fits[0].solver.name != "dense" and size < 30_000):
             fits = _explore_smoothness(fits, solvers, pace)
         fits = sorted(fits, key=lambda fit: -fit.score)
@@ -126,7 +126,7 @@ def _explore_smoothness(
     """Walk from the best fit to rougher and to smoother kernels while the evidence rises."""
     if fits[0].model.kernel.smoothness is None:
         return fits
-    options = SMOOTHNESSES[:-1] if choice.name == "markov" else SMOOTHNESSES
+    options = SMOOTHNESSES[:-1] if choice.name == "markov" or choice.states_only else SMOOTHNESSES
     tried = {fit.model.kernel.smoothness: fit for fit in fits}
     while True:
         best = max(tried.values(), key=lambda fit: fit.score)

@@ -12,7 +12,6 @@ import numpy as np
 from scipy.special import digamma, gammaln
 
 from skgprn._jit import jit
-from skgprn._likelihoods.counts import log_mass
 from skgprn._runtime import Array
 
 _FLOOR = 1e-8  # the least noise variance, as a share of the output's
@@ -47,10 +46,6 @@ class Likelihood(ABC):
         """Return the log likelihood up to a constant and its gradient in z; add that in `x`."""
 
     @abstractmethod
-    def pointwise(self, z: Array, x: Array) -> Array:
-        """Return each row's log likelihood."""
-
-    @abstractmethod
     def information(self, z: Array, x: Array) -> Array:
         """Return each row's Fisher information about z."""
 
@@ -66,10 +61,6 @@ class Measurements(Likelihood):
 
     def information(self, z: Array, x: Array) -> Array:
         return 1 / (self.variances + self.noise_variance(x))
-
-    def pointwise(self, z: Array, x: Array) -> Array:
-        precision = self.information(z, x)
-        return 0.5 * (np.log(precision) - precision * (self.y - z) ** 2)
 
     def total(self, z: Array, x: Array, grad: Array) -> tuple[float, Array]:
         precision, residual = self.information(z, x), self.y - z
@@ -94,9 +85,6 @@ class Counts(Likelihood):
     def information(self, z: Array, x: Array) -> Array:
         rate, size = np.exp(z + self.log_exposure), self.size(x)
         return rate if size is None else rate * size / (rate + size)
-
-    def pointwise(self, z: Array, x: Array) -> Array:
-        return log_mass(self.y, z + self.log_exposure, self.size(x))
 
     def total(self, z: Array, x: Array, grad: Array) -> tuple[float, Array]:
         rate, size = np.exp(z + self.log_exposure), self.size(x)

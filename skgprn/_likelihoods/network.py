@@ -88,6 +88,7 @@ class NetworkRows:
         mean = self.quadratic[signal].mean(axis=2)
         mean = (mean + transposed(mean)) / 2 + _RIDGE * np.eye(n_signal)[:, :, None]
         self.noise, log_det = invert_lanes(mean)
+        self.noise = (self.noise + transposed(self.noise)) / 2
         linear = self.linear[signal].mean(axis=1)
         self.values = apply(self.noise, linear)
         self.sites = Sites(

@@ -32,7 +32,8 @@ class SolverChoice:
     """The user's `solver` and `n_jobs`, and what the caller needs.
 
     Under "auto", `dense_limit` bounds the rows times latents of the dense solver and `max_rank`
-    the features of the low-rank one. `latent_draws` asks for a solver that can factor.
+    the features of the low-rank one. `latent_draws` asks for a solver that can factor, and
+    `states_only` keeps an open smoothness to those that the Markov solver takes.
     """
 
     name: str = "auto"
@@ -40,6 +41,7 @@ class SolverChoice:
     dense_limit: int = _AUTO_DENSE
     max_rank: int = 1500
     latent_draws: bool = False
+    states_only: bool = False
 
     def check(self, latents: Latents, n_rows: int) -> None:
         """Refuse at once a solver that cannot serve these latents on all the rows."""

@@ -43,12 +43,18 @@ class BoundKernel:
         factors: list[Any] = [f for term in self.terms for f in term.factors if _is_open(f)]
         return factors[0].nu if factors else None
 
-    def with_smoothness(self, nu: float) -> "BoundKernel":
+    def with_smoothness(self, nu: float | None, settled: bool = False) -> "BoundKernel":
+        """Set the open `nu`; `settled` closes them to further choice."""
+
         def changed(factor: Any) -> Factor:
-            return replace(factor, nu=nu) if _is_open(factor) else factor
+            return replace(factor, nu=nu, open_nu=not settled) if _is_open(factor) else factor
 
         terms = [replace(t, factors=tuple(map(changed, t.factors))) for t in self.terms]
         return replace(self, terms=terms)
+
+    @property
+    def amplitudes(self) -> Array:
+        return np.array([slot.positions[0] for slot in self.slots if slot.name == "amplitude"])
 
     def addends(self) -> list[list[Term]]:
         """Group the terms by the addend of the public kernel that they came from."""

@@ -117,7 +117,7 @@ def default_components(layout: Layout, n_components: int, unit: float, counts: b
     fraction = np.sqrt(n_varying) / 4 * n_distinct ** (-0.5 / max(n_varying, 1))
     for k in range(n_components - 1):
         lengths = [LogNormal(float(s * fraction / 3**k), 0.7) if s > 0 else None for s in spans]
-        nu = np.inf if n_varying > 1 else 0.5 if counts else 2.5
+        nu = np.inf if n_varying > 1 else 0.5 if counts else None
         event = Matern(lengths, nu=nu, amplitude=height, columns=names)
         kernels.append(event if columns else Categorical(amplitude=height))
     return kernels

@@ -111,7 +111,7 @@ class Matern(_Stationary):
     {length_scale}
     nu : 0.5, 1.5, 2.5, inf or None, default=1.5
         The smoothness, from Ornstein-Uhlenbeck (0.5) to RBF (inf). None is chosen by the
-        evidence; the log-sum-exp model, which has none, takes 2.5.
+        evidence.
     {amplitude}
     {columns}
     {fixed}
