@@ -96,7 +96,11 @@ def accuracy(bench):
 
 
 def mixtures(bench):
-    targets = {"over IterativeImputer": "<= 0.86", "wins, forest": ">= 11", "CPU seconds": "5x"}
+    targets = {
+        "over IterativeImputer": "<= 0.86",
+        "wins, forest": ">= 11",
+        "CPU seconds": "5x the forest",
+    }
     _accuracy(bench, _hide_anywhere, ["auto"], "forest", targets)
 
 

@@ -86,12 +86,12 @@ def _run_trial(
         for size in _SIZES[1:]
         if size <= largest
     ]
-    errors = []
+    errors, seen_range = [], (np.fmin.reduce(rows), np.fmax.reduce(rows))
     for fit in fits:
         member = Member(1, Mixture.from_covariances(*fit), scores)
         chunks = row_chunks(rows.shape, len(fit.weights))
         fills = np.vstack([member.moments(shown[chunk], False)[0] for chunk in chunks])
-        errors.append((fills - rows)[hidden])
+        errors.append((fills.clip(*seen_range) - rows)[hidden])
     return fits, np.array(errors)
 
 

@@ -35,7 +35,8 @@ class GaussianImputer(TransformerMixin, BaseEstimator):
         how well they fill hidden cells. It is the most accurate choice and the slowest.
     marginals : {"gaussian", "empirical"}, default="gaussian"
         `"empirical"` models the normal scores of each column, so that draws follow a skewed one.
-        With `"gaussian"`, `n_components="auto"` averages over both kinds.
+        With `"gaussian"`, `n_components="auto"` averages over both kinds. Under `"empirical"` or
+        `"auto"`, fills and draws stay within the range that `fit` saw in their column.
     shrinkage : float or "auto", default="auto"
         The number of imaginary rows with uncorrelated columns that steady the covariance.
         0 gives maximum likelihood, and `"auto"` learns the number.
@@ -145,6 +146,9 @@ class GaussianImputer(TransformerMixin, BaseEstimator):
         check_size(values.shape, 1 if self.n_components == "auto" else int(self.n_components))
         scaling = Scaling.fit(values)
         bounds, limits = read_bounds(self.min_value, self.max_value, scaling.minimum)
+        if self.n_components == "auto" or self.marginals == "empirical":
+            # Local slopes and the tails of normal scores say nothing beyond the data.
+            limits = np.clip([scaling.minimum, scaling.maximum], *limits)
         rng = as_generator(self.random_state)
         with single_threaded_blas():
             members, gaussian, last = fit_members(

@@ -27,6 +27,7 @@ class Scaling:
 
     n_observed: Array
     minimum: Array
+    maximum: Array
     centre: Array  # the value of a constant column, and 0 for an empty one
     scale: Array  # 0 for a constant or empty column, which the model leaves out
     # The range of the other values, on a side where a column had wild ones; else infinite.
@@ -35,7 +36,7 @@ class Scaling:
 
     @classmethod
     def fit(cls, X: Array) -> Self:
-        summary = np.empty((6, X.shape[1]))
+        summary = np.empty((7, X.shape[1]))
         for index, column in enumerate(X.T):
             summary[:, index] = _summarise(np.sort(column.astype(np.float64)))
         return cls(*summary)
@@ -90,7 +91,7 @@ def _summarise(ordered: Array) -> tuple[float, ...]:
         n_distinct += count == 0 or ordered[count] != ordered[count - 1]
         count += 1
     if count == 0:
-        return 0.0, 0.0, 0.0, 0.0, -np.inf, np.inf
+        return 0.0, 0.0, 0.0, 0.0, 0.0, -np.inf, np.inf
 
     # Grow the bulk outwards. A value is wild if a gap wider than all the rest cuts it off, which
     # spares a long but unbroken tail. The gap must be wider for each value beyond it, which spares
@@ -111,7 +112,7 @@ def _summarise(ordered: Array) -> tuple[float, ...]:
     # In units of the range, so that no square overflows or underflows.
     middle, span = ordered[(first + last) // 2], ordered[last] - ordered[first]
     if span < _SMALLEST:
-        return float(count), ordered[0], middle, 0.0, -np.inf, np.inf
+        return float(count), ordered[0], ordered[count - 1], middle, 0.0, -np.inf, np.inf
     total, squares, n_tame = 0.0, 0.0, last - first + 1
     for value in ordered[first : last + 1]:
         offset = (value - middle) / span
@@ -121,6 +122,7 @@ def _summarise(ordered: Array) -> tuple[float, ...]:
     return (
         float(count),
         ordered[0],
+        ordered[count - 1],
         middle + span * mean,
         span * np.sqrt(squares / n_tame - mean * mean),
         ordered[first] if first > 0 else -np.inf,

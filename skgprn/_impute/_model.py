@@ -76,7 +76,7 @@ class Model:
     scaling: Scaling
     members: tuple[Member, ...]
     bounds: Array  # (2, d), as the user gave them: draws are truncated to these
-    limits: Array  # (2, d), with the automatic floor: fills and draws are clipped to these
+    limits: Array  # (2, d), with the automatic ones: fills and draws are clipped to these
 
     @property
     def weights(self) -> Array:

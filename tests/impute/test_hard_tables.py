@@ -97,6 +97,14 @@ def test_a_rare_group_is_not_wild(make_table):
     assert GaussianImputer().fit(table).transform([[1, np.nan]])[0, 1] == pytest.approx(10, abs=1.5)
 
 
+@pytest.mark.parametrize("flexible", [{"n_components": "auto"}, {"marginals": "empirical"}])
+def test_a_row_that_breaks_a_tight_relation_is_filled_within_the_data(make_table, flexible):
+    table = make_table(300, 3)[0]
+    table[:, 1] = table[:, 0] + 0.01 * table[:, 2]
+    fill = GaussianImputer(random_state=0, **flexible).fit(table).transform([[-1, 1, np.nan]])
+    assert fill[0, 2] == table[:, 2].max()  # the relation alone says 200
+
+
 def test_a_far_row_changes_no_other(gappy, options):
     imputer = GaussianImputer(**options).fit(gappy)
     together = imputer.transform(np.vstack([gappy[:9], [1e300, np.nan, 0, np.nan, -1e300]]))
