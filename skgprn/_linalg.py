@@ -118,10 +118,21 @@ def invert_blocks(blocks: Array) -> tuple[Array, Array]:
 @jit
 def multiply_blocks(blocks: Array, vectors: Array) -> Array:
     """Apply each row's matrix (n, j, k) to that row of the vectors (c, n, k)."""
-    out = np.zeros((len(vectors), len(blocks), blocks.shape[1]))
+    n, height, width = blocks.shape
+    out = np.empty((len(vectors), n, height))
     for c in range(len(vectors)):
-        for i in range(blocks.shape[1]):
-            for j in range(blocks.shape[2]):
-                for row in range(len(blocks)):
-                    out[c, row, i] += blocks[row, i, j] * vectors[c, row, j]
+        for i in range(height):  # the sampler's usual widths get loops that vectorise
+            if width == 1:
+                for row in range(n):
+                    out[c, row, i] = blocks[row, i, 0] * vectors[c, row, 0]
+            elif width == 2:
+                for row in range(n):
+                    first = blocks[row, i, 0] * vectors[c, row, 0]
+                    out[c, row, i] = first + blocks[row, i, 1] * vectors[c, row, 1]
+            else:
+                for row in range(n):
+                    total = 0.0
+                    for j in range(width):
+                        total += blocks[row, i, j] * vectors[c, row, j]
+                    out[c, row, i] = total
     return out

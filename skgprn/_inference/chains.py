@@ -17,7 +17,7 @@ from skgprn._inference.hmc import Metric, Target
 from skgprn._runtime import Array, parallel_map, single_threaded_blas
 
 MAX_STATES = 120  # draws kept for prediction
-MAX_AUTO_DRAWS = 1000  # per chain
+MAX_AUTO_DRAWS = 4000  # per chain
 MAX_AUTO_WORK = 5e8  # gradients times rows times latents, over all chains
 _ROUND = 50
 _MAX_STEPS = 64

@@ -13,6 +13,7 @@ from skgprn._runtime import Array, single_threaded_blas
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels import Kernel
 from skgprn.kernels._binding import Binder
+from skgprn.kernels._factors import MaternFactor, RationalFactor
 from skgprn.kernels._terms import column_weights
 
 
@@ -91,9 +92,12 @@ class LogSumExpFit:
 
 
 def roughness(model: LogSumExpModel, x: Array) -> Array:
-    """Return each component's typical change over the spread of the inputs."""
-    spreads = model.X.std(axis=0)
-    return np.array([np.linalg.norm(column_weights(c.terms, x, len(spreads)) * spreads) for c in model.components])
+    """Return each component's typical change over the spread of the inputs, cycles aside."""
+    spreads, changes = model.X.std(axis=0), []
+    for component in model.components:
+        terms = [t for t in component.terms if any(isinstance(f, MaternFactor | RationalFactor) for f in t.factors)]
+        changes.append(np.linalg.norm(column_weights(terms, x, len(spreads)) * spreads))
+    return np.array(changes)
 
 
 def build_model(
@@ -111,7 +115,7 @@ def build_model(
     levels = table.add([0.0] + [_LEVEL] * events, spread=[3.0 if counts else 1.5] + [1.0] * events)
     learned = scale == "auto" and not counts and events > 0
     eta = (1.0 if counts else 0.5) if scale == "auto" else abs(scale) / response.unit
-    log_eta = int(table.add(np.log(eta), spread=0.5, free=learned))
+    log_eta = int(table.add(np.log(eta), spread=0.25, free=learned))
     likelihood: Likelihood
     if response.log_exposure is None:
         spread = int(table.add(np.log(0.2), spread=2.0, step=0.2))
@@ -120,7 +124,7 @@ def build_model(
         size = int(table.add(np.log(20.0), spread=2.0)) if overdispersed else None
         likelihood = Counts(response.y, size, response.log_exposure)
     model = LogSumExpModel(table, binder.X, components, levels, log_eta, likelihood)
-    steadiest = int(np.argmin(roughness(model, table.start) / model.amplitudes(table.start)))
+    steadiest = int(np.argmin(roughness(model, table.start)))
     components.insert(0, components.pop(steadiest))
     if events:
         open_amplitudes = np.concatenate([event.amplitudes for event in components[1:]])

@@ -40,7 +40,9 @@ class ProcessBlock:
     def __init__(
         self, solver: FactoringSolver, members: list[int], precision: Array, linear: Array, x: Array
     ) -> None:
+        # A slice where it can be, since that needs no copies.
         self.solver, self.members = solver, members
+        self.own = slice(members[0], members[-1] + 1) if np.ptp(members) < len(members) else members
         self.rows = np.ascontiguousarray(precision[:, members])
         self.precision = np.ascontiguousarray(self.rows[:, :, members])
         self.noise = np.linalg.inv(self.precision)
@@ -68,11 +70,11 @@ class ProcessBlock:
         misfit = jitter + _apply(self.noise, beta)
         weighted = _apply(self.precision, misfit)
         latents = base.copy()
-        latents[:, self.members] += values - misfit
+        latents[:, self.own] += values - misfit
         correction = 0.5 * (np.vdot(misfit, weighted) - np.vdot(alpha, values) - factors.log_det)
 
         def adjoint(by_latents: Array, grad: Array) -> tuple[Array, Array]:
-            by_own = by_latents[:, self.members]
+            by_own = by_latents[:, self.own]
             by_misfit = np.subtract(weighted, by_own, order="C")
             gamma = factors.solve(_apply(self.noise, by_misfit)[None])[0]
             by_prior = prior_adjoint(-gamma, grad)
@@ -103,7 +105,11 @@ class FeatureBlock:
         self.expansions, self.shape = expansions, linear.shape
         ends = np.cumsum([0] + [expansion.features.shape[1] for _, expansion in expansions])
         self.slots = [slice(*pair) for pair in zip(ends[:-1], ends[1:], strict=True)]
-        self.size = int(ends[-1])
+        self.size, self.by_latent, stop = int(ends[-1]), [], 0
+        for latent in range(linear.shape[1]):
+            own = [expansion.features.T for k, expansion in expansions if k == latent]
+            features = np.ascontiguousarray(np.vstack([np.empty((0, len(linear))), *own]))
+            self.by_latent.append((features, slice(stop, stop := stop + len(features))))
 
         def projected(vectors: Array) -> Array:
             left = np.ascontiguousarray(marginalise(np.ascontiguousarray(vectors)).transpose(2, 0, 1))
@@ -127,15 +133,14 @@ class FeatureBlock:
         jittered = scales * (linear + self.root @ white[self.size :]) + own
         centre, unit = np.array([scales * linear, jittered]) @ inverse.T @ inverse
         weights, latents = scales * unit, np.empty(self.shape)
-        latents[:] = means
-        for (k, expansion), slot in zip(self.expansions, self.slots, strict=True):
-            latents[:, k] += expansion.features @ weights[slot]
+        for k, (features, slot) in enumerate(self.by_latent):
+            latents[:, k] = means[k] + weights[slot] @ features
         pulled = self.gram @ weights
         correction = 0.5 * (centre @ (scales * linear) - log_det + weights @ (pulled - 2 * linear))
 
         def adjoint(by_latents: Array, grad: Array) -> tuple[Array, Array]:
             by_latent = np.ascontiguousarray(by_latents.T)
-            by_weights = np.concatenate([by_latent[k] @ e.features for k, e in self.expansions])
+            by_weights = np.concatenate([own[0] @ by for own, by in zip(self.by_latent, by_latent, strict=True)])
             gamma = (inverse @ (scales * (by_weights + pulled - linear))) @ inverse
             by_log_scales = gamma * (2 * unit - own) + centre**2 - 1
             by_log_scales += np.einsum("ij,ij->j", inverse, inverse)

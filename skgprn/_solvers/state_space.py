@@ -129,7 +129,7 @@ class StateSpace:
             pair = np.concatenate([scaled * (2 - nudge), scaled * (2 + nudge)])
             shares = gammainc(np.arange(1, 2 * process.order), pair[:, None])
             noise = (shares @ _noise_series(process.order)).reshape(len(pair), process.order, -1)
-            blocks.append(np.linalg.cholesky(noise))
+            blocks.append(np.sqrt(noise) if process.order == 1 else np.linalg.cholesky(noise))
         below, above = self._assemble(blocks).reshape(2, len(gaps), self.size, self.size)
         return (above + below) / 2, (above - below) / nudge
 

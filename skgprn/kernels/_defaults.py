@@ -101,7 +101,7 @@ def default_components(layout: Layout, n_components: int, unit: float, counts: b
         (span, gap), columns = layout.scales(layout.dates[0]), layout.dates
         names, spans, n_varying = layout.names(columns), np.array([span]), 1
         background = total([
-            Matern(LogNormal(days(span), 0.5), amplitude=small, columns=names),
+            RBF(days(span / 3), amplitude=small, columns=names, fixed="length_scale"),
             OrnsteinUhlenbeck(LogNormal(days(np.sqrt(span * gap) / 3), 0.7), amplitude=small, columns=names),
             *layout.cycles(columns[0], small),
             *layout.covariates(small),

@@ -28,7 +28,7 @@ class Term:
 
     def variance(self, x: Array) -> float:
         """Return the variance in the model's standardised units."""
-        return math.exp(2 * min(sum(x[i] for i in self.amplitudes) - self.log_unit, 150.0))
+        return math.exp(2 * min(sum(map(x.item, self.amplitudes)) - self.log_unit, 150.0))
 
     def pull_variance(self, by_log_variance: float, grad: Array) -> None:
         for position in self.amplitudes:
