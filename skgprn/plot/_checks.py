@@ -1,0 +1,214 @@
+"""Checks of a fit: whether its intervals hold, and whether its chains mixed."""
+
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from skgprn._runtime import Array
+from skgprn.plot._drawing import label, legend, panels
+from skgprn.plot._reading import as_list, central_intervals, final_step, measured, select_outputs
+
+_LEVELS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
+
+
+class CalibrationDisplay:
+    """The share of values inside each central interval, against the interval's probability.
+
+    A calibrated model follows the diagonal, and one below it is too sure. Both ends of an
+    interval count as inside, so small counts lie above it. Make one with :meth:`from_estimator`.
+
+    Parameters
+    ----------
+    levels : ndarray of shape (n_levels,)
+        The probabilities of the intervals.
+    coverage : ndarray of shape (n_outputs, n_levels)
+        The share of each output's measured values inside them.
+    names : list of str
+        The legend's entry for each output.
+
+    Attributes
+    ----------
+    figure_ : matplotlib Figure
+        The figure.
+    ax_ : matplotlib Axes
+        The axes.
+    lines_ : list of matplotlib Line2D
+        One per output.
+    """
+
+    def __init__(self, *, levels: Array, coverage: Array, names: list[str]) -> None:
+        self.levels = levels
+        self.coverage = coverage
+        self.names = names
+
+    @classmethod
+    def from_estimator(
+        cls,
+        estimator: Any,
+        X: ArrayLike,
+        y: ArrayLike,
+        *,
+        outputs: Any = None,
+        levels: ArrayLike = _LEVELS,
+        given: ArrayLike | None = None,
+        name: str | None = None,
+        ax: Any = None,
+        **line_style: Any,
+    ) -> Self:
+        """Measure the coverage and draw it. Use data that the model was not fitted to.
+
+        Parameters
+        ----------
+        estimator : fitted estimator
+            A regressor of this package, or a pipeline or search that ends in one.
+        X : array-like or data frame of shape (n_samples, n_features)
+            Inputs.
+        y : array-like of shape (n_samples,) or (n_samples, n_outputs)
+            Outputs, with NaN where one was not measured. One with no value is left out.
+        outputs : str, int or list, default=None
+            Names or positions of the outputs to draw; None means all.
+        levels : array-like, default=(0.05, 0.1, 0.2, ..., 0.9, 0.95, 0.99)
+            The probabilities of the central intervals.
+        given : array-like of the shape of y, default=None
+            For `GPRNRegressor`: outputs to condition on. These cells are not scored.
+        name : str, default=None
+            The model's name in the legend, to tell several apart on the same axes.
+        ax : matplotlib Axes, default=None
+            None makes a figure.
+        **line_style : dict
+            Passed to :meth:`plot`.
+
+        Returns
+        -------
+        CalibrationDisplay
+            The display, drawn.
+        """
+        model, inputs = final_step(estimator, "predict_quantiles", X)
+        chosen, names = select_outputs(model, outputs)
+        levels, lower, upper = central_intervals(model, inputs, levels, given=given)
+        values = measured(model, X, y)
+        if given is not None:
+            values = np.where(np.isnan(measured(model, X, given)), values, np.nan)
+        inside = ((lower <= values[..., None]) & (values[..., None] <= upper)).sum(axis=0)[chosen]
+        totals = (~np.isnan(values)).sum(axis=0)[chosen]
+        scored = np.flatnonzero(totals)
+        if not len(scored):
+            raise ValueError("y has no measured value to check: every cell is NaN or given.")
+        names = [names[j] for j in scored]
+        if name is not None:
+            names = [name] if len(names) == 1 else [f"{name}: {output}" for output in names]
+        display = cls(levels=levels, coverage=inside[scored] / totals[scored, None], names=names)
+        return display.plot(ax, **line_style)
+
+    def plot(self, ax: Any = None, **line_style: Any) -> Self:
+        """Draw the stored values.
+
+        Parameters
+        ----------
+        ax : matplotlib Axes, default=None
+            None makes a figure.
+        **line_style : dict
+            Passed to matplotlib's ``plot``.
+
+        Returns
+        -------
+        CalibrationDisplay
+            This display.
+        """
+        (self.ax_,) = panels(ax, 1, height=3.3, width=4.5)
+        self.figure_ = self.ax_.figure
+        self.ax_.plot([0, 1], [0, 1], color="0.7", lw=0.8, zorder=0)
+        style = {"marker": ".", "gid": "coverage"} | line_style
+        self.lines_ = [
+            self.ax_.plot(self.levels, shares, **{"label": name} | style)[0]
+            for shares, name in zip(self.coverage, self.names, strict=True)
+        ]
+        label(self.ax_, "probability of the interval", "share of values inside")
+        # The legend keeps the models that were drawn on these axes before.
+        handles = [line for line in self.ax_.lines if line.get_gid() == "coverage"]
+        legend(self.ax_, handles, [handle.get_label() for handle in handles])
+        return self
+
+
+class TraceDisplay:
+    """The draws of a sampled model, in one panel per value and one line per chain.
+
+    Chains that have mixed overlap and show no drift. Make one with :meth:`from_estimator`.
+
+    Parameters
+    ----------
+    traces : dict of ndarray of shape (n_chains, n_draws)
+        The draws of each value, by name.
+
+    Attributes
+    ----------
+    figure_ : matplotlib Figure
+        The figure.
+    axes_ : ndarray of matplotlib Axes
+        One per value.
+    lines_ : list of list of matplotlib Line2D
+        For each value, one per chain.
+    """
+
+    def __init__(self, *, traces: dict[str, Array]) -> None:
+        self.traces = traces
+
+    @classmethod
+    def from_estimator(
+        cls, estimator: Any, *, names: Any = None, ax: Any = None, **line_style: Any
+    ) -> Self:
+        """Draw the chains.
+
+        Parameters
+        ----------
+        estimator : fitted estimator
+            A regressor that was fitted by sampling, or a pipeline or search that ends in one.
+        names : str or list of str, default=None
+            Keys of ``draws_``; None means all. Each entry of an array gets its own panel.
+        ax : matplotlib Axes or list of Axes, default=None
+            One per value. None makes a figure.
+        **line_style : dict
+            Passed to :meth:`plot`.
+
+        Returns
+        -------
+        TraceDisplay
+            The display, drawn.
+        """
+        draws = getattr(final_step(estimator, "predict_quantiles")[0], "draws_", None)
+        if not draws:
+            raise ValueError('This model has no draws. Fit it with inference="mcmc".')
+        traces = {}
+        for name in draws if names is None else as_list(names):
+            if name not in draws:
+                raise ValueError(f"There are no draws of {name!r}. Choose from {list(draws)}.")
+            for index in np.ndindex(draws[name].shape[2:]):
+                traces[f"{name}{list(index) or ''}"] = draws[name][:, :, *index]
+        return cls(traces=traces).plot(ax, **line_style)
+
+    def plot(self, ax: Any = None, **line_style: Any) -> Self:
+        """Draw the stored values.
+
+        Parameters
+        ----------
+        ax : matplotlib Axes or list of Axes, default=None
+            One per value. None makes a figure.
+        **line_style : dict
+            Passed to matplotlib's ``plot``.
+
+        Returns
+        -------
+        TraceDisplay
+            This display.
+        """
+        self.axes_ = panels(ax, len(self.traces), height=1.3)
+        self.figure_, self.lines_ = self.axes_[0].figure, []
+        for panel, (name, chains) in zip(self.axes_, self.traces.items(), strict=True):
+            panel.set_title(name, loc="left", fontsize="medium", parse_math=False)
+            panel.set_xlabel("draw")
+            lines = panel.plot(chains.T, lw=0.6, alpha=0.8)
+            for line in lines:
+                line.set(**line_style)
+            self.lines_.append(lines)
+        return self

@@ -1,0 +1,71 @@
+"""The matplotlib work that the displays share."""
+
+from typing import Any
+
+import numpy as np
+
+from skgprn._runtime import Array
+
+_ROWS_PER_COLUMN = 5
+
+
+def panels(ax: Any, count: int, *, height: float = 2.2, width: float = 7.0) -> Array:
+    """Return `count` axes: the user's, or those of a new figure."""
+    try:
+        import matplotlib.pyplot as plt
+    except ImportError as error:
+        raise ImportError('skgprn.plot needs matplotlib: pip install "skgprn[plot]"') from error
+    if ax is not None:
+        axes = np.ravel(ax)
+        if len(axes) != count:
+            raise ValueError(f"This display needs {count} axes, but ax has {len(axes)}.")
+        return axes
+    n_columns = -(-count // _ROWS_PER_COLUMN)
+    n_rows = -(-count // n_columns)
+    size = (width * (1 + n_columns) / 2, 1.2 + height * n_rows)
+    figure = plt.figure(figsize=size, layout="constrained")
+    return np.array([figure.add_subplot(n_rows, n_columns, i + 1) for i in range(count)])
+
+
+def label(ax: Any, x_name: str, y_name: str) -> None:
+    """Name the axes. Names come from the user's data, so `$` must not start mathematics."""
+    ax.set_xlabel(x_name, parse_math=False)
+    ax.set_ylabel(y_name, parse_math=False)
+
+
+def legend(ax: Any, handles: list[Any], names: list[str]) -> None:
+    """Put a legend above the axes, where it hides no data."""
+    box = ax.legend(
+        handles, [""] * len(names), loc="lower left", bbox_to_anchor=(0, 1), ncols=4,
+        frameon=False, fontsize="small", borderaxespad=0, columnspacing=1.2, handlelength=1.2,
+    )  # fmt: skip
+    # Set afterwards, since some versions of matplotlib drop labels that start with "_".
+    for text, name in zip(box.get_texts(), names, strict=True):
+        text.set(text=name, parse_math=False)
+
+
+def shorten_dates(axis: Any, values: Array) -> None:
+    if values.dtype.kind == "M":
+        from matplotlib.dates import ConciseDateFormatter
+
+        axis.set_major_formatter(ConciseDateFormatter(axis.get_major_locator()))
+
+
+def curve(ax: Any, x: Array, values: Array, **style: Any) -> Any:
+    """Draw a line from left to right, whatever the order of the rows."""
+    order = np.argsort(x, kind="stable")
+    (line,) = ax.plot(x[order], values[order], **style)
+    shorten_dates(ax.xaxis, x)
+    return line
+
+
+def band(ax: Any, x: Array, lower: Array, upper: Array, color: Any, alpha: float = 0.2) -> Any:
+    order = np.argsort(x, kind="stable")
+    return ax.fill_between(x[order], lower[order], upper[order], color=color, alpha=alpha, lw=0)
+
+
+def observations(ax: Any, x: Array, values: Array) -> Any:
+    """Draw the measured values, smaller the more there are."""
+    seen = ~np.isnan(values)
+    size = np.clip(2000 / max(seen.sum(), 1), 2, 12)
+    return ax.scatter(x[seen], values[seen], s=size, color="0.25", lw=0, zorder=1.5)

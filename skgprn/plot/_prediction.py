@@ -1,0 +1,184 @@
+"""Predictions with their bands."""
+
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from skgprn._runtime import Array
+from skgprn.plot._drawing import band, curve, label, legend, observations, panels
+from skgprn.plot._reading import (
+    central_intervals,
+    final_step,
+    input_columns,
+    measured,
+    select_outputs,
+)
+
+
+class PredictionDisplay:
+    """The predictive mean and central intervals along one input, in one panel per output.
+
+    The bands are quantiles of the predictive distribution, so they are skewed under a warp and
+    whole numbers for counts. Make one with :meth:`from_estimator`.
+
+    Parameters
+    ----------
+    x : ndarray of shape (n_points,)
+        Positions on the horizontal axis: numbers or dates.
+    mean : ndarray of shape (n_points, n_outputs)
+        The predictive means.
+    lower, upper : ndarray of shape (n_points, n_outputs, n_levels)
+        The ends of the intervals.
+    levels : ndarray of shape (n_levels,)
+        The probability of each interval.
+    feature_name : str
+        The name of the horizontal axis.
+    output_names : list of str
+        The names of the vertical axes.
+    observed : tuple of ndarray, default=None
+        Positions (n_samples,) and values (n_samples, n_outputs) of the points to draw.
+
+    Attributes
+    ----------
+    figure_ : matplotlib Figure
+        The figure.
+    axes_ : ndarray of matplotlib Axes
+        One per output.
+    lines_ : list of matplotlib Line2D
+        The means.
+    bands_ : list of list of matplotlib PolyCollection
+        For each output, one band per level.
+    points_ : list of matplotlib PathCollection
+        The observations; empty without any.
+
+    Examples
+    --------
+    >>> from skgprn import GPRegressor
+    >>> from skgprn.datasets import make_gprn
+    >>> from skgprn.plot import PredictionDisplay
+    >>> X, Y = make_gprn(50, n_outputs=2, random_state=0)
+    >>> display = PredictionDisplay.from_estimator(GPRegressor().fit(X, Y), X, Y)
+    >>> [ax.get_ylabel() for ax in display.axes_]
+    ['y0', 'y1']
+    """
+
+    def __init__(
+        self,
+        *,
+        x: Array,
+        mean: Array,
+        lower: Array,
+        upper: Array,
+        levels: Array,
+        feature_name: str,
+        output_names: list[str],
+        observed: tuple[Array, Array] | None = None,
+    ) -> None:
+        self.x = x
+        self.mean = mean
+        self.lower = lower
+        self.upper = upper
+        self.levels = levels
+        self.feature_name = feature_name
+        self.output_names = output_names
+        self.observed = observed
+
+    @classmethod
+    def from_estimator(
+        cls,
+        estimator: Any,
+        X: ArrayLike,
+        y: ArrayLike | None = None,
+        *,
+        grid: ArrayLike | None = None,
+        feature: str | int | None = None,
+        outputs: Any = None,
+        levels: ArrayLike = (0.5, 0.9),
+        noise: bool = True,
+        given: ArrayLike | None = None,
+        ax: Any = None,
+        **line_style: Any,
+    ) -> Self:
+        """Predict and draw.
+
+        Parameters
+        ----------
+        estimator : fitted estimator
+            A regressor of this package, or a pipeline or search that ends in one.
+        X : array-like or data frame of shape (n_samples, n_features)
+            Inputs.
+        y : array-like of shape (n_samples,) or (n_samples, n_outputs), default=None
+            Values to draw as points, with NaN where one was not measured.
+        grid : array-like or data frame of shape (n_points, n_features), default=None
+            The rows to predict, if not `X`. Hold the other columns fixed for a smooth curve.
+        feature : str or int, default=None
+            The column for the horizontal axis. It may be left out if `X` has only one.
+        outputs : str, int or list, default=None
+            Names or positions of the outputs to draw; None means all.
+        levels : float or array-like, default=(0.5, 0.9)
+            The probabilities of the central intervals.
+        noise : bool, default=True
+            Describe a new observation. False describes the noise-free function.
+        given : array-like of shape (n_points, n_outputs), default=None
+            For `GPRNRegressor`: outputs already measured at the rows to predict.
+        ax : matplotlib Axes or list of Axes, default=None
+            One per output. None makes a figure.
+        **line_style : dict
+            Passed to :meth:`plot`.
+
+        Returns
+        -------
+        PredictionDisplay
+            The display, drawn.
+        """
+        rows = X if grid is None else grid
+        model, inputs = final_step(estimator, "predict_quantiles", rows)
+        (x,), (feature_name,) = input_columns(rows, feature)
+        chosen, names = select_outputs(model, outputs)
+        levels, lower, upper = central_intervals(model, inputs, levels, noise=noise, given=given)
+        mean = model.predict(inputs, noise=noise, given=given).reshape(len(x), -1)
+        observed = None
+        if y is not None:
+            observed = input_columns(X, feature)[0][0], measured(model, X, y)[:, chosen]
+        display = cls(
+            x=x, mean=mean[:, chosen], lower=lower[:, chosen], upper=upper[:, chosen],
+            levels=levels, feature_name=feature_name, output_names=names, observed=observed,
+        )  # fmt: skip
+        return display.plot(ax, **line_style)
+
+    def plot(self, ax: Any = None, **line_style: Any) -> Self:
+        """Draw the stored values.
+
+        Parameters
+        ----------
+        ax : matplotlib Axes or list of Axes, default=None
+            One per output. None makes a figure.
+        **line_style : dict
+            Passed to matplotlib's ``plot`` for the means. The bands take their colour.
+
+        Returns
+        -------
+        PredictionDisplay
+            This display.
+        """
+        self.axes_ = panels(ax, len(self.output_names))
+        self.figure_ = self.axes_[0].figure
+        self.lines_, self.bands_, self.points_ = [], [], []
+        # The wider the interval, the paler its band.
+        shades = 0.18 + 0.2 * (np.max(self.levels) - self.levels)
+        for j, (panel, name) in enumerate(zip(self.axes_, self.output_names, strict=True)):
+            line = curve(panel, self.x, self.mean[:, j], **line_style)
+            self.lines_.append(line)
+            ends = zip(self.lower[:, j].T, self.upper[:, j].T, shades, strict=True)
+            color = line.get_color()
+            self.bands_.append(
+                [band(panel, self.x, lower, upper, color, shade) for lower, upper, shade in ends]
+            )
+            if self.observed is not None:
+                self.points_.append(observations(panel, self.observed[0], self.observed[1][:, j]))
+            label(panel, self.feature_name, name)
+        names = ["mean", *(f"{100 * level:g}% interval" for level in self.levels)]
+        names += ["measured"] * bool(self.points_)
+        legend(self.axes_[0], [self.lines_[0], *self.bands_[0], *self.points_[:1]], names)
+        return self

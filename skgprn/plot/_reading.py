@@ -1,0 +1,108 @@
+"""Read estimators, inputs and outputs for the displays."""
+
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+from sklearn.pipeline import Pipeline
+from sklearn.utils import check_array, check_consistent_length
+from sklearn.utils.validation import check_is_fitted
+
+from skgprn._runtime import Array
+
+
+def final_step(estimator: Any, needs: str, X: Any = None) -> tuple[Any, Any]:
+    """Return the regressor inside any pipelines and searches, and X as it arrives there."""
+    check_is_fitted(estimator)
+    if hasattr(estimator, "best_estimator_"):
+        return final_step(estimator.best_estimator_, needs, X)
+    if isinstance(estimator, Pipeline):
+        if X is not None and len(estimator) > 1:
+            X = estimator[:-1].transform(X)
+        return final_step(estimator[-1], needs, X)
+    if not hasattr(estimator, needs):
+        raise TypeError(f"This display needs {needs}, which {type(estimator).__name__} lacks.")
+    return estimator, X
+
+
+def as_list(keys: Any) -> list[Any]:
+    return [keys] if np.ndim(keys) == 0 else list(keys)
+
+
+def locate(key: Any, names: list[str], kind: str) -> int:
+    """Return the position of a name or a position."""
+    if isinstance(key, str) and key in names:
+        return names.index(key)
+    if isinstance(key, int | np.integer) and -len(names) <= key < len(names):
+        return int(key) % len(names)
+    raise ValueError(f"There is no {kind} {key!r}. Give a position or one of {names}.")
+
+
+def input_columns(X: Any, features: Any, most: int = 1) -> tuple[list[Array], list[str]]:
+    """Return the values and names of the columns that go on the axes; None means all."""
+    if nw.dependencies.is_into_dataframe(X):
+        frame = nw.from_native(X, eager_only=True)
+        names = [str(name) for name in frame.columns]
+        columns = [series.to_numpy() for series in frame.iter_columns()]
+    else:
+        columns = list(check_array(X, dtype=None, ensure_all_finite=False, input_name="X").T)
+        names = ["x"] if len(columns) == 1 else [f"x{j}" for j in range(len(columns))]
+    chosen = [
+        locate(key, names, "column") for key in as_list(names if features is None else features)
+    ]
+    if not 0 < len(chosen) <= most:
+        wanted = "one column of X as `feature`" if most == 1 else "one or two columns as `features`"
+        raise ValueError(f"Name {wanted}, from {names}.")
+    return [_axis_values(columns[j], names[j]) for j in chosen], [names[j] for j in chosen]
+
+
+def _axis_values(values: Array, name: str) -> Array:
+    if any(isinstance(value, str) for value in values):
+        raise ValueError(f"Column {name!r} holds labels. An axis needs numbers or dates.")
+    if values.dtype.kind == "m":
+        return values / np.timedelta64(1, "D")
+    if values.dtype.kind == "M" or hasattr(values[0], "toordinal"):
+        return values.astype("datetime64[us]")
+    return values.astype(float)
+
+
+def output_names(model: Any) -> list[str]:
+    numbered = ["y"] if model.n_outputs_ == 1 else [f"y{j}" for j in range(model.n_outputs_)]
+    return list(getattr(model, "output_names_", numbered))
+
+
+def select_outputs(model: Any, outputs: Any) -> tuple[list[int], list[str]]:
+    """Return the positions and names of these outputs; None means all."""
+    names = output_names(model)
+    chosen = [
+        locate(key, names, "output") for key in as_list(names if outputs is None else outputs)
+    ]
+    return chosen, [names[j] for j in chosen]
+
+
+def measured(model: Any, X: Any, y: Any) -> Array:
+    """Return y as (n, p), in the order that the model's outputs had in `fit`."""
+    names = output_names(model)
+    if nw.dependencies.is_into_dataframe(y):
+        frame = nw.from_native(y, eager_only=True)
+        y = frame.select(names).to_native() if set(frame.columns) == set(names) else y
+    values = check_array(
+        y, ensure_2d=False, dtype=float, ensure_all_finite="allow-nan", input_name="y"
+    )
+    check_consistent_length(X, values)
+    values = values.reshape(len(values), -1)
+    if values.shape[1] != len(names):
+        raise ValueError(f"y has {values.shape[1]} outputs, but it had {len(names)} in fit.")
+    return values
+
+
+def central_intervals(
+    model: Any, X: Any, levels: Any, **options: Any
+) -> tuple[Array, Array, Array]:
+    """Return the levels, and the lower and upper ends (n, p, levels) of their intervals."""
+    levels = np.array(as_list(levels), float)
+    if not levels.size or not ((levels > 0) & (levels < 1)).all():
+        raise ValueError(f"levels must lie between 0 and 1, such as 0.9; got {levels.tolist()}.")
+    ends = model.predict_quantiles(X, np.append(1 - levels, 1 + levels) / 2, **options)
+    ends = ends.reshape(-1, model.n_outputs_, 2, len(levels))
+    return levels, ends[:, :, 0], ends[:, :, 1]
