@@ -61,5 +61,5 @@ def log_sum_exp_target(X, y, kernels, likelihood, solver):
     model = build_model(kernels, binder, response, overdispersed, "auto")
     choice = SolverChoice(solver, latent_draws=True)
     z, noise = response.z, np.full(len(y), 0.1)
-    start = Start(model, 1.0, model.table.start, z, np.minimum(z, np.median(z)), noise)
+    start = Start(model, 1.0, model.table.start, z, z, np.minimum(z, np.median(z)), noise)
     return first_target(start, choice)[0]

@@ -109,9 +109,10 @@ def _refit(metric: Metric, hypers: Array, gradients: Array) -> Metric:
     root = _matrix_power(inverse_half @ _matrix_power(half @ spread @ half, 0.5) @ inverse_half, 0.5)
     # Where the marginal is wider than the conditional, a trajectory needs longer to cross it.
     widths = np.linalg.solve(root, draws).std(axis=1)
-    return Metric(centre, metric.root @ root, np.pi / 2 * float(np.clip(widths.max(), 1, _STRETCH)))
+    return Metric(centre, metric.root @ root, np.pi / 2 * float(np.clip(widths.max(), _LOW, _STRETCH)))
 
 _STRETCH = 3
+_LOW=1
 
 
 def _windows(n_warmup: int) -> list[int]:

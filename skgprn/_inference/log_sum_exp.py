@@ -19,6 +19,7 @@ from skgprn.kernels._terms import Term
 
 MAX_EXPANSION = 1200  # features over all components
 _RIDGE = 1e-5
+_FIRM = 0.4
 _MODE=''
 
 
@@ -63,16 +64,20 @@ class LogSumExpModel:
         n_draws, n, n_components = latents.shape
         precision, slopes = np.zeros((n, n_components, n_components)), np.zeros((n, n_components))
         eta, mean_shares, bend = np.exp(x[self.log_eta]), 0, 0
+        presence = np.zeros((n, n_components))
         for F in latents:
             z, shares = soft_maximum(F, eta)
             information = self.likelihood.information(z, x)
+            presence += shares
             weighted = shares * information[:, None]
             precision += weighted[:, :, None] * shares[:, None]
             slope = self.likelihood.total(z, x, np.zeros(len(x)))[1][:, None]
             slopes += shares * slope
             mean_shares = mean_shares + shares * np.sqrt(information)[:, None] / n_draws
             bend = bend - slope[:, :, None] / eta * shares[:, :, None] * (np.eye(n_components) - shares[:, None]) / n_draws
-        precision /= n_draws
+        # A component that is on only at times must be free to leave, so its site is made weaker.
+        firmness = np.clip(presence / n_draws / 0.6, _FIRM, 1.0)
+        precision *= firmness[:, :, None] * firmness[:, None] / n_draws
         if _MODE == 'mean':
             precision = 0.9 * mean_shares[:, :, None] * mean_shares[:, None] + 0.1 * precision
         if _MODE == 'obs':

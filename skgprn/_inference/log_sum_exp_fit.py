@@ -129,9 +129,11 @@ def build_model(
     if events:
         open_amplitudes = np.concatenate([event.amplitudes for event in components[1:]])
         given = table.centre[open_amplitudes]
+        unset = np.isclose(given, np.log(binder.unit))
+        given[unset] = np.log(2.0 * binder.unit)
         table = table.narrowed(open_amplitudes, given, _AS)
     return replace(model, table=table, components=components)
-_AS=0.6
+_AS=0.4
 
 _LEVEL = 2.0
 

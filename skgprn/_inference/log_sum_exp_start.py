@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
+from scipy.special import softmax
 
 from skgprn._inference.hmc import Metric
 from skgprn._inference.log_sum_exp import LogSumExpModel, LogSumExpTarget
@@ -33,6 +34,7 @@ class Start(NamedTuple):
     model: LogSumExpModel
     sign: float
     x: Array
+    data: Array
     smooth: Array  # the denoised data
     background: Array
     noise: Array  # each row's noise variance
@@ -105,7 +107,7 @@ def find_start(model: LogSumExpModel, z: Array, errors: Array, signs: list[float
         log_noise, measured = x[pilot.log_noise[0]], isinstance(model.likelihood, Measurements)
         x[model.likelihood.spread] = log_noise if measured else min(-2 * log_noise, 6.0)
     model = replace(model, components=[background, *events])
-    starts = [(0.0, Start(model, signs[0], x, signs[0] * smooth, signs[0] * smooth, noise))]
+    starts = [(0.0, Start(model, signs[0], x, signs[0] * z, *[signs[0] * smooth] * 2, noise))]
     if events:
         # A background that came out short may be following the events.
         shortfall = (table.extended(x)[: len(x)] - table.centre[: len(x)])[background.lengths].min(initial=0)
@@ -119,7 +121,28 @@ def find_start(model: LogSumExpModel, z: Array, errors: Array, signs: list[float
     likelihood = replace(model.likelihood, y=start.sign * model.likelihood.y)
     # Length scales with no prior get one around the start, which keeps the components' roles apart.
     narrowed = table.narrowed(lengths, start.x[lengths], _LENGTH_SPREAD)
-    return start._replace(model=replace(start.model, table=narrowed, likelihood=likelihood), x=table.extended(start.x))
+    x = table.extended(start.x)
+    for k in range(1, len(model.components)):
+        # A sweep moves this level little, so on many rows a wide prior would take very long.
+        x[model.levels[k]] = _event_depth(start, k, errors**2 if model.likelihood.spread is None else noise)
+        if _DEBUG: print("depth", x[model.levels[k]])
+        narrowed = narrowed.narrowed(model.levels[[k]], x[model.levels[[k]]], max(400 / len(z), 0.08))
+    return start._replace(model=replace(start.model, table=narrowed, likelihood=likelihood), x=x)
+
+
+def _event_depth(start: Start, component: int, noise: Array) -> float:
+    """Estimate how many amplitudes below the data an event's mean is, taking rows as independent."""
+    rows, x = slice(None, None, len(noise) // 6000 + 1), start.x
+    eta, amplitude = np.exp(x[start.model.log_eta]), start.model.amplitudes(x)[component]
+    values, depths = np.linspace(-7, 4, 221), np.linspace(0, 5, 51)
+    background = start.background[rows, None]
+    rises = eta * np.logaddexp(background / eta, amplitude * values / eta) - background
+    variance = noise[rows, None] + (0.05 * np.minimum(rises, amplitude)) ** 2  # bridges the grid
+    excess = (start.data - start.background)[rows, None]
+    fits = np.exp(-0.5 * (excess - rises) ** 2 / variance) / np.sqrt(variance)
+    masses = softmax(-0.5 * (values[:, None] + depths) ** 2, axis=0)
+    evidence = np.log(fits @ masses + 1e-300).sum(axis=0) - 0.5 * (depths - 2) ** 2
+    return float(depths[np.argmax(evidence)] + 0.3 * (len(start.model.components) - 2))
 
 
 def _split(
@@ -130,7 +153,7 @@ def _split(
     lengths, table = background.lengths, model.table
     x[lengths] += share * (table.centre[lengths] - x[lengths]).clip(0)
     for _ in range(2):
-        start = Start(model, sign, x, smooth, pilot.curve(background.terms, x, smooth, noise, 8), noise)
+        start = Start(model, sign, x, sign * pilot.z, smooth, pilot.curve(background.terms, x, smooth, noise, 8), noise)
         calm = np.flatnonzero(~start.in_event)
         if len(calm) < 3:
             return -np.inf, start

@@ -9,11 +9,38 @@ then unrolls the loops; an array's is not, so one compiled version serves every 
 """
 
 from collections.abc import Sized
+from typing import Any
 
 import numpy as np
+from numba import carray, types
+from numba.core import cgutils
+from numba.extending import intrinsic, overload
 
 from skgprn._jit import jit
 from skgprn._runtime import Array
+
+
+@intrinsic
+def _on_stack(context: Any, rows: Any, columns: Any) -> Any:
+    def allocate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        memory = cgutils.alloca_once(builder, context.get_data_type(types.float64), len(rows) * len(columns))
+        cgutils.memset(builder, memory, context.get_constant(types.intp, 8 * len(rows) * len(columns)), 0)
+        return memory
+
+    return types.CPointer(types.float64)(rows, columns), allocate
+
+
+def _scratch(rows: Any, columns: Any) -> Any:
+    """Return zeros; for tuples on the stack, from where the compiler moves them to registers."""
+    return np.zeros((len(rows), len(columns)))
+
+
+@overload(_scratch, inline="always")
+def _choose_scratch(rows: Any, columns: Any) -> Any:
+    def on_stack(rows: Any, columns: Any) -> Any:
+        return carray(_on_stack(rows, columns), (len(rows), len(columns)))
+
+    return on_stack if isinstance(columns, types.BaseTuple) else _scratch
 
 
 @jit
@@ -23,7 +50,8 @@ def run_filter(
 ) -> None:  # fmt: skip
     """Fill in M before each row, the gains, and the innovations' inverses and determinants."""
     s, K = len(states), len(latents)
-    M, half, V, F = np.zeros((s, s)), np.empty((s, s)), np.empty((K, s)), np.empty((K, K))
+    M, half = _scratch(states, states), _scratch(states, states)
+    V, F = _scratch(latents, states), _scratch(latents, latents)
     for t in range(len(gap)):
         g, h, e = gap[t], min(t, len(H) - 1), min(t, len(explained) - 1)
         for i in range(s):
@@ -80,7 +108,8 @@ def solve(
 ) -> None:  # fmt: skip
     """Write C⁻¹ vectors: innovations forwards, then smoothed disturbances backwards."""
     s, K = len(states), len(latents)
-    state, moved, innovation = np.empty(s), np.empty(s), np.empty(K)
+    state, moved = _scratch((0,), states)[0], _scratch((0,), states)[0]
+    innovation = _scratch((0,), latents)[0]
     for c in range(len(vectors)):
         for i in range(s):
             moved[i] = 0.0
@@ -138,7 +167,8 @@ def run_information(
     Adds the gradients in H and in the tridiagonal drift matrix, for changes that commute with it.
     """
     s, K = len(states), len(latents)
-    N, half, NG, E = np.zeros((s, s)), np.empty((s, s)), np.empty((K, s)), np.empty((K, s))
+    N, half = _scratch(states, states), _scratch(states, states)
+    NG, E = _scratch(latents, states), _scratch(latents, states)
     for t in range(len(gap) - 1, -1, -1):
         g, h, e = gap[t], min(t, len(H) - 1), min(t, len(information) - 1)
         for k in range(K):
@@ -192,7 +222,7 @@ def propagate(
     `sign` times the gradient of `vectorᵀ H (before + inputs)` in the drift matrix.
     """
     s, K = len(states), len(latents)
-    state = np.zeros(s)
+    state, drift = _scratch((0,), states)[0], _scratch(states, states)
     for t in range(len(gap)):
         for i in range(s):
             total = 0.0
@@ -211,9 +241,12 @@ def propagate(
                 total += H[h, k, i] * vector[t, k]
             after[t, i] = total
             for j in range(max(i - 1, 0), min(i + 2, s)):
-                by_drift[i, j] += sign * steps[t] * total * before[t, j]
+                drift[i, j] += steps[t] * total * before[t, j]
         for i in range(s):
             total = 0.0
             for j in range(max(i - 2, 0), min(i + 3, s)):
                 total += T[gap[t], j, i] * after[t, j]
             state[i] = total
+    for i in range(s):
+        for j in range(s):
+            by_drift[i, j] += sign * drift[i, j]

@@ -61,6 +61,7 @@ class MarkovSolver(FactoringSolver):
         self.gaps, self.gap = np.append(np.inf, self.steps[1:]), np.arange(len(X))
         if len(np.unique(self.gaps[:1000])) < min(len(X), 1000) / 4:
             self.gaps, self.gap = np.unique(self.gaps, return_inverse=True)
+        self.gap = self.gap.astype(np.uint32)  # unsigned, so that indexing skips a sign check
         sizes = (model.size, len(latents))
         self.sizes: list[Sized] = [(0,) * n if unroll else np.zeros(n) for n in sizes]
 

@@ -89,37 +89,35 @@ def default_kernel(layout: Layout) -> Kernel:
 
 
 def default_components(layout: Layout, n_components: int, unit: float, counts: bool) -> list[Kernel]:
-    """A smooth background, then events of ever shorter duration.
+    """A smooth background, then events of ever longer duration.
 
-    `unit` is the spread of y, or of the log rate.
+    `unit` is the spread of y, or of the log rate. An event's amplitude trades off against its mean
+    with hardly any change in the fit, so it is held and the mean is learned.
     """
-    spans = np.ptp(layout.X[:, layout.continuous], axis=0)
-    n_varying = np.count_nonzero(spans)
-    amplitude, small = LogNormal(unit, 1.0), LogNormal(0.3 * unit, 1.0)
-    columns, names = layout.continuous, layout.names(layout.continuous)
+    columns = layout.dates if layout.is_series else layout.continuous
+    names, spans = layout.names(columns), np.ptp(layout.X[:, columns], axis=0)
+    n_varying, small = np.count_nonzero(spans), LogNormal(0.3 * unit, 1.0)
     if layout.is_series:
-        (span, gap), columns = layout.scales(layout.dates[0]), layout.dates
-        names, spans, n_varying = layout.names(columns), np.array([span]), 1
-        background = total([
+        span, gap = layout.scales(columns[0])
+        background = [
             RBF(days(span / 3), amplitude=small, columns=names, fixed="length_scale"),
-            OrnsteinUhlenbeck(LogNormal(days(np.sqrt(span * gap) / 3), 0.7), amplitude=small, columns=names),
-            *layout.cycles(columns[0], small),
+            OrnsteinUhlenbeck(LogNormal(days(np.sqrt(span * gap) / 2), 0.7), amplitude=small, columns=names),
             *layout.covariates(small),
-        ])  # fmt: skip
+        ]
     else:
-        smooth = Matern(nu=None if n_varying == 1 else np.inf, amplitude=amplitude, columns=names)
-        cycles = [cycle for column in layout.dates for cycle in layout.cycles(column, small)]
+        smooth = Matern(nu=None if n_varying == 1 else np.inf, amplitude=LogNormal(unit, 1.0), columns=names)
         effects = [Categorical(amplitude=small, columns=layout.names([j])) for j in layout.labels]
-        background = total([smooth] * bool(columns) + cycles + effects)
-    kernels = [background]
-    height = LogNormal(1.5, 0.3) if counts else LogNormal(2 * unit, 0.4)
+        background = [smooth] * bool(columns) + effects
+    kernels = [total(background + [c for column in layout.dates for c in layout.cycles(column, small)])]
+    height = {"amplitude": 2.0 if counts else 2.5 * unit, "fixed": "amplitude"}
+    # An event spans a few rows in each direction.
     n_distinct = len(np.unique(layout.X[:, columns], axis=0)) if columns else 1
-    fraction = np.sqrt(n_varying) / 4 * n_distinct ** (-0.5 / max(n_varying, 1))
+    fraction = min(4 * n_distinct ** (-1 / max(n_varying, 1)), 0.1 * np.sqrt(n_varying))
+    rough = counts and n_varying == 1
     for k in range(n_components - 1):
-        lengths = [LogNormal(float(s * fraction / 3**k), 0.7) if s > 0 else None for s in spans]
-        nu = np.inf if n_varying > 1 else 0.5 if counts else None
-        event = Matern(lengths, nu=nu, amplitude=height, columns=names)
-        kernels.append(event if columns else Categorical(amplitude=height))
+        lengths = [LogNormal(float(s * fraction * 4**k), 0.15 if rough else 0.7) if s > 0 else None for s in spans]
+        event = Matern(lengths, nu=0.5 if rough else None if n_varying == 1 else np.inf, columns=names, **height)
+        kernels.append(event if columns else Categorical(**height))
     return kernels
 
 
