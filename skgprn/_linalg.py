@@ -29,15 +29,17 @@ def solve_factored(lower: Array, rows: Array) -> Array:
 
 def jittered_cholesky(gram: Array, jitter: float) -> Array:
     """Factor a Gram matrix that may be singular, raising its diagonal by a small fraction."""
-    gram.flat[:: len(gram) + 1] += jitter * gram.diagonal().max() + 1e-150
+    gram.flat[:: len(gram) + 1] += jitter * gram.diagonal() + 1e-150
     return cholesky(gram)
 
 
-def cholesky_adjoint(lower: Array, product: Array) -> Array:
-    """Return the adjoint of L Lᵀ, given Lᵀ times the adjoint of L."""
+def cholesky_adjoint(lower: Array, product: Array, jitter: float) -> Array:
+    """Return the adjoint of that Gram matrix, given Lᵀ times the adjoint of L."""
     half = np.tril(product)
     half.flat[:: len(half) + 1] *= 0.5
-    return solve_lower(lower, solve_lower(lower, half, transpose=True).T, transpose=True)
+    adjoint = solve_lower(lower, solve_lower(lower, half, transpose=True).T, transpose=True)
+    adjoint.flat[:: len(half) + 1] *= 1 + jitter
+    return adjoint
 
 
 def invert_lower(lower: Array) -> Array:

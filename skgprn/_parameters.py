@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike
 
 from skgprn._runtime import Array
 
+_CORE = 0.3  # the scale of the Cauchy prior on how far pooled entries part
+
 
 class Parameters:
     """Starts, Gaussian priors and step sizes of the entries of `x`."""
@@ -22,7 +24,7 @@ class Parameters:
         self.spread: Array = np.empty(0)
         self.step: Array = np.empty(0)
         self.free: Array = np.empty(0, bool)
-        self._groups: list[tuple[Array, float]] = []
+        self._groups: list[tuple[Array, float, float]] = []
 
     def add(
         self,
@@ -55,10 +57,15 @@ class Parameters:
         """Return `x` followed by the starts of the entries added since it was made."""
         return np.append(x, self.start[len(x) :])
 
-    def correlate(self, positions: Array, spread: float) -> None:
-        """Let these entries share a common offset from their centres, of this prior spread."""
+    def pool(self, positions: Array, spread: float, firmness: float = 1.0) -> None:
+        """Give these entries one prior: a common offset of this spread, and heavy-tailed others.
+
+        They stay alike unless the data speak, and then part freely. `firmness` scales what
+        parting costs.
+        """
         if len(positions):
-            self._groups.append((positions, spread))
+            self.spread[positions] = np.inf
+            self._groups.append((positions, spread, firmness))
 
     def narrowed(self, positions: Array, centre: Array, spread: float) -> "Parameters":
         """Return a copy in which these entries have independent priors around a new centre."""
@@ -71,10 +78,13 @@ class Parameters:
     def log_prior(self, x: Array, grad: Array) -> float:
         """Return the log prior up to a constant, and add its gradient."""
         offset = x - self.centre
-        precision = self.spread**-2.0
-        pull = precision * offset
-        for positions, spread in self._groups:
-            own = precision[positions]
-            pull[positions] -= own * (pull[positions].sum() / (spread**-2 + own.sum()))
+        pull = offset / self.spread**2
+        value = -0.5 * float(pull @ offset)
+        for positions, spread, firmness in self._groups:
+            common = offset[positions].sum() / len(positions)
+            apart = offset[positions] - common
+            value -= 0.5 * (common / spread) ** 2 + firmness * np.log1p((apart / _CORE) ** 2).sum()
+            slopes = 2 * firmness * apart / (_CORE**2 + apart**2)
+            pull[positions] += slopes + (common / spread**2 - slopes.sum()) / len(positions)
         grad -= pull
-        return -0.5 * float(pull @ offset)
+        return value

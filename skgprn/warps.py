@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import expit
 from sklearn.base import BaseEstimator
-from sklearn.utils.validation import check_is_fitted
+from sklearn.exceptions import NotFittedError
 
 from skgprn._parameters import Parameters
 from skgprn._roots import solve_increasing
@@ -40,7 +40,7 @@ class Warp(BaseEstimator):
         ndarray
             The values on the scale where the model is Gaussian.
         """
-        check_is_fitted(self)
+        self._check_learned()
         return self.offset_ + self.factor_ * self._curve(self.theta_, np.asarray(y, float))[0]
 
     def inverse_transform(self, z: ArrayLike) -> Array:
@@ -56,8 +56,12 @@ class Warp(BaseEstimator):
         ndarray
             The values in the units of the output.
         """
-        check_is_fitted(self)
+        self._check_learned()
         return self._invert(self.theta_, (np.asarray(z, float) - self.offset_) / self.factor_)
+
+    def _check_learned(self) -> None:
+        if not hasattr(self, "theta_"):
+            raise NotFittedError("This warp has no values yet. Use `warp_` of a fitted regressor.")
 
     def _finish(self, theta: Array, offset: float, factor: float) -> Self:
         self.theta_, self.offset_, self.factor_ = theta, offset, factor

@@ -10,10 +10,10 @@ from skgprn._inference.diagnostics import N_FITTED, monitored_rows
 from skgprn._inference.hmc import Density, Metric, Target
 from skgprn._inference.model import Model
 from skgprn._inference.network import NetworkModel
-from skgprn._inference.optimise import log_prior
+from skgprn._inference.optimise import log_prior, whitening
 from skgprn._inference.weights import SampledWeights, VariationalWeights
 from skgprn._linalg import multiply_blocks
-from skgprn._runtime import Array
+from skgprn._runtime import Array, single_threaded_blas
 from skgprn._solvers import Solver
 
 MAX_SAMPLED = 2000  # parameters, for which the metric is a dense matrix
@@ -51,15 +51,8 @@ class CollapsedTarget(Target):
         return (offsets[:, None] + (W * latents.T).sum(axis=1)).ravel()[:N_FITTED]
 
     def initial_metric(self) -> Metric:
-        """Whiten by the curvature at the start, from differences of the gradient."""
-        centre, moves = self.x[self.free], self.model.metric(self.x)
-        moves = moves @ np.eye(moves.shape[1])
-        root = np.linalg.cholesky(moves @ moves.T)
-        base, nothing = self.density(centre, np.empty(0)).by_hyper, np.empty(0)
-        slopes = [base - self.density(centre + 1e-3 * move, nothing).by_hyper for move in root.T]
-        hessian = np.array(slopes) @ root / 1e-3
-        values, vectors = np.linalg.eigh((hessian + hessian.T) / 2)
-        return Metric(centre, root @ vectors / np.sqrt(np.abs(values).clip(0.1)))
+        with single_threaded_blas():
+            return Metric(self.x[self.free], whitening(self.model, self.x, self.solver))
 
 
 def with_sampled_weights(model: NetworkModel, x: Array) -> tuple[NetworkModel, Array]:

@@ -109,7 +109,8 @@ class NetworkModel(Model):
     def metric(self, x: Array) -> Any:
         """Weights and means are stiff one by one, but soft where the nodes can follow them."""
         constant, (p, q) = self.weights.constant, self.weights.constant.shape
-        W, noise = x[constant], self.shares(x)[1].sum(axis=1) + self._noise(x)[1]
+        W, noise = x[constant], self._noise(x)[1]
+        noise = noise + _NS * self.shares(x)[1].sum(axis=1) * (q / p) ** 4
         counts = np.maximum((~np.isnan(self.outputs.y)).sum(axis=0), 1)
         error = np.sqrt(noise / counts)
         step = np.minimum(self.table.step, 5 / len(self.X) ** 0.5 * self.table.step / 0.5)
@@ -120,9 +121,15 @@ class NetworkModel(Model):
             step[self.weights.log_scales] = 0.4
         moves = [(constant[:, k], 0.1 * W[:, k]) for k in range(q)]
         moves += [(self.offsets, 0.3 * W[:, k]) for k in range(q)]
-        moves += [(constant[:, k], _SOFT * W[:, j] * min(1, np.linalg.norm(W[:, k]) / (np.linalg.norm(W[:, j]) + 1e-9))) for k in range(q) for j in range(q) if j != k]
+        # Node j can make up for a share of its weights in another column, the more so the noisier.
+        node_noise, output_noise = self._noise(x)
+        blur = node_noise + 1 / ((W**2).T @ (1 / output_noise) + 1)
+        give = (_SOFT * np.sqrt(blur / len(self.X))) ** 0.5
+        pairs = ((j, k) for j in range(q) for k in range(q) if j != k)
+        moves += [(constant[:, k], give[j] / np.sqrt(1 + node_noise[k]) * W[:, j]) for j, k in pairs]
         rows, values = (np.concatenate(part) for part in zip(*moves, strict=True))
         soft = sparse.csr_array((values, (rows, np.repeat(np.arange(len(moves)), p))), (len(x), len(moves)))
         return sparse.hstack([sparse.diags_array(step[self.free]), soft[self.free]], format="csr")
 
-_SOFT = 0.1
+_SOFT = 0.3
+_NS=1

@@ -14,6 +14,7 @@ from skgprn._solvers.selection import SolverChoice
 
 M = TypeVar("M", bound=Model)
 _MAX_CURVATURE = 250  # parameters for which a dense inverse Hessian is carried along
+_MAX_HESSIAN = 60  # parameters for which one is computed afresh
 _THREADED = 1500  # rows times latents from which dense algebra gains by BLAS threads
 
 
@@ -27,6 +28,7 @@ class Effort:
     max_iter: int
     tol: float
     patience: int = 3
+    restart: int = 10**9  # iterations after which the model's metric is taken afresh
     report: Callable[[], Any] = lambda: None
     counts: list[int] = field(default_factory=list)
 
@@ -49,13 +51,39 @@ class Optimum(Generic[M]):
 
     def curvature(self, n_rows: int) -> Array | None:
         """Return a metric for the same parameters on `n_rows` rows."""
+        growth = n_rows / len(self.model.X)
+        if growth > 2 and len(self.model.free) <= _MAX_HESSIAN:  # cheap beside what comes next
+            with blas_limit(self.solver):
+                return whitening(self.model, self.x, self.solver, growth)
         if self.metric.shape[1] > _MAX_CURVATURE:
             return None
         root = self.metric @ np.eye(self.metric.shape[1])
         if self.inverse_hessian is not None:
             values, vectors = np.linalg.eigh(self.inverse_hessian.todense())
             root = root @ (vectors * np.sqrt(values.clip(1e-12, 25.0)))
-        return root * (len(self.model.X) / n_rows) ** 0.25
+        return root / growth**0.25
+
+
+def whitening(model: Model, x: Array, solver: Solver, growth: float = 1.0) -> Array:
+    """Return a root of the inverse Hessian, from differences of the gradient.
+
+    `growth` multiplies the data's share of the curvature.
+    """
+    free, moves = model.free, model.metric(x)
+    moves = moves @ np.eye(moves.shape[1])
+    root = np.linalg.cholesky(moves @ moves.T)
+
+    def gradient(move: Array | float) -> Array:
+        moved, grad = x.copy(), np.zeros(len(x))
+        moved[free] += 1e-3 * move
+        safely(model.objective, moved, solver, grad)
+        grad = growth * np.nan_to_num(grad)
+        log_prior(model, moved, grad)
+        return grad[free] @ root / 1e-3
+
+    hessian = gradient(0.0) - np.array([gradient(move) for move in root.T])
+    values, vectors = np.linalg.eigh((hessian + hessian.T) / 2)
+    return root @ vectors / np.sqrt(np.abs(values).clip(0.1))
 
 
 def safely(function: Callable[..., float], *arguments: Any) -> float:
@@ -96,17 +124,21 @@ def climb(
 
     The run gives up once its pace shows that the score will not reach `target`.
     """
-    solver = model.solver(x, choice)
-    for _ in range(4):
+    solver, left, rebuilds = model.solver(x, choice), effort.max_iter, 3
+    while True:
         with blas_limit(solver):
-            optimum = _run(model, x, solver, effort, metric, target)
-        if not solver.size or optimum.score < target:
-            break
-        finer = model.solver(optimum.x, choice)
+            optimum = _run(model, x, solver, replace(effort, max_iter=min(left, effort.restart)), metric, target)
+        x, left, metric = optimum.x, left - effort.restart, None
+        if not optimum.converged and left > 0:
+            solver = model.solver(x, choice)
+            continue
+        if not (solver.size and rebuilds) or optimum.score < target:
+            return optimum
+        finer = model.solver(x, choice)
         if finer.name == solver.name and finer.size <= 1.2 * solver.size:
-            break
-        x, solver, metric = optimum.x, finer, optimum.curvature(len(model.X))
-    return optimum
+            return optimum
+        solver, metric = finer, optimum.curvature(len(model.X))
+        left, rebuilds = effort.max_iter, rebuilds - 1
 
 
 def _run(
@@ -116,8 +148,8 @@ def _run(
     transpose = metric.T
     best: list[Any] = [-np.inf, -np.inf, start]
     history: list[float] = []
-    # The sampling error of the estimates is far above any fixed tolerance on many rows.
-    tol = effort.tol * max(1.0, len(model.X) / 1000)
+    # The sampling error of the estimates is far above any fixed tolerance on many values.
+    tol = effort.tol * max(1.0, model.outputs.y.size / 1000)
 
     def negative(step: Array) -> tuple[float, Array]:
         x, grad = start.copy(), np.zeros(len(start))
@@ -159,13 +191,13 @@ _SINGULAR = (
 )
 
 
-def ladder(n_rows: int, first: int, last: int) -> list[int]:
-    """Return subset sizes from about `first` up to all rows, or to `last`."""
-    top = min(n_rows, last)
-    if top <= 2 * first:
-        return [top]
-    steps = int(np.ceil(np.log(top / first) / np.log(10)))
-    return [round(size) for size in np.geomspace(first, top, steps + 1)]
+def ladder(n_rows: int, first: int) -> list[int]:
+    """Return subset sizes from about `first` up to all rows."""
+    if n_rows <= 2 * first:
+        return [n_rows]
+    # Up to a few thousand rows the cost is cubic, and closer steps pay.
+    steps = int(np.ceil(np.log(n_rows / first) / np.log(4.5 if n_rows < 3000 else 9)))
+    return [round(size) for size in np.geomspace(first, n_rows, steps + 1)]
 
 
 def subset(X: Array, y: Array, size: int) -> Array:

@@ -17,7 +17,7 @@ from skgprn.kernels._bound import SMOOTHNESSES, BoundKernel
 
 NOISE_FLOOR = 1e-10  # the least learned noise variance, as a share of the output's
 _PILOT = 250
-_LEARNING_ROWS = {"low_rank": 20_000, "neighbors": 200_000, "markov": 10**9, "dense": 10**9}
+_AMPLE = 6000  # rows beyond which only the cheap solvers, for series and maps, go on learning
 _CLOSE = 2.0  # nats within which a subset leaves the choice of smoothness open
 
 
@@ -58,10 +58,10 @@ def fit_process(model: ProcessModel, x: Array, choice: SolverChoice, effort: Eff
     choice.check(model.latents, len(model.X))
     if not len(model.free):
         return climb(model, x, choice, effort)
-    sizes = ladder(len(model.X), _PILOT, 10**9)
+    sizes = ladder(len(model.X), _PILOT)
     fits: list[Optimum[ProcessModel]] = []
     for size in sizes:
-        if fits and len(fits[0].model.X) >= _LEARNING_ROWS[fits[0].solver.name] / 3:
+        if fits and len(fits[0].model.X) >= _AMPLE and not fits[0].solver.is_cheap:
             break
         part = model.on_rows(subset(model.X, model.outputs.y, size))
         last = size == sizes[-1]

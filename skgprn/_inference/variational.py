@@ -23,7 +23,7 @@ from skgprn.kernels import Kernel, White
 from skgprn.kernels._base import as_kernel
 from skgprn.kernels._binding import Binder
 from skgprn.kernels._bound import BoundKernel
-from skgprn.kernels._terms import diagonal
+from skgprn.kernels._terms import diagonal, gram
 
 MAX_AUTO_NODES = 8
 _MAX_LANE_CELLS = 2**24  # rows times weights times draws in one evaluation of the bound
@@ -48,7 +48,7 @@ def fit_network(
 ) -> Fit:
     X, table = binder.X, binder.table
     p = outputs.y.shape[1]
-    search = replace(choice, dense_limit=SEARCH_DENSE, max_rank=200)
+    search = replace(choice, dense_limit=SEARCH_DENSE, max_rank=200, states_only=len(X) > 1000 and X.shape[1] == 1)
     model, x = _start(spec, binder, outputs, search, effort)
     choice.check(model.latents, len(X))
     n_nodes = len(model.nodes) + 1
@@ -91,8 +91,7 @@ def _principal_components(values: Array) -> tuple[Array, Array, Array]:
         left, singular, right = np.linalg.svd(filled, full_matrices=False)
         shrunk = np.maximum(singular - singular[len(singular) // 2 :].mean() ** 2 / (singular + 1e-300), 0)
         filled = np.where(seen, values, (left * shrunk) @ right)
-    # A fixed sign convention, so that rounding cannot flip a node.
-    signs = np.sign(right @ (1 + np.arange(values.shape[1]) / 7.3))
+    signs = _signs(right)
     deviations = singular / np.sqrt(len(values))
     return left * signs * np.sqrt(len(values)), right.T * signs * deviations, deviations**2
 
@@ -120,29 +119,53 @@ def _start(
     n_seen = (~np.isnan(values)).sum(axis=1)
     full = np.flatnonzero(n_seen >= np.quantile(n_seen, 0.5))
     full = full[subset(X[full], values[full], 300)]
+    X, scores, rank = X[full], scores[full, : len(kernels)], min(len(kernels), len(variances))
+    whole, binder.X = binder.X, X  # starting values need only a sample of the rows
+
+    def fit_node(kernel: Kernel, values: Array) -> tuple[BoundKernel, Array, float]:
+        binder.y = values[:, None]
+        return _fit_component(binder.bind(as_kernel(kernel), normalised=True), binder, values, choice, effort)
+
+    rest = (loadings[:, rank:] ** 2).sum(axis=1)
+    loadings = loadings[:, :rank]
+    if rank > 1 and _ROT:
+        rotation = _by_predictability(*fit_node(kernels[0], scores[:, 0])[:2], X, scores)
+        scores, loadings = scores @ rotation, loadings @ rotation
     nodes, columns, learned = [], [], {}
     for k, kernel in enumerate(kernels):
-        component = k % len(variances)
-        binder.y = scores[:, [component]]
-        binder_X, binder.X = binder.X, X
-        node = binder.bind(as_kernel(kernel), normalised=True)
-        binder.X = binder_X
-        node, x, size = _fit_component(node, binder, X[full], scores[full, component], choice, effort)
-        if k >= len(variances):  # a further node on the same component starts at a finer scale
-            x[node.lengths] -= k // len(variances) * np.log(4)
+        node, x, size = fit_node(kernel, scores[:, k % rank])
+        if k >= rank:  # a further node on the same component starts at a finer scale
+            x[node.lengths] -= k // rank * np.log(4)
             size *= 0.4
         nodes.append(node)
-        columns.append(size * loadings[:, component])
+        columns.append(size * loadings[:, k % rank])
         learned.update(zip(node.positions, x[node.positions], strict=True))
+    binder.X = whole
     W = np.column_stack(columns)
     weights = Weights(table.add(W, centre=0.0, spread=3.0))
-    rest = (loadings[:, len(kernels) :] ** 2).sum(axis=1)
     noise = np.array([node.noise_variance(_fill(table.start, learned)) for node in nodes])
     least = (noise * (W**2).sum(axis=0)).min()
     log_noise = table.add(0.5 * np.log(rest + 0.3 * least + 1e-8), centre=np.log(0.2), spread=2.0)
     offsets = table.add(np.zeros(p), spread=2.0)
     model = NetworkModel(table, binder.X, outputs, nodes, weights, offsets, log_noise)
     return model, _fill(table.start, learned)
+
+
+def _by_predictability(node: BoundKernel, x: Array, X: Array, scores: Array) -> Array:
+    """Return the rotation that sorts the scores from best to worst predicted by their neighbours.
+
+    Principal components mix smooth and rough sources, which then could not get their own kernels.
+    """
+    prior = gram(node.terms, x, X, X)[0]
+    inverse = np.linalg.inv(prior + (node.noise_variance(x) + 1e-6 * prior.max()) * np.eye(len(X)))
+    left_out = inverse @ (scores - scores.mean(axis=0)) / inverse.diagonal()[:, None]
+    rotation = np.linalg.eigh(left_out.T @ left_out)[1]
+    return rotation * _signs(rotation.T)
+
+
+def _signs(directions: Array) -> Array:
+    """A fixed sign convention for rows, so that rounding cannot flip a node."""
+    return np.where(directions @ (1 + np.arange(directions.shape[1]) / 7.3) < 0, -1.0, 1.0)
 
 
 def _fill(start: Array, values: dict[int, float]) -> Array:
@@ -152,10 +175,10 @@ def _fill(start: Array, values: dict[int, float]) -> Array:
 
 
 def _fit_component(
-    node: BoundKernel, binder: Binder, X: Array, scores: Array, choice: SolverChoice, effort: Effort
+    node: BoundKernel, binder: Binder, scores: Array, choice: SolverChoice, effort: Effort
 ) -> tuple[BoundKernel, Array, float]:
     """Fit `size × node` to one component's scores; return the node, its values and the size."""
-    table = binder.table
+    table, X = binder.table, binder.X
     variance = diagonal(node.terms, table.start, X)[0].mean()
     size = table.add([-0.5 * np.log(variance or 1.0)], spread=1.0)
     sized = replace(
@@ -173,7 +196,7 @@ def _fit_component(
 
 def _node_price(model: NetworkModel) -> float:
     """The rise in the bound that chance alone would give a node's free weights and values."""
-    return 2.0 + len(model.offsets)
+    return 2.0 + 1.5 * len(model.offsets)
 
 
 def _prune(fit: Fit, choice: SolverChoice, effort: Effort) -> Fit:
@@ -225,7 +248,7 @@ def _let_weights_vary(
     own = np.sqrt(diagonal(kernel.terms, x, model.X)[0].mean())
     typical = np.sqrt(x[constant] ** 2 + total_noise[:, None] / len(nodes))
     log_scales = table.add(np.log(_VARY * typical / own), spread=1.0)
-    table.correlate(log_scales.ravel(), 1.5)
+    table.pool(log_scales.ravel(), 1.5)
     precision = n / len(inducing) / total_noise[:, None, None] * np.ones(shape)
     targets, log_precisions = table.add(np.zeros(shape)), table.add(np.log(precision), spread=10.0)
     weights = VariationalWeights(constant, log_scales, kernel, inducing, targets, log_precisions)
@@ -238,3 +261,4 @@ def _let_weights_vary(
     return _prune(varying, choice, effort) if spec.choose_nodes else varying
 
 _VARY = 0.3
+_ROT=1

@@ -48,6 +48,10 @@ class NetworkPredictor(LatentPredictor, Predictor):
     def sites(self, state: int) -> Sites:
         return self.model.collapse(self.states[state]).sites
 
+    def objective(self) -> float:
+        """Return the model's objective at the first state; the factors stay for prediction."""
+        return self.model.collapse(self.states[0]).constant + self.posterior(0).evidence
+
     def weight_moments(self, X: Array) -> tuple[Array, Array]:
         """Return the weights' means and variances (p, q, states, n or 1)."""
         moments = [self.model.weights.at(x, X)[:2] for x in self.states]
@@ -153,31 +157,39 @@ class NetworkPredictor(LatentPredictor, Predictor):
             densities.append(terms[0])
         return np.where(np.isnan(y).all(axis=1), 0.0, np.concatenate(densities))
 
-    def correlation(self, X: Array, noise: bool) -> Array:
-        n, n_signal = len(X), len(self.solver.latents)
-        covariance, means = np.zeros((self.p, n, n)), []
-        for state, x in enumerate(self.states):
-            posterior, weights = self.posterior(state), self.model.weights.at(x, X)
-            nodes, spread = posterior.marginals(X, spread=False)[0][0].T, posterior.covariance(X)
-            W = np.broadcast_to(weights.mean, (self.p, self.q, n))
-            means.append(self.observed.offsets[:, state] + apply(W[:, :n_signal], nodes))
-            for j, own in enumerate(W[:, :n_signal]):
-                covariance[j] += np.einsum("ki,ikml,lm->im", own, spread, own)
-                for k in range(n_signal if weights.variance is not None else 0):
+    def _joint(self, state: int, X: Array, noise: bool) -> tuple[Array, Array]:
+        """Return one state's means (p, n) and covariances (p, n, n) on the standardised scale."""
+        x, n_signal = self.states[state], len(self.solver.latents)
+        posterior, weights = self.posterior(state), self.model.weights.at(x, X)
+        nodes, spread = posterior.marginals(X, spread=False)[0][0].T, posterior.covariance(X)
+        W = np.broadcast_to(weights.mean, (self.p, self.q, len(X)))
+        covariance = np.zeros((self.p, len(X), len(X)))
+        for j, own in enumerate(W[:, :n_signal]):
+            for k in range(n_signal):
+                covariance[j] += own[k, :, None] * np.einsum("iml,lm->im", spread[:, k], own)
+                if weights.variance is not None:
                     second = spread[:, k, :, k] + np.outer(nodes[k], nodes[k])
                     covariance[j] += self.model.weights.covariance(x, X, j, k) * second
-            squares = W**2 + (0.0 if weights.variance is None else weights.variance)
-            rough = apply(squares, self.observed.node_noise[:, state]) + self.observed.output_noise[:, state]
-            np.einsum("pii->pi", covariance)[...] += noise * rough
-        if len(means) > 1:
-            apart = (np.array(means) - np.mean(means, axis=0)).transpose(1, 2, 0)
-            covariance += apart @ apart.mT
-        correlation = as_correlation(covariance).transpose(1, 2, 0)
-        if not self.observed.scale.curves:
-            return correlation
-        pairs = [(m.mean, m.variance) for m in self.mixtures(X, noise)]
-        mean, variance = (np.concatenate(part, axis=1) for part in zip(*pairs, strict=True))
-        return GaussianMixture(mean, variance, self.observed.scale).unwarp_correlation(correlation, "ip,jp->ijp")
+        offsets, node_noise, output_noise = (part[:, state] for part in self.observed[:3])
+        squares = W**2 + (0.0 if weights.variance is None else weights.variance)
+        np.einsum("pii->pi", covariance)[...] += noise * (apply(squares, node_noise) + output_noise)
+        return offsets + apply(W[:, :n_signal], nodes), covariance
+
+    def correlation(self, X: Array, noise: bool) -> Array:
+        total, means, unit = np.zeros((self.p, len(X), len(X))), [], None
+        for state, x in enumerate(self.states):
+            mean, covariance = self._joint(state, X, noise)
+            variance, scale = np.einsum("pii->ip", covariance), self.model.observation(x).scale
+            mixture = GaussianMixture(mean.T[None], variance[None], scale)
+            correlation = mixture.unwarp_correlation(as_correlation(covariance), "ip,jp->pij")
+            if len(self.states) == 1:
+                return correlation.transpose(1, 2, 0)
+            centre, deviation = (moment.T for moment in mixture.moments())
+            unit = deviation + 1e-300 if unit is None else unit  # squares of y's units may overflow
+            total += correlation * (deviation / unit)[:, None] * (deviation / unit)[:, :, None]
+            means.append(centre / unit)
+        apart = (np.array(means) - np.mean(means, axis=0)).transpose(1, 2, 0)
+        return as_correlation(total + apart @ apart.mT).transpose(1, 2, 0)
 
     def sample(self, X: Array, count: int, rng: np.random.Generator, noise: bool) -> Array:
         out = np.empty((count, len(X), self.p))

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from skgprn._inference.chains import Schedule, sample
 from skgprn._inference.collapsed import CollapsedTarget, align_nodes, with_sampled_weights
 from skgprn._inference.network import NetworkModel
-from skgprn._inference.optimise import Effort
+from skgprn._inference.optimise import Effort, blas_limit
 from skgprn._inference.variational import SEARCH_DENSE, NetworkSpec, fit_network
 from skgprn._likelihoods.scaling import Outputs, resolve_warps
 from skgprn._parameters import Parameters
@@ -52,7 +52,7 @@ class GPRNRegressor(Regressor):
     max_iter : int, default=1000
         The most iterations in one run of the optimiser.
     tol : float, default=0.1
-        A run ends when five iterations gain less than this, in nats per 1,000 rows.
+        A run ends when eight iterations gain less than this, in nats per 1,000 values.
     n_chains : int, default=2
         The number of chains under sampling.
     n_warmup : int, default=200
@@ -70,7 +70,7 @@ class GPRNRegressor(Regressor):
     ----------
     n_nodes_ : int
         The number of nodes kept.
-    node_relevance_ : ndarray of shape (n_nodes_,)
+    node_relevance_ : ndarray of shape (n_nodes,)
         Each node's share of the signal, largest first; 0 for a node of noise alone.
     node_kernels_ : list of kernels
         The nodes' fitted kernels, each with its noise as a `White` term.
@@ -191,21 +191,24 @@ class GPRNRegressor(Regressor):
         table, choice = Parameters(), SolverChoice(self.solver, self.n_jobs)
         outputs = Outputs(data.y, data.y_err, [self._warps[j] for j in varying], table)
         binder = Binder(data.schema, data.X, table, sampled=self.inference == "mcmc")
-        effort = Effort(self.max_iter, self.tol, patience=5, report=tick)
+        effort = Effort(self.max_iter, self.tol, patience=8, restart=100, report=tick)
         with single_threaded_blas():
             fit = fit_network(self._spec(data), binder, outputs, choice, effort)
         relevance = fit.model.shares(fit.x)[0].sum(axis=0)
-        self._order = np.argsort(-relevance, kind="stable")
-        model, x = fit.model.on_nodes(self._order.tolist()), fit.x
-        solver, states = model.solver(x, choice), x[None]
-        self.elbo_, self.n_iter_, self.converged_ = model.objective(x, solver), sum(effort.counts), fit.converged
+        order = np.argsort(-relevance, kind="stable")
+        model, x = fit.model.on_nodes(order.tolist()), fit.x
+        solver = model.solver(x, choice)
+        predictor = NetworkPredictor(model, solver, x[None])
+        with blas_limit(solver):
+            self.elbo_ = predictor.objective()
+        self.n_iter_, self.converged_ = sum(effort.counts), fit.converged
         trouble = iteration_trouble(self.converged_, self.max_iter)
         if self.inference == "mcmc":
             model, states, trouble = self._sample(*with_sampled_weights(model, x), choice, tick)
-            x = np.median(states, axis=0)
-        self._groups.insert(0, (varying, NetworkPredictor(model, solver, states)))
+            predictor, x = NetworkPredictor(model, solver, states), np.median(states, axis=0)
+        self._groups.insert(0, (varying, predictor))
         self.n_nodes_, self.solver_ = len(model.nodes), solver.name
-        self.node_relevance_ = relevance[self._order] / (relevance.sum() or 1.0)
+        self.node_relevance_ = relevance[order] / (relevance.sum() or 1.0)
         self.node_kernels_ = [node.fitted(x) for node in model.nodes]
         if hasattr(model.weights, "kernel"):
             self.weight_kernel_ = model.weights.kernel.fitted(x)
@@ -237,9 +240,7 @@ class GPRNRegressor(Regressor):
             return named | ({"warp": xs[..., outputs.positions]} if len(outputs.positions) else {})
 
         schedule = Schedule(self.n_chains, self.n_warmup, self.n_draws, self.n_jobs, tick)
-        with single_threaded_blas():
-            metric = target.initial_metric()
-        samples = sample(target, metric, schedule, as_generator(self.random_state), describe)
+        samples = sample(target, target.initial_metric(), schedule, as_generator(self.random_state), describe)
         self.draws_, self.diagnostics_ = describe(samples.hypers), samples.report.as_dict()
         self.converged_ = samples.report.passed
         states = align_nodes(model, target.expand(samples.hypers[samples.kept]), x)
@@ -305,7 +306,7 @@ class GPRNRegressor(Regressor):
 
         Returns
         -------
-        mean : ndarray of shape (n_samples, n_nodes_)
+        mean : ndarray of shape (n_samples, n_nodes)
             The posterior means, without the node noise.
         std : ndarray of the same shape
             Only with `return_std`.
@@ -329,7 +330,7 @@ class GPRNRegressor(Regressor):
 
         Returns
         -------
-        mean : ndarray of shape (n_samples, n_outputs, n_nodes_)
+        mean : ndarray of shape (n_samples, n_outputs, n_nodes)
             The posterior means; without the output axis for a 1-D `y`.
         std : ndarray of the same shape
             Only with `return_std`.

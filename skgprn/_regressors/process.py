@@ -192,11 +192,11 @@ class GPRegressor(Regressor):
         with progress(self.verbose, type(self).__name__) as tick:
             effort = Effort(self.max_iter, self.tol, report=tick)
             fit = fit_process(model, table.start.copy(), choice, effort)
-            model, x, states = fit.model, fit.x, fit.x[None]
-            solver, evidence = fit.solver, fit.value
-            if solver.name != "dense" or len(solver.X) < len(data.X):
-                solver = model.solver(x, choice)
-                evidence = model.objective(x, solver) if len(fit.solver.X) < len(data.X) else evidence
+            model, x, partial = fit.model, fit.x, len(fit.solver.X) < len(data.X)
+            solver = fit.solver if fit.solver.name == "dense" and not partial else model.solver(x, choice)
+            predictor = NetworkPredictor(model, solver, x[None])
+            with blas_limit(solver):
+                evidence = predictor.objective() if partial else fit.value
             if rng is not None and len(model.free):
                 target = CollapsedTarget(model, model.solver(x, replace(choice, dense_limit=1000)), x)
 
@@ -209,9 +209,9 @@ class GPRegressor(Regressor):
                 samples = sample(target, target.initial_metric(), schedule, rng, describe)
                 draws, report = describe(samples.hypers), samples.report
                 states = target.expand(samples.hypers[samples.kept])
-                x = np.median(states, axis=0)
+                predictor, x = NetworkPredictor(model, solver, states), np.median(states, axis=0)
         return _Fitted(
-            NetworkPredictor(model, solver, states), model.kernel.fitted(x), outputs.fitted_warps(x)[0],
+            predictor, model.kernel.fitted(x), outputs.fitted_warps(x)[0],
             solver.name, evidence, max(sum(effort.counts), 1), fit.converged, draws, report,
         )  # fmt: skip
 

@@ -40,6 +40,8 @@ class Evidence(NamedTuple):
 class Posterior(ABC):
     """The latents given c sets of site values."""
 
+    evidence: float  # of the one set that `Solver.posterior` was given
+
     @abstractmethod
     def marginals(self, X: Array, spread: bool = True) -> tuple[Array, Array | None]:
         """Return the means (c, n, K) and, if `spread`, the covariances (n, K, K) at each row."""
@@ -53,6 +55,7 @@ class Solver(ABC):
     """Kernels and rows, with whatever structure does not change during an optimisation."""
 
     name: str
+    is_cheap = False  # worth learning on all rows, however many
     size = 0  # how fine an approximation is; it is built again when it needs to be larger
 
     def __init__(self, latents: Latents, X: Array) -> None:
@@ -98,8 +101,8 @@ class Factorisation(ABC):
         """Map white noise to a draw (n, K) from the prior."""
 
     @abstractmethod
-    def condition(self, vectors: Array) -> Posterior:
-        """Return the posterior for these site values."""
+    def condition(self, vectors: Array) -> tuple[Posterior, float]:
+        """Return the posterior for these site values, and `vᵀ C⁻¹ v` for the first."""
 
 
 class FactoringSolver(Solver):
@@ -120,7 +123,10 @@ class FactoringSolver(Solver):
         return Evidence(value, alpha, precision, 0.5 * (outer - precision))
 
     def posterior(self, x: Array, sites: Sites) -> Posterior:
-        return self.factor(x, sites.noise, differentiable=False).condition(sites.values[None])
+        factors = self.factor(x, sites.noise, differentiable=False)
+        posterior, quadratic = factors.condition(sites.values[None])
+        posterior.evidence = log_normal(quadratic, factors.log_det, sites.values.size)
+        return posterior
 
 
 def log_normal(quadratic: float, log_det: float, size: int) -> float:

@@ -24,6 +24,7 @@ from skgprn._solvers.contract import (
 )
 from skgprn.kernels._terms import Adjoint, gram
 
+_JITTER = 1e-9
 _TILE = 2**15  # Gram entries built at once, so that the temporaries stay in the cache
 
 
@@ -79,18 +80,19 @@ class _Cholesky(Factorisation):
     def colour(self, white: Array) -> tuple[Array, DrawAdjoint]:
         white = white.reshape(self.shape[::-1])
         grams = [gram(terms, self.x, self.X, self.X) for terms in self.latents]
-        roots = [jittered_cholesky(values, 1e-9) for values, _ in grams]
+        roots = [jittered_cholesky(values, _JITTER) for values, _ in grams]
 
         def adjoint(by_draw: Array, grad: Array) -> Array:
             by_white = np.array([g @ root for g, root in zip(by_draw.T, roots, strict=True)])
             for k, root in enumerate(roots):
-                grams[k][1](cholesky_adjoint(root, np.outer(by_white[k], white[k])), grad)
+                grams[k][1](cholesky_adjoint(root, np.outer(by_white[k], white[k]), _JITTER), grad)
             return by_white.ravel()
 
         return np.column_stack([root @ w for root, w in zip(roots, white, strict=True)]), adjoint
 
-    def condition(self, vectors: Array) -> Posterior:
-        return _DensePosterior(self, self.solve(vectors))
+    def condition(self, vectors: Array) -> tuple[Posterior, float]:
+        alpha = self.solve(vectors)
+        return _DensePosterior(self, alpha), np.vdot(alpha[0], vectors[0])
 
 
 class _DensePosterior(Posterior):

@@ -73,7 +73,7 @@ class InducingBasis:
             adjoint = gram(self.terms, self.x, X[rows], self.inducing)[1]
             adjoint(solve_lower(self.lower, total, transpose=True), grad)
         adjoint = gram(self.terms, self.x, self.inducing, self.inducing)[1]
-        adjoint(cholesky_adjoint(self.lower, product), grad)
+        adjoint(cholesky_adjoint(self.lower, product, _JITTER), grad)
 
     def _batches(self, X: Array) -> list[slice]:
         return chunks(len(X), max(2**16 // len(self.inducing), 512))

@@ -167,12 +167,13 @@ class Woodbury(Factorisation):
 
         return draw, adjoint
 
-    def condition(self, vectors: Array) -> Posterior:
+    def condition(self, vectors: Array) -> tuple[Posterior, float]:
         states = None
         if self.states:
             columns = self.features.columns(self.values)
-            states = self.states.condition(np.concatenate([vectors, columns]))
-        return _WoodburyPosterior(self.features, self.lower, self._weights(vectors), states)
+            states = self.states.condition(np.concatenate([vectors, columns]))[0]
+        posterior = _WoodburyPosterior(self.features, self.lower, self._weights(vectors), states)
+        return posterior, np.vdot(self.solve(vectors[:1]), vectors[0])
 
 
 class _WoodburyPosterior(Posterior):

@@ -38,6 +38,7 @@ class MarkovSolver(FactoringSolver):
     """`inducing` spans each latent's other terms. `unroll` compiles for this state size."""
 
     name = "markov"
+    is_cheap = True
 
     def __init__(
         self,
@@ -97,7 +98,7 @@ class MarkovSolver(FactoringSolver):
             white = rng.standard_normal((len(out[some]), prior.white_size))
             drawn = np.array([prior.colour(noise)[0] for noise in white])
             seen = drawn[:, :n] + multiply_blocks(root, rng.standard_normal(drawn[:, :n].shape))
-            correction = factors.condition(sites.values - seen).marginals(X, spread=False)[0]
+            correction = factors.condition(sites.values - seen)[0].marginals(X, spread=False)[0]
             out[some] = drawn[:, n:] + correction
         return out
 
@@ -196,18 +197,19 @@ class _Filter(Factorisation):
         draw = np.dot(states, self.H[0].T) if len(self.H) == 1 else np.einsum("nks,ns->nk", self.H, states)
         return solver.unsort(draw, 0), adjoint
 
-    def condition(self, vectors: Array) -> Posterior:
-        return _Smoother(self, vectors)
+    def condition(self, vectors: Array) -> tuple[Posterior, float]:
+        alpha = self.solve(vectors)
+        return _Smoother(self, alpha), np.vdot(alpha[0], vectors[0])
 
 
 class _Smoother(Posterior):
     """A new row needs only what is known at the training rows on either side of it."""
 
-    def __init__(self, factors: _Filter, vectors: Array) -> None:
+    def __init__(self, factors: _Filter, alphas: Array) -> None:
         self.factors, self.solver = factors, factors.solver
         s = self.solver.model.size
-        self.past, self.future = np.empty((2, vectors.shape[1], s, len(vectors)))
-        for c, alpha in enumerate(self.solver.sort(factors.solve(vectors))):
+        self.past, self.future = np.empty((2, alphas.shape[1], s, len(alphas)))
+        for c, alpha in enumerate(self.solver.sort(alphas)):
             inputs = factors.to_states(alpha)
             before, self.future[:, :, c] = factors.propagate(inputs, alpha, 0.0, np.zeros((s, s)))
             self.past[:, :, c] = before + inputs
@@ -252,6 +254,6 @@ class _Smoother(Posterior):
         covariance = prior_covariance(latents, x, X, X)
         for rows in chunks(len(X), 2**22 // (len(known) * self.solver.model.size * len(latents))):
             cross = prior_covariance(latents, x, X[rows], known).reshape(-1, len(known), len(latents))
-            explained = _Smoother(self.factors, cross).marginals(X, spread=False)[0]
+            explained = self.factors.condition(cross)[0].marginals(X, spread=False)[0]
             covariance[rows] -= explained.reshape(covariance[rows].shape)
         return covariance

@@ -106,10 +106,12 @@ class NeighborSolver(Solver):
         weights = column_weights([term for terms in latents for term in terms], reference, X.shape[1])
         self.columns = np.flatnonzero(weights >= 1e-9 * (weights * X.std(axis=0)).max() / (X.std(axis=0) + 1e-300))
         self.weights, self.n_jobs = weights[self.columns], n_jobs
-        self.is_map = len(self.columns) <= 3
+        self.is_map = self.is_cheap = len(self.columns) <= 3
         self.block, self.n_neighbors = (16, 32) if len(latents) == 1 else (8, 16)
         if not self.is_map:
             self.block, self.n_neighbors = 2 * self.block, 2 * self.n_neighbors
+        # With many inputs the nearest rows miss much that distant ones say about the mean.
+        self.has_exact_mean = not self.is_map and len(X) ** 2 * len(latents) <= _EXACT_MEAN_ENTRIES
         self._padded_X = np.vstack([X, X[:1]])
 
     def points(self, X: Array) -> Array:
@@ -198,6 +200,14 @@ class NeighborSolver(Solver):
         system, guess = (LinearOperator(square, f, dtype=float) for f in (multiply, precondition))
         return cg(system, sites.values.ravel(), M=guess, rtol=1e-6, maxiter=500)[0].reshape(shape)
 
+    def typical_variance(self, x: Array, noise: Array) -> Array:
+        """Return each latent's variance (K,) at a new row, given sites of this noise."""
+        n = len(self.X)
+        sites = Sites(np.zeros((n, len(noise))), np.tile(np.diag(noise), (n, 1, 1)))
+        blocks = _NeighborPosterior(self, x, sites).krige(self.X[:: n // 24 + 1])[1]
+        seen = np.einsum("nkk->nk", blocks).clip(0, 0.999 * noise)
+        return (seen * noise / (noise - seen)).mean(axis=0)  # takes the row's own site out
+
     def posterior(self, x: Array, sites: Sites) -> Posterior:
         return _NeighborPosterior(self, x, sites)
 
@@ -205,31 +215,37 @@ class NeighborSolver(Solver):
 class _NeighborPosterior(Posterior):
     def __init__(self, solver: NeighborSolver, x: Array, sites: Sites) -> None:
         self.solver, self.x, self.sites = solver, x, _padded(sites)
-        n, n_latents = sites.values.shape
+        n_latents = sites.values.shape[1]
         vagueness = np.einsum("nkk->n", sites.noise)
         count = max((48 if solver.is_map else 128) // int(np.sqrt(n_latents) + 0.5), 24)
         self.search = NeighborSearch(solver.points(solver.X), vagueness < 1e3, count)
-        # With many inputs the nearest rows miss much that distant ones say about the mean.
-        exact = not solver.is_map and n * n * n_latents <= _EXACT_MEAN_ENTRIES
-        self.alpha = solver.exact_alpha(x, sites) if exact else None
+        self._given = sites
+
+    @cached_property
+    def evidence(self) -> float:  # type: ignore[override]
+        return self.solver.evidence(self.x, self._given).value
+
+    @cached_property
+    def alpha(self) -> Array | None:
+        return self.solver.exact_alpha(self.x, self._given) if self.solver.has_exact_mean else None
 
     def marginals(self, X: Array, spread: bool = True) -> tuple[Array, Array | None]:
-        tasks = [(X[rows], spread) for rows in chunks(len(X), max(len(X) // 16 + 1, 1024))]
+        tasks = [(X[rows], spread, self.alpha) for rows in chunks(len(X), max(len(X) // 16 + 1, 1024))]
         results = sum(parallel_map(self._task, tasks, self.solver.n_jobs, threads=True), [])
         means, covariances = zip(*results, strict=True)
         return np.concatenate(means)[None], np.concatenate(covariances) if spread else None
 
-    def _task(self, X: Array, spread: bool) -> list[tuple[Array, Array | None]]:
+    def _task(self, X: Array, spread: bool, alpha: Array | None) -> list[tuple[Array, Array | None]]:
         results = []
         for rows in chunks(len(X), 2**17 // self.search.width**2 + 1):
-            mean, covariance = self._krige(X[rows]) if spread or self.alpha is None else (X, None)
-            if self.alpha is not None:
+            mean, covariance = self.krige(X[rows]) if spread or alpha is None else (X, None)
+            if alpha is not None:
                 crosses = (gram(t, self.x, X[rows], self.solver.X)[0] for t in self.solver.latents)
-                mean = np.column_stack([c @ a for c, a in zip(crosses, self.alpha.T, strict=True)])
+                mean = np.column_stack([c @ a for c, a in zip(crosses, alpha.T, strict=True)])
             results.append((mean, covariance))
         return results
 
-    def _krige(self, X: Array) -> tuple[Array, Array]:
+    def krige(self, X: Array) -> tuple[Array, Array]:
         """Treat each new row as a block of its own, with unit noise that is then taken off."""
         solver, unit = self.solver, np.eye(len(self.solver.latents))
         near = self.search.find(solver.points(X))

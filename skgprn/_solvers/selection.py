@@ -17,7 +17,7 @@ from skgprn.kernels._terms import diagonal
 SOLVERS = ("auto", "dense", "markov", "neighbors", "low_rank")
 MAX_DENSE = 15_000  # rows times latents
 MAX_MARKOV_CELLS = 2**28  # rows times the squared number of states
-MAX_FEATURE_CELLS = 2**26  # rows times latents times features
+MAX_FEATURE_CELLS = 2**27  # rows times latents times features
 MAX_MARKOV_FEATURES = 400  # per latent
 MARKOV_TOLERANCE = 1e-7  # the share of their variance that features may miss beside states
 
@@ -39,7 +39,7 @@ class SolverChoice:
     name: str = "auto"
     n_jobs: int | None = None
     dense_limit: int = _AUTO_DENSE
-    max_rank: int = 1500
+    max_rank: int = 2200
     latent_draws: bool = False
     states_only: bool = False
 
@@ -70,15 +70,26 @@ class SolverChoice:
             return DenseSolver(latents, X)
         if self.name == "markov" or auto:
             markov = self._markov(latents, X, x)
-            if markov and (not auto or size > self.dense_limit or _beats_dense(markov)):
+            if markov and (not auto or _markov_cost(markov) < self._rival_cost(len(X), len(latents))):
                 return markov
         if auto and size <= self.dense_limit:
             return DenseSolver(latents, X)
-        if self.name != "neighbors":
-            low_rank = self._low_rank(latents, X, x, noise, optional=auto and not self.latent_draws)
-            if low_rank:
-                return low_rank
-        return NeighborSolver(latents, X, x, self.n_jobs)
+        neighbors, tolerable = NeighborSolver(latents, X, x, self.n_jobs), np.inf * noise
+        if self.name == "neighbors":
+            return neighbors
+        if auto and not self.latent_draws:
+            tolerable = _TOLERABLE * noise
+            if len(X) > 5000 and not neighbors.is_map and not neighbors.has_exact_mean:
+                tolerable = np.maximum(tolerable, 2 * neighbors.typical_variance(x, noise))
+        return self._low_rank(latents, X, x, noise, tolerable) or neighbors
+
+    def _rival_cost(self, n_rows: int, n_latents: int) -> float:
+        """Return what the Markov solver must beat; being exact is worth some time."""
+        size = n_rows * n_latents
+        dense = size**3 / 60 + 8 * size * n_rows
+        if size <= self.dense_limit or self.latent_draws:
+            return dense
+        return min(dense, 4 * n_rows * (2000 * n_latents + 150 * n_latents**3))
 
     def _markov(self, latents: Latents, X: Array, x: Array) -> MarkovSolver | None:
         column = time_column(latents)
@@ -102,22 +113,22 @@ class SolverChoice:
         return None if problem else MarkovSolver(latents, X, column, model, inducing, unroll)
 
     def _low_rank(
-        self, latents: Latents, X: Array, x: Array, noise: Array, optional: bool
+        self, latents: Latents, X: Array, x: Array, noise: Array, tolerable: Array
     ) -> LowRankSolver | None:
         affordable = MAX_FEATURE_CELLS // (len(X) * len(latents))
         max_rank = max(min(self.max_rank, affordable) // len(latents), 16)
-        if optional:
+        if np.isfinite(tolerable).all():
             max_rank = min(max_rank, len(X) // 4)
-        candidates = X[np.random.default_rng(0).permutation(len(X))[: 6 * max_rank + 1000]]
+        candidates = X[np.random.default_rng(0).permutation(len(X))[: 4 * max_rank + 1000]]
         reference = shortened(latents, x) if self.latent_draws else x
         inducing = {}
         for k, terms in enumerate(latents):
             if terms:
                 inducing[k], missed = choose_inducing(
                     terms, reference, candidates, _ENOUGH * noise[k], max_rank,
-                    hopeless=_TOLERABLE * noise[k] if optional else np.inf,
+                    tolerable[k],
                 )  # fmt: skip
-                if optional and missed > _TOLERABLE * noise[k]:
+                if missed > tolerable[k]:
                     return None
         return LowRankSolver(latents, X, inducing)
 
@@ -138,9 +149,9 @@ def shortened(latents: Latents, x: Array, by: float = 0.3) -> Array:
     return roomy
 
 
-def _beats_dense(markov: MarkovSolver) -> bool:
-    """Compare rough operation counts for one gradient."""
-    n, n_latents, states = len(markov.X), len(markov.latents), markov.model.size
+def _markov_cost(markov: MarkovSolver) -> float:
+    """Return the rough nanoseconds of one gradient."""
+    n_latents, states = len(markov.latents), markov.model.size
     features = markov.size - states
-    per_row = 20 * states**2 * (6 + 2 * n_latents) + features * (600 * states + 10 * features)
-    return n * per_row < (n * n_latents) ** 3 + 200 * n * n
+    per_feature = 25 * states + 0.2 * features * n_latents
+    return 1e5 + len(markov.X) * (states**2 * (12 + 4 * n_latents) + features * per_feature)

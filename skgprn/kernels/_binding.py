@@ -110,7 +110,7 @@ class Binder:
         spreads = self.spreads(columns)
         repeats = self._seen[tuple(columns)]
         self._seen[tuple(columns)] += 1
-        return Default(spreads * np.sqrt(max(np.count_nonzero(spreads), 1)) / 6**repeats, 1.3, 1.5)
+        return Default(spreads * np.sqrt(max(np.count_nonzero(spreads), 1)) / 6**repeats, 2.0, 2.0)
 
     def spreads(self, columns: Array) -> Array:
         """Return the columns' standard deviations, exactly 0 for a constant one."""
@@ -155,7 +155,8 @@ class Binder:
         if default.shared_spread:
             chosen = positions[self.table.free[positions]]
             if given is None:
-                self.table.correlate(chosen, default.shared_spread)
+                # With few rows per column, free length scales would fit the noise.
+                self.table.pool(chosen, default.shared_spread, 1 + 4 * len(chosen) / len(self.X))
             if not any(isinstance(entry, LogNormal) for entry in entries):
                 self._lengths.extend(chosen)
         return np.broadcast_to(positions, size).copy()

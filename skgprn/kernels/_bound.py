@@ -11,7 +11,7 @@ from skgprn._runtime import Array
 from skgprn.kernels._factors import Factor, MaternFactor
 from skgprn.kernels._terms import Term
 
-OFF = 200.0  # a log length scale that switches a column off
+OFF = 650.0  # a log length scale that switches a column off
 SMOOTHNESSES = (0.5, 1.5, 2.5, np.inf)
 
 

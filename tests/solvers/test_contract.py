@@ -69,6 +69,7 @@ def test_evidence_and_posterior(case):
     evidence, mean, covariance = textbook_posterior(p.kernels, p.X, p.sites, p.new)
     assert_allclose(p.solver.evidence(p.x, p.sites).value, evidence, **p.tolerance)
     posterior = p.solver.posterior(p.x, p.sites)
+    assert_allclose(posterior.evidence, evidence, **p.tolerance)
     means, blocks = posterior.marginals(p.new)
     joint = posterior.covariance(p.new)
     assert_allclose(means.ravel(), mean, **p.tolerance)

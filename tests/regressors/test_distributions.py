@@ -1,0 +1,64 @@
+"""Densities, quantiles, moments, covariances and draws describe one distribution."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.integrate import cumulative_trapezoid
+
+from skgprn.kernels import RBF
+from tests.models import MAKERS, short_chains, sine
+
+pytestmark = short_chains
+NEW, LEVELS, N_DRAWS = np.array([[0.3], [0.33], [1.08]]), np.array([0.05, 0.5, 0.9]), 20_000
+CONTINUOUS = [(name, {"warp": warp}) for name in ("gp", "gprn") for warp in (None, "log", "boxcox", "tanh")]
+CONTINUOUS += [
+    ("gprn", {"weight_kernel": RBF(), "warp": "log"}),
+    ("gprn_mcmc", {"weight_kernel": RBF()}),
+    ("gp_mcmc", {"warp": "tanh"}),
+    ("log_sum_exp", {}),
+    ("log_sum_exp", {"scale": -0.5, "n_components": 3}),
+]
+
+
+def assert_draws_agree(model, noise):
+    draws = model.sample_y(NEW, N_DRAWS, 0, noise=noise)
+    mean, covariance = model.predict(NEW, return_cov=True, noise=noise)
+    std = model.predict(NEW, return_std=True, noise=noise)[1]
+    assert_allclose(covariance.diagonal(), std**2)
+    assert_allclose((draws.mean(axis=1) - mean) / std, 0, atol=0.04)
+    assert_allclose(draws.std(axis=1), std, rtol=0.08)
+    assert_allclose(np.corrcoef(draws), covariance / np.outer(std, std), atol=0.06)
+    quantiles = model.predict_quantiles(NEW, LEVELS, noise=noise)[:, :, None]
+    assert ((draws[:, None] <= quantiles).mean(axis=2) > LEVELS - 0.025).all()
+    assert ((draws[:, None] < quantiles).mean(axis=2) < LEVELS + 0.025).all()
+
+
+@pytest.mark.parametrize(("name", "options"), CONTINUOUS, ids=str)
+def test_measurements(name, options):
+    X, y = sine(noise=0.25)
+    model = MAKERS[name](**options).fit(X, np.exp(y / 2))
+    for row in NEW[[0, 2], None]:
+        ends = model.predict_quantiles(row, [1e-7, 1 - 1e-7])[0]
+        grid = np.sinh(np.linspace(*np.arcsinh(5 * ends), 1500)) / 5
+        density = np.exp(model.log_density(np.repeat(row, len(grid), axis=0), grid))
+        cumulative = cumulative_trapezoid(density, grid, initial=0)
+        mean, std = np.ravel(model.predict(row, return_std=True))
+        assert_allclose(cumulative[-1], 1, atol=2e-3)
+        assert_allclose(np.interp(model.predict_quantiles(row, LEVELS)[0], grid, cumulative), LEVELS, atol=2e-3)
+        assert_allclose(np.trapezoid(grid * density, grid), mean, rtol=5e-3)
+        assert_allclose(np.trapezoid((grid - mean) ** 2 * density, grid) ** 0.5, std, rtol=2e-2)
+    assert_draws_agree(model, noise=True)
+    assert_draws_agree(model, noise=False)
+
+
+@pytest.mark.parametrize("likelihood", ["poisson", "negative_binomial"])
+def test_counts(likelihood):
+    X, y = sine()
+    model = MAKERS["log_sum_exp"](likelihood=likelihood).fit(X, np.random.default_rng(0).poisson(12 * np.exp(y)))
+    counts = np.arange(1500)
+    mass = np.exp(model.log_density(np.repeat(NEW[:1], len(counts), axis=0), counts))
+    mean, std = np.ravel(model.predict(NEW[:1], return_std=True))
+    assert_allclose([mass.sum(), mass @ counts, mass @ (counts - mean) ** 2], [1, mean, std**2], rtol=1e-3)
+    assert_allclose(model.predict_quantiles(NEW[:1], LEVELS)[0], np.searchsorted(mass.cumsum(), LEVELS))
+    assert_allclose(model.predict_components(NEW).sum(axis=1), model.predict(NEW))
+    assert_draws_agree(model, noise=True)

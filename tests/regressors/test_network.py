@@ -1,0 +1,164 @@
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.stats import multivariate_normal
+
+from benchmarks.problems import rotating_correlation
+from skgprn import GPRegressor, GPRNRegressor
+from skgprn.datasets import make_gprn
+from skgprn.kernels import RBF, Constant, Matern, Periodic
+from tests.models import related_outputs, sine
+
+
+class Coregionalisation:
+    """The linear model of coregionalisation, as one dense Gaussian over all cells."""
+
+    def __init__(self, model, X, Y, Y_err):
+        self.W, self.model, self.X, self.Y = model.predict_weights(X[:1])[0], model, X, Y
+        self.known_variance = Y_err.ravel() ** 2
+
+    def covariance(self, X, noise=True):
+        kernels = [kernel if noise else kernel.k1 for kernel in self.model.node_kernels_]
+        total = sum(np.kron(k(X), np.outer(w, w)) for k, w in zip(kernels, self.W.T, strict=True))
+        return total + noise * np.diag(np.tile(self.model.noise_std_**2, len(X)))
+
+    def joint(self, X_new, given):
+        """Return the cells, the mask of known ones, and their prior, training rows first."""
+        cells = np.concatenate([self.Y.ravel(), given.ravel()])
+        covariance = self.covariance(np.vstack([self.X, X_new]))
+        covariance += np.diag(np.append(self.known_variance, np.zeros(given.size)))
+        return cells, ~np.isnan(cells), np.resize(self.model.mean_, len(cells)), covariance
+
+    def conditional(self, X_new, given):
+        cells, seen, mean, covariance = self.joint(X_new, given)
+        gain = np.linalg.solve(covariance[np.ix_(seen, seen)], covariance[seen]).T
+        return mean + gain @ (cells - mean)[seen], covariance - gain @ covariance[seen]
+
+
+@pytest.fixture(scope="module", params=[2, 4])
+def oracle(request):
+    X, Y = related_outputs(30)
+    Y[np.random.default_rng(0).random(Y.shape) < 0.25] = np.nan
+    Y_err = np.random.default_rng(1).uniform(0, 0.1, Y.shape) * ~np.isnan(Y)
+    model = GPRNRegressor(request.param, weight_kernel=Constant()).fit(X, Y, Y_err)
+    return Coregionalisation(model, X, Y, Y_err)
+
+
+def test_constant_weights_give_the_exact_evidence(oracle):
+    cells, seen, mean, covariance = oracle.joint(np.empty((0, 2)), np.empty(0))
+    expected = multivariate_normal(mean[seen], covariance[np.ix_(seen, seen)]).logpdf(cells[seen])
+    assert_allclose(oracle.model.elbo_, expected, atol=2e-3)
+
+
+def test_constant_weights_give_the_exact_posterior(oracle):
+    new, model = related_outputs(4, seed=1)[0], oracle.model
+    mean, covariance = oracle.conditional(new, np.full((4, 3), np.nan))
+    mean, covariance = mean[-12:].reshape(4, 3), covariance[-12:, -12:].reshape(4, 3, 4, 3)
+    assert_allclose(model.predict(new), mean, atol=1e-4)
+    assert_allclose(model.predict(new, return_cov=True)[1], np.einsum("ipjp->ijp", covariance), atol=1e-4)
+    assert_allclose(model.output_covariance(new), np.einsum("ipiq->ipq", covariance), atol=1e-4)
+    signal = oracle.covariance(new[:1], noise=False)
+    assert_allclose(model.output_covariance(new[:1], "signal")[0], signal, atol=1e-5)
+    assert_allclose(model.output_covariance(new[:1], "noise")[0], oracle.covariance(new[:1]) - signal, atol=1e-5)
+    nodes, weights = model.predict_nodes(new), model.predict_weights(new)
+    assert_allclose(model.mean_ + np.einsum("npq,nq->np", weights, nodes), mean, atol=1e-4)
+    draws = model.sample_y(new, 20_000, 0).reshape(12, -1)
+    assert_allclose(np.cov(draws), covariance.reshape(12, 12), atol=0.04 * covariance.max())
+
+
+def test_given_conditions_a_new_row(oracle):
+    (new, y), model = related_outputs(1, seed=2), oracle.model
+    given = y * [1, np.nan, np.nan]
+    mean, covariance = oracle.conditional(new, given)
+    expected = mean[-3:], covariance.diagonal()[-3:].clip(0) ** 0.5
+    assert_allclose(np.array(model.predict(new, return_std=True, given=given))[:, 0], expected, atol=1e-4)
+    density = multivariate_normal(mean[-2:], covariance[-2:, -2:]).logpdf(y[0, 1:])
+    assert_allclose(model.log_density(new, y, given=given), density, atol=2e-3)
+    assert_allclose(model.log_density(new, y), density + model.log_density(new, given), atol=2e-3)
+
+
+def test_given_conditions_the_noise_free_function(oracle):
+    (new, y), model = related_outputs(1, seed=2), oracle.model
+    cells, seen, mean, covariance = oracle.joint(new, y * [1, np.nan, 1])
+    cross = oracle.covariance(np.vstack([oracle.X, new]), noise=False)[-3:]
+    gain = np.linalg.solve(covariance[np.ix_(seen, seen)], cross[:, seen].T).T
+    expected = model.mean_ + gain @ (cells - mean)[seen], (cross[:, -3:] - gain @ cross[:, seen].T).diagonal() ** 0.5
+    answer = model.predict(new, return_std=True, given=y * [1, np.nan, 1], noise=False)
+    assert_allclose(np.array(answer)[:, 0], expected, atol=1e-4)
+
+
+def test_given_does_not_count_training_rows_twice(oracle):
+    mean, covariance = oracle.conditional(np.empty((0, 2)), np.empty(0))
+    filled, std = oracle.model.predict(oracle.X, return_std=True, given=oracle.Y)
+    assert_allclose(filled.ravel(), mean, atol=1e-4)
+    assert_allclose(std.ravel() ** 2, covariance.diagonal(), atol=1e-4)
+    assert_array_equal(filled[~np.isnan(oracle.Y)], oracle.Y[~np.isnan(oracle.Y)])
+
+
+def test_outputs_are_matched_by_name():
+    X, Y = related_outputs(30)
+    frame = pd.DataFrame(Y, columns=["Ni", "Zn", "Cd"])
+    model, given = GPRNRegressor().fit(X, frame), frame.assign(Cd=np.nan)
+    assert_array_equal(model.predict(X + 0.01, given=given[["Cd", "Ni", "Zn"]]), model.predict(X + 0.01, given=given))
+    with pytest.raises(ValueError, match="Pb"):
+        model.predict(X, given=given.rename(columns={"Zn": "Pb"}))
+    with pytest.raises(ValueError, match="GPRNRegressor"):
+        GPRegressor().fit(X, Y).predict(X, given=Y)
+
+
+def test_band_follows_a_jump_in_the_noise():
+    rng = np.random.default_rng(0)
+    X = rng.uniform(0, 1, (4400, 1))
+    y = np.sin(7 * X[:, 0]) + np.where(X[:, 0] < 0.5, 0.1, 0.6) * rng.normal(size=4400)
+    lower, upper = GPRNRegressor().fit(X[:400], y[:400]).predict_quantiles(X[400:], [0.025, 0.975]).T
+    covered = (lower < y[400:]) & (y[400:] < upper)
+    for half in (X[400:, 0] < 0.5, X[400:, 0] >= 0.5):
+        assert 0.915 < covered[half].mean() < 0.98
+
+
+def test_correlation_follows_the_input():
+    X, Y, correlation, _ = rotating_correlation(300, seed=11)
+    predicted = GPRNRegressor().fit(X, Y).output_correlation(X, "noise")[:, 0, 1]
+    assert np.std(predicted - correlation) < 0.17
+
+
+def test_needless_nodes_and_changes_are_pruned():
+    X, y = sine(150, noise=0)
+    Y = np.outer(y, [1, -2, 0.5, 3, 1]) + np.random.default_rng(0).normal(size=(150, 5)) * [0.1, 0.5, 0.2, 0.3, 0.4]
+    model = GPRNRegressor().fit(X, Y)
+    assert model.n_nodes_ == 1 and isinstance(model.weight_kernel_, Constant)
+    assert_allclose(model.noise_std_, [0.1, 0.5, 0.2, 0.3, 0.4], rtol=0.25)
+
+
+def test_each_node_may_have_its_own_kernel():
+    rng = np.random.default_rng(0)
+    X = rng.uniform(0, 10, (150, 1))
+    nodes = np.column_stack([3 * np.sin(X / 2), np.sin(2 * np.pi * X / 0.9)])
+    Y = nodes @ [[1.0, 0.5], [1.0, -1.0]] + rng.normal(0, 0.1, (150, 2))
+    model = GPRNRegressor(node_kernel=[Periodic(period=0.91), Matern()]).fit(X, Y)
+    assert model.node_relevance_[0] >= model.node_relevance_[1] > 0
+    cycle = next(k.k1 for k in model.node_kernels_ if isinstance(k.k1, Periodic))
+    assert_allclose(cycle.period, 0.9, rtol=2e-3)
+
+
+def test_many_outputs():
+    X, Y = make_gprn(90, n_outputs=120, n_nodes=2, weight_length_scale=np.inf, random_state=0)
+    model = GPRNRegressor().fit(X[:60], Y[:60])
+    assert model.n_nodes_ == 2
+    assert 0.85 < np.std((Y[60:] - model.predict(X[60:])) / model.predict(X[60:], return_std=True)[1]) < 1.25
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"n_nodes": 0}, "n_nodes"),
+        ({"n_nodes": 3, "node_kernel": [RBF(), RBF()]}, "2 kernels"),
+        ({"warp": ["log"]}, "1 warps for 3 outputs"),
+        ({"solver": "markov"}, "one\\s+column"),
+        ({"node_kernel": RBF(columns="depth")}, "no column 'depth'"),
+    ],
+)
+def test_bad_settings_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        GPRNRegressor(**options).fit(*related_outputs(20))
