@@ -24,6 +24,7 @@ class Parameters:
         self.spread: Array = np.empty(0)
         self.step: Array = np.empty(0)
         self.free: Array = np.empty(0, bool)
+        self._ties: list[tuple[Array, Array]] = []
         self._groups: list[tuple[Array, float, float]] = []
 
     def add(
@@ -67,6 +68,10 @@ class Parameters:
             self.spread[positions] = np.inf
             self._groups.append((positions, spread, firmness))
 
+    def tie(self, positions: Array, combinations: Array) -> None:
+        """Give each entry of `combinations @ x[positions]` a standard normal prior."""
+        self._ties.append((positions, combinations))
+
     def narrowed(self, positions: Array, centre: Array, spread: float) -> "Parameters":
         """Return a copy in which these entries have independent priors around a new centre."""
         other = copy.deepcopy(self)
@@ -86,5 +91,9 @@ class Parameters:
             value -= 0.5 * (common / spread) ** 2 + firmness * np.log1p((apart / _CORE) ** 2).sum()
             slopes = 2 * firmness * apart / (_CORE**2 + apart**2)
             pull[positions] += slopes + (common / spread**2 - slopes.sum()) / len(positions)
+        for positions, combinations in self._ties:
+            tied = combinations @ x[positions]
+            value -= 0.5 * float(tied @ tied)
+            pull[positions] += tied @ combinations
         grad -= pull
         return value

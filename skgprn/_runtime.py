@@ -58,7 +58,11 @@ def chunks(length: int, size: int) -> list[slice]:
 
 
 def parallel_map(
-    function: Callable[..., Any], tasks: Sequence[tuple], n_jobs: int | None, *, threads: bool = False
+    function: Callable[..., Any],
+    tasks: Sequence[tuple],
+    n_jobs: int | None,
+    *,
+    threads: bool = False,
 ) -> list[Any]:
     """Call `function(*task)` for each task through joblib, whose active backend decides where.
 

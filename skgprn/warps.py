@@ -120,7 +120,9 @@ class BoxCox(Warp):
 
     def _bind(self, y: Array, table: Parameters) -> Array:
         if self.power is not None and not self.power > 0:
-            raise ValueError(f'power of BoxCox must be positive; got {self.power!r}. Use "log" for 0.')
+            raise ValueError(
+                f'power of BoxCox must be positive; got {self.power!r}. Use "log" for 0.'
+            )
         self._typical = np.exp(np.log(y).mean())
         return table.add([np.log(self.power or 0.5)], spread=2.0, free=self.power is None)
 
@@ -192,7 +194,9 @@ class Tanh(Warp):
             return curve - z, slope
 
         reach = np.exp(theta[: self.n_steps]).sum(axis=0)
-        return solve_increasing(misfit, *(self._centre + self._scale * (z + r) for r in (-reach, reach)))
+        return solve_increasing(
+            misfit, *(self._centre + self._scale * (z + r) for r in (-reach, reach))
+        )
 
     def _derivatives(self, theta: Array, y: Array) -> tuple[Array, Array]:
         by_curve, by_slope = np.empty((2, 3, self.n_steps, len(y)))

@@ -35,7 +35,9 @@ def outputs(n_jobs):
 
 def blocks(n_jobs):
     X, Y = related_outputs(2200)
-    return GPRegressor(Matern(), solver="neighbors", n_jobs=n_jobs).fit(X, Y[:, 0]).predict(X + 0.01)
+    return (
+        GPRegressor(Matern(), solver="neighbors", n_jobs=n_jobs).fit(X, Y[:, 0]).predict(X + 0.01)
+    )
 
 
 def search(n_jobs):
@@ -57,7 +59,9 @@ def test_two_jobs_give_the_serial_result(job, serial):
 
 
 def test_a_dask_cluster_gives_the_serial_result(serial):
-    cluster = LocalCluster(host="127.0.0.1", n_workers=2, threads_per_worker=1, dashboard_address=None)
+    cluster = LocalCluster(
+        host="127.0.0.1", n_workers=2, threads_per_worker=1, dashboard_address=None
+    )
     with cluster, Client(cluster), joblib.parallel_config(backend="dask"):
         for job in JOBS:
             assert_allclose(job(2), serial[job], rtol=1e-7)
@@ -81,7 +85,11 @@ def test_fit_after_fork(serial):
 
 def test_pickles_open_in_a_process_with_no_writable_cache(tmp_path):
     # Files stand where the cache folders would go, which stops the superuser too.
-    package = shutil.copytree(Path(skgprn.__file__).parent, tmp_path / "skgprn", ignore=shutil.ignore_patterns("__pycache__"))
+    package = shutil.copytree(
+        Path(skgprn.__file__).parent,
+        tmp_path / "skgprn",
+        ignore=shutil.ignore_patterns("__pycache__"),
+    )
     for folder in [package, *filter(Path.is_dir, package.rglob("*"))]:
         (folder / "__pycache__").touch()
     (tmp_path / "home").touch()
@@ -92,9 +100,22 @@ def test_pickles_open_in_a_process_with_no_writable_cache(tmp_path):
         "import pickle, skgprn; models, X, y = pickle.load(open('models', 'rb')); "
         "models[0].fit(X, y); print(skgprn.__file__, *(m.predict(X)[3] for m in models), sep='\\n')"
     )
-    environment = {key: value for key, value in os.environ.items() if not key.endswith(("CACHE_DIR", "CACHE_HOME"))}
+    environment = {
+        key: value
+        for key, value in os.environ.items()
+        if not key.endswith(("CACHE_DIR", "CACHE_HOME"))
+    }
     environment["HOME"] = str(tmp_path / "home")
-    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=tmp_path,
+        env=environment,
+        capture_output=True,
+        text=True,
+        check=True,
+    )
     where, *predictions = done.stdout.splitlines()
     assert Path(where).parent.samefile(package)
-    assert_allclose(np.array(predictions, float), [model.predict(X)[3] for model in models], rtol=1e-7)
+    assert_allclose(
+        np.array(predictions, float), [model.predict(X)[3] for model in models], rtol=1e-7
+    )

@@ -18,11 +18,11 @@ from skgprn._runtime import Array, parallel_map, single_threaded_blas
 
 MAX_STATES = 120  # draws kept for prediction
 MAX_AUTO_DRAWS = 4000  # per chain
-MAX_AUTO_WORK = 5e8  # gradients times rows times latents, over all chains
+MAX_AUTO_GRADIENTS = 40_000  # over all chains
+MAX_AUTO_WORK = 1e9  # gradients times rows times latents
 _ROUND = 50
 _MAX_STEPS = 64
 _ACCEPTANCE = 0.75
-_DEBUG = False
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Chain:
     white: Array
     step: float
     rng: np.random.Generator
+    fit: float
 
 
 class Round(NamedTuple):
@@ -63,19 +64,34 @@ class Samples(NamedTuple):
     report: Report
 
 
+def _resume(target: Target, metric: Metric, position: Array, fit: float) -> hmc.State:
+    """Go on from a position, or from nearer the centre if a new target fits the data badly there."""
+    for shrink in (1.0, 0.6, 0.3, 0.0):
+        state = hmc.evaluate(target, metric, shrink * position)
+        if state and (state.density.fit > fit - target.slack or not shrink):
+            return state
+    raise ValueError(
+        "The posterior cannot be evaluated at its start. Check the kernel values and priors "
+        "against the units of the data, or leave them as None."
+    )
+
+
 def advance(
-    target: Target, metric: Metric, chain: Chain, count: int, gain: float, stride: int, max_steps: int
+    target: Target,
+    metric: Metric,
+    chain: Chain,
+    count: int,
+    gain: float,
+    stride: int,
+    max_steps: int,
 ) -> Round:
     """Run `count` transitions; a positive `gain` adapts the step size."""
     rng, step, records, latents = copy.deepcopy(chain.rng), chain.step, [], []
-    position = np.concatenate([np.linalg.solve(metric.root, chain.hyper - metric.centre), chain.white])
+    position = np.concatenate(
+        [np.linalg.solve(metric.root, chain.hyper - metric.centre), chain.white]
+    )
     with single_threaded_blas(), np.errstate(all="ignore"):
-        state = hmc.evaluate(target, metric, position) or hmc.evaluate(target, metric, 0 * position)
-        if state is None:
-            raise ValueError(
-                "The posterior cannot be evaluated at its start. Check the kernel values and "
-                "priors against the units of the data, or leave them as None."
-            )
+        state = _resume(target, metric, position, chain.fit)
         for i in range(count):
             # A new target may start far uphill; short trajectories shed that energy safely.
             steps = min(max_steps, 2 ** min(i, 9)) if gain else max_steps
@@ -87,7 +103,7 @@ def advance(
             if i % stride == 0:
                 latents.append(state.density.latents)
     hypers, gradients, values, divergent, n_steps = map(np.array, zip(*records, strict=True))
-    last = Chain(state.hyper, state.position[len(state.hyper) :], step, rng)
+    last = Chain(state.hyper, state.position[len(state.hyper) :], step, rng, state.density.fit)
     return Round(last, hypers, gradients, values, latents, divergent.sum(), n_steps.sum())
 
 
@@ -106,13 +122,12 @@ def _refit(metric: Metric, hypers: Array, gradients: Array) -> Metric:
     slopes = ((gradients - gradients.mean(axis=0)) @ metric.root).T
     spread, stiffness = ((v @ v.T + prior) / (len(hypers) + 3) for v in (draws, slopes))
     half, inverse_half = _matrix_power(stiffness, 0.5), _matrix_power(stiffness, -0.5)
-    root = _matrix_power(inverse_half @ _matrix_power(half @ spread @ half, 0.5) @ inverse_half, 0.5)
+    root = _matrix_power(
+        inverse_half @ _matrix_power(half @ spread @ half, 0.5) @ inverse_half, 0.5
+    )
     # Where the marginal is wider than the conditional, a trajectory needs longer to cross it.
     widths = np.linalg.solve(root, draws).std(axis=1)
-    return Metric(centre, metric.root @ root, np.pi / 2 * float(np.clip(widths.max(), _LOW, _STRETCH)))
-
-_STRETCH = 3
-_LOW=1
+    return Metric(centre, metric.root @ root, np.pi / 2 * float(np.clip(widths.max(), 1, 3)))
 
 
 def _windows(n_warmup: int) -> list[int]:
@@ -120,11 +135,17 @@ def _windows(n_warmup: int) -> list[int]:
     return list(np.diff(ends).astype(int))
 
 
-def start_chains(target: Target, metric: Metric, rng: np.random.Generator, count: int) -> list[Chain]:
+def start_chains(
+    target: Target, metric: Metric, rng: np.random.Generator, count: int
+) -> list[Chain]:
+    with single_threaded_blas(), np.errstate(all="ignore"):
+        fit = _resume(
+            target, metric, np.zeros(len(metric.centre) + target.n_white), -np.inf
+        ).density.fit
     chains = []
     for stream in rng.spawn(count):
         hyper = metric.centre + metric.root @ (0.3 * stream.standard_normal(len(metric.centre)))
-        chains.append(Chain(hyper, 0.3 * stream.standard_normal(target.n_white), 0.1, stream))
+        chains.append(Chain(hyper, 0.3 * stream.standard_normal(target.n_white), 0.1, stream, fit))
     return chains
 
 
@@ -136,14 +157,13 @@ def warm_up(
     for index, count in enumerate(windows):
         last = index == len(windows) - 1
         stride, max_steps = count * len(chains) // 100 + 1, min(16 + 12 * index, _MAX_STEPS)
-        tasks = [(target, metric, c, count, 0.4 if last else 0.8, stride, max_steps) for c in chains]
+        tasks = [
+            (target, metric, c, count, 0.4 if last else 0.8, stride, max_steps) for c in chains
+        ]
         rounds = parallel_map(advance, tasks, schedule.n_jobs)
         schedule.report(count * len(chains))
         step = float(np.exp(np.mean([np.log(r.chain.step) for r in rounds])))
         chains = [replace(r.chain, step=step) for r in rounds]
-        if _DEBUG:
-            import time
-            print(f"{time.process_time():.2f} window", count, "step", np.round([r.chain.step for r in rounds], 3), "steps", sum(r.n_steps for r in rounds), "div", sum(r.n_divergent for r in rounds), "T", round(metric.duration, 2), "white", target.n_white, getattr(getattr(target,"features",0),"size",0), getattr(target,"solver_name",0), np.round(rounds[0].chain.hyper[:12], 2))
         if not last:
             skip = count // 4  # the window's start still shows the last change of the target
             hypers, gradients = (np.vstack([r[i][skip:] for r in rounds]) for i in (1, 2))
@@ -152,7 +172,9 @@ def warm_up(
                 latents = np.array([f for r in rounds for f in r.latents[skip // stride :]])
                 target = target.adapted(hypers, latents)
             if target.n_white != len(chains[0].white):
-                chains = [replace(c, white=0.7 * c.rng.standard_normal(target.n_white)) for c in chains]
+                chains = [
+                    replace(c, white=0.7 * c.rng.standard_normal(target.n_white)) for c in chains
+                ]
     return target, metric, chains, rounds
 
 
@@ -165,7 +187,9 @@ def sample(
 ) -> Samples:
     """`describe` names the hyperparameter draws, with any label switching undone."""
     chains = start_chains(target, metric, rng, schedule.n_chains)
-    target, metric, chains, _ = warm_up(target, metric, chains, _windows(schedule.n_warmup), schedule)
+    target, metric, chains, _ = warm_up(
+        target, metric, chains, _windows(schedule.n_warmup), schedule
+    )
     automatic = schedule.n_draws == "auto"
     limit = MAX_AUTO_DRAWS if automatic else int(schedule.n_draws)
     check_at = max(400 // len(chains), _ROUND) if automatic else limit
@@ -184,14 +208,15 @@ def sample(
         chains, done = [result.chain for result in rounds], done + count
         kept = _thin(kept, done, 2 * MAX_STATES)
         work += sum(result.n_steps for result in rounds)
-        spent = done >= limit or (automatic and work * target.cost > MAX_AUTO_WORK)
+        spent = done >= limit or (
+            automatic and work > min(MAX_AUTO_GRADIENTS, MAX_AUTO_WORK / target.cost)
+        )
         if done >= check_at or spent:
-            hypers, fitted = (np.concatenate([[r[i] for r in rs] for rs in history], 1) for i in (1, 3))
+            hypers, fitted = (
+                np.concatenate([[r[i] for r in rs] for rs in history], 1) for i in (1, 3)
+            )
             n_divergent = sum(result.n_divergent for rs in history for result in rs)
             report = diagnose(describe(hypers), fitted, n_divergent, thorough=spent)
-            if _DEBUG:
-                import time
-                print(f"{time.process_time():.2f} draws", done, "steps", work, report)
             if report.passed or spent:
                 break
             check_at = int(1.25 * done)
@@ -200,9 +225,13 @@ def sample(
     return Samples(hypers, fitted, (chain, draw), np.array(list(kept.values())), target, report)
 
 
-def _thin(kept: dict[tuple[int, int], Array], n_draws: int, count: int) -> dict[tuple[int, int], Array]:
+def _thin(
+    kept: dict[tuple[int, int], Array], n_draws: int, count: int
+) -> dict[tuple[int, int], Array]:
     """Keep about `count` draws, evenly spread over the run."""
     if len(kept) <= count:
         return kept
     n_bins = max(count // len({chain for _, chain in kept}), 1)
-    return dict({(key[0] * n_bins // n_draws, key[1]): (key, f) for key, f in kept.items()}.values())
+    return dict(
+        {(key[0] * n_bins // n_draws, key[1]): (key, f) for key, f in kept.items()}.values()
+    )

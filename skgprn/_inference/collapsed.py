@@ -3,6 +3,8 @@
 Given the weights both are Gaussian, so the sites are exact and only `x` is left to sample.
 """
 
+from itertools import combinations
+
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
@@ -17,6 +19,7 @@ from skgprn._runtime import Array, single_threaded_blas
 from skgprn._solvers import Solver
 
 MAX_SAMPLED = 2000  # parameters, for which the metric is a dense matrix
+_NOISE_SPREAD, _SCALE_SPREAD, _LENGTH_SPREAD, _ANGLE_SPREAD = 0.3, 0.3, 0.1, 0.1
 
 
 class CollapsedTarget(Target):
@@ -63,6 +66,51 @@ def with_sampled_weights(model: NetworkModel, x: Array) -> tuple[NetworkModel, A
     white = model.table.add(old.white_mean(x), centre=0.0, spread=1.0)
     weights = SampledWeights(old.constant, old.log_scales, old.kernel, old.inducing, white)
     return model.changed(weights=weights), model.table.extended(x)
+
+
+def anchored(model: NetworkModel, x: Array, given_weight_kernel: bool) -> NetworkModel:
+    """Hold near the variational fit `x` what the data leave open, and chains would crawl along.
+
+    That is the rotation of similar nodes into each other, the split of the noise between nodes and
+    outputs, and the scales of the weights' changes. Priors that the user gave stay as they are.
+    """
+    weights, table = model.weights, model.table
+    noise = [
+        position for node in model.nodes for term in node.noise for position in term.amplitudes
+    ]
+    vague = np.array([p for p in [*noise, *model.log_noise] if table.spread[p] >= 2.0], dtype=int)
+    table = table.narrowed(vague, x[vague], _NOISE_SPREAD)
+    if isinstance(weights, SampledWeights):
+        scales = weights.log_scales.ravel()
+        table = table.narrowed(scales, x[scales], _SCALE_SPREAD)
+        lengths = weights.kernel.lengths if given_weight_kernel else weights.kernel.positions
+        table = table.narrowed(lengths, x[lengths], _LENGTH_SPREAD)
+    table.tie(*_rotations(model, x))
+    return model.changed(table=table)
+
+
+def _rotations(model: NetworkModel, x: Array) -> tuple[Array, Array]:
+    """Return the weights' positions, and the linear forms of the angles by which they have turned.
+
+    To first order, turning nodes j and k by the angle a adds `a (W_j e_kᵀ - W_k e_jᵀ)` to W.
+    """
+    weights, rows = model.weights, model.X[monitored_rows(len(model.X), 5)]
+    W = weights.at(x, rows).mean
+    positions, slopes = weights.constant[:, :, None], np.ones((*W.shape, 1))
+    if isinstance(weights, SampledWeights):
+        features = (
+            np.exp(x[weights.log_scales])[:, :, None, None] * weights.basis(x).features(rows)[0]
+        )
+        positions, slopes = (
+            np.dstack([positions, weights.white]),
+            np.concatenate([slopes, features], 3),
+        )
+    forms = []
+    for j, k in combinations(range(W.shape[1]), 2):
+        turn = np.zeros(W.shape)
+        turn[:, k], turn[:, j] = W[:, j], -W[:, k]
+        forms.append(np.einsum("pqn,pqnm->pqm", turn, slopes) / (np.vdot(turn, turn) + 1e-12))
+    return positions.ravel(), np.reshape(forms, (-1, positions.size)) / _ANGLE_SPREAD
 
 
 def align_nodes(model: NetworkModel, draws: Array, reference: Array) -> Array:

@@ -68,7 +68,9 @@ def diagnose(named: dict[str, Array], fitted: Array, n_divergent: int, thorough:
             rhat = float(np.nan_to_num(np.max(array_stats.rhat(series)), nan=np.inf, posinf=np.inf))
             ess = float(np.nan_to_num(np.min(array_stats.ess(series))))
         badness = max((rhat - 1) / (MAX_RHAT - 1), MIN_ESS / max(ess, 1e-9))
-        report = report._replace(max_rhat=max(report.max_rhat, rhat), min_ess=min(report.min_ess, ess))
+        report = report._replace(
+            max_rhat=max(report.max_rhat, rhat), min_ess=min(report.min_ess, ess)
+        )
         if badness > worst:
             report, worst = report._replace(worst=name), badness
     return report

@@ -24,11 +24,17 @@ class Density(NamedTuple):
     by_hyper: Array
     by_white: Array
     latents: Array  # (n, K)
+    fit: float = 0.0  # the log likelihood, where the latents are sampled
 
 
 class Target(ABC):
     n_white = 0
     cost: float  # rows times latents, which the sampling budget counts
+
+    @property
+    def slack(self) -> float:
+        """How far the log likelihood may fall at a change of target, for a chain to cope."""
+        return 30 + 0.2 * self.cost
 
     @abstractmethod
     def density(self, hyper: Array, white: Array) -> Density:
@@ -82,7 +88,9 @@ def evaluate(target: Target, metric: Metric, position: Array) -> State | None:
 
 
 @jit
-def _kick_and_rotate(position: Array, momentum: Array, force: Array, kick: float, angle: float) -> Array:
+def _kick_and_rotate(
+    position: Array, momentum: Array, force: Array, kick: float, angle: float
+) -> Array:
     """Update the momentum in place and return the new position."""
     cosine, sine, moved = np.cos(angle), np.sin(angle), np.empty(len(position))
     for i in range(len(position)):
@@ -97,7 +105,12 @@ def energy(state: State, momentum: Array) -> float:
 
 
 def transition(
-    target: Target, metric: Metric, state: State, step: float, max_steps: int, rng: np.random.Generator
+    target: Target,
+    metric: Metric,
+    state: State,
+    step: float,
+    max_steps: int,
+    rng: np.random.Generator,
 ) -> tuple[State, Transition]:
     """Run one trajectory and accept or reject its end. Length and step are random."""
     step, duration = step * rng.uniform(0.6, 1.2), metric.duration * rng.uniform(0.6, 1.4)
@@ -107,8 +120,12 @@ def transition(
     start, end = energy(state, momentum), state
     for taken in range(1, n_steps + 1):
         kick = step / 2 if taken == 1 else step
-        moved = evaluate(target, metric, _kick_and_rotate(end.position, momentum, end.force, kick, step))
-        error = np.inf if moved is None else energy(moved, momentum + step / 2 * moved.force) - start
+        moved = evaluate(
+            target, metric, _kick_and_rotate(end.position, momentum, end.force, kick, step)
+        )
+        error = (
+            np.inf if moved is None else energy(moved, momentum + step / 2 * moved.force) - start
+        )
         if moved is None or not error < _DIVERGENCE:
             return state, Transition(0.0, True, taken)
         end = moved

@@ -1,11 +1,11 @@
 """The log-sum-exp posterior over hyperparameters and site-whitened latents."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from skgprn._inference.diagnostics import monitored_rows
-from skgprn._inference.hmc import Density, Target
+from skgprn._inference.hmc import Density, Metric, Target, evaluate
 from skgprn._inference.whitening import FeatureBlock, ProcessBlock
 from skgprn._likelihoods.log_sum_exp import Likelihood, soft_maximum
 from skgprn._parameters import Parameters
@@ -19,8 +19,7 @@ from skgprn.kernels._terms import Term
 
 MAX_EXPANSION = 1200  # features over all components
 _RIDGE = 1e-5
-_FIRM = 0.4
-_MODE=''
+_MODE = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,19 +73,30 @@ class LogSumExpModel:
             slope = self.likelihood.total(z, x, np.zeros(len(x)))[1][:, None]
             slopes += shares * slope
             mean_shares = mean_shares + shares * np.sqrt(information)[:, None] / n_draws
-            bend = bend - slope[:, :, None] / eta * shares[:, :, None] * (np.eye(n_components) - shares[:, None]) / n_draws
+            bend = (
+                bend
+                - slope[:, :, None]
+                / eta
+                * shares[:, :, None]
+                * (np.eye(n_components) - shares[:, None])
+                / n_draws
+            )
         # A component that is on only at times must be free to leave, so its site is made weaker.
-        firmness = np.clip(presence / n_draws / 0.6, _FIRM, 1.0)
+        firmness = np.clip(presence / n_draws / 0.6, 0.4, 1.0)
         precision *= firmness[:, :, None] * firmness[:, None] / n_draws
-        if _MODE == 'mean':
+        if _MODE == "mean":
             precision = 0.9 * mean_shares[:, :, None] * mean_shares[:, None] + 0.1 * precision
-        if _MODE == 'obs':
+        if _MODE == "obs":
             v, U = np.linalg.eigh(precision + bend)
             precision = 0.8 * (U * v.clip(0)[:, None]) @ U.mT + 0.2 * precision
-        if _MODE == 'half':
+        if _MODE == "half":
             precision *= 0.4
-        precision += (_RIDGE + 1e-6 * np.einsum("nkk->nk", precision))[:, :, None] * np.eye(n_components)
-        return precision, np.einsum("nkl,nl->nk", precision, latents.mean(axis=0)) + slopes / n_draws
+        precision += (_RIDGE + 1e-6 * np.einsum("nkk->nk", precision))[:, :, None] * np.eye(
+            n_components
+        )
+        return precision, np.einsum(
+            "nkl,nl->nk", precision, latents.mean(axis=0)
+        ) + slopes / n_draws
 
 
 class LogSumExpTarget(Target):
@@ -130,7 +140,11 @@ class LogSumExpTarget(Target):
         """Expand the terms that are neither states of a series nor wanted dense."""
         model, name = self.model, self.choice.name
         column = time_column([c.terms for c in model.components]) if name != "low_rank" else None
-        room = 0 if name == "dense" else min(MAX_EXPANSION, 2**26 // len(model.X), 200 + 2 * len(model.X))
+        room = (
+            0
+            if name == "dense"
+            else min(MAX_EXPANSION, 2**26 // len(model.X), 200 + 2 * len(model.X))
+        )
         expansions: list[tuple[int, Expansion]] = []
         others: list[list[Term]] = [[] for _ in model.components]
         for k, component in enumerate(model.components):
@@ -138,7 +152,11 @@ class LogSumExpTarget(Target):
                 expansion = known.get(id(term))
                 if not (expansion and expansion.suits(low, high)):
                     is_state = column is not None and split_term(term, column)
-                    expansion = None if is_state or room < 1 else expand(term, model.X, model.table.free, low, high, room)
+                    expansion = (
+                        None
+                        if is_state or room < 1
+                        else expand(term, model.X, model.table.free, low, high, room)
+                    )
                 if expansion:
                     expansions.append((k, expansion))
                     room -= expansion.features.shape[1]
@@ -157,8 +175,7 @@ class LogSumExpTarget(Target):
         return full
 
     def adapted(self, hypers: Array, latents: Array) -> "LogSumExpTarget":
-        xs = self.expand(hypers)
-        return LogSumExpTarget(self.model, self.choice, xs, self.model.sites(xs.mean(0), latents), self)
+        return target_around(self.model, self.choice, self.expand(hypers), latents, 0.0, self)
 
     def density(self, hyper: Array, white: Array) -> Density:
         model, x, grad = self.model, self.expand(hyper), np.zeros(len(self.x))
@@ -178,14 +195,50 @@ class LogSumExpTarget(Target):
             value += first.correction
             by_means, by_white[: self.n_first] = first.adjoint(by_F, grad)
         model.pull_means(x, by_means if first else by_F.sum(axis=0), grad)
-        return Density(value + likelihood, grad[self.free], by_white, F)
+        return Density(value + likelihood, grad[self.free], by_white, F, likelihood)
 
     def fitted(self, hyper: Array, latents: Array) -> Array:
         return soft_maximum(latents[self.rows], np.exp(self.expand(hyper)[self.model.log_eta]))[0]
 
 
+def target_around(
+    model: LogSumExpModel,
+    choice: SolverChoice,
+    xs: Array,
+    latents: Array,
+    hold: Array | float,
+    earlier: LogSumExpTarget | None = None,
+) -> LogSumExpTarget:
+    """Build the target whose sites match these draws, and pull toward their mean by `hold`.
+
+    The sites' posterior mean is a Newton step from the draws. Where that overshoots, the pull is
+    made stronger, as in Levenberg and Marquardt's method.
+    """
+    x, centre, unit = xs.mean(axis=0), latents.mean(axis=0), np.eye(latents.shape[2])
+    precision, linear = model.sites(x, latents)
+    z = soft_maximum(latents[-1], np.exp(x[model.log_eta]))[0]
+    usual = model.likelihood.total(z, x, np.zeros(len(x)))[0]
+    for damping in (0.0, 0.1, 1.0, 10.0, 1e3):
+        pull = np.broadcast_to(hold + damping, centre.shape)
+        sites = precision + pull[:, :, None] * unit, linear + pull * centre
+        target = LogSumExpTarget(model, choice, xs, sites, earlier)
+        with np.errstate(all="ignore"):
+            state = evaluate(
+                target,
+                Metric(x[target.free], np.eye(len(target.free))),
+                np.zeros(len(target.free) + target.n_white),
+            )
+        if state and state.density.fit > usual - target.slack:
+            break
+    return target
+
+
 def _still_suits(block: ProcessBlock, solver: FactoringSolver, members: list[int]) -> bool:
     """Keeping a solver keeps the meaning of the chains' white noise."""
     old = block.solver
-    same_terms = block.members == members and list(map(len, old.latents)) == list(map(len, solver.latents))
-    return same_terms and old.name == solver.name and 0.7 * old.size <= solver.size <= 1.15 * old.size
+    same_terms = block.members == members and list(map(len, old.latents)) == list(
+        map(len, solver.latents)
+    )
+    return (
+        same_terms and old.name == solver.name and 0.7 * old.size <= solver.size <= 1.15 * old.size
+    )

@@ -39,12 +39,13 @@ def measured_response(y: Array, y_err: Array, centre: float, unit: float) -> Res
 
 def counted_response(y: Array, exposure: Array) -> Response:
     centre = float(np.log((y.sum() + 0.5) / exposure.sum()))
-    # Pad the counts by the typical count where that is small, so that zeros have a logarithm.
     expected = np.exp(centre) * exposure
-    padding = np.minimum(expected, 1.0) / 2
-    z = np.where(expected < 1, np.log1p(y) + (np.log((y + padding) / (expected + padding)) - np.log1p(y)), np.log((y + 0.5) / (expected + 0.5)))
+    padding = np.minimum(expected, 1.0) / 2  # gives zeros a logarithm
+    z = np.log((y + padding) / (expected + padding))
     errors = 1 / np.sqrt(np.sqrt((y + padding) * (expected + padding)))
-    spread = float(np.sqrt(max(z.var() - (errors**2).mean(), 0.05**2, min(0.25 * (errors**2).mean(), 1.0))))
+    spread = float(
+        np.sqrt(max(z.var() - (errors**2).mean(), 0.05**2, min(0.25 * (errors**2).mean(), 1.0)))
+    )
     return Response(y, z, errors, centre, 1.0, spread, np.log(exposure) + centre)
 
 
@@ -95,7 +96,11 @@ def roughness(model: LogSumExpModel, x: Array) -> Array:
     """Return each component's typical change over the spread of the inputs, cycles aside."""
     spreads, changes = model.X.std(axis=0), []
     for component in model.components:
-        terms = [t for t in component.terms if any(isinstance(f, MaternFactor | RationalFactor) for f in t.factors)]
+        terms = [
+            t
+            for t in component.terms
+            if any(isinstance(f, MaternFactor | RationalFactor) for f in t.factors)
+        ]
         changes.append(np.linalg.norm(column_weights(terms, x, len(spreads)) * spreads))
     return np.array(changes)
 
@@ -104,15 +109,17 @@ def build_model(
     kernels: list[Kernel], binder: Binder, response: Response, overdispersed: bool, scale: Any
 ) -> LogSumExpModel:
     table, counts = binder.table, response.log_exposure is not None
-    components = [binder.bind(kernel, afresh=k == 0 or repr(kernel) != repr(kernels[0])) for k, kernel in enumerate(kernels)]
+    components = [
+        binder.bind(kernel, afresh=k == 0 or repr(kernel) != repr(kernels[0]))
+        for k, kernel in enumerate(kernels)
+    ]
     if any(component.noise for component in components):
         raise ValueError(
             "A log-sum-exp component cannot have a White term: the noise is learned. For counts "
             'that vary more than Poisson ones, use likelihood="negative_binomial".'
         )
     events = len(kernels) - 1
-    # An event's amplitude is barely seen where the event is off, so it needs a firm prior.
-    levels = table.add([0.0] + [_LEVEL] * events, spread=[3.0 if counts else 1.5] + [1.0] * events)
+    levels = table.add([0.0] + [2.0] * events, spread=[3.0 if counts else 1.5] + [1.0] * events)
     learned = scale == "auto" and not counts and events > 0
     eta = (1.0 if counts else 0.5) if scale == "auto" else abs(scale) / response.unit
     log_eta = int(table.add(np.log(eta), spread=0.25, free=learned))
@@ -127,15 +134,13 @@ def build_model(
     steadiest = int(np.argmin(roughness(model, table.start)))
     components.insert(0, components.pop(steadiest))
     if events:
+        # An event's amplitude is barely seen where the event is off, so it needs a firm prior.
         open_amplitudes = np.concatenate([event.amplitudes for event in components[1:]])
         given = table.centre[open_amplitudes]
         unset = np.isclose(given, np.log(binder.unit))
         given[unset] = np.log(2.0 * binder.unit)
-        table = table.narrowed(open_amplitudes, given, _AS)
+        table = table.narrowed(open_amplitudes, given, 0.4)
     return replace(model, table=table, components=components)
-_AS=0.4
-
-_LEVEL = 2.0
 
 
 def fit_log_sum_exp(
@@ -150,12 +155,20 @@ def fit_log_sum_exp(
 ) -> tuple[LogSumExpFit, Samples]:
     model = build_model(kernels, binder, response, overdispersed, scale)
     choice.check([component.terms for component in model.components], len(model.X))
-    signs = [1.0, -1.0] if model.table.free[model.log_eta] else [1.0 if scale == "auto" else np.sign(scale)]
+    signs = (
+        [1.0, -1.0]
+        if model.table.free[model.log_eta]
+        else [1.0 if scale == "auto" else np.sign(scale)]
+    )
     with single_threaded_blas():
         start = find_start(model, response.z, response.errors, signs)
         target, metric = first_target(start, choice)
-    fit = LogSumExpFit(target.model, target, start.sign * response.unit, response.centre, np.arange(len(kernels)))
+    fit = LogSumExpFit(
+        target.model, target, start.sign * response.unit, response.centre, np.arange(len(kernels))
+    )
     samples = sample(target, metric, schedule, rng, fit.describe)
     typical = np.median(fit.relabel(samples.hypers[samples.kept])[0], axis=0)
     assert isinstance(samples.target, LogSumExpTarget)
-    return replace(fit, target=samples.target, order=np.argsort(roughness(fit.model, typical), kind="stable")), samples
+    return replace(
+        fit, target=samples.target, order=np.argsort(roughness(fit.model, typical), kind="stable")
+    ), samples

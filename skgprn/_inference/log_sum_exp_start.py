@@ -12,7 +12,7 @@ from scipy.spatial import KDTree
 from scipy.special import softmax
 
 from skgprn._inference.hmc import Metric
-from skgprn._inference.log_sum_exp import LogSumExpModel, LogSumExpTarget
+from skgprn._inference.log_sum_exp import LogSumExpModel, LogSumExpTarget, target_around
 from skgprn._inference.optimise import Effort, subset
 from skgprn._inference.process import ProcessModel, fit_process
 from skgprn._likelihoods.log_sum_exp import Measurements
@@ -25,6 +25,7 @@ from skgprn.kernels._terms import Term
 
 _PILOT_ROWS = 1500
 _LENGTH_SPREAD = 0.5
+_ENOUGH_ROWS = 20  # in events, to learn their scales from
 _BOUNDARY_COST = 3.0  # nats for each row whose nearest neighbour is of the other kind
 
 
@@ -50,9 +51,22 @@ class _Pilot:
     def __init__(self, model: LogSumExpModel, z: Array, errors: Array) -> None:
         self.model, self.z, self.errors = model, z, errors
         self.log_noise = model.table.add([np.log(0.3 * (z.std() or 1.0))], spread=2.0)
+        points = model.X / np.maximum(model.X.std(axis=0), 1e-300)
+        self.nearest = KDTree(points).query(points, [2, 3], eps=0.5)[1].clip(max=len(z) - 1)
+        steps = (z - z[self.nearest].mean(axis=1)) ** 2 / 1.5 / 0.455  # the median of χ² is 0.455
+        self.log_jitter = 0.5 * np.log(max(np.median(steps) - np.median(errors**2), 1e-12))
+        # An event's amplitude is far above what shows of it, so the pilot scales it freely.
+        events, amplitudes = model.components[1:], model.amplitudes(model.table.start)[1:]
+        self.sizes = model.table.add(
+            np.log(0.1 * (z.std() or 1.0) / amplitudes), centre=-1.0, spread=2.0
+        )
+        self.sized = [event.scaled_by(size) for event, size in zip(events, self.sizes, strict=True)]
         # A long series must stay with kernels that have states.
         long = len(z) > 500 and time_column([model.components[0].terms]) is not None
         self.choice = SolverChoice(dense_limit=600, max_rank=300, states_only=long)
+
+    def noise(self, x: Array) -> Array:
+        return self.errors**2 + np.exp(2 * x[self.log_noise]) + 1e-8
 
     def process(self, kernel: BoundKernel, rows: Array, learn_noise: bool) -> ProcessModel:
         table, z = self.model.table, self.z[rows, None]
@@ -63,21 +77,33 @@ class _Pilot:
         return ProcessModel(table, self.model.X[rows], outputs, noisy)
 
     def fit(
-        self, kernel: BoundKernel, rows: Array, x: Array, *, learn_noise: bool = False, scan: bool = False
+        self,
+        kernel: BoundKernel,
+        rows: Array,
+        x: Array,
+        *,
+        learn_noise: bool = True,
+        scan: bool = False,
     ) -> tuple[BoundKernel, Array, float]:
         """Return the kernel with its smoothness chosen, `x`, and the evidence scaled to all rows."""
         some = rows[subset(self.model.X[rows], self.z[rows, None], _PILOT_ROWS)]
         process = self.process(kernel, some, learn_noise)
         fit = fit_process(process, self.model.table.extended(x), self.choice, Effort(40, 0.2), scan)
         nu = fit.model.kernel.smoothness
-        return kernel.with_smoothness(nu) if nu else kernel, fit.x.copy(), fit.score * len(rows) / len(some)
+        return (
+            kernel.with_smoothness(nu) if nu else kernel,
+            fit.x.copy(),
+            fit.score * len(rows) / len(some),
+        )
 
     def curve(self, terms: list[Term], x: Array, values: Array, noise: Array, steps: int) -> Array:
         """Smooth the values; each further step gives less weight to those above the curve."""
         solver = self.choice.build([terms], self.model.X, x, np.array([noise.mean()]))
         doubt = noise
         for _ in range(steps):
-            sites = Sites((values - np.average(values, weights=1 / doubt))[:, None], doubt[:, None, None])
+            sites = Sites(
+                (values - np.average(values, weights=1 / doubt))[:, None], doubt[:, None, None]
+            )
             curve = values - doubt * solver.evidence(x, sites).alpha[:, 0]
             doubt = noise * (1 + ((values - curve).clip(0) ** 2 / noise) ** 2)
         return curve
@@ -87,47 +113,45 @@ def find_start(model: LogSumExpModel, z: Array, errors: Array, signs: list[float
     """Return the split into background and events with the best evidence."""
     table, (background, *events) = model.table, model.components
     pilot, everything = _Pilot(model, z, errors), np.arange(len(z))
-    summed, x, _ = pilot.fit(background, everything, table.start, learn_noise=True, scan=True)
-    background = summed
+    background, x, _ = pilot.fit(background, everything, table.start, scan=True)
+    summed, model = background, replace(model, components=[background, *events])
     if events:
-        # An event's amplitude is far above what shows of it in a sum over all rows.
-        sizes = table.add(np.log(0.1 * (z.std() or 1.0) / model.amplitudes(x)[1:]), spread=2.0)
-        terms = [
-            replace(term, amplitudes=(*term.amplitudes, size))
-            for event, size in zip(events, sizes, strict=True)
-            for term in event.with_smoothness(event.smoothness, settled=True).terms
-        ]
-        positions = np.concatenate([background.positions, sizes, *(e.positions for e in events)])
-        settled = background.with_smoothness(background.smoothness, settled=True)
-        summed = replace(background, terms=settled.terms + terms, positions=positions)
-        _, x, _ = pilot.fit(summed, everything, x, learn_noise=True)
-    noise = errors**2 + np.exp(2 * x[pilot.log_noise]) + 1e-8
-    smooth = pilot.curve(summed.terms, x, z, noise, 1)
-    if model.likelihood.spread is not None:
-        log_noise, measured = x[pilot.log_noise[0]], isinstance(model.likelihood, Measurements)
-        x[model.likelihood.spread] = log_noise if measured else min(-2 * log_noise, 6.0)
-    model = replace(model, components=[background, *events])
-    starts = [(0.0, Start(model, signs[0], x, signs[0] * z, *[signs[0] * smooth] * 2, noise))]
-    if events:
-        # A background that came out short may be following the events.
-        shortfall = (table.extended(x)[: len(x)] - table.centre[: len(x)])[background.lengths].min(initial=0)
-        starts = [
-            _split(pilot, model, sign, x, share, sign * smooth, noise)
-            for share in np.linspace(0, 1, min(int(1 - shortfall), 4))
-            for sign in signs
-        ]
-    start = max(starts, key=lambda scored: scored[0])[1]
-    lengths = np.concatenate([component.lengths for component in model.components])
-    likelihood = replace(model.likelihood, y=start.sign * model.likelihood.y)
+        parts = [k.with_smoothness(k.smoothness, settled=True) for k in (background, *pilot.sized)]
+        positions = np.concatenate([part.positions for part in parts])
+        summed = replace(
+            background, terms=[t for part in parts for t in part.terms], positions=positions
+        )
+        x = pilot.fit(summed, everything, x)[1]
+        # A background that came out short may be following the events, so longer ones are tried.
+        shortfall = (table.centre[background.lengths] - x[background.lengths]).max(initial=0)
+        shares = np.linspace(0, 1, min(int(1 + shortfall), 4))
+        splits = (
+            _split(pilot, model, summed, x, sign, share) for share in shares for sign in signs
+        )
+        start = max(splits, key=lambda scored: scored[0])[1]
+    else:
+        smooth = pilot.curve(summed.terms, x, signs[0] * z, pilot.noise(x), 1)
+        start = Start(model, signs[0], x, signs[0] * z, smooth, smooth, pilot.noise(x))
+    return _settle(start, pilot)
+
+
+def _settle(start: Start, pilot: _Pilot) -> Start:
+    """Carry the pilot's findings into the model's start and priors."""
+    model, x = start.model, start.model.table.extended(start.x)
+    spread, log_noise = model.likelihood.spread, x[pilot.log_noise[0]]
+    if spread is not None:
+        x[spread] = (
+            log_noise if isinstance(model.likelihood, Measurements) else min(-2 * log_noise, 6.0)
+        )
     # Length scales with no prior get one around the start, which keeps the components' roles apart.
-    narrowed = table.narrowed(lengths, start.x[lengths], _LENGTH_SPREAD)
-    x = table.extended(start.x)
-    for k in range(1, len(model.components)):
+    lengths = np.concatenate([component.lengths for component in model.components])
+    table = model.table.narrowed(lengths, x[lengths], _LENGTH_SPREAD)
+    for k, level in enumerate(model.levels[1:], 1):
         # A sweep moves this level little, so on many rows a wide prior would take very long.
-        x[model.levels[k]] = _event_depth(start, k, errors**2 if model.likelihood.spread is None else noise)
-        if _DEBUG: print("depth", x[model.levels[k]])
-        narrowed = narrowed.narrowed(model.levels[[k]], x[model.levels[[k]]], max(400 / len(z), 0.08))
-    return start._replace(model=replace(start.model, table=narrowed, likelihood=likelihood), x=x)
+        x[level] = _event_depth(start, k, pilot.errors**2 if spread is None else start.noise)
+        table = table.narrowed(np.array([level]), x[level], max(400 / len(pilot.z), 0.08))
+    likelihood = replace(model.likelihood, y=start.sign * model.likelihood.y)
+    return start._replace(model=replace(model, table=table, likelihood=likelihood), x=x)
 
 
 def _event_depth(start: Start, component: int, noise: Array) -> float:
@@ -146,43 +170,66 @@ def _event_depth(start: Start, component: int, noise: Array) -> float:
 
 
 def _split(
-    pilot: _Pilot, model: LogSumExpModel, sign: float, x: Array, share: float, smooth: Array, noise: Array
+    pilot: _Pilot,
+    model: LogSumExpModel,
+    summed: BoundKernel,
+    plain: Array,
+    sign: float,
+    share: float,
 ) -> tuple[float, Start]:
     """Split under a background moved this share of the way to its prior's long length scales."""
-    (background, *events), x = model.components, x.copy()
+    (background, *events), x, data = model.components, plain.copy(), sign * pilot.z
     lengths, table = background.lengths, model.table
     x[lengths] += share * (table.centre[lengths] - x[lengths]).clip(0)
-    for _ in range(2):
-        start = Start(model, sign, x, sign * pilot.z, smooth, pilot.curve(background.terms, x, smooth, noise, 8), noise)
-        calm = np.flatnonzero(~start.in_event)
+    if share:  # a short background also takes some of the noise for signal
+        x[pilot.log_noise] = np.maximum(x[pilot.log_noise], pilot.log_jitter)
+    for _ in range(3 if share else 2):
+        noise = pilot.noise(x)
+        smooth = pilot.curve(summed.terms, plain, data, noise, 1)
+        start = Start(
+            model, sign, x, data, smooth, pilot.curve(background.terms, x, smooth, noise, 8), noise
+        )
+        calm, busy = np.flatnonzero(~start.in_event), np.flatnonzero(start.in_event)
         if len(calm) < 3:
             return -np.inf, start
         background, x, evidence = pilot.fit(background, calm, x)
-    for k, event in enumerate(events):
+        if not len(busy):
+            break
+    for event in events:
         x[event.positions] = table.start[event.positions]
-        if k == 0 and len(calm) < len(smooth):
-            events[k], x, own = pilot.fit(event, np.flatnonzero(start.in_event), x)
-            points = model.X / np.maximum(model.X.std(axis=0), 1e-300)
-            nearest = KDTree(points).query(points[start.in_event], [2, 3])[1].clip(max=len(points) - 1)
-            evidence += own - _BOUNDARY_COST * (~start.in_event[nearest]).sum() / 2
-    if _DEBUG: print(sign, share, evidence, len(calm), background.fitted(x), events[0].fitted(x))
+    if len(busy):
+        x[pilot.sizes] = 0.0
+        sized, fitted, own = pilot.fit(pilot.sized[0], busy, x, learn_noise=False)
+        if len(busy) >= _ENOUGH_ROWS:
+            events[0], x = events[0].with_smoothness(sized.smoothness), fitted
+        evidence += own - _BOUNDARY_COST * (~start.in_event[pilot.nearest[busy]]).sum() / 2
     return evidence, start._replace(model=replace(model, components=[background, *events]), x=x)
-_DEBUG=False
+
 
 def first_target(start: Start, choice: SolverChoice) -> tuple[LogSumExpTarget, Metric]:
     """Switch the events on wherever the data rise clearly above the background."""
-    model, x, smooth, background, on = start.model, start.x.copy(), start.smooth, start.background, start.in_event
-    eta, n_events, deviation = np.exp(x[model.log_eta]), len(model.components) - 1, np.sqrt(start.noise)
+    model, x, smooth, background, on = (
+        start.model,
+        start.x.copy(),
+        start.smooth,
+        start.background,
+        start.in_event,
+    )
+    eta, n_events, deviation = (
+        np.exp(x[model.log_eta]),
+        len(model.components) - 1,
+        np.sqrt(start.noise),
+    )
     latents = np.repeat(background[:, None], n_events + 1, axis=1)
     if n_events:
         excess = np.maximum(smooth - background, 0.5 * deviation)
         needed = (smooth + eta * np.log(-np.expm1(-excess / eta) / n_events))[:, None]
         latents[:, 1:] = np.where(on[:, None], needed, np.minimum(model.means(x)[1:], needed - eta))
     x[model.levels[0]] = background.mean()
-    precision, linear = model.sites(x, latents[None])
     # Hold the components near this start until the chains have drawn better sites.
-    hold = np.outer(np.where(on, 1.0, 0.05) / np.maximum(eta, deviation) ** 2, np.arange(n_events + 1) > 0)
-    precision += hold[:, :, None] * np.eye(n_events + 1)
-    target = LogSumExpTarget(model, choice, x[None], (precision, linear + hold * latents))
+    hold = np.outer(
+        np.where(on, 1.0, 0.05) / np.maximum(eta, deviation) ** 2, np.arange(n_events + 1) > 0
+    )
+    target = target_around(model, choice, x[None], latents[None], hold)
     steps = model.table.step[model.free] * min(0.4, 5 / np.sqrt(len(smooth)))
     return target, Metric(x[model.free], np.diag(steps))

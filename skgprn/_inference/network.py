@@ -60,7 +60,9 @@ class NetworkModel(Model):
         return np.concatenate(own + [node.positions for node in self.nodes])
 
     def on_nodes(self, nodes: list[int]) -> Self:
-        return self.changed(nodes=[self.nodes[k] for k in nodes], weights=self.weights.on_nodes(nodes))
+        return self.changed(
+            nodes=[self.nodes[k] for k in nodes], weights=self.weights.on_nodes(nodes)
+        )
 
     def _noise(self, x: Array) -> tuple[Array, Array]:
         nodes = np.array([node.noise_variance(x) for node in self.nodes])
@@ -96,7 +98,9 @@ class NetworkModel(Model):
                 node.pull_noise(x, by_noise, grad)
             data.adjoint(by.residual.T, by.output_noise.T, grad)
 
-        return Collapsed(rows.sites, rows.constant + data.log_jacobian - weights.divergence, adjoint)
+        return Collapsed(
+            rows.sites, rows.constant + data.log_jacobian - weights.divergence, adjoint
+        )
 
     def shares(self, x: Array) -> tuple[Array, Array]:
         """Return the signal and the noise variance (p, q) that each node gives each output."""
@@ -110,7 +114,7 @@ class NetworkModel(Model):
         """Weights and means are stiff one by one, but soft where the nodes can follow them."""
         constant, (p, q) = self.weights.constant, self.weights.constant.shape
         W, noise = x[constant], self._noise(x)[1]
-        noise = noise + _NS * self.shares(x)[1].sum(axis=1) * (q / p) ** 4
+        noise = noise + self.shares(x)[1].sum(axis=1) * (q / p) ** 4
         counts = np.maximum((~np.isnan(self.outputs.y)).sum(axis=0), 1)
         error = np.sqrt(noise / counts)
         step = np.minimum(self.table.step, 5 / len(self.X) ** 0.5 * self.table.step / 0.5)
@@ -124,12 +128,13 @@ class NetworkModel(Model):
         # Node j can make up for a share of its weights in another column, the more so the noisier.
         node_noise, output_noise = self._noise(x)
         blur = node_noise + 1 / ((W**2).T @ (1 / output_noise) + 1)
-        give = (_SOFT * np.sqrt(blur / len(self.X))) ** 0.5
+        give = (0.3 * np.sqrt(blur / len(self.X))) ** 0.5
         pairs = ((j, k) for j in range(q) for k in range(q) if j != k)
-        moves += [(constant[:, k], give[j] / np.sqrt(1 + node_noise[k]) * W[:, j]) for j, k in pairs]
+        moves += [
+            (constant[:, k], give[j] / np.sqrt(1 + node_noise[k]) * W[:, j]) for j, k in pairs
+        ]
         rows, values = (np.concatenate(part) for part in zip(*moves, strict=True))
-        soft = sparse.csr_array((values, (rows, np.repeat(np.arange(len(moves)), p))), (len(x), len(moves)))
+        soft = sparse.csr_array(
+            (values, (rows, np.repeat(np.arange(len(moves)), p))), (len(x), len(moves))
+        )
         return sparse.hstack([sparse.diags_array(step[self.free]), soft[self.free]], format="csr")
-
-_SOFT = 0.3
-_NS=1

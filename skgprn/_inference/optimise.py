@@ -127,7 +127,14 @@ def climb(
     solver, left, rebuilds = model.solver(x, choice), effort.max_iter, 3
     while True:
         with blas_limit(solver):
-            optimum = _run(model, x, solver, replace(effort, max_iter=min(left, effort.restart)), metric, target)
+            optimum = _run(
+                model,
+                x,
+                solver,
+                replace(effort, max_iter=min(left, effort.restart)),
+                metric,
+                target,
+            )
         x, left, metric = optimum.x, left - effort.restart, None
         if not optimum.converged and left > 0:
             solver = model.solver(x, choice)
@@ -149,7 +156,7 @@ def _run(
     best: list[Any] = [-np.inf, -np.inf, start]
     history: list[float] = []
     # The sampling error of the estimates is far above any fixed tolerance on many values.
-    tol = effort.tol * max(1.0, model.outputs.y.size / 1000)
+    tol = effort.tol * max(1.0, model.outputs.y.size / 1000, len(free) / 100)
 
     def negative(step: Array) -> tuple[float, Array]:
         x, grad = start.copy(), np.zeros(len(start))
@@ -180,9 +187,13 @@ def _run(
     size = metric.shape[1]
     options = {"maxiter": effort.max_iter, "maxcor": 40 if size < 2000 else 12, "ftol": 0.0}
     options["gtol"] = np.sqrt(tol / size)
-    result = minimize(negative, np.zeros(size), jac=True, method="L-BFGS-B", callback=check, options=options)
+    result = minimize(
+        negative, np.zeros(size), jac=True, method="L-BFGS-B", callback=check, options=options
+    )
     effort.counts.append(max(result.nit, 1))
-    return Optimum(model, best[2], best[1], best[0], result.status != 1, solver, metric, result.hess_inv)
+    return Optimum(
+        model, best[2], best[1], best[0], result.status != 1, solver, metric, result.hess_inv
+    )
 
 
 _SINGULAR = (

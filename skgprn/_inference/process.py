@@ -53,7 +53,9 @@ class ProcessModel(Model):
         return Observation(np.zeros(1), np.zeros(1), noise, self.outputs.standardise(x).scale)
 
 
-def fit_process(model: ProcessModel, x: Array, choice: SolverChoice, effort: Effort, scan: bool = True) -> Optimum[ProcessModel]:
+def fit_process(
+    model: ProcessModel, x: Array, choice: SolverChoice, effort: Effort, scan: bool = True
+) -> Optimum[ProcessModel]:
     """Learn on ever larger subsets, each starting from the last one's values and curvature."""
     choice.check(model.latents, len(model.X))
     if not len(model.free):

@@ -6,7 +6,6 @@
 4. The search runs on a subset and a cheap solver; the values are then refined on more rows.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -28,7 +27,7 @@ from skgprn.kernels._terms import diagonal, gram
 MAX_AUTO_NODES = 8
 _MAX_LANE_CELLS = 2**24  # rows times weights times draws in one evaluation of the bound
 SEARCH_DENSE = 450
-_DEBUG = False
+_VARY = 0.3  # the weights' changes start at this share of their size
 
 Fit = Optimum[NetworkModel]
 
@@ -48,7 +47,12 @@ def fit_network(
 ) -> Fit:
     X, table = binder.X, binder.table
     p = outputs.y.shape[1]
-    search = replace(choice, dense_limit=SEARCH_DENSE, max_rank=200, states_only=len(X) > 1000 and X.shape[1] == 1)
+    search = replace(
+        choice,
+        dense_limit=SEARCH_DENSE,
+        max_rank=200,
+        states_only=len(X) > 1000 and X.shape[1] == 1,
+    )
     model, x = _start(spec, binder, outputs, search, effort)
     choice.check(model.latents, len(X))
     n_nodes = len(model.nodes) + 1
@@ -58,7 +62,6 @@ def fit_network(
     part = model.on_rows(subset(X, outputs.y, size if len(X) > 1.3 * size else len(X)))
     pace = effort.rough(0.1, effort.max_iter)
     fit = climb(part, x, search, pace)
-    log("constant", fit, effort)
     if spec.choose_nodes:
         fit = _prune(fit, search, effort)
     if spec.weight_kernel is not None:
@@ -71,16 +74,11 @@ def fit_network(
         larger = whole.on_rows(subset(X, outputs.y, size))
         if varying:
             x[whole.weights.log_precisions] += np.log(len(larger.X) / len(part.X))
-        polished = climb(larger, x, search, effort.rough(0.3, 25), None if varying else fit.curvature(size))
+        polished = climb(
+            larger, x, search, effort.rough(0.3, 25), None if varying else fit.curvature(size)
+        )
         x = polished.x
-        log("larger", polished, effort)
     return replace(fit, model=whole, x=x)
-
-
-def log(label, fit, effort):
-    if _DEBUG:
-        import time
-        print(f"{time.process_time():.2f}", label, fit.solver.name, fit.solver.size, round(fit.value, 2), round(fit.score, 2), "q", len(fit.model.nodes), [n.smoothness for n in fit.model.nodes], effort.counts[-1], sum(effort.counts))
 
 
 def _principal_components(values: Array) -> tuple[Array, Array, Array]:
@@ -89,7 +87,9 @@ def _principal_components(values: Array) -> tuple[Array, Array, Array]:
     filled = np.where(seen, values, 0.0)
     for _ in range(1 if seen.all() else 15):
         left, singular, right = np.linalg.svd(filled, full_matrices=False)
-        shrunk = np.maximum(singular - singular[len(singular) // 2 :].mean() ** 2 / (singular + 1e-300), 0)
+        shrunk = np.maximum(
+            singular - singular[len(singular) // 2 :].mean() ** 2 / (singular + 1e-300), 0
+        )
         filled = np.where(seen, values, (left * shrunk) @ right)
     signs = _signs(right)
     deviations = singular / np.sqrt(len(values))
@@ -101,7 +101,9 @@ def _count_nodes(variances: Array, n_rows: int, p: int) -> int:
     most = max(min(MAX_AUTO_NODES, p, n_rows // 5), 1)
     if p <= most:
         return p
-    clear = variances > max(1.5 * np.median(variances) * (1 + np.sqrt(min(p / n_rows, n_rows / p))) ** 2, 1e-7)
+    clear = variances > max(
+        1.5 * np.median(variances) * (1 + np.sqrt(min(p / n_rows, n_rows / p))) ** 2, 1e-7
+    )
     return int(np.clip(clear.sum() + 2, min(3, most), most))
 
 
@@ -124,11 +126,13 @@ def _start(
 
     def fit_node(kernel: Kernel, values: Array) -> tuple[BoundKernel, Array, float]:
         binder.y = values[:, None]
-        return _fit_component(binder.bind(as_kernel(kernel), normalised=True), binder, values, choice, effort)
+        return _fit_component(
+            binder.bind(as_kernel(kernel), normalised=True), binder, values, choice, effort
+        )
 
     rest = (loadings[:, rank:] ** 2).sum(axis=1)
     loadings = loadings[:, :rank]
-    if rank > 1 and _ROT:
+    if rank > 1:
         rotation = _by_predictability(*fit_node(kernels[0], scores[:, 0])[:2], X, scores)
         scores, loadings = scores @ rotation, loadings @ rotation
     nodes, columns, learned = [], [], {}
@@ -181,17 +185,15 @@ def _fit_component(
     table, X = binder.table, binder.X
     variance = diagonal(node.terms, table.start, X)[0].mean()
     size = table.add([-0.5 * np.log(variance or 1.0)], spread=1.0)
-    sized = replace(
-        node,
-        terms=[replace(t, amplitudes=(*t.amplitudes, size[0])) for t in node.terms],
-        noise=[replace(t, amplitudes=(*t.amplitudes, size[0])) for t in node.noise],
-        positions=np.append(node.positions, size),
-    )
     outputs = Outputs(scores[:, None], np.zeros((len(X), 1)), [None], table)
-    model = ProcessModel(table, X, outputs, sized)
+    model = ProcessModel(table, X, outputs, node.scaled_by(size[0]))
     fit = fit_process(model, table.start.copy(), choice, effort.rough(0.2, 40))
     nu = fit.model.kernel.smoothness
-    return node.with_smoothness(nu) if nu else node, fit.x.copy(), float(np.exp(fit.x[size[0]]) * outputs.unit[0])
+    return (
+        node.with_smoothness(nu) if nu else node,
+        fit.x.copy(),
+        float(np.exp(fit.x[size[0]]) * outputs.unit[0]),
+    )
 
 
 def _node_price(model: NetworkModel) -> float:
@@ -201,6 +203,7 @@ def _node_price(model: NetworkModel) -> float:
 
 def _prune(fit: Fit, choice: SolverChoice, effort: Effort) -> Fit:
     """Drop the least relevant node for as long as that costs less than its price."""
+    first = fit
     while len(fit.model.nodes) > 1:
         target, trials = fit.score - _node_price(fit.model), []
         signal, noise = fit.model.shares(fit.x)
@@ -208,16 +211,17 @@ def _prune(fit: Fit, choice: SolverChoice, effort: Effort) -> Fit:
             model = fit.model.on_nodes([k for k in range(len(fit.model.nodes)) if k != node])
             if model.latents:
                 x, own = fit.x.copy(), fit.model.log_noise
-                gone = noise[:, node] + np.minimum(signal[:, node], 0.3 * signal[:, node] + noise[:, node])
+                gone = noise[:, node] + np.minimum(
+                    signal[:, node], 0.3 * signal[:, node] + noise[:, node]
+                )
                 x[own] = 0.5 * np.log(np.exp(2 * x[own]) + gone)
                 trials.append((score(model, x, model.solver(x, choice)), node, model, x))
         _, _, model, x = max(trials, key=lambda trial: trial[:2])
         smaller = climb(model, x, choice, effort.rough(0.1, 60), target=target)
-        log("prune", smaller, effort)
         if smaller.score < target:
             break
         fit = smaller
-    return fit
+    return fit if fit.converged or fit is first else climb(fit.model, fit.x, choice, effort)
 
 
 def _let_weights_vary(
@@ -255,10 +259,9 @@ def _let_weights_vary(
     x = np.append(x, table.start[len(x) :])
     target = -np.inf if spec.must_vary else fit.score + 2.0
     varying = climb(model.changed(nodes=nodes, weights=weights), x, choice, effort, target=target)
-    log("vary", varying, effort)
     if varying.score < target:
         return fit
-    return _prune(varying, choice, effort) if spec.choose_nodes else varying
-
-_VARY = 0.3
-_ROT=1
+    if spec.choose_nodes:
+        varying = _prune(varying, choice, effort)
+    added = len(varying.model.nodes) - len(model.nodes)
+    return varying if varying.score > target + added * _node_price(model) else fit

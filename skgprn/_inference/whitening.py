@@ -50,7 +50,10 @@ class ProcessBlock:
         self.root = np.linalg.cholesky(self.noise)
         self.root_transposed = np.ascontiguousarray(self.root.mT)
         # The sites' values for the members are `values - gain @ base`.
-        self.values, self.gain = _apply(self.noise, linear[:, members].copy()), self.noise @ self.rows
+        self.values, self.gain = (
+            _apply(self.noise, linear[:, members].copy()),
+            self.noise @ self.rows,
+        )
         self.gain_transposed = np.ascontiguousarray(self.gain.mT)
         self.n_prior = solver.factor(x, self.noise).white_size
         self.n_white = self.n_prior + self.values.size
@@ -112,13 +115,20 @@ class FeatureBlock:
             self.by_latent.append((features, slice(stop, stop := stop + len(features))))
 
         def projected(vectors: Array) -> Array:
-            left = np.ascontiguousarray(marginalise(np.ascontiguousarray(vectors)).transpose(2, 0, 1))
+            left = np.ascontiguousarray(
+                marginalise(np.ascontiguousarray(vectors)).transpose(2, 0, 1)
+            )
             return np.hstack([left[k] @ expansion.features for k, expansion in expansions])
 
-        gram = np.vstack([projected(e.features.T[:, :, None] * precision[:, k]) for k, e in expansions])
+        gram = np.vstack(
+            [projected(e.features.T[:, :, None] * precision[:, k]) for k, e in expansions]
+        )
         self.gram = (gram + gram.T) / 2
         self.root = symmetric_root(self.gram)
-        self.linear, self.by_means = projected(linear[None])[0], projected(precision.transpose(1, 0, 2))
+        self.linear, self.by_means = (
+            projected(linear[None])[0],
+            projected(precision.transpose(1, 0, 2)),
+        )
         self.n_white = self.size + self.root.shape[1]
 
     def draw(self, x: Array, means: Array, white: Array) -> Drawn:
@@ -140,7 +150,9 @@ class FeatureBlock:
 
         def adjoint(by_latents: Array, grad: Array) -> tuple[Array, Array]:
             by_latent = np.ascontiguousarray(by_latents.T)
-            by_weights = np.concatenate([own[0] @ by for own, by in zip(self.by_latent, by_latent, strict=True)])
+            by_weights = np.concatenate(
+                [own[0] @ by for own, by in zip(self.by_latent, by_latent, strict=True)]
+            )
             gamma = (inverse @ (scales * (by_weights + pulled - linear))) @ inverse
             by_log_scales = gamma * (2 * unit - own) + centre**2 - 1
             by_log_scales += np.einsum("ij,ij->j", inverse, inverse)

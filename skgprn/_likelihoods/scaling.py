@@ -134,7 +134,10 @@ class Outputs:
                 if len(slot):
                     seen = ~np.isnan(values[:, j])
                     warp, y, z = self.warps[j], self.y[seen, j], values[seen, j]
-                    by_z, by_log_slope = by_values[seen, j], 1 + 2 * (by_variances * variances)[seen, j]
+                    by_z, by_log_slope = (
+                        by_values[seen, j],
+                        1 + 2 * (by_variances * variances)[seen, j],
+                    )
                     # The mean and spread of the warped values move with the parameters too.
                     by_curve = by_z - by_z.mean() - z * (by_z @ z + by_log_slope.sum()) / len(z)
                     curve_rates, slope_rates = warp._derivatives(x[slot], y)

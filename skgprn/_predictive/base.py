@@ -117,7 +117,9 @@ class LatentPredictor(ABC):
         return self.solver.draws(x, sites, self.posterior(state), X, count, rng)
 
 
-def draw_sources(n_states: int, count: int, rng: np.random.Generator) -> Iterator[tuple[int, Array]]:
+def draw_sources(
+    n_states: int, count: int, rng: np.random.Generator
+) -> Iterator[tuple[int, Array]]:
     """Share `count` draws evenly among the states; yield each state with its draws' indices."""
     source = rng.permutation(np.resize(rng.permutation(n_states), count))
     return ((state, np.flatnonzero(source == state)) for state in np.unique(source))

@@ -136,7 +136,9 @@ class LogSumExpPredictor(Predictor):
         covariance = apart.T @ apart
         for component, own in zip(self.components, np.concatenate(slopes, axis=2), strict=True):
             for state, slope in enumerate(own):
-                covariance += component.posterior(state).covariance(X)[:, 0, :, 0] * np.outer(slope, slope)
+                covariance += component.posterior(state).covariance(X)[:, 0, :, 0] * np.outer(
+                    slope, slope
+                )
         shared = np.concatenate(variances)
         correlation = as_correlation(covariance) * np.outer(shared, shared)
         np.fill_diagonal(correlation, 1.0)
@@ -145,11 +147,15 @@ class LogSumExpPredictor(Predictor):
     def sample(self, X: Array, count: int, rng: np.random.Generator, noise: bool) -> Array:
         out = np.empty((count, len(X)))
         for state, which in draw_sources(len(self.eta), count, rng):
-            F = np.array([c.latent_draws(state, X, len(which), rng)[:, :, 0] for c in self.components])
+            F = np.array(
+                [c.latent_draws(state, X, len(which), rng)[:, :, 0] for c in self.components]
+            )
             z = self._combine(F + self.means[:, state, None, None], self.eta[state])[0]
             spread = None if self.spread is None else self.spread[state]
             if self.counts:
-                out[which] = draw_counts(self._rate(z, X), spread, rng) if noise else self._rate(z, X)
+                out[which] = (
+                    draw_counts(self._rate(z, X), spread, rng) if noise else self._rate(z, X)
+                )
             else:
                 assert spread is not None
                 z += noise * np.sqrt(spread) * rng.standard_normal(z.shape)

@@ -159,7 +159,9 @@ class CountMixture(Mixture):
         def pooled(values: Array) -> Array:
             return np.add.reduceat(np.take_along_axis(values, order, 0), edges[:-1]) / sizes
 
-        size = None if self.size is None else 1 / pooled(np.broadcast_to(1 / self.size, order.shape))
+        size = (
+            None if self.size is None else 1 / pooled(np.broadcast_to(1 / self.size, order.shape))
+        )
         return pooled(self.mean), size, sizes / count
 
     def quantiles(self, levels: Array) -> Array:

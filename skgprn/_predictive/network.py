@@ -12,7 +12,14 @@ from skgprn._inference.weights import VariationalWeights
 from skgprn._likelihoods.network import Update, apply, diagonal_matrix, observe, times, transposed
 from skgprn._likelihoods.scaling import Scale
 from skgprn._linalg import invert_lanes
-from skgprn._predictive.base import CELLS, LatentPredictor, Predictor, as_correlation, draw_sources, fixed_normals
+from skgprn._predictive.base import (
+    CELLS,
+    LatentPredictor,
+    Predictor,
+    as_correlation,
+    draw_sources,
+    fixed_normals,
+)
 from skgprn._predictive.mixtures import GaussianMixture
 from skgprn._runtime import Array, chunks
 from skgprn._solvers import Sites, Solver
@@ -38,12 +45,16 @@ class NetworkPredictor(LatentPredictor, Predictor):
         super().__init__(solver, states)
         self.model = model
         self.p, self.q = model.weights.constant.shape
-        offsets, node_noise, output_noise, scales = zip(*map(model.observation, states), strict=True)
+        offsets, node_noise, output_noise, scales = zip(
+            *map(model.observation, states), strict=True
+        )
         lanes = (np.array(values).T[:, :, None] for values in (offsets, node_noise, output_noise))
         self.observed = Observation(*lanes, Scale.stack(list(scales)))
         self.normals = np.zeros((self.p, self.q, 1, 1))
         if isinstance(model.weights, VariationalWeights):
-            self.normals = fixed_normals(_WEIGHT_DRAWS if self.p < 50 else 32, self.p, self.q)[..., None]
+            self.normals = fixed_normals(_WEIGHT_DRAWS if self.p < 50 else 32, self.p, self.q)[
+                ..., None
+            ]
 
     def sites(self, state: int) -> Sites:
         return self.model.collapse(self.states[state]).sites
@@ -62,7 +73,9 @@ class NetworkPredictor(LatentPredictor, Predictor):
     def weight_batches(self, n_rows: int) -> list[slice]:
         return chunks(n_rows, CELLS // (self.p * self.q * (len(self.states) + 32)))
 
-    def node_batches(self, X: Array, spread: bool = True, width: int = 1) -> Iterator[tuple[slice, Array, Array]]:
+    def node_batches(
+        self, X: Array, spread: bool = True, width: int = 1
+    ) -> Iterator[tuple[slice, Array, Array]]:
         """`latent_batches`, with zeros for the nodes that are noise alone."""
         lanes = len(self.states) * self.normals.shape[2]
         cells = lanes * self.q * (self.p + self.q) + width
@@ -72,7 +85,9 @@ class NetworkPredictor(LatentPredictor, Predictor):
                 mean, covariance = np.pad(mean, [pad, *rest]), np.pad(covariance, [pad, pad, *rest])
             yield rows, mean, covariance
 
-    def _batches(self, X: Array, given: Array | None, spread: bool) -> Iterator[tuple[slice, _Rows]]:
+    def _batches(
+        self, X: Array, given: Array | None, spread: bool
+    ) -> Iterator[tuple[slice, _Rows]]:
         for rows, mean, covariance in self.node_batches(X, spread):
             W, variance = self.weight_moments(X[rows])
             if self.normals.shape[2] > 1 and spread:
@@ -81,7 +96,9 @@ class NetworkPredictor(LatentPredictor, Predictor):
             batch = _Rows(W, mean, covariance, mean, total)
             yield rows, batch if given is None else self._given(batch, X[rows], given[rows])
 
-    def _see(self, W: Array, mean: Array, spread: Array, y: Array, errors: Array | float = 0.0) -> tuple[Update, Array]:
+    def _see(
+        self, W: Array, mean: Array, spread: Array, y: Array, errors: Array | float = 0.0
+    ) -> tuple[Update, Array]:
         """Condition nodes plus noise on the cells y (n, p); also return their prior precision."""
         z, slope = (lanes.transpose(2, 0, 1) for lanes in self.observed.scale.forward(y))
         seen = np.isfinite(z)
@@ -99,7 +116,9 @@ class NetworkPredictor(LatentPredictor, Predictor):
         W, mean, spread = batch.W, batch.signal, batch.signal_spread
         counted, errors = self._counted(X, given)
         node_noise = diagonal_matrix(self.observed.node_noise)
-        old, inverse_noise = self._see(W, mean, node_noise, np.where(counted, given, np.nan), errors.T[:, None])
+        old, inverse_noise = self._see(
+            W, mean, node_noise, np.where(counted, given, np.nan), errors.T[:, None]
+        )
         carry = times(old.covariance, inverse_noise)
         total, covary = mean + old.shift, times(carry, spread)
         total_spread = times(covary, transposed(carry)) + old.covariance
@@ -107,7 +126,9 @@ class NetworkPredictor(LatentPredictor, Predictor):
         gain = transposed(times(precision, covary))
         learned = times(times(gain, total_spread - new.covariance), transposed(gain))
         signal = mean + apply(gain, new.shift)
-        return _Rows(W, signal, spread - learned, total + new.shift, new.covariance, new.log_density)
+        return _Rows(
+            W, signal, spread - learned, total + new.shift, new.covariance, new.log_density
+        )
 
     @cached_property
     def _row_index(self) -> dict[bytes, list[int]]:
@@ -136,8 +157,12 @@ class NetworkPredictor(LatentPredictor, Predictor):
         variance = np.einsum("pq...,pq...->p...", times(batch.W, spread), batch.W)
         variance = np.maximum(variance, 0) + noise * self.observed.output_noise
         mean = self.observed.offsets + apply(batch.W, mean)
-        weights = None if batch.log_weights is None else softmax(batch.log_weights, axis=0)[..., None]
-        return GaussianMixture(mean.transpose(1, 2, 0), variance.transpose(1, 2, 0), self.observed.scale, weights)
+        weights = (
+            None if batch.log_weights is None else softmax(batch.log_weights, axis=0)[..., None]
+        )
+        return GaussianMixture(
+            mean.transpose(1, 2, 0), variance.transpose(1, 2, 0), self.observed.scale, weights
+        )
 
     def mixtures(
         self, X: Array, noise: bool, given: Array | None = None, spread: bool = True
@@ -153,7 +178,9 @@ class NetworkPredictor(LatentPredictor, Predictor):
             terms = self._see(batch.W, batch.total, batch.total_spread, y[rows])[0].log_density
             if len(terms) > 1:
                 weights = np.zeros(terms.shape) if batch.log_weights is None else batch.log_weights
-                terms = logsumexp(terms + weights, axis=0, keepdims=True) - logsumexp(weights, axis=0)
+                terms = logsumexp(terms + weights, axis=0, keepdims=True) - logsumexp(
+                    weights, axis=0
+                )
             densities.append(terms[0])
         return np.where(np.isnan(y).all(axis=1), 0.0, np.concatenate(densities))
 
@@ -200,7 +227,9 @@ class NetworkPredictor(LatentPredictor, Predictor):
             nodes[: signal.shape[2]] = signal.transpose(2, 0, 1)
             if noise and node_noise.any():
                 nodes += np.sqrt(node_noise)[:, None, None] * rng.standard_normal(nodes.shape)
-            z = offsets + apply(self.model.weights.draws(x, X, len(which), rng), nodes).transpose(1, 2, 0)
+            z = offsets + apply(self.model.weights.draws(x, X, len(which), rng), nodes).transpose(
+                1, 2, 0
+            )
             if noise:
                 z += np.sqrt(output_noise) * rng.standard_normal(z.shape)
             out[which] = scale.inverse(z)
@@ -219,8 +248,13 @@ class NetworkPredictor(LatentPredictor, Predictor):
                 inner = node_noise + spread
             second = np.einsum("kk...->k...", inner) + (part == "predictive") * mean**2
             own = apply(variance, second) + (part != "signal") * self.observed.output_noise
-            left, right = (A.transpose(3, 0, 1, 2).reshape(W.shape[3], self.p, -1) for A in (times(W, inner), W))
-            covariance = left @ right.mT / len(self.states) + own.mean(axis=1).T[:, :, None] * identity
+            left, right = (
+                A.transpose(3, 0, 1, 2).reshape(W.shape[3], self.p, -1)
+                for A in (times(W, inner), W)
+            )
+            covariance = (
+                left @ right.mT / len(self.states) + own.mean(axis=1).T[:, :, None] * identity
+            )
             if part == "predictive":
                 centres = (self.observed.offsets + apply(W, mean)).transpose(2, 0, 1)
                 apart = centres - centres.mean(axis=2, keepdims=True)
@@ -229,7 +263,9 @@ class NetworkPredictor(LatentPredictor, Predictor):
                 mixture = self._mixture(_Rows(drawn, mean, spread, mean, inner), noise=True)
                 deviation = mixture.moments()[1]
                 correlation = mixture.unwarp_correlation(as_correlation(covariance), "ni,nj->nij")
-                covariance = as_correlation(correlation) * deviation[:, None] * deviation[:, :, None]
+                covariance = (
+                    as_correlation(correlation) * deviation[:, None] * deviation[:, :, None]
+                )
             else:
                 covariance *= np.outer(self.model.outputs.unit, self.model.outputs.unit)
             out[rows] = (covariance + covariance.mT) / 2

@@ -26,7 +26,9 @@ def leave_one_out(predictor: Any) -> Array:
         surprises.append(0.5 * (evidence.alpha**2 * variances[-1] + np.log(variances[-1])))
     # Dividing a state by its density for a row removes that row from the hyperparameters too.
     weights = softmax(surprises, axis=0)
-    mixture = GaussianMixture(np.array(means), np.array(variances), predictor.observed.scale, weights)
+    mixture = GaussianMixture(
+        np.array(means), np.array(variances), predictor.observed.scale, weights
+    )
     return np.array(mixture.moments())[:, :, 0]
 
 
@@ -34,7 +36,9 @@ def part_moments(predictor: Any, X: Array, spread: bool) -> Array:
     """Return the means and deviations (2, n, parts) of the kernel's addends."""
     model, solver = predictor.model, predictor.solver
     if not isinstance(solver, FactoringSolver):  # a part is global, which neighbours are not
-        solver = model.solver(predictor.states[0], SolverChoice(dense_limit=8000, latent_draws=True))
+        solver = model.solver(
+            predictor.states[0], SolverChoice(dense_limit=8000, latent_draws=True)
+        )
     parts = model.kernel.addends()
     means, variances = np.zeros((2, len(predictor.states), len(X), len(parts)))
     for state, x in enumerate(predictor.states):

@@ -41,7 +41,9 @@ class Data:
         y, y_err = self.y[:, outputs], self.y_err[:, outputs]
         rows = np.flatnonzero(~np.isnan(y).all(axis=1))
         rows = rows[canonical_order(self.X[rows], y[rows])]
-        return Data(self.schema, self.X[rows], y[rows], y_err[rows], [self.names[j] for j in outputs], rows)
+        return Data(
+            self.schema, self.X[rows], y[rows], y_err[rows], [self.names[j] for j in outputs], rows
+        )
 
     @property
     def varies(self) -> Array:
@@ -53,7 +55,9 @@ class Regressor(RegressorMixin, BaseEstimator):
 
     # So that they pass through a Pipeline or a search when metadata routing is on.
     __metadata_request__fit = {"y_err": True}
-    __metadata_request__predict = dict.fromkeys(("return_std", "return_cov", "noise", "given"), True)
+    __metadata_request__predict = dict.fromkeys(
+        ("return_std", "return_cov", "noise", "given"), True
+    )
 
     _groups: list[tuple[list[int], Predictor]]
     _warps: list[Any]
@@ -94,7 +98,9 @@ class Regressor(RegressorMixin, BaseEstimator):
         for name in [name for name in vars(fresh) if name.endswith("_") and name[0] != "_"]:
             delattr(fresh, name)
         schema = Schema(X, [part for k in self._given_kernels() for part in k._sequences()])
-        validate_data(fresh, X if is_frame(X) else np.empty((0, len(schema.names))), skip_check_array=True)
+        validate_data(
+            fresh, X if is_frame(X) else np.empty((0, len(schema.names))), skip_check_array=True
+        )
         inputs = schema.encode(X)
         values, names, fresh._flat = read_targets(y, len(inputs))
         for position in np.flatnonzero(np.isnan(values).all(axis=0)):
@@ -135,7 +141,11 @@ class Regressor(RegressorMixin, BaseEstimator):
         expected = self._output_names
         if len(names) != len(expected):
             raise ValueError(f"{role} has {len(names)} outputs, but y had {len(expected)} in fit.")
-        if not flat and all(isinstance(name, str) for name in names + expected) and names != expected:
+        if (
+            not flat
+            and all(isinstance(name, str) for name in names + expected)
+            and names != expected
+        ):
             if set(names) != set(expected):
                 raise ValueError(f"{role} has the outputs {names}, but y had {expected} in fit.")
             values = values[:, [names.index(name) for name in expected]]
@@ -232,7 +242,12 @@ class Regressor(RegressorMixin, BaseEstimator):
         return max(len(solver.latents) if solver else 1 for solver in solvers)
 
     def predict_quantiles(
-        self, X: ArrayLike, quantiles: ArrayLike, *, noise: bool = True, given: ArrayLike | None = None
+        self,
+        X: ArrayLike,
+        quantiles: ArrayLike,
+        *,
+        noise: bool = True,
+        given: ArrayLike | None = None,
     ) -> Array:
         """Predict quantiles of the predictive distribution itself.
 
@@ -254,7 +269,9 @@ class Regressor(RegressorMixin, BaseEstimator):
         """
         inputs, levels = self._encode(X), np.atleast_1d(np.asarray(quantiles, float))
         if levels.ndim > 1 or not levels.size or not ((levels > 0) & (levels < 1)).all():
-            raise ValueError(f"quantiles must list levels strictly between 0 and 1; got {quantiles}.")
+            raise ValueError(
+                f"quantiles must list levels strictly between 0 and 1; got {quantiles}."
+            )
         known = self._read_given(given, len(inputs))
         out = self._summarise(inputs, lambda m: m.quantiles(levels), len(levels), noise, known)
         if known is not None and noise:

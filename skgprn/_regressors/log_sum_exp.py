@@ -58,7 +58,7 @@ class LogSumExpGPRegressor(Regressor):
         The linear algebra; see :ref:`solvers`.
     n_chains : int, default=2
         The number of chains.
-    n_warmup : int, default=150
+    n_warmup : int, default=120
         Each chain's adaptation iterations.
     n_draws : int or "auto", default="auto"
         Each chain's draws. "auto" goes on until the diagnostics pass; see :ref:`sampling`.
@@ -111,7 +111,7 @@ class LogSumExpGPRegressor(Regressor):
         exposure: str | int | None = None,
         solver: str = "auto",
         n_chains: int = 2,
-        n_warmup: int = 150,
+        n_warmup: int = 120,
         n_draws: int | str = "auto",
         n_jobs: int | None = None,
         verbose: bool = False,
@@ -217,7 +217,10 @@ class LogSumExpGPRegressor(Regressor):
         if not self._counts and not data.varies[0]:
             self._groups = [([0], ConstantPredictor(data.y[0]))]
             self.kernels_, self.scale_, self.solver_, self.converged_ = kernels, 0.0, "dense", True
-            self.draws_, self.diagnostics_ = {}, {"max_rhat": 1.0, "min_ess": np.inf, "n_divergent": 0}
+            self.draws_, self.diagnostics_ = (
+                {},
+                {"max_rhat": 1.0, "min_ess": np.inf, "n_divergent": 0},
+            )
             return None
         binder = Binder(
             data.schema, data.X, Parameters(), unit=response.unit, y=response.z[:, None],

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skgprn._inference.chains import Schedule, sample
-from skgprn._inference.collapsed import CollapsedTarget, align_nodes, with_sampled_weights
+from skgprn._inference.collapsed import CollapsedTarget, align_nodes, anchored, with_sampled_weights
 from skgprn._inference.network import NetworkModel
 from skgprn._inference.optimise import Effort, blas_limit
 from skgprn._inference.variational import SEARCH_DENSE, NetworkSpec, fit_network
@@ -55,7 +55,7 @@ class GPRNRegressor(Regressor):
         A run ends when eight iterations gain less than this, in nats per 1,000 values.
     n_chains : int, default=2
         The number of chains under sampling.
-    n_warmup : int, default=200
+    n_warmup : int, default=120
         Each chain's adaptation iterations.
     n_draws : int or "auto", default="auto"
         Each chain's draws. "auto" goes on until the diagnostics pass; see :ref:`sampling`.
@@ -128,7 +128,7 @@ class GPRNRegressor(Regressor):
         max_iter: int = 1000,
         tol: float = 0.1,
         n_chains: int = 2,
-        n_warmup: int = 200,
+        n_warmup: int = 120,
         n_draws: int | str = "auto",
         n_jobs: int | None = None,
         verbose: bool = False,
@@ -187,7 +187,9 @@ class GPRNRegressor(Regressor):
         self.warp_ = warps[0] if self._flat else warps
         return trouble
 
-    def _fit_network(self, data: Data, varying: list[int], warps: list[Any], tick: Any) -> str | None:
+    def _fit_network(
+        self, data: Data, varying: list[int], warps: list[Any], tick: Any
+    ) -> str | None:
         table, choice = Parameters(), SolverChoice(self.solver, self.n_jobs)
         outputs = Outputs(data.y, data.y_err, [self._warps[j] for j in varying], table)
         binder = Binder(data.schema, data.X, table, sampled=self.inference == "mcmc")
@@ -222,6 +224,7 @@ class GPRNRegressor(Regressor):
     def _sample(
         self, model: NetworkModel, x: Array, choice: SolverChoice, tick: Any
     ) -> tuple[NetworkModel, Array, str | None]:
+        model = anchored(model, x, self.weight_kernel is not None)
         solver = model.solver(x, replace(choice, dense_limit=SEARCH_DENSE, max_rank=200))
         target, outputs, free = CollapsedTarget(model, solver, x), model.outputs, model.table.free
 
@@ -236,18 +239,24 @@ class GPRNRegressor(Regressor):
                 named |= node.named_draws(f"node_{k}", xs, free)
             if hasattr(model.weights, "kernel"):
                 named |= model.weights.kernel.named_draws("weight_kernel", xs, free)
-                named["weight_scales"] = outputs.unit[:, None] * np.exp(xs[..., model.weights.log_scales])
+                named["weight_scales"] = outputs.unit[:, None] * np.exp(
+                    xs[..., model.weights.log_scales]
+                )
             return named | ({"warp": xs[..., outputs.positions]} if len(outputs.positions) else {})
 
         schedule = Schedule(self.n_chains, self.n_warmup, self.n_draws, self.n_jobs, tick)
-        samples = sample(target, target.initial_metric(), schedule, as_generator(self.random_state), describe)
+        samples = sample(
+            target, target.initial_metric(), schedule, as_generator(self.random_state), describe
+        )
         self.draws_, self.diagnostics_ = describe(samples.hypers), samples.report.as_dict()
         self.converged_ = samples.report.passed
         states = align_nodes(model, target.expand(samples.hypers[samples.kept]), x)
         return model, states, samples.report.trouble()
 
     def _networks(self) -> list[tuple[Array, NetworkPredictor]]:
-        return [(np.array(j), group) for j, group in self._groups if isinstance(group, NetworkPredictor)]
+        return [
+            (np.array(j), group) for j, group in self._groups if isinstance(group, NetworkPredictor)
+        ]
 
     def output_covariance(self, X: ArrayLike, part: str = "predictive") -> Array:
         """Return the covariance of the outputs at each row.

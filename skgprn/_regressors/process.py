@@ -193,12 +193,18 @@ class GPRegressor(Regressor):
             effort = Effort(self.max_iter, self.tol, report=tick)
             fit = fit_process(model, table.start.copy(), choice, effort)
             model, x, partial = fit.model, fit.x, len(fit.solver.X) < len(data.X)
-            solver = fit.solver if fit.solver.name == "dense" and not partial else model.solver(x, choice)
+            solver = (
+                fit.solver
+                if fit.solver.name == "dense" and not partial
+                else model.solver(x, choice)
+            )
             predictor = NetworkPredictor(model, solver, x[None])
             with blas_limit(solver):
                 evidence = predictor.objective() if partial else fit.value
             if rng is not None and len(model.free):
-                target = CollapsedTarget(model, model.solver(x, replace(choice, dense_limit=1000)), x)
+                target = CollapsedTarget(
+                    model, model.solver(x, replace(choice, dense_limit=1000)), x
+                )
 
                 def describe(hypers: Array) -> dict[str, Array]:
                     xs = target.expand(hypers)
@@ -240,7 +246,9 @@ class GPRegressor(Regressor):
                 x = np.median(predictor.states, axis=0)
                 grad = np.zeros(len(x))
                 with blas_limit(predictor.solver):
-                    total += predictor.model.objective(x, predictor.solver, grad if eval_gradient else None)
+                    total += predictor.model.objective(
+                        x, predictor.solver, grad if eval_gradient else None
+                    )
                 gradients.append(grad[predictor.model.free])
         return (total, np.concatenate(gradients)) if eval_gradient else total
 
@@ -295,7 +303,9 @@ class GPRegressor(Regressor):
             for j, predictor in self._processes()
             if isinstance(predictor, NetworkPredictor)
         }
-        out = np.zeros((2, len(inputs), self.n_outputs_, max([1, *(a.shape[2] for a in parts.values())])))
+        out = np.zeros(
+            (2, len(inputs), self.n_outputs_, max([1, *(a.shape[2] for a in parts.values())]))
+        )
         for j, moments in parts.items():
             out[:, :, j, : moments.shape[2]] = moments
         mean, std = self._shaped(out, 2)

@@ -70,7 +70,13 @@ class Solver(ABC):
         """Condition on the sites."""
 
     def draws(
-        self, x: Array, sites: Sites, posterior: Posterior, X: Array, count: int, rng: np.random.Generator
+        self,
+        x: Array,
+        sites: Sites,
+        posterior: Posterior,
+        X: Array,
+        count: int,
+        rng: np.random.Generator,
     ) -> Array:
         """Return joint posterior draws (count, n, K)."""
         size = len(X) * len(self.latents)

@@ -45,7 +45,9 @@ class Expansion:
 
     def suits(self, shortest: Array, longest: Array) -> bool:
         """Say whether this range of `x` is covered, and without much waste."""
-        spare = np.append(shortest[self.lengths] - self.shortest, self.longest - longest[self.lengths])
+        spare = np.append(
+            shortest[self.lengths] - self.shortest, self.longest - longest[self.lengths]
+        )
         return bool((spare > -0.05).all() and (spare[: len(self.lengths)] < 0.2).all())
 
 
@@ -56,7 +58,10 @@ def _frequencies(span: float, shortest: float, longest: float) -> tuple[Array, A
     only the shorter length scales still have any mass.
     """
     fine, coarse = (2 * np.pi / (span + REACH * length) for length in (longest, shortest))
-    coarse, bend = min(coarse, 2.5 * np.pi / (span + REACH * longest) * (longest / shortest) ** 0.5), 6.0
+    coarse, bend = (
+        min(coarse, 2.5 * np.pi / (span + REACH * longest) * (longest / shortest) ** 0.5),
+        6.0,
+    )
     steps = np.arange(0.5, min(REACH / shortest / coarse + bend + 1, 1e5))
     ramp = np.tanh(steps / bend)
     return coarse * steps - (coarse - fine) * bend * ramp, coarse - (coarse - fine) * (1 - ramp**2)
@@ -72,7 +77,9 @@ def expand(
         if missed <= 2 * tolerance:
             features = InducingBasis([term], longest, rows).features(X)[0]
             offsets, none = np.full(len(rows), -np.log(term.variance(longest))), np.empty(0)
-            return Expansion(term, features, offsets, none.astype(int), np.empty((len(rows), 0)), none, none)
+            return Expansion(
+                term, features, offsets, none.astype(int), np.empty((len(rows), 0)), none, none
+            )
     factor = term.factors[0] if len(term.factors) == 1 else None
     if not isinstance(factor, MaternFactor) or factor.nu < np.inf:
         return None
@@ -86,7 +93,8 @@ def expand(
         return None
     axes[1:] = [(np.append(nodes, -nodes), np.tile(weights, 2)) for nodes, weights in axes[1:]]
     nodes, weights = (
-        np.stack(np.meshgrid(*part), axis=-1).reshape(-1, len(axes)) for part in zip(*axes, strict=True)
+        np.stack(np.meshgrid(*part), axis=-1).reshape(-1, len(axes))
+        for part in zip(*axes, strict=True)
     )
     inside = ((nodes * low) ** 2).sum(axis=1) < REACH**2
     nodes, masses = nodes[inside], 2 * (weights[inside] / np.sqrt(2 * np.pi)).prod(axis=1)

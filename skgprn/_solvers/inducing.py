@@ -41,7 +41,11 @@ def choose_inducing(
         earlier = residual.mean()
         residual = np.maximum(residual - np.einsum("mn,mn->n", added, added), 0)
         chosen, features = np.append(chosen, rows), np.vstack([features, added])
-        if residual.mean() * (residual.mean() / (earlier or 1.0)) ** ((max_rank - len(chosen)) / rank) > hopeless:
+        if (
+            residual.mean()
+            * (residual.mean() / (earlier or 1.0)) ** ((max_rank - len(chosen)) / rank)
+            > hopeless
+        ):
             break
     return X[chosen if len(chosen) else [0]], float(residual.mean())
 
@@ -63,7 +67,9 @@ class InducingBasis:
         rest = (1 + _JITTER) * variance - np.einsum("nm,nm->n", features, features)
         return features, np.maximum(rest, 1e-300)
 
-    def pull(self, X: Array, features: Array, by_features: Array, by_rest: Array, grad: Array) -> None:
+    def pull(
+        self, X: Array, features: Array, by_features: Array, by_rest: Array, grad: Array
+    ) -> None:
         """Add the gradient in `x`, given the adjoints of the two results of `features`."""
         diagonal(self.terms, self.x, X)[1](by_rest, grad)
         product = np.zeros_like(self.lower)

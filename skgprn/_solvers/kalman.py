@@ -23,8 +23,12 @@ from skgprn._runtime import Array
 @intrinsic
 def _on_stack(context: Any, rows: Any, columns: Any) -> Any:
     def allocate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        memory = cgutils.alloca_once(builder, context.get_data_type(types.float64), len(rows) * len(columns))
-        cgutils.memset(builder, memory, context.get_constant(types.intp, 8 * len(rows) * len(columns)), 0)
+        memory = cgutils.alloca_once(
+            builder, context.get_data_type(types.float64), len(rows) * len(columns)
+        )
+        cgutils.memset(
+            builder, memory, context.get_constant(types.intp, 8 * len(rows) * len(columns)), 0
+        )
         return memory
 
     return types.CPointer(types.float64)(rows, columns), allocate

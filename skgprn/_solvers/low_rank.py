@@ -184,7 +184,9 @@ class _WoodburyPosterior(Posterior):
     ) -> None:
         self.features, self.lower, self.weights, self.states = features, lower, weights, states
 
-    def _parts(self, values: dict[int, Array], X: Array, spread: bool) -> tuple[Array, Array, Array]:
+    def _parts(
+        self, values: dict[int, Array], X: Array, spread: bool
+    ) -> tuple[Array, Array, Array]:
         """Return the mean, the features that the states do not absorb, and the states' spread."""
         mean, count = self.features.expand(values, self.weights), len(self.weights)
         left = self.features.columns(values) if spread else np.zeros(0)

@@ -86,7 +86,13 @@ class MarkovSolver(FactoringSolver):
         return Woodbury(Features(self.static, x, self.inducing), self.X, noise, states)
 
     def draws(
-        self, x: Array, sites: Sites, posterior: Posterior, X: Array, count: int, rng: np.random.Generator
+        self,
+        x: Array,
+        sites: Sites,
+        posterior: Posterior,
+        X: Array,
+        count: int,
+        rng: np.random.Generator,
     ) -> Array:
         """Correct prior draws by their misfit at the sites, which takes linear time."""
         n, rows = len(self.X), np.vstack([self.X, X])
@@ -162,7 +168,9 @@ class _Filter(Factorisation):
         return np.einsum("nk,nks->ns", vector, self.H)
 
     def _outer(self, vector: Array, states: Array) -> Array:
-        return np.dot(vector.T, states) if len(self.H) == 1 else vector[:, :, None] * states[:, None]
+        return (
+            np.dot(vector.T, states) if len(self.H) == 1 else vector[:, :, None] * states[:, None]
+        )
 
     def gradient(self, vectors: Array, signs: Array, grad: Array) -> Array:
         solver = self.solver
@@ -184,7 +192,10 @@ class _Filter(Factorisation):
         roots, slopes = (matrices.take(solver.gap, 0) for matrices in self._roots)
         white = np.ascontiguousarray(white).reshape(1, -1, s)
         inputs = multiply_blocks(roots, white)[0]
-        states = inputs + self.propagate(inputs, np.zeros(self.noise.shape[:2]), 0.0, np.zeros((s, s)))[0]
+        states = (
+            inputs
+            + self.propagate(inputs, np.zeros(self.noise.shape[:2]), 0.0, np.zeros((s, s)))[0]
+        )
 
         def adjoint(by_draw: Array, grad: Array) -> Array:
             by_draw, by_drift = solver.sort(by_draw, 0), np.zeros((s, s))
@@ -192,9 +203,15 @@ class _Filter(Factorisation):
             by_rate = np.dot(after.T, multiply_blocks(slopes, white)[0]).diagonal()
             by_H = self._outer(by_draw, states).reshape(self.H.shape)
             solver.model.pull(self.x, solver.rows, self.H, by_H, by_drift, by_rate, grad)
-            return multiply_blocks(np.ascontiguousarray(roots.transpose(0, 2, 1)), after[None]).ravel()
+            return multiply_blocks(
+                np.ascontiguousarray(roots.transpose(0, 2, 1)), after[None]
+            ).ravel()
 
-        draw = np.dot(states, self.H[0].T) if len(self.H) == 1 else np.einsum("nks,ns->nk", self.H, states)
+        draw = (
+            np.dot(states, self.H[0].T)
+            if len(self.H) == 1
+            else np.einsum("nks,ns->nk", self.H, states)
+        )
         return solver.unsort(draw, 0), adjoint
 
     def condition(self, vectors: Array) -> tuple[Posterior, float]:
@@ -253,7 +270,9 @@ class _Smoother(Posterior):
         latents, x, known = self.solver.dynamic, self.factors.x, self.solver.X
         covariance = prior_covariance(latents, x, X, X)
         for rows in chunks(len(X), 2**22 // (len(known) * self.solver.model.size * len(latents))):
-            cross = prior_covariance(latents, x, X[rows], known).reshape(-1, len(known), len(latents))
+            cross = prior_covariance(latents, x, X[rows], known).reshape(
+                -1, len(known), len(latents)
+            )
             explained = self.factors.condition(cross)[0].marginals(X, spread=False)[0]
             covariance[rows] -= explained.reshape(covariance[rows].shape)
         return covariance

@@ -103,8 +103,12 @@ class NeighborSolver(Solver):
         self, latents: Latents, X: Array, reference: Array, n_jobs: int | None = None
     ) -> None:
         super().__init__(latents, X)
-        weights = column_weights([term for terms in latents for term in terms], reference, X.shape[1])
-        self.columns = np.flatnonzero(weights >= 1e-9 * (weights * X.std(axis=0)).max() / (X.std(axis=0) + 1e-300))
+        weights = column_weights(
+            [term for terms in latents for term in terms], reference, X.shape[1]
+        )
+        self.columns = np.flatnonzero(
+            weights >= 1e-9 * (weights * X.std(axis=0)).max() / (X.std(axis=0) + 1e-300)
+        )
         self.weights, self.n_jobs = weights[self.columns], n_jobs
         self.is_map = self.is_cheap = len(self.columns) <= 3
         self.block, self.n_neighbors = (16, 32) if len(latents) == 1 else (8, 16)
@@ -126,7 +130,9 @@ class NeighborSolver(Solver):
     def _gather(self) -> sparse.csr_array:
         """The sum over all the places where each row stands in the table."""
         rows = self.table.ravel()
-        return sparse.csr_array((np.ones(len(rows)), (rows, np.arange(len(rows)))), (len(self.X) + 1, len(rows)))[:-1]
+        return sparse.csr_array(
+            (np.ones(len(rows)), (rows, np.arange(len(rows)))), (len(self.X) + 1, len(rows))
+        )[:-1]
 
     def _sum_rows(self, per_entry: Array) -> Array:
         flat = per_entry.reshape(self.table.size, -1)
@@ -230,12 +236,16 @@ class _NeighborPosterior(Posterior):
         return self.solver.exact_alpha(self.x, self._given) if self.solver.has_exact_mean else None
 
     def marginals(self, X: Array, spread: bool = True) -> tuple[Array, Array | None]:
-        tasks = [(X[rows], spread, self.alpha) for rows in chunks(len(X), max(len(X) // 16 + 1, 1024))]
+        tasks = [
+            (X[rows], spread, self.alpha) for rows in chunks(len(X), max(len(X) // 16 + 1, 1024))
+        ]
         results = sum(parallel_map(self._task, tasks, self.solver.n_jobs, threads=True), [])
         means, covariances = zip(*results, strict=True)
         return np.concatenate(means)[None], np.concatenate(covariances) if spread else None
 
-    def _task(self, X: Array, spread: bool, alpha: Array | None) -> list[tuple[Array, Array | None]]:
+    def _task(
+        self, X: Array, spread: bool, alpha: Array | None
+    ) -> list[tuple[Array, Array | None]]:
         results = []
         for rows in chunks(len(X), 2**17 // self.search.width**2 + 1):
             mean, covariance = self.krige(X[rows]) if spread or alpha is None else (X, None)
@@ -250,7 +260,11 @@ class _NeighborPosterior(Posterior):
         solver, unit = self.solver, np.eye(len(self.solver.latents))
         near = self.search.find(solver.points(X))
         near = np.column_stack([near, np.full(len(X), len(solver.X))])
-        rows, noise, values = solver._padded_X[near], self.sites.noise[near], self.sites.values[near]
+        rows, noise, values = (
+            solver._padded_X[near],
+            self.sites.noise[near],
+            self.sites.values[near],
+        )
         rows[:, -1], noise[:, -1] = X, unit
         whiteners, _, _ = _factor(solver.latents, self.x, rows, noise, values, 1)
         root = np.linalg.inv(whiteners[:, :, -len(unit) :])
@@ -266,7 +280,9 @@ class _NeighborPosterior(Posterior):
         first = np.sort(np.unique(by_rank, return_index=True)[1])
         support = by_rank[first[: max(_JOINT_SUPPORT // n_latents, len(X))]]
         sites = Sites(self.sites.values[support], self.sites.noise[support])
-        joint = DenseSolver(solver.latents, solver.X[support]).posterior(self.x, sites).covariance(X)
+        joint = (
+            DenseSolver(solver.latents, solver.X[support]).posterior(self.x, sites).covariance(X)
+        )
         blocks = self.marginals(X)[1]
         assert blocks is not None
         ratio = np.einsum("nkk->nk", blocks).clip(0) / np.einsum("nknk->nk", joint).clip(1e-300)

@@ -66,11 +66,15 @@ class SolverChoice:
         """Return a solver that is accurate at `x`; `noise` (K,) is the sites' typical variance."""
         self.check(latents, len(X))
         size, auto = len(X) * len(latents), self.name == "auto"
-        if self.name == "dense" or (auto and size <= _SMALL):
+        if self.name == "dense" or (
+            auto and size <= (_SMALL // 3 if self.latent_draws else _SMALL)
+        ):
             return DenseSolver(latents, X)
         if self.name == "markov" or auto:
             markov = self._markov(latents, X, x)
-            if markov and (not auto or _markov_cost(markov) < self._rival_cost(len(X), len(latents))):
+            if markov and (
+                not auto or _markov_cost(markov) < self._rival_cost(len(X), len(latents))
+            ):
                 return markov
         if auto and size <= self.dense_limit:
             return DenseSolver(latents, X)
@@ -87,7 +91,9 @@ class SolverChoice:
         """Return what the Markov solver must beat; being exact is worth some time."""
         size = n_rows * n_latents
         dense = size**3 / 60 + 8 * size * n_rows
-        if size <= self.dense_limit or self.latent_draws:
+        if self.latent_draws:
+            return 5 * dense
+        if size <= self.dense_limit:
             return dense
         return min(dense, 4 * n_rows * (2000 * n_latents + 150 * n_latents**3))
 

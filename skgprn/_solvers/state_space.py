@@ -149,7 +149,14 @@ class StateSpace:
         return H
 
     def pull(
-        self, x: Array, X: Array, H: Array, by_H: Array, by_drift: Array, by_rate: Array, grad: Array
+        self,
+        x: Array,
+        X: Array,
+        H: Array,
+        by_H: Array,
+        by_drift: Array,
+        by_rate: Array,
+        grad: Array,
     ) -> None:
         """Add the gradient in `x`, given those in H, the drift and each state's log rate."""
         for process in self.processes:
@@ -166,6 +173,9 @@ class StateSpace:
                 count = len(process.starts) // 2 + 1
                 slopes = harmonic_variances(x[process.cycle.lengths[0]], count)[1]
                 grad[process.cycle.lengths[0]] += 0.5 * by_log_scale @ np.append(slopes, slopes[1:])
-                turn = by_loads[:, 1:count] * loads[:, count:] - by_loads[:, count:] * loads[:, 1:count]
+                turn = (
+                    by_loads[:, 1:count] * loads[:, count:]
+                    - by_loads[:, count:] * loads[:, 1:count]
+                )
                 phases = process.cycle.phases(x, X)[:, 0]
                 grad[process.cycle.periods[0]] += phases @ turn @ np.arange(1, count)

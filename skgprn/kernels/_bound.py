@@ -52,6 +52,16 @@ class BoundKernel:
         terms = [replace(t, factors=tuple(map(changed, t.factors))) for t in self.terms]
         return replace(self, terms=terms)
 
+    def scaled_by(self, position: int) -> "BoundKernel":
+        """Return this kernel times the square of one more amplitude."""
+        terms, noise = (
+            [replace(term, amplitudes=(*term.amplitudes, position)) for term in part]
+            for part in (self.terms, self.noise)
+        )
+        return replace(
+            self, terms=terms, noise=noise, positions=np.append(self.positions, position)
+        )
+
     @property
     def amplitudes(self) -> Array:
         return np.array([slot.positions[0] for slot in self.slots if slot.name == "amplitude"])

@@ -36,7 +36,9 @@ class Layout:
         self.is_series = len(self.dates) == 1 and 2 * len(np.unique(X[:, self.dates[0]])) > len(X)
 
     def names(self, positions: list[int]) -> list | None:
-        if positions == self.continuous and len(positions) + len(self.labels) == len(self.schema.names):
+        if positions == self.continuous and len(positions) + len(self.labels) == len(
+            self.schema.names
+        ):
             return None
         names = self.schema.names
         return [names[j] if isinstance(names[j], str) else j for j in positions]
@@ -66,8 +68,12 @@ class Layout:
     def covariates(self, amplitude: LogNormal | None = None) -> list[Kernel]:
         """Return additive effects of the columns beside the date of a series."""
         others = [j for j in self.continuous if j not in self.dates]
-        smooth: list[Kernel] = [RBF(amplitude=amplitude, columns=self.names(others))] if others else []
-        return smooth + [Categorical(amplitude=amplitude, columns=self.names([j])) for j in self.labels]
+        smooth: list[Kernel] = (
+            [RBF(amplitude=amplitude, columns=self.names(others))] if others else []
+        )
+        return smooth + [
+            Categorical(amplitude=amplitude, columns=self.names([j])) for j in self.labels
+        ]
 
 
 def days(value: float) -> np.timedelta64:
@@ -88,7 +94,9 @@ def default_kernel(layout: Layout) -> Kernel:
     return total([*scales, *cycles, *layout.covariates()])
 
 
-def default_components(layout: Layout, n_components: int, unit: float, counts: bool) -> list[Kernel]:
+def default_components(
+    layout: Layout, n_components: int, unit: float, counts: bool
+) -> list[Kernel]:
     """A smooth background, then events of ever longer duration.
 
     `unit` is the spread of y, or of the log rate. An event's amplitude trades off against its mean
@@ -101,22 +109,36 @@ def default_components(layout: Layout, n_components: int, unit: float, counts: b
         span, gap = layout.scales(columns[0])
         background = [
             RBF(days(span / 3), amplitude=small, columns=names, fixed="length_scale"),
-            OrnsteinUhlenbeck(LogNormal(days(np.sqrt(span * gap) / 2), 0.7), amplitude=small, columns=names),
+            OrnsteinUhlenbeck(
+                LogNormal(days(np.sqrt(span * gap) / 2), 0.7), amplitude=small, columns=names
+            ),
             *layout.covariates(small),
         ]
     else:
-        smooth = Matern(nu=None if n_varying == 1 else np.inf, amplitude=LogNormal(unit, 1.0), columns=names)
+        smooth = Matern(
+            nu=None if n_varying == 1 else np.inf, amplitude=LogNormal(unit, 1.0), columns=names
+        )
         effects = [Categorical(amplitude=small, columns=layout.names([j])) for j in layout.labels]
         background = [smooth] * bool(columns) + effects
-    kernels = [total(background + [c for column in layout.dates for c in layout.cycles(column, small)])]
+    kernels = [
+        total(background + [c for column in layout.dates for c in layout.cycles(column, small)])
+    ]
     height = {"amplitude": 2.0 if counts else 2.5 * unit, "fixed": "amplitude"}
     # An event spans a few rows in each direction.
     n_distinct = len(np.unique(layout.X[:, columns], axis=0)) if columns else 1
     fraction = min(4 * n_distinct ** (-1 / max(n_varying, 1)), 0.1 * np.sqrt(n_varying))
     rough = counts and n_varying == 1
     for k in range(n_components - 1):
-        lengths = [LogNormal(float(s * fraction * 4**k), 0.15 if rough else 0.7) if s > 0 else None for s in spans]
-        event = Matern(lengths, nu=0.5 if rough else None if n_varying == 1 else np.inf, columns=names, **height)
+        lengths = [
+            LogNormal(float(s * fraction * 4**k), 0.15 if rough else 0.7) if s > 0 else None
+            for s in spans
+        ]
+        event = Matern(
+            lengths,
+            nu=0.5 if rough else None if n_varying == 1 else np.inf,
+            columns=names,
+            **height,
+        )
         kernels.append(event if columns else Categorical(**height))
     return kernels
 
@@ -124,9 +146,6 @@ def default_components(layout: Layout, n_components: int, unit: float, counts: b
 def default_weight_kernel(layout: Layout) -> Kernel:
     """Weights change smoothly, a few times over the range of the inputs."""
     spreads = layout.X[:, layout.continuous].std(axis=0)
-    typical = spreads * (_WL * np.count_nonzero(spreads))
+    typical = spreads * (0.6 * np.count_nonzero(spreads))
     lengths = [LogNormal(float(length), 1.0) if length > 0 else None for length in typical]
-    return layout.joint(Matern(lengths or None, nu=_WNU, columns=layout.names(layout.continuous)))
-
-_WL = 0.6
-_WNU = np.inf
+    return layout.joint(RBF(lengths or None, columns=layout.names(layout.continuous)))

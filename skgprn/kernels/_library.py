@@ -240,7 +240,9 @@ class Linear(_Stationary):
         columns = binder.columns(self, _CONTINUOUS)
         typical = binder.spreads(columns) * np.sqrt(len(columns))
         # One length scale alone would only repeat the amplitude.
-        alone = len(columns) == 1 or (self.length_scale is not None and np.size(self.length_scale) == 1)
+        alone = len(columns) == 1 or (
+            self.length_scale is not None and np.size(self.length_scale) == 1
+        )
         lengths = binder.value(self, "length_scale", Default(typical, 1.0), columns, held=alone)
         if self.origin is None and not binder.direct:
             self.origin = binder.X[:, columns].mean(axis=0).tolist()

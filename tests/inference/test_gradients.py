@@ -15,7 +15,9 @@ from tests.reference import log_sum_exp_target, numerical_gradient
 
 def assert_gradient(model, solver, x):
     def total(x, grad=None):
-        return model.objective(x, solver, grad) + log_prior(model, x, np.zeros(len(x)) if grad is None else grad)
+        return model.objective(x, solver, grad) + log_prior(
+            model, x, np.zeros(len(x)) if grad is None else grad
+        )
 
     x, grad, free = x.copy(), np.zeros(len(x)), np.isin(np.arange(len(x)), model.free)
     x[free] += np.random.default_rng(1).normal(0, 0.1, free.sum())
@@ -64,11 +66,15 @@ def test_network(n_nodes, sampled):
 def test_log_sum_exp(likelihood, solver, kernels):
     rng = np.random.default_rng(0)
     X = np.column_stack([rng.uniform(0, 5, 25), rng.integers(4, size=25)])
-    target = log_sum_exp_target(X, rng.poisson(5 + 3 * np.sin(X[:, 0])), kernels, likelihood, solver)
+    target = log_sum_exp_target(
+        X, rng.poisson(5 + 3 * np.sin(X[:, 0])), kernels, likelihood, solver
+    )
     hyper, white = target.x[target.free], rng.normal(0, 0.5, target.n_white)
     density = target.density(hyper, white)
     expected = numerical_gradient(lambda h: target.density(h, white).value, hyper, step=1e-4)
     assert_allclose(density.by_hyper, expected, rtol=2e-3, atol=5e-3)
     direction = rng.normal(size=len(white))
-    along = numerical_gradient(lambda t: target.density(hyper, white + t * direction).value, np.zeros(1), step=1e-4)
+    along = numerical_gradient(
+        lambda t: target.density(hyper, white + t * direction).value, np.zeros(1), step=1e-4
+    )
     assert_allclose(density.by_white @ direction, along[0], rtol=1e-4, atol=1e-4)

@@ -37,8 +37,12 @@ def geweke_score(target, redraw, centre, spread, statistics, n_sweeps):
 
 def log_sum_exp_score(likelihood, solver, n_sweeps=2500):
     X = np.linspace(0, 1, 4)[:, None]
-    priors = [{"length_scale": LogNormal(s, 0.2), "amplitude": LogNormal(0.6, 0.2)} for s in (1.0, 0.3)]
-    target = log_sum_exp_target(X, np.ones(4), [RBF(**priors[0]), Matern(**priors[1])], likelihood, solver)
+    priors = [
+        {"length_scale": LogNormal(s, 0.2), "amplitude": LogNormal(0.6, 0.2)} for s in (1.0, 0.3)
+    ]
+    target = log_sum_exp_target(
+        X, np.ones(4), [RBF(**priors[0]), Matern(**priors[1])], likelihood, solver
+    )
     model, table = target.model, target.model.table
     table.centre[model.levels], table.spread[target.free] = 0.3, 0.25
     if likelihood == "gaussian":
@@ -57,7 +61,9 @@ def log_sum_exp_score(likelihood, solver, n_sweeps=2500):
         x = target.expand(state.hyper)
         return ((state.density.latents - model.means(x)) / model.amplitudes(x))[[0, 2]]
 
-    return geweke_score(target, redraw, table.centre[target.free], table.spread[target.free], latents, n_sweeps)
+    return geweke_score(
+        target, redraw, table.centre[target.free], table.spread[target.free], latents, n_sweeps
+    )
 
 
 def network_score(n_sweeps=2000):
@@ -76,16 +82,24 @@ def network_score(n_sweeps=2000):
         offsets, node_noise, output_noise, _ = model.observation(x)
         prior = gram(model.latents[0], x, model.X, model.X)[0] + node_noise * np.eye(4)
         node = np.linalg.cholesky(prior) @ rng.normal(size=4)
-        z = rng.normal(offsets + (model.weights.at(x, model.X).mean[:, 0] * node).T, output_noise**0.5)
+        z = rng.normal(
+            offsets + (model.weights.at(x, model.X).mean[:, 0] * node).T, output_noise**0.5
+        )
         outputs.y, outputs._fixed = outputs.centre + outputs.unit * z, None
 
-    return geweke_score(target, redraw, table.centre[target.free], table.spread[target.free], lambda _: [], n_sweeps)
+    return geweke_score(
+        target, redraw, table.centre[target.free], table.spread[target.free], lambda _: [], n_sweeps
+    )
 
 
 SCORES = {
     "measurements, dense": lambda **options: log_sum_exp_score("gaussian", "dense", **options),
-    "counts, features and states": lambda **options: log_sum_exp_score("poisson", "markov", **options),
-    "counts, features and low rank": lambda **options: log_sum_exp_score("poisson", "low_rank", **options),
+    "counts, features and states": lambda **options: log_sum_exp_score(
+        "poisson", "markov", **options
+    ),
+    "counts, features and low rank": lambda **options: log_sum_exp_score(
+        "poisson", "low_rank", **options
+    ),
     "network": network_score,
 }
 
@@ -98,7 +112,9 @@ def test_joint_distribution(case):
 @pytest.mark.parametrize("case", ["counts, features and states", "network"])
 def test_joint_distribution_notices_a_broken_acceptance(case, monkeypatch):
     energy = hmc.energy
-    monkeypatch.setattr(hmc, "energy", lambda state, momentum: energy(state, momentum) - state.value)
+    monkeypatch.setattr(
+        hmc, "energy", lambda state, momentum: energy(state, momentum) - state.value
+    )
     assert SCORES[case](n_sweeps=1000) > 4.5
 
 
@@ -106,7 +122,10 @@ def test_joint_distribution_notices_a_broken_acceptance(case, monkeypatch):
 def test_one_component_is_the_exact_gp(solver):
     X, y = sine(25, noise=0.3)
     kind = RBF if solver == "low_rank" else Matern
-    kernel, new = kind(0.25, amplitude=0.8, fixed=["length_scale", "amplitude"]), np.linspace(-0.1, 1.1, 9)[:, None]
+    kernel, new = (
+        kind(0.25, amplitude=0.8, fixed=["length_scale", "amplitude"]),
+        np.linspace(-0.1, 1.1, 9)[:, None],
+    )
     model = LogSumExpGPRegressor(1, kernels=kernel, solver=solver, random_state=0).fit(X, y)
     # Integrate the noise on a grid, and the mean as a constant kernel, under their priors.
     offset, moments, masses = (1.5 * y.std()) ** 2, [], []
@@ -114,7 +133,9 @@ def test_one_component_is_the_exact_gp(solver):
         gram_ = kernel(X) + offset + np.exp(2 * log_noise) * np.eye(25)
         gain = np.linalg.solve(gram_, kernel(X, new) + offset).T
         mean = y.mean() + gain @ (y - y.mean())
-        moments.append([mean, mean**2 + (kernel(new) + offset - gain @ (kernel(X, new) + offset)).diagonal()])
+        moments.append(
+            [mean, mean**2 + (kernel(new) + offset - gain @ (kernel(X, new) + offset)).diagonal()]
+        )
         misfit = (y - y.mean()) @ np.linalg.solve(gram_, y - y.mean()) + np.linalg.slogdet(gram_)[1]
         masses.append(np.exp(-0.5 * (misfit + ((log_noise - np.log(0.2 * y.std())) / 2) ** 2)))
     mean, second = np.average(moments, axis=0, weights=masses)
@@ -138,9 +159,15 @@ class Cliff(hmc.Target):
         return latents
 
 
-@pytest.mark.parametrize("failure", [lambda: np.nan, lambda: np.inf, lambda: np.linalg.cholesky([[-1.0]])])
+@pytest.mark.parametrize(
+    "failure", [lambda: np.nan, lambda: np.inf, lambda: np.linalg.cholesky([[-1.0]])]
+)
 def test_a_breakdown_is_a_counted_rejection(failure):
-    target, metric, rng = Cliff(failure), hmc.Metric(np.zeros(1), np.eye(1)), np.random.default_rng(0)
+    target, metric, rng = (
+        Cliff(failure),
+        hmc.Metric(np.zeros(1), np.eye(1)),
+        np.random.default_rng(0),
+    )
     state, n_divergent = hmc.evaluate(target, metric, np.zeros(1)), 0
     for _ in range(100):
         state, info = hmc.transition(target, metric, state, 0.5, 8, rng)
@@ -152,12 +179,17 @@ def test_a_breakdown_is_a_counted_rejection(failure):
 def test_diagnostics_name_what_did_not_mix():
     good = np.random.default_rng(0).normal(size=(2, 300, 3))
     assert diagnose({"a": good}, good, 0, thorough=False).trouble() is None
-    assert "worst for b" in diagnose({"a": good, "b": good + [[[0]], [[2]]]}, good, 0, thorough=False).trouble()
+    assert (
+        "worst for b"
+        in diagnose({"a": good, "b": good + [[[0]], [[2]]]}, good, 0, thorough=False).trouble()
+    )
     assert not diagnose({"a": good}, good.cumsum(axis=1), 0, thorough=False).passed
 
 
 def test_switched_nodes_are_put_back():
-    network = GPRNRegressor(3, node_kernel=RBF(), weight_kernel=RBF(), tol=10.0).fit(*related_outputs(30))
+    network = GPRNRegressor(3, node_kernel=RBF(), weight_kernel=RBF(), tol=10.0).fit(
+        *related_outputs(30)
+    )
     predictor = network._groups[0][1]
     model, x = with_sampled_weights(predictor.model, predictor.states[0])
     switched, weights = x.copy(), model.weights
@@ -165,5 +197,7 @@ def test_switched_nodes_are_put_back():
     switched[first], switched[last] = x[last], x[first]
     switched[weights.constant[:, 0]] *= -1
     switched[weights.white[:, 0]] *= -1
-    assert_allclose(model.objective(switched, predictor.solver), model.objective(x, predictor.solver), atol=1e-4)
+    assert_allclose(
+        model.objective(switched, predictor.solver), model.objective(x, predictor.solver), atol=1e-4
+    )
     assert_allclose(align_nodes(model, np.array([x, switched]), x), [x, x])

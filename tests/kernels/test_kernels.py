@@ -35,7 +35,10 @@ X, Z = np.random.default_rng(0).normal(size=(2, 7, 2))
         (RBF([0.5, 2.0], amplitude=3.0), 9 * sk.RBF([0.5, 2.0])),
         (OrnsteinUhlenbeck(0.7), sk.Matern(0.7, nu=0.5)),
         (Matern(0.7), sk.Matern(0.7)),
-        (Matern([0.7, 1.0], nu=2.5) + White(0.5), sk.Matern([0.7, 1.0], nu=2.5) + sk.WhiteKernel(0.25)),
+        (
+            Matern([0.7, 1.0], nu=2.5) + White(0.5),
+            sk.Matern([0.7, 1.0], nu=2.5) + sk.WhiteKernel(0.25),
+        ),
         (RationalQuadratic(0.6, alpha=2.0), sk.RationalQuadratic(0.6, 2.0)),
         ((Linear() + Constant(2.0)) * RBF(LogNormal(3.0)), sk.DotProduct(2.0) * sk.RBF(3.0)),
     ],
@@ -49,17 +52,24 @@ def test_gram_matrices_match_scikit_learn(ours, theirs):
 
 @given(seed=st.integers(0, 100), period=st.floats(0.1, 10), length=st.floats(0.3, 5))
 def test_periodic_is_a_product_over_columns(seed, period, length):
-    points, one = np.random.default_rng(seed).normal(size=(30, 2)), sk.ExpSineSquared(length, period)
+    points, one = (
+        np.random.default_rng(seed).normal(size=(30, 2)),
+        sk.ExpSineSquared(length, period),
+    )
     gram = Periodic(length, period=period)(points)
     assert_allclose(gram, one(points[:, :1]) * one(points[:, 1:]), atol=1e-12)
     assert np.linalg.eigvalsh(gram).min() > -1e-12
 
 
 def test_columns_labels_and_durations():
-    frame = pd.DataFrame({"when": pd.to_datetime(["2020-01-01", "2020-01-03", "2020-01-04"]), "site": list("aba")})
+    frame = pd.DataFrame(
+        {"when": pd.to_datetime(["2020-01-01", "2020-01-03", "2020-01-04"]), "site": list("aba")}
+    )
     expected = RBF(2.0)([[0.0], [2.0], [3.0]]) * [[4, 0, 4], [0, 4, 0], [4, 0, 4]]
     for length in (2.0, datetime.timedelta(days=2), pd.Timedelta("48h"), np.timedelta64(2, "D")):
-        assert_allclose((RBF(length, columns="when") * Categorical(amplitude=2.0))(frame), expected, atol=1e-12)
+        assert_allclose(
+            (RBF(length, columns="when") * Categorical(amplitude=2.0))(frame), expected, atol=1e-12
+        )
 
 
 def test_spectrum_counts_shared_substrings():
@@ -67,7 +77,9 @@ def test_spectrum_counts_shared_substrings():
 
 
 def test_values_are_reached_and_printed():
-    kernel = clone((RBF(columns=0) + Linear()) * Periodic(period=7.0)).set_params(k1__k1__length_scale=1 / 3)
+    kernel = clone((RBF(columns=0) + Linear()) * Periodic(period=7.0)).set_params(
+        k1__k1__length_scale=1 / 3
+    )
     assert repr(kernel) == "(RBF(columns=0, length_scale=0.3333) + Linear()) * Periodic(period=7)"
 
 
@@ -93,11 +105,18 @@ def test_bad_kernels_are_named(kernel, message):
         kernel(X)
 
 
-@given(d=st.integers(1, 2), length=st.floats(0.15, 5), margin=st.floats(0.1, 1.0), place=st.floats(-1, 1))
+@given(
+    d=st.integers(1, 2),
+    length=st.floats(0.15, 5),
+    margin=st.floats(0.1, 1.0),
+    place=st.floats(-1, 1),
+)
 def test_spectral_expansion_holds_its_tolerance(d, length, margin, place):
     points = np.random.default_rng(0).uniform(size=(40, d))
     (terms,), table = bind([RBF([length] * d, amplitude=1.0)], points)
-    expansion = expand(terms[0], points, table.free, table.start - margin, table.start + margin, 10**5)
+    expansion = expand(
+        terms[0], points, table.free, table.start - margin, table.start + margin, 10**5
+    )
     x = table.start.copy()
     x[expansion.lengths] += place * margin
     features = expansion.features * np.exp(expansion.log_scales(x))

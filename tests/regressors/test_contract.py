@@ -43,7 +43,9 @@ def assert_alike(name, first, second):
 
 
 def fitted_answer(model, X, y, X_new=None, **options):
-    return np.array(model.fit(X, y, **options).predict(X if X_new is None else X_new, return_std=True))
+    return np.array(
+        model.fit(X, y, **options).predict(X if X_new is None else X_new, return_std=True)
+    )
 
 
 def test_unmeasured_rows_count_as_deleted(make):
@@ -72,7 +74,9 @@ def test_nested_kernel_values_can_be_searched(name, make):
     assert search.fit(*related_outputs()).best_index_ == 1
 
 
-@pytest.mark.parametrize(("shift", "stretch", "unit"), [(1e9, 1e3, 1.0), (0.0, 1e-9, 1e6), (5e6, 1e4, -1e-200)])
+@pytest.mark.parametrize(
+    ("shift", "stretch", "unit"), [(1e9, 1e3, 1.0), (0.0, 1e-9, 1e6), (5e6, 1e4, -1e-200)]
+)
 def test_units_do_not_matter(name, make, shift, stretch, unit):
     X, y = sine()
     mean, std = fitted_answer(make(), shift + stretch * X, unit * (y + 7))
@@ -151,7 +155,9 @@ def test_a_row_is_predicted_on_its_own(make, solver):
     X, y = sine()
     model, far = make(solver=solver).fit(X, y), np.array([[1e4], [1e8]])
     together = np.array(model.predict(np.vstack([X, far]), return_std=True))
-    assert_allclose(np.array(model.predict(X[::-1], return_std=True))[:, ::-1], together[:, :60], atol=1e-7)
+    assert_allclose(
+        np.array(model.predict(X[::-1], return_std=True))[:, ::-1], together[:, :60], atol=1e-7
+    )
     assert_allclose(np.ravel(model.predict(X[[7]], return_std=True)), together[:, 7], atol=1e-7)
     assert_allclose(together[:, 60], together[:, 61], atol=1e-6)
     assert together[1, 60] > 0.5 * y.std() and abs(together[0, 60] - y.mean()) < 2 * y.std()
@@ -191,16 +197,30 @@ def test_known_errors(name, make):
     folds = KFold(2, shuffle=True, random_state=0)
     result = cross_validate(make(), X, y, params={"y_err": y_err}, cv=folds, return_estimator=True)
     train = next(folds.split(X))[0]
-    assert_array_equal(result["estimator"][0].predict(X), make().fit(X[train], y[train], y_err[train]).predict(X))
+    assert_array_equal(
+        result["estimator"][0].predict(X), make().fit(X[train], y[train], y_err[train]).predict(X)
+    )
 
 
 def test_date_types_agree(make):
     dates = pd.date_range("2020-01-01", periods=50, freq="D")
     y, other = np.sin(np.arange(50) / 6) + 0.1 * np.cos(np.arange(50) ** 2), np.arange(50) % 3
     model = make().fit(pd.DataFrame({"day": dates.as_unit("us"), "other": other}), y)
-    forms = [dates.as_unit("ns"), dates.as_unit("s"), dates.date, dates.tz_localize("UTC").tz_convert("Asia/Tokyo")]
+    forms = [
+        dates.as_unit("ns"),
+        dates.as_unit("s"),
+        dates.date,
+        dates.tz_localize("UTC").tz_convert("Asia/Tokyo"),
+    ]
     frames = [pd.DataFrame({"day": form, "other": other}) for form in forms]
-    frames.append(pl.DataFrame({"day": [datetime.date(2020, 1, 1) + datetime.timedelta(d) for d in range(50)], "other": other}))
+    frames.append(
+        pl.DataFrame(
+            {
+                "day": [datetime.date(2020, 1, 1) + datetime.timedelta(d) for d in range(50)],
+                "other": other,
+            }
+        )
+    )
     answers = [model.predict(frame) for frame in frames]
     assert_array_equal(answers, [answers[0]] * len(answers))
     assert np.std(answers[0] - y) < 0.15
@@ -221,7 +241,9 @@ def test_categories(make):
         pl.DataFrame({"x": X[:, 0], "tree": labels}).cast({"tree": pl.Categorical}),
     ):
         assert_array_equal(model.predict(form), expected)
-    mean, std = model.predict(pd.DataFrame({"x": 0.5, "tree": ["ash", "yew", "fir"]}), return_std=True)
+    mean, std = model.predict(
+        pd.DataFrame({"x": 0.5, "tree": ["ash", "yew", "fir"]}), return_std=True
+    )
     assert_allclose(mean[1], mean[2])
     assert std[1] > 2 * std[0]
 
@@ -324,7 +346,15 @@ def test_progress_bar(make, capsys):
 
 
 @pytest.mark.parametrize(
-    "option", [{"solver": "sparse"}, {"max_iter": 0}, {"tol": -1}, {"n_draws": "many"}, {"warp": "sqrt"}, {"inference": "vb"}]
+    "option",
+    [
+        {"solver": "sparse"},
+        {"max_iter": 0},
+        {"tol": -1},
+        {"n_draws": "many"},
+        {"warp": "sqrt"},
+        {"inference": "vb"},
+    ],
 )
 def test_bad_settings_are_named(option):
     with pytest.raises(ValueError, match=next(iter(option))):

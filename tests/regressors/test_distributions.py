@@ -10,7 +10,9 @@ from tests.models import MAKERS, short_chains, sine
 
 pytestmark = short_chains
 NEW, LEVELS, N_DRAWS = np.array([[0.3], [0.33], [1.08]]), np.array([0.05, 0.5, 0.9]), 20_000
-CONTINUOUS = [(name, {"warp": warp}) for name in ("gp", "gprn") for warp in (None, "log", "boxcox", "tanh")]
+CONTINUOUS = [
+    (name, {"warp": warp}) for name in ("gp", "gprn") for warp in (None, "log", "boxcox", "tanh")
+]
 CONTINUOUS += [
     ("gprn", {"weight_kernel": RBF(), "warp": "log"}),
     ("gprn_mcmc", {"weight_kernel": RBF()}),
@@ -44,7 +46,9 @@ def test_measurements(name, options):
         cumulative = cumulative_trapezoid(density, grid, initial=0)
         mean, std = np.ravel(model.predict(row, return_std=True))
         assert_allclose(cumulative[-1], 1, atol=2e-3)
-        assert_allclose(np.interp(model.predict_quantiles(row, LEVELS)[0], grid, cumulative), LEVELS, atol=2e-3)
+        assert_allclose(
+            np.interp(model.predict_quantiles(row, LEVELS)[0], grid, cumulative), LEVELS, atol=2e-3
+        )
         assert_allclose(np.trapezoid(grid * density, grid), mean, rtol=5e-3)
         assert_allclose(np.trapezoid((grid - mean) ** 2 * density, grid) ** 0.5, std, rtol=2e-2)
     assert_draws_agree(model, noise=True)
@@ -54,11 +58,17 @@ def test_measurements(name, options):
 @pytest.mark.parametrize("likelihood", ["poisson", "negative_binomial"])
 def test_counts(likelihood):
     X, y = sine()
-    model = MAKERS["log_sum_exp"](likelihood=likelihood).fit(X, np.random.default_rng(0).poisson(12 * np.exp(y)))
+    model = MAKERS["log_sum_exp"](likelihood=likelihood).fit(
+        X, np.random.default_rng(0).poisson(12 * np.exp(y))
+    )
     counts = np.arange(1500)
     mass = np.exp(model.log_density(np.repeat(NEW[:1], len(counts), axis=0), counts))
     mean, std = np.ravel(model.predict(NEW[:1], return_std=True))
-    assert_allclose([mass.sum(), mass @ counts, mass @ (counts - mean) ** 2], [1, mean, std**2], rtol=1e-3)
-    assert_allclose(model.predict_quantiles(NEW[:1], LEVELS)[0], np.searchsorted(mass.cumsum(), LEVELS))
+    assert_allclose(
+        [mass.sum(), mass @ counts, mass @ (counts - mean) ** 2], [1, mean, std**2], rtol=1e-3
+    )
+    assert_allclose(
+        model.predict_quantiles(NEW[:1], LEVELS)[0], np.searchsorted(mass.cumsum(), LEVELS)
+    )
     assert_allclose(model.predict_components(NEW).sum(axis=1), model.predict(NEW))
     assert_draws_agree(model, noise=True)

@@ -1,4 +1,7 @@
-from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, parametrize_with_checks
+from sklearn.utils.estimator_checks import (
+    check_dataframe_column_names_consistency,
+    parametrize_with_checks,
+)
 
 from skgprn import GPRegressor, GPRNRegressor, LogSumExpGPRegressor
 from tests.models import short_chains

@@ -22,7 +22,9 @@ def test_dips_are_found_and_the_chains_converge():
     assert model.converged_ and model.scale_ < 0
     assert model.diagnostics_["max_rhat"] <= 1.05 and model.diagnostics_["min_ess"] >= 100
     assert np.std(model.predict(grid) + truth) < 0.048
-    assert {draws.shape[:2] for draws in model.draws_.values()} == {(2, model.diagnostics_["n_draws"])}
+    assert {draws.shape[:2] for draws in model.draws_.values()} == {
+        (2, model.diagnostics_["n_draws"])
+    }
     assert len(pickle.dumps(model)) < 1e6
 
 
@@ -87,7 +89,7 @@ def test_a_covariate_may_act_on_one_component():
     frame = pd.DataFrame({"day": np.arange(300.0), "heat": rng.normal(size=300)})
     counts = rng.poisson(40 + np.exp(2 * frame["heat"]))
     kernels = [RBF(columns="day"), RBF(columns="heat", amplitude=2.0)]
-    model = quick(kernels=kernels, likelihood="poisson").fit(frame, counts)
+    model = quick(kernels=kernels, likelihood="poisson", n_warmup=100).fit(frame, counts)
     parts = model.predict_components(pd.DataFrame({"day": 150.0, "heat": [-1.0, 2.0]}))
     assert_allclose(parts[0, 0], parts[1, 0])
     assert_allclose(parts[1, 1] - parts[0, 1], np.exp(4), rtol=0.25)
@@ -99,7 +101,9 @@ def test_exposure_multiplies_the_count():
     frame = pd.DataFrame({"people": 10 ** rng.uniform(3, 5, 90), "x": X[:, 0]})
     counts = rng.poisson(1e-3 * frame["people"] * np.exp(0.3 * y))
     model = quick(likelihood="poisson", exposure="people").fit(frame, counts)
-    assert_allclose(model.predict(frame.assign(people=2 * frame["people"])), 2 * model.predict(frame))
+    assert_allclose(
+        model.predict(frame.assign(people=2 * frame["people"])), 2 * model.predict(frame)
+    )
     folds = KFold(2, shuffle=True, random_state=0)
     assert cross_val_score(model, frame, counts, scoring=log_density_scorer, cv=folds).min() > -3.2
     with pytest.raises(ValueError, match="'people' must be positive"):
@@ -109,7 +113,10 @@ def test_exposure_multiplies_the_count():
 @short_chains
 def test_overdispersed_counts_are_calibrated():
     X, _ = sine(1300)
-    counts, train = np.random.default_rng(0).negative_binomial(20, 20 / 120, 1300), np.arange(1300) % 4 == 0
+    counts, train = (
+        np.random.default_rng(0).negative_binomial(20, 20 / 120, 1300),
+        np.arange(1300) % 4 == 0,
+    )
     model = quick(likelihood="negative_binomial").fit(X[train], counts[train])
     assert 14 < np.median(model.draws_["size"]) < 32
     assert 0.86 < interval_coverage(model, X[~train], counts[~train]) < 0.94
@@ -120,7 +127,11 @@ def test_overdispersed_counts_are_calibrated():
     [
         ({"likelihood": "poisson"}, -np.ones(60), "negative"),
         ({"likelihood": "poisson"}, np.full(60, 1.5), "fractional"),
-        ({"likelihood": "poisson", "exposure": 1}, np.ones(60), "exposure column 1 must be positive"),
+        (
+            {"likelihood": "poisson", "exposure": 1},
+            np.ones(60),
+            "exposure column 1 must be positive",
+        ),
         ({"likelihood": "poisson", "scale": -1}, np.ones(60), "scale"),
         ({"likelihood": "binomial"}, np.ones(60), "likelihood"),
         ({"exposure": 0}, np.arange(60), "applies to counts"),

@@ -56,11 +56,15 @@ def test_constant_weights_give_the_exact_posterior(oracle):
     mean, covariance = oracle.conditional(new, np.full((4, 3), np.nan))
     mean, covariance = mean[-12:].reshape(4, 3), covariance[-12:, -12:].reshape(4, 3, 4, 3)
     assert_allclose(model.predict(new), mean, atol=1e-4)
-    assert_allclose(model.predict(new, return_cov=True)[1], np.einsum("ipjp->ijp", covariance), atol=1e-4)
+    assert_allclose(
+        model.predict(new, return_cov=True)[1], np.einsum("ipjp->ijp", covariance), atol=1e-4
+    )
     assert_allclose(model.output_covariance(new), np.einsum("ipiq->ipq", covariance), atol=1e-4)
     signal = oracle.covariance(new[:1], noise=False)
     assert_allclose(model.output_covariance(new[:1], "signal")[0], signal, atol=1e-5)
-    assert_allclose(model.output_covariance(new[:1], "noise")[0], oracle.covariance(new[:1]) - signal, atol=1e-5)
+    assert_allclose(
+        model.output_covariance(new[:1], "noise")[0], oracle.covariance(new[:1]) - signal, atol=1e-5
+    )
     nodes, weights = model.predict_nodes(new), model.predict_weights(new)
     assert_allclose(model.mean_ + np.einsum("npq,nq->np", weights, nodes), mean, atol=1e-4)
     draws = model.sample_y(new, 20_000, 0).reshape(12, -1)
@@ -72,7 +76,9 @@ def test_given_conditions_a_new_row(oracle):
     given = y * [1, np.nan, np.nan]
     mean, covariance = oracle.conditional(new, given)
     expected = mean[-3:], covariance.diagonal()[-3:].clip(0) ** 0.5
-    assert_allclose(np.array(model.predict(new, return_std=True, given=given))[:, 0], expected, atol=1e-4)
+    assert_allclose(
+        np.array(model.predict(new, return_std=True, given=given))[:, 0], expected, atol=1e-4
+    )
     density = multivariate_normal(mean[-2:], covariance[-2:, -2:]).logpdf(y[0, 1:])
     assert_allclose(model.log_density(new, y, given=given), density, atol=2e-3)
     assert_allclose(model.log_density(new, y), density + model.log_density(new, given), atol=2e-3)
@@ -83,7 +89,10 @@ def test_given_conditions_the_noise_free_function(oracle):
     cells, seen, mean, covariance = oracle.joint(new, y * [1, np.nan, 1])
     cross = oracle.covariance(np.vstack([oracle.X, new]), noise=False)[-3:]
     gain = np.linalg.solve(covariance[np.ix_(seen, seen)], cross[:, seen].T).T
-    expected = model.mean_ + gain @ (cells - mean)[seen], (cross[:, -3:] - gain @ cross[:, seen].T).diagonal() ** 0.5
+    expected = (
+        model.mean_ + gain @ (cells - mean)[seen],
+        (cross[:, -3:] - gain @ cross[:, seen].T).diagonal() ** 0.5,
+    )
     answer = model.predict(new, return_std=True, given=y * [1, np.nan, 1], noise=False)
     assert_allclose(np.array(answer)[:, 0], expected, atol=1e-4)
 
@@ -100,7 +109,10 @@ def test_outputs_are_matched_by_name():
     X, Y = related_outputs(30)
     frame = pd.DataFrame(Y, columns=["Ni", "Zn", "Cd"])
     model, given = GPRNRegressor().fit(X, frame), frame.assign(Cd=np.nan)
-    assert_array_equal(model.predict(X + 0.01, given=given[["Cd", "Ni", "Zn"]]), model.predict(X + 0.01, given=given))
+    assert_array_equal(
+        model.predict(X + 0.01, given=given[["Cd", "Ni", "Zn"]]),
+        model.predict(X + 0.01, given=given),
+    )
     with pytest.raises(ValueError, match="Pb"):
         model.predict(X, given=given.rename(columns={"Zn": "Pb"}))
     with pytest.raises(ValueError, match="GPRNRegressor"):
@@ -111,7 +123,9 @@ def test_band_follows_a_jump_in_the_noise():
     rng = np.random.default_rng(0)
     X = rng.uniform(0, 1, (4400, 1))
     y = np.sin(7 * X[:, 0]) + np.where(X[:, 0] < 0.5, 0.1, 0.6) * rng.normal(size=4400)
-    lower, upper = GPRNRegressor().fit(X[:400], y[:400]).predict_quantiles(X[400:], [0.025, 0.975]).T
+    lower, upper = (
+        GPRNRegressor().fit(X[:400], y[:400]).predict_quantiles(X[400:], [0.025, 0.975]).T
+    )
     covered = (lower < y[400:]) & (y[400:] < upper)
     for half in (X[400:, 0] < 0.5, X[400:, 0] >= 0.5):
         assert 0.915 < covered[half].mean() < 0.98
@@ -125,7 +139,13 @@ def test_correlation_follows_the_input():
 
 def test_needless_nodes_and_changes_are_pruned():
     X, y = sine(150, noise=0)
-    Y = np.outer(y, [1, -2, 0.5, 3, 1]) + np.random.default_rng(0).normal(size=(150, 5)) * [0.1, 0.5, 0.2, 0.3, 0.4]
+    Y = np.outer(y, [1, -2, 0.5, 3, 1]) + np.random.default_rng(0).normal(size=(150, 5)) * [
+        0.1,
+        0.5,
+        0.2,
+        0.3,
+        0.4,
+    ]
     model = GPRNRegressor().fit(X, Y)
     assert model.n_nodes_ == 1 and isinstance(model.weight_kernel_, Constant)
     assert_allclose(model.noise_std_, [0.1, 0.5, 0.2, 0.3, 0.4], rtol=0.25)
@@ -146,7 +166,11 @@ def test_many_outputs():
     X, Y = make_gprn(90, n_outputs=120, n_nodes=2, weight_length_scale=np.inf, random_state=0)
     model = GPRNRegressor().fit(X[:60], Y[:60])
     assert model.n_nodes_ == 2
-    assert 0.85 < np.std((Y[60:] - model.predict(X[60:])) / model.predict(X[60:], return_std=True)[1]) < 1.25
+    assert (
+        0.85
+        < np.std((Y[60:] - model.predict(X[60:])) / model.predict(X[60:], return_std=True)[1])
+        < 1.25
+    )
 
 
 @pytest.mark.parametrize(

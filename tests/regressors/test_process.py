@@ -26,9 +26,16 @@ def test_held_values_match_scikit_learn(kernel):
     ours = GPRegressor(kernel, optimize=False).fit(X, y)
     theirs = GaussianProcessRegressor(kernel, alpha=0, optimizer=None).fit(X, y - y.mean())
     mean, covariance = theirs.predict(new, return_cov=True)
-    assert_allclose(ours.predict(new, return_std=True), (mean + y.mean(), covariance.diagonal() ** 0.5), atol=1e-8, rtol=0)
+    assert_allclose(
+        ours.predict(new, return_std=True),
+        (mean + y.mean(), covariance.diagonal() ** 0.5),
+        atol=1e-8,
+        rtol=0,
+    )
     assert_allclose(ours.predict(new, return_cov=True)[1], covariance, atol=1e-8, rtol=0)
-    assert_allclose(ours.log_marginal_likelihood_, theirs.log_marginal_likelihood_value_, rtol=1e-11)
+    assert_allclose(
+        ours.log_marginal_likelihood_, theirs.log_marginal_likelihood_value_, rtol=1e-11
+    )
     assert_allclose(ours.log_marginal_likelihood(), ours.log_marginal_likelihood_)
 
 
@@ -36,14 +43,19 @@ def test_optimum_is_as_good_as_scikit_learns():
     X, Y = related_outputs(80)
     kernel, y = 1.0 * sk.RBF([1.0, 1.0]) + sk.WhiteKernel(), Y[:, 1] - Y[:, 1].mean()
     best = GaussianProcessRegressor(kernel, n_restarts_optimizer=2, random_state=0).fit(X, y)
-    assert GPRegressor(kernel).fit(X, y).log_marginal_likelihood_ > best.log_marginal_likelihood_value_ - 2e-3
+    assert (
+        GPRegressor(kernel).fit(X, y).log_marginal_likelihood_
+        > best.log_marginal_likelihood_value_ - 2e-3
+    )
 
 
 def test_fitted_kernel_reproduces_the_fit():
     X, y = sine()
     model = GPRegressor().fit(X, 40 * y)
     again = GPRegressor(model.kernel_, optimize=False).fit(X, 40 * y)
-    assert_allclose(again.predict(X + 0.1, return_std=True), model.predict(X + 0.1, return_std=True), rtol=1e-5)
+    assert_allclose(
+        again.predict(X + 0.1, return_std=True), model.predict(X + 0.1, return_std=True), rtol=1e-5
+    )
 
 
 def test_a_start_in_the_wrong_units_is_no_flat_fit():
@@ -65,7 +77,9 @@ def test_a_matrix_that_cannot_be_factored_is_named():
 def test_noise_free_data_are_interpolated():
     X, _ = sine(40)
     grid = np.linspace(0.1, 0.9, 50)[:, None]
-    assert_allclose(GPRegressor().fit(X, np.sin(7 * X[:, 0])).predict(grid), np.sin(7 * grid[:, 0]), atol=1e-4)
+    assert_allclose(
+        GPRegressor().fit(X, np.sin(7 * X[:, 0])).predict(grid), np.sin(7 * grid[:, 0]), atol=1e-4
+    )
 
 
 @pytest.mark.parametrize(("nu", "allowed"), [(0.5, [0.5]), (np.inf, [2.5, np.inf])])
@@ -92,7 +106,9 @@ def test_a_date_gets_calendar_cycles():
     days = np.arange(1200)
     truth = np.sin(2 * np.pi * days / 365.25) + 0.5 * (days % 7 == 5)
     frame = pd.DataFrame({"date": pd.Timestamp("2001-03-04") + pd.to_timedelta(days, "D")})
-    model = GPRegressor().fit(frame[:1000], truth[:1000] + np.random.default_rng(0).normal(0, 0.2, 1000))
+    model = GPRegressor().fit(
+        frame[:1000], truth[:1000] + np.random.default_rng(0).normal(0, 0.2, 1000)
+    )
     assert model.solver_ == "markov"
     assert np.abs(model.predict(frame[1000:]) - truth[1000:]).max() < 0.15
 
@@ -109,7 +125,9 @@ def test_leave_one_out_matches_refits(solver):
     X, y = sine(25)
     rows = np.random.default_rng(0).permutation(25)
     X, y, kernel = X[rows], y[rows], Matern(0.3, amplitude=1.0) + White(0.1)
-    gappy = GPRegressor(kernel, optimize=False, solver=solver).fit(np.vstack([[0.5], X]), np.append(np.nan, y))
+    gappy = GPRegressor(kernel, optimize=False, solver=solver).fit(
+        np.vstack([[0.5], X]), np.append(np.nan, y)
+    )
     mean, std = gappy.predict_loo(return_std=True)
     assert np.isnan(mean[0])
     for i in range(25):
@@ -121,7 +139,10 @@ def test_leave_one_out_matches_refits(solver):
 
 def test_parts_match_the_textbook_and_add_up():
     X, y = sine()
-    parts = [RBF(0.2, amplitude=1.0), Linear(1.0, amplitude=2.0, origin=0.0) * RBF(3.0, amplitude=1.0)]
+    parts = [
+        RBF(0.2, amplitude=1.0),
+        Linear(1.0, amplitude=2.0, origin=0.0) * RBF(3.0, amplitude=1.0),
+    ]
     kernel = parts[0] + parts[1] + White(0.1)
     model = GPRegressor(kernel, optimize=False).fit(X, y)
     mean, std = model.predict_parts(X[:9], return_std=True)
@@ -135,7 +156,10 @@ def test_parts_match_the_textbook_and_add_up():
 def test_log_warp_gives_the_lognormal():
     X, y = sine(noise=0.5)
     plain, warped = GPRegressor().fit(X, y), GPRegressor(warp="log").fit(X, np.exp(y))
-    (centre, spread), (mean, std) = plain.predict(X, return_std=True), warped.predict(X, return_std=True)
+    (centre, spread), (mean, std) = (
+        plain.predict(X, return_std=True),
+        warped.predict(X, return_std=True),
+    )
     assert_allclose(mean, np.exp(centre + spread**2 / 2), rtol=1e-5)
     assert_allclose(std, mean * np.sqrt(np.expm1(spread**2)), rtol=1e-5)
     assert_allclose(warped.log_density(X, np.exp(y)), norm.logpdf(y, centre, spread) - y, atol=1e-4)
@@ -167,7 +191,9 @@ def test_whole_numbers_do_not_make_spikes():
     assert 0.9 < mass < 1.1
 
 
-@pytest.mark.parametrize(("n", "d", "solver"), [(3000, 1, "markov"), (4000, 2, "neighbors"), (3000, 2, "low_rank")])
+@pytest.mark.parametrize(
+    ("n", "d", "solver"), [(3000, 1, "markov"), (4000, 2, "neighbors"), (3000, 2, "low_rank")]
+)
 def test_large_fits_are_calibrated_on_prior_draws(n, d, solver):
     rng, nu = np.random.default_rng(0), np.inf if solver == "low_rank" else 0.5
     X = rng.uniform(size=(n + 600, d))

@@ -35,11 +35,17 @@ CASES = {
     "low_rank": ("low_rank", [RBF(2.0, **TIME) + Constant(0.5), CYCLE]),
     "markov rough": ("markov", [OrnsteinUhlenbeck(0.7, **TIME)]),
     "markov long": ("markov", [Matern(3000.0, nu=2.5, **TIME)]),
-    "markov two": ("markov", [Matern(0.8, **TIME), Matern(2.0, nu=2.5, **TIME) + Matern(0.2, nu=0.5, **TIME)]),
+    "markov two": (
+        "markov",
+        [Matern(0.8, **TIME), Matern(2.0, nu=2.5, **TIME) + Matern(0.2, nu=0.5, **TIME)],
+    ),
     "markov cycle": ("markov", [Matern(4.0, **TIME) * CYCLE, Matern(1.0, **TIME)]),
     "markov covariates": (
         "markov",
-        [Matern(0.9, **TIME) + CYCLE + Categorical(columns=2, amplitude=0.6), RBF(4.0, columns=1, amplitude=1.0)],
+        [
+            Matern(0.9, **TIME) + CYCLE + Categorical(columns=2, amplitude=0.6),
+            RBF(4.0, columns=1, amplitude=1.0),
+        ],
     ),
 }
 FACTORING = [name for name in CASES if not name.startswith("neighbors")]
@@ -60,7 +66,9 @@ class Problem:
         self.solver = SolverChoice(name).build(latents, self.X, self.x, np.full(3, 1e-9))
         if isinstance(self.solver, NeighborSolver):
             self.solver.n_neighbors = 2 * n
-        self.tolerance = {"rtol": 2e-4, "atol": 2e-5} if self.solver.size > 6 else {"rtol": 1e-6, "atol": 1e-7}
+        self.tolerance = (
+            {"rtol": 2e-4, "atol": 2e-5} if self.solver.size > 6 else {"rtol": 1e-6, "atol": 1e-7}
+        )
 
 
 @pytest.mark.parametrize("case", CASES)
