@@ -63,13 +63,17 @@ def parallel_map(
     n_jobs: int | None,
     *,
     threads: bool = False,
-) -> list[Any]:
-    """Call `function(*task)` for each task through joblib, whose active backend decides where.
+) -> Iterator[Any]:
+    """Yield `function(*task)` in order, through joblib, whose active backend decides where.
 
     `threads` suits work that releases the GIL.
     """
     if len(tasks) < 2 or effective_n_jobs(n_jobs) == 1:
-        return [function(*task) for task in tasks]
+        return (function(*task) for task in tasks)
+    parallel = Parallel(n_jobs, prefer="threads" if threads else None, return_as="generator")
+    return parallel(delayed(_on_one_thread)(function, *task) for task in tasks)
+
+
+def _on_one_thread(function: Callable[..., Any], *task: Any) -> Any:
     with single_threaded_blas():
-        parallel = Parallel(n_jobs, prefer="threads" if threads else None)
-        return parallel(delayed(function)(*task) for task in tasks)
+        return function(*task)

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.metrics import r2_score
-from sklearn.pipeline import Pipeline
 from sklearn.utils import check_array, check_consistent_length
 from sklearn.utils.metadata_routing import MetadataRequest
 
+from skgprn._pipelines import final_step
 from skgprn._runtime import Array
 
 __all__ = [
@@ -238,15 +238,5 @@ def _mean_loss(losses: Array, weights: Array) -> float:
 
 
 def _call_final_step(estimator: Any, method: str, X: Any, argument: Any) -> Array:
-    """Call a method that pipelines and searches do not pass on."""
-    if hasattr(estimator, "best_estimator_"):
-        return _call_final_step(estimator.best_estimator_, method, X, argument)
-    if isinstance(estimator, Pipeline):
-        transformed = estimator[:-1].transform(X) if len(estimator) > 1 else X
-        return _call_final_step(estimator[-1], method, transformed, argument)
-    if not hasattr(estimator, method):
-        raise TypeError(
-            f"This score needs a fitted estimator with {method}, or a pipeline or refitted search"
-            f" that ends in one; got {type(estimator).__name__}."
-        )
+    estimator, X = final_step(estimator, method, X)
     return getattr(estimator, method)(X, argument)

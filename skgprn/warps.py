@@ -182,7 +182,7 @@ class Tanh(Warp):
 
     def _curve(self, theta: Array, y: Array) -> tuple[Array, Array]:
         curve = standard = (y - self._centre) / self._scale
-        slope = 1.0
+        slope = np.ones(1)
         for height, steepness, place in self._steps(theta):
             step = np.tanh(steepness * (standard - place))
             curve, slope = curve + height * step, slope + height * steepness * (1 - step * step)

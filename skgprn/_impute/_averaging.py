@@ -9,13 +9,13 @@ from dataclasses import replace
 import numpy as np
 from scipy.optimize import nnls
 
-from skgprn._impute._chunks import row_chunks, run_tasks
+from skgprn._impute._chunks import row_chunks
 from skgprn._impute._conditioning import Mixture
 from skgprn._impute._em import EM, Moments, Prior
 from skgprn._impute._fitting import fit_gaussian, split, subsample
 from skgprn._impute._marginals import NormalScores, to_latent
 from skgprn._impute._model import Member
-from skgprn._runtime import Array
+from skgprn._runtime import Array, parallel_map
 
 _SIZES = (1, 3, 9, 27)
 _MIN_ROWS_PER_COMPONENT = 4
@@ -48,7 +48,7 @@ def fit_average(
         for scores, _ in gaussians
         for fold, stream in enumerate(rng.spawn(_N_FOLDS))
     ]
-    results = list(run_tasks(_run_trial, tasks, em.n_jobs))
+    results = list(parallel_map(_run_trial, tasks, em.n_jobs, threads=True))
     trials = [results[start : start + _N_FOLDS] for start in range(0, len(results), _N_FOLDS)]
     errors = np.vstack([np.hstack([errors for _, errors in trial]) for trial in trials])
     weights = _stacking_weights(errors).reshape(len(gaussians), -1)

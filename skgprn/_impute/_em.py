@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import gammaln
 
-from skgprn._impute._chunks import row_chunks, run_tasks
+from skgprn._impute._chunks import row_chunks
 from skgprn._impute._conditioning import Mixture, condition
-from skgprn._runtime import Array
+from skgprn._runtime import Array, parallel_map
 
 # Keeps a covariance invertible when columns are exact duplicates and nothing shrinks it.
 _RIDGE = 1e-9
@@ -92,7 +92,9 @@ class EM:
 
     def _expect(self, rows: Array, mixture: Mixture) -> Statistics:
         chunks = row_chunks(rows.shape, len(mixture.weights))
-        parts = run_tasks(_expect_chunk, [(rows[chunk], mixture) for chunk in chunks], self.n_jobs)
+        parts = parallel_map(
+            _expect_chunk, [(rows[chunk], mixture) for chunk in chunks], self.n_jobs, threads=True
+        )
         return reduce(lambda total, part: Statistics(*map(add, total, part)), parts)
 
 

@@ -13,14 +13,14 @@ from sklearn.utils import Tags, check_scalar
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from skgprn._impute._checks import check_parameters, check_size, read_bounds
-from skgprn._impute._chunks import row_chunks, run_tasks
+from skgprn._impute._chunks import row_chunks
 from skgprn._impute._em import EM
 from skgprn._impute._marginals import Scaling
 from skgprn._impute._model import Model
 from skgprn._impute._posterior import draw_models
 from skgprn._impute._tables import marks_with_nan, read_table
 from skgprn._impute._training import fit_members
-from skgprn._runtime import Array, Seed, as_generator, single_threaded_blas
+from skgprn._runtime import Array, Seed, as_generator, parallel_map, single_threaded_blas
 
 
 class GaussianImputer(TransformerMixin, BaseEstimator):
@@ -263,7 +263,9 @@ class GaussianImputer(TransformerMixin, BaseEstimator):
         values = self._read(X)
         tasks = [(values[rows],) for rows in row_chunks(values.shape, self._model.max_components)]
         with single_threaded_blas():
-            return np.concatenate([*run_tasks(self._model.log_density, tasks, self.n_jobs)])
+            return np.concatenate(
+                [*parallel_map(self._model.log_density, tasks, self.n_jobs, threads=True)]
+            )
 
     def score(self, X: Any, y: Any = None) -> float:
         """Return the mean of `score_samples`, so that a search needs no target."""
@@ -342,6 +344,8 @@ class GaussianImputer(TransformerMixin, BaseEstimator):
         chunks = row_chunks(values.shape, self._model.max_components)
         tasks = [(values[rows], *([] if rng is None else rng.spawn(1))) for rows in chunks]
         with single_threaded_blas():
-            for rows, part in zip(chunks, run_tasks(answer, tasks, self.n_jobs), strict=True):
+            for rows, part in zip(
+                chunks, parallel_map(answer, tasks, self.n_jobs, threads=True), strict=True
+            ):
                 table[rows, :n_kept] = part[:, kept]
         return table

@@ -65,7 +65,7 @@ class Samples(NamedTuple):
 
 
 def _resume(target: Target, metric: Metric, position: Array, fit: float) -> hmc.State:
-    """Go on from a position, or from nearer the centre if a new target fits the data badly there."""
+    """Go on from a position, or from nearer the centre if a new target fits badly there."""
     for shrink in (1.0, 0.6, 0.3, 0.0):
         state = hmc.evaluate(target, metric, shrink * position)
         if state and (state.density.fit > fit - target.slack or not shrink):
@@ -98,7 +98,7 @@ def advance(
             state, info = hmc.transition(target, metric, state, step, steps, rng)
             miss = info.acceptance - _ACCEPTANCE
             step = min(step * np.exp(gain * miss / np.sqrt(1 + i / 3)), 1.5)
-            fitted = target.fitted(state.hyper, state.density.latents)
+            fitted = target.fitted(state.hyper, state.density.latents, rng)
             records.append((state.hyper, state.density.by_hyper, fitted, *info[1:]))
             if i % stride == 0:
                 latents.append(state.density.latents)
@@ -160,13 +160,14 @@ def warm_up(
         tasks = [
             (target, metric, c, count, 0.4 if last else 0.8, stride, max_steps) for c in chains
         ]
-        rounds = parallel_map(advance, tasks, schedule.n_jobs)
+        rounds = list(parallel_map(advance, tasks, schedule.n_jobs))
         schedule.report(count * len(chains))
         step = float(np.exp(np.mean([np.log(r.chain.step) for r in rounds])))
         chains = [replace(r.chain, step=step) for r in rounds]
         if not last:
             skip = count // 4  # the window's start still shows the last change of the target
-            hypers, gradients = (np.vstack([r[i][skip:] for r in rounds]) for i in (1, 2))
+            hypers = np.vstack([r.hypers[skip:] for r in rounds])
+            gradients = np.vstack([r.gradients[skip:] for r in rounds])
             with single_threaded_blas():
                 metric = _refit(metric, hypers, gradients)
                 latents = np.array([f for r in rounds for f in r.latents[skip // stride :]])
@@ -200,7 +201,7 @@ def sample(
         count = min(_ROUND, limit - done)
         stride = max(max(done + count, check_at) * len(chains) // (2 * MAX_STATES), 1)
         tasks = [(target, metric, chain, count, 0.0, stride, _MAX_STEPS) for chain in chains]
-        rounds = parallel_map(advance, tasks, schedule.n_jobs)
+        rounds = list(parallel_map(advance, tasks, schedule.n_jobs))
         schedule.report(count * len(chains))
         for c, result in enumerate(rounds):
             kept.update({(done + i * stride, c): f for i, f in enumerate(result.latents)})

@@ -3,6 +3,7 @@
 Given the weights both are Gaussian, so the sites are exact and only `x` is left to sample.
 """
 
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
@@ -14,7 +15,6 @@ from skgprn._inference.model import Model
 from skgprn._inference.network import NetworkModel
 from skgprn._inference.optimise import log_prior, whitening
 from skgprn._inference.weights import SampledWeights, VariationalWeights
-from skgprn._linalg import multiply_blocks
 from skgprn._runtime import Array, single_threaded_blas
 from skgprn._solvers import Solver
 
@@ -44,14 +44,20 @@ class CollapsedTarget(Target):
         evidence = self.solver.evidence(x, sites, grad)
         adjoint(evidence, grad)
         value = constant + evidence.value + log_prior(self.model, x, grad)
-        means = sites.values - multiply_blocks(sites.noise, evidence.alpha[None])[0]
-        return Density(value, grad[self.free], white, means[self.rows])
+        assert evidence.precision is not None
+        noise = sites.noise[self.rows]
+        means = sites.values[self.rows, :, None] - noise @ evidence.alpha[self.rows, :, None]
+        spreads = noise - noise @ evidence.precision[self.rows] @ noise
+        return Density(value, grad[self.free], white, np.concatenate([means, spreads], axis=2))
 
-    def fitted(self, hyper: Array, latents: Array) -> Array:
-        x = self.expand(hyper)
-        W = self.model.weights.at(x, self.model.X[self.rows]).mean[:, : latents.shape[1]]
-        offsets = self.model.observation(x).offsets
-        return (offsets[:, None] + (W * latents.T).sum(axis=1)).ravel()[:N_FITTED]
+    def fitted(self, hyper: Array, latents: Array, rng: np.random.Generator) -> Array:
+        """Draw each cell's noise-free value from its conditional posterior."""
+        x, means, spreads = self.expand(hyper), latents[:, :, 0], latents[:, :, 1:]
+        W = self.model.weights.at(x, self.model.X[self.rows]).mean[:, : means.shape[1]]
+        W = np.broadcast_to(W, (*W.shape[:2], len(means)))
+        mean = self.model.observation(x).offsets[:, None] + (W * means.T).sum(axis=1)
+        variance = np.einsum("pkn,nkl,pln->pn", W, spreads, W).clip(0)
+        return rng.normal(mean, np.sqrt(variance)).ravel()[:N_FITTED]
 
     def initial_metric(self) -> Metric:
         with single_threaded_blas():
@@ -63,8 +69,8 @@ def with_sampled_weights(model: NetworkModel, x: Array) -> tuple[NetworkModel, A
     old = model.weights
     if not isinstance(old, VariationalWeights):
         return model, x
-    white = model.table.add(old.white_mean(x), centre=0.0, spread=1.0)
-    weights = SampledWeights(old.constant, old.log_scales, old.kernel, old.inducing, white)
+    loads = model.table.add(old.mean_loads(x), step=np.exp(x[old.log_scales])[:, :, None])
+    weights = SampledWeights(old.constant, old.log_scales, old.kernel, old.inducing, loads)
     return model.changed(weights=weights), model.table.extended(x)
 
 
@@ -72,7 +78,8 @@ def anchored(model: NetworkModel, x: Array, given_weight_kernel: bool) -> Networ
     """Hold near the variational fit `x` what the data leave open, and chains would crawl along.
 
     That is the rotation of similar nodes into each other, the split of the noise between nodes and
-    outputs, and the scales of the weights' changes. Priors that the user gave stay as they are.
+    outputs, and the scales of the weights' changes. The default weight kernel keeps its values;
+    priors that the user gave stay as they are.
     """
     weights, table = model.weights, model.table
     noise = [
@@ -83,10 +90,13 @@ def anchored(model: NetworkModel, x: Array, given_weight_kernel: bool) -> Networ
     if isinstance(weights, SampledWeights):
         scales = weights.log_scales.ravel()
         table = table.narrowed(scales, x[scales], _SCALE_SPREAD)
-        lengths = weights.kernel.lengths if given_weight_kernel else weights.kernel.positions
+        lengths = weights.kernel.lengths
         table = table.narrowed(lengths, x[lengths], _LENGTH_SPREAD)
+        if not given_weight_kernel:
+            table.free[weights.kernel.positions] = False
+            weights = replace(weights, held=(model.X, weights.features(x, model.X)))
     table.tie(*_rotations(model, x))
-    return model.changed(table=table)
+    return model.changed(table=table, weights=weights)
 
 
 def _rotations(model: NetworkModel, x: Array) -> tuple[Array, Array]:
@@ -98,11 +108,9 @@ def _rotations(model: NetworkModel, x: Array) -> tuple[Array, Array]:
     W = weights.at(x, rows).mean
     positions, slopes = weights.constant[:, :, None], np.ones((*W.shape, 1))
     if isinstance(weights, SampledWeights):
-        features = (
-            np.exp(x[weights.log_scales])[:, :, None, None] * weights.basis(x).features(rows)[0]
-        )
+        features = np.tile(weights.features(x, rows), (*W.shape[:2], 1, 1))
         positions, slopes = (
-            np.dstack([positions, weights.white]),
+            np.dstack([positions, weights.loads]),
             np.concatenate([slopes, features], 3),
         )
     forms = []
@@ -116,7 +124,7 @@ def _rotations(model: NetworkModel, x: Array) -> tuple[Array, Array]:
 def align_nodes(model: NetworkModel, draws: Array, reference: Array) -> Array:
     """Undo switches of sign and of label in draws (..., len(x)) by matching the weights."""
     weights, rows = model.weights, model.X[monitored_rows(len(model.X), 25)]
-    signed = [weights.constant, *([weights.white] if isinstance(weights, SampledWeights) else [])]
+    signed = [weights.constant, *([weights.loads] if isinstance(weights, SampledWeights) else [])]
     places = [np.append(node.positions, weights.of_node(k)) for k, node in enumerate(model.nodes)]
     kinds = np.array([repr((node.kernel, node.smoothness)) for node in model.nodes])
     barred = 1e12 * (kinds[:, None] != kinds)

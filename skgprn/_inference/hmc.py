@@ -23,7 +23,7 @@ class Density(NamedTuple):
     value: float
     by_hyper: Array
     by_white: Array
-    latents: Array  # (n, K)
+    latents: Array  # their values (n, K), or whatever `Target.fitted` needs
     fit: float = 0.0  # the log likelihood, where the latents are sampled
 
 
@@ -41,7 +41,7 @@ class Target(ABC):
         """Evaluate the unnormalised posterior."""
 
     @abstractmethod
-    def fitted(self, hyper: Array, latents: Array) -> Array:
+    def fitted(self, hyper: Array, latents: Array, rng: np.random.Generator) -> Array:
         """Return up to 500 fitted values, for the diagnostics."""
 
     def adapted(self, hypers: Array, latents: Array) -> "Target":

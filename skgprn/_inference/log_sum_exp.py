@@ -19,7 +19,6 @@ from skgprn.kernels._terms import Term
 
 MAX_EXPANSION = 1200  # features over all components
 _RIDGE = 1e-5
-_MODE = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,46 +60,26 @@ class LogSumExpModel:
     def sites(self, x: Array, latents: Array) -> tuple[Array, Array]:
         """Return the precision and linear term that match the likelihood around draws (S, n, K)."""
         n_draws, n, n_components = latents.shape
-        precision, slopes = np.zeros((n, n_components, n_components)), np.zeros((n, n_components))
-        eta, mean_shares, bend = np.exp(x[self.log_eta]), 0, 0
-        presence = np.zeros((n, n_components))
+        precision = np.zeros((n, n_components, n_components))
+        slopes, presence = np.zeros((2, n, n_components))
         for F in latents:
-            z, shares = soft_maximum(F, eta)
-            information = self.likelihood.information(z, x)
-            presence += shares
-            weighted = shares * information[:, None]
-            precision += weighted[:, :, None] * shares[:, None]
-            slope = self.likelihood.total(z, x, np.zeros(len(x)))[1][:, None]
-            slopes += shares * slope
-            mean_shares = mean_shares + shares * np.sqrt(information)[:, None] / n_draws
-            bend = (
-                bend
-                - slope[:, :, None]
-                / eta
-                * shares[:, :, None]
-                * (np.eye(n_components) - shares[:, None])
-                / n_draws
-            )
+            z, shares = soft_maximum(F, np.exp(x[self.log_eta]))
+            weighted = shares * self.likelihood.information(z, x)[:, None]
+            precision += weighted[:, :, None] * shares[:, None] / n_draws
+            slopes += shares * self.likelihood.total(z, x, np.zeros(len(x)))[1][:, None] / n_draws
+            presence += shares / n_draws
         # A component that is on only at times must be free to leave, so its site is made weaker.
-        firmness = np.clip(presence / n_draws / 0.6, 0.4, 1.0)
-        precision *= firmness[:, :, None] * firmness[:, None] / n_draws
-        if _MODE == "mean":
-            precision = 0.9 * mean_shares[:, :, None] * mean_shares[:, None] + 0.1 * precision
-        if _MODE == "obs":
-            v, U = np.linalg.eigh(precision + bend)
-            precision = 0.8 * (U * v.clip(0)[:, None]) @ U.mT + 0.2 * precision
-        if _MODE == "half":
-            precision *= 0.4
-        precision += (_RIDGE + 1e-6 * np.einsum("nkk->nk", precision))[:, :, None] * np.eye(
-            n_components
-        )
-        return precision, np.einsum(
-            "nkl,nl->nk", precision, latents.mean(axis=0)
-        ) + slopes / n_draws
+        firmness = np.clip(presence / 0.6, 0.4, 1.0)
+        precision *= firmness[:, :, None] * firmness[:, None]
+        own = np.einsum("nkk->nk", precision)
+        own += _RIDGE + 1e-6 * own
+        return precision, np.einsum("nkl,nl->nk", precision, latents.mean(axis=0)) + slopes
 
 
 class LogSumExpTarget(Target):
     """`xs` are typical values of `x`, for which the features and the solver must be accurate."""
+
+    expansions: list[tuple[int, Expansion]]
 
     def __init__(
         self,
@@ -115,7 +94,9 @@ class LogSumExpTarget(Target):
         margin = np.where(model.table.free, np.clip(3 * xs.std(axis=0), 0.25, 1.5), 0.0)
         if len(xs) == 1:
             margin = 0.5 * model.table.free
-        known = {id(e.term): e for _, e in earlier.expansions} if earlier else {}
+        known: dict[int, Expansion] = (
+            {id(e.term): e for _, e in earlier.expansions} if earlier else {}
+        )
         self.expansions, others = self._split(self.x - margin, self.x + margin, known)
         members = [k for k, terms in enumerate(others) if terms]
         self.process = self.features = None
@@ -197,7 +178,7 @@ class LogSumExpTarget(Target):
         model.pull_means(x, by_means if first else by_F.sum(axis=0), grad)
         return Density(value + likelihood, grad[self.free], by_white, F, likelihood)
 
-    def fitted(self, hyper: Array, latents: Array) -> Array:
+    def fitted(self, hyper: Array, latents: Array, rng: np.random.Generator) -> Array:
         return soft_maximum(latents[self.rows], np.exp(self.expand(hyper)[self.model.log_eta]))[0]
 
 

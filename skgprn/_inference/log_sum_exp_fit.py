@@ -60,7 +60,7 @@ class LogSumExpFit:
     order: Array
 
     def relabel(self, hypers: Array) -> tuple[Array, Array, Array]:
-        """Sort components that have the same kernel by their roughness, in each draw.
+        """Sort events that have the same kernel by their roughness, in each draw.
 
         Returns the draws of `x`, the means (..., K), and which component went to each place.
         """
@@ -69,6 +69,7 @@ class LogSumExpFit:
         means = np.array([self.model.means(x) for x in flat])
         sources = np.tile(np.arange(len(components)), (len(flat), 1))
         kinds = np.array([repr((c.kernel, c.smoothness)) for c in components])
+        kinds[0] = ""  # its prior mean sets the background apart
         for kind in {kind for kind in kinds if (kinds == kind).sum() > 1}:
             twins = np.flatnonzero(kinds == kind)
             places = np.array([components[k].positions for k in twins])
@@ -86,7 +87,7 @@ class LogSumExpFit:
         if model.table.free[model.log_eta]:
             named["scale"] = self.unit * np.exp(xs[..., model.log_eta])
         if isinstance(model.likelihood, Measurements):
-            named["noise_std"] = abs(self.unit) * np.sqrt(model.likelihood.noise_variance(xs))
+            named["noise_std"] = abs(self.unit) * np.sqrt(model.likelihood.dispersion(xs))
         elif model.likelihood.spread is not None:
             named["size"] = np.exp(xs[..., model.likelihood.spread])
         return named

@@ -85,7 +85,7 @@ class _Pilot:
         learn_noise: bool = True,
         scan: bool = False,
     ) -> tuple[BoundKernel, Array, float]:
-        """Return the kernel with its smoothness chosen, `x`, and the evidence scaled to all rows."""
+        """Return the kernel with its smoothness chosen, `x`, and the evidence for all the rows."""
         some = rows[subset(self.model.X[rows], self.z[rows, None], _PILOT_ROWS)]
         process = self.process(kernel, some, learn_noise)
         fit = fit_process(process, self.model.table.extended(x), self.choice, Effort(40, 0.2), scan)
@@ -155,7 +155,7 @@ def _settle(start: Start, pilot: _Pilot) -> Start:
 
 
 def _event_depth(start: Start, component: int, noise: Array) -> float:
-    """Estimate how many amplitudes below the data an event's mean is, taking rows as independent."""
+    """Estimate how many amplitudes below the data an event's mean is, as if from single rows."""
     rows, x = slice(None, None, len(noise) // 6000 + 1), start.x
     eta, amplitude = np.exp(x[start.model.log_eta]), start.model.amplitudes(x)[component]
     values, depths = np.linspace(-7, 4, 221), np.linspace(0, 5, 51)

@@ -1,5 +1,6 @@
 """The regression network as a function of `x`, with its nodes integrated out."""
 
+from itertools import permutations
 from typing import Any, Self
 
 import numpy as np
@@ -112,29 +113,23 @@ class NetworkModel(Model):
 
     def metric(self, x: Array) -> Any:
         """Weights and means are stiff one by one, but soft where the nodes can follow them."""
-        constant, (p, q) = self.weights.constant, self.weights.constant.shape
-        W, noise = x[constant], self._noise(x)[1]
-        noise = noise + self.shares(x)[1].sum(axis=1) * (q / p) ** 4
-        counts = np.maximum((~np.isnan(self.outputs.y)).sum(axis=0), 1)
-        error = np.sqrt(noise / counts)
-        step = np.minimum(self.table.step, 5 / len(self.X) ** 0.5 * self.table.step / 0.5)
+        constant, (p, q), n = self.weights.constant, self.weights.constant.shape, len(self.X)
+        W, (node_noise, output_noise) = x[constant], self._noise(x)
+        # With few nodes for many outputs, the outputs' own noise sets the weights' errors.
+        noise = output_noise + self.shares(x)[1].sum(axis=1) * (q / p) ** 4
+        error = np.sqrt(noise / np.maximum((~np.isnan(self.outputs.y)).sum(axis=0), 1))
+        step = self.table.step * min(1.0, 10 / np.sqrt(n))
         step[constant], step[self.offsets] = 2 * error[:, None], 2 * error
         if isinstance(self.weights, VariationalWeights):
             step[self.weights.targets] = np.exp(-0.5 * x[self.weights.log_precisions])
-            step[self.weights.log_precisions] = 1.0
-            step[self.weights.log_scales] = 0.4
+            step[self.weights.log_precisions], step[self.weights.log_scales] = 1.0, 0.4
         moves = [(constant[:, k], 0.1 * W[:, k]) for k in range(q)]
         moves += [(self.offsets, 0.3 * W[:, k]) for k in range(q)]
         # Node j can make up for a share of its weights in another column, the more so the noisier.
-        node_noise, output_noise = self._noise(x)
         blur = node_noise + 1 / ((W**2).T @ (1 / output_noise) + 1)
-        give = (0.3 * np.sqrt(blur / len(self.X))) ** 0.5
-        pairs = ((j, k) for j in range(q) for k in range(q) if j != k)
-        moves += [
-            (constant[:, k], give[j] / np.sqrt(1 + node_noise[k]) * W[:, j]) for j, k in pairs
-        ]
+        give = np.sqrt(np.outer(0.3 * np.sqrt(blur / n), 1 / (1 + node_noise)))
+        moves += [(constant[:, k], give[j, k] * W[:, j]) for j, k in permutations(range(q), 2)]
         rows, values = (np.concatenate(part) for part in zip(*moves, strict=True))
-        soft = sparse.csr_array(
-            (values, (rows, np.repeat(np.arange(len(moves)), p))), (len(x), len(moves))
-        )
+        columns = np.repeat(np.arange(len(moves)), p)
+        soft = sparse.csr_array((values, (rows, columns)), (len(x), len(moves)))
         return sparse.hstack([sparse.diags_array(step[self.free]), soft[self.free]], format="csr")

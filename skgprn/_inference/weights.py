@@ -33,7 +33,7 @@ class Weights:
     constant: Array
 
     def _per_weight(self) -> dict[str, Array]:
-        names = [f.name for f in fields(self) if f.name not in ("kernel", "inducing")]
+        names = [f.name for f in fields(self) if f.name not in ("kernel", "inducing", "held")]
         return {name: getattr(self, name) for name in names}
 
     @property
@@ -62,7 +62,7 @@ class Weights:
 
 
 @dataclass(frozen=True, eq=False)
-class _Varying(Weights):
+class VaryingWeights(Weights):
     log_scales: Array
     kernel: BoundKernel
     inducing: Array
@@ -73,31 +73,39 @@ class _Varying(Weights):
 
 
 @dataclass(frozen=True, eq=False)
-class SampledWeights(_Varying):
-    """Deviations as features times `white`, whose standard normal prior is in the table."""
+class SampledWeights(VaryingWeights):
+    """Deviations as features times `loads`, whose prior deviation is the weight's scale.
 
-    white: Array
+    `held` caches the training rows' features where the kernel does not move.
+    """
 
-    def basis(self, x: Array) -> InducingBasis:
-        return InducingBasis(self.kernel.terms, x, self.inducing)
+    loads: Array
+    held: tuple[Array, Array] | None = None
+
+    def features(self, x: Array, X: Array) -> Array:
+        return InducingBasis(self.kernel.terms, x, self.inducing).features(X)[0]
 
     def at(self, x: Array, X: Array) -> WeightMoments:
-        basis, scales = self.basis(x), np.exp(x[self.log_scales])[:, :, None]
-        features, loads = basis.features(X)[0], scales * x[self.white]
-        deviation = loads @ features.T
+        held = self.held[1] if self.held and self.held[0] is X else None
+        features, loads = self.features(x, X) if held is None else held, x[self.loads]
+        white = loads * np.exp(-x[self.log_scales])[:, :, None]
+        divergence = 0.5 * np.vdot(white, white) + len(self.inducing) * x[self.log_scales].sum()
 
         def adjoint(by_mean: Array, by_variance: Array, grad: Array) -> None:
             grad[self.constant] += by_mean.sum(axis=2)
-            grad[self.log_scales] += (by_mean * deviation).sum(axis=2)
-            grad[self.white] += scales * (by_mean @ features)
-            by_features = by_mean.reshape(-1, len(X)).T @ loads.reshape(-1, len(self.inducing))
-            basis.pull(X, features, by_features, np.zeros(len(X)), grad)
+            grad[self.log_scales] += (white**2 - 1).sum(axis=2)
+            grad[self.loads] += by_mean @ features - white * np.exp(-x[self.log_scales])[:, :, None]
+            if held is None:
+                by_features = by_mean.reshape(-1, len(X)).T @ loads.reshape(-1, len(self.inducing))
+                basis = InducingBasis(self.kernel.terms, x, self.inducing)
+                basis.pull(X, features, by_features, np.zeros(len(X)), grad)
 
-        return WeightMoments(x[self.constant][:, :, None] + deviation, None, 0.0, adjoint)
+        mean = x[self.constant][:, :, None] + loads @ features.T
+        return WeightMoments(mean, None, divergence, adjoint)
 
 
 @dataclass(frozen=True, eq=False)
-class VariationalWeights(_Varying):
+class VariationalWeights(VaryingWeights):
     """Each deviation's posterior is that of a GP which saw `targets` at Z with these precisions.
 
     That stays sensible when the kernel changes, and needs 2 m numbers for a full covariance.
@@ -176,7 +184,8 @@ class VariationalWeights(_Varying):
         deviation = (scales[:, :, None] * drawn).reshape(*self.constant.shape, count, -1)
         return x[self.constant][:, :, None, None] + deviation
 
-    def white_mean(self, x: Array) -> Array:
-        """Return the posterior mean of `SampledWeights.white`."""
+    def mean_loads(self, x: Array) -> Array:
+        """Return the posterior mean of `SampledWeights.loads`."""
         lower = InducingBasis(self.kernel.terms, x, self.inducing).lower
-        return (self._regression(x, lower @ lower.T)[-1] @ lower).reshape(self.targets.shape)
+        scales, *_, alpha = self._regression(x, lower @ lower.T)
+        return (scales * (alpha @ lower)).reshape(self.targets.shape)

@@ -38,7 +38,7 @@ def read_table(table: Any, role: str) -> Array | list[Column]:
     if isinstance(table, list | tuple) and np.asarray(table).dtype.kind == "U":
         table = np.array(table, dtype=object)  # NumPy would turn its numbers into text
     if np.ma.isMaskedArray(table):
-        table = table.astype(float).filled(np.nan)
+        table = np.ma.filled(table.astype(float), np.nan)
     array = check_array(table, dtype=None, ensure_all_finite=False, input_name=role)
     if array.dtype.kind in "biuf":
         return np.asarray(array, float)
@@ -83,7 +83,9 @@ def _labels(values: Array) -> Array:
 
 def _from_array(name: Any, values: Array, role: str) -> Column:
     if values.dtype.kind in "Mm":
-        origin = np.datetime64(0, "us") if values.dtype.kind == "M" else np.timedelta64(0, "us")
+        origin: Any = (
+            np.datetime64(0, "us") if values.dtype.kind == "M" else np.timedelta64(0, "us")
+        )
         ticks = (values.astype(origin.dtype) - origin) / np.timedelta64(1, "us")
         kind: Kind = "date" if values.dtype.kind == "M" else "number"
         return _numeric(name, kind, ticks / _MICROSECONDS_PER_DAY)

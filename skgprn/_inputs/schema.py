@@ -95,8 +95,8 @@ class Schema:
                 f"X has {width} features, but {reader} is expecting {len(self.names)} features "
                 "as input."
             )
-        plain = not isinstance(table, list) and set(self.kinds) == {"number"}
-        if plain and np.isfinite(table).all():
+        plain = set(self.kinds) == {"number"}
+        if plain and not isinstance(table, list) and np.isfinite(table).all():
             return np.array(table, order="C")
         columns = as_columns(table)
         encoded = np.empty((len(columns[0].values), self.width))

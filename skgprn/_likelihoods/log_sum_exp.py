@@ -7,6 +7,7 @@ one takes over from another. Dips are peaks of the negated y.
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy.special import digamma, gammaln
@@ -46,6 +47,10 @@ class Likelihood(ABC):
         """Return the log likelihood up to a constant and its gradient in z; add that in `x`."""
 
     @abstractmethod
+    def dispersion(self, x: Array) -> Any:
+        """Return the noise variance or the size for `x` (..., len(x)); None for Poisson counts."""
+
+    @abstractmethod
     def information(self, z: Array, x: Array) -> Array:
         """Return each row's Fisher information about z."""
 
@@ -56,11 +61,11 @@ class Measurements(Likelihood):
 
     variances: Array
 
-    def noise_variance(self, x: Array) -> Array:
+    def dispersion(self, x: Array) -> Array:
         return np.exp(2 * x[..., self.spread]) + _FLOOR
 
     def information(self, z: Array, x: Array) -> Array:
-        return 1 / (self.variances + self.noise_variance(x))
+        return 1 / (self.variances + self.dispersion(x))
 
     def total(self, z: Array, x: Array, grad: Array) -> tuple[float, Array]:
         precision, residual = self.information(z, x), self.y - z
@@ -71,11 +76,11 @@ class Measurements(Likelihood):
 
 @dataclass(frozen=True, eq=False)
 class Counts(Likelihood):
-    """Counts of mean `exp(z + log_exposure)`: Poisson, or negative binomial of size `exp(x[spread])`."""
+    """Counts of mean `exp(z + log_exposure)`; negative binomial of log size `x[spread]`."""
 
     log_exposure: Array
 
-    def size(self, x: Array) -> Array | None:
+    def dispersion(self, x: Array) -> Array | None:
         return None if self.spread is None else np.exp(x[..., self.spread])
 
     @cached_property
@@ -83,11 +88,11 @@ class Counts(Likelihood):
         return np.unique(self.y, return_counts=True)
 
     def information(self, z: Array, x: Array) -> Array:
-        rate, size = np.exp(z + self.log_exposure), self.size(x)
+        rate, size = np.exp(z + self.log_exposure), self.dispersion(x)
         return rate if size is None else rate * size / (rate + size)
 
     def total(self, z: Array, x: Array, grad: Array) -> tuple[float, Array]:
-        rate, size = np.exp(z + self.log_exposure), self.size(x)
+        rate, size = np.exp(z + self.log_exposure), self.dispersion(x)
         if size is None:
             return self.y @ z - rate.sum(), self.y - rate
         # Special functions are costly, so they are taken once for each distinct count.

@@ -26,7 +26,8 @@ def resolve_warps(warp: Any, y: Array, names: list[Any]) -> list[Warp | None]:
             entry = _NAMED[entry]()
         if entry is not None and not isinstance(entry, Warp):
             raise ValueError(
-                f'warp must be None, "log", "boxcox", "tanh" or a skgprn.warps object; got {entry!r}.'
+                'warp must be None, "log", "boxcox", "tanh" or a skgprn.warps object; '
+                f"got {entry!r}."
             )
         warps.append(entry and clone(entry))
     check_domain(warps, y, names, "y")
@@ -161,7 +162,8 @@ class Outputs:
         return values, variances, float(np.log(slopes[seen]).sum()), scale
 
     def fitted_warps(self, x: Array) -> list[Warp | None]:
-        scale, fitted = self.standardise(x).scale, [None] * len(self.unit)
+        scale = self.standardise(x).scale
+        fitted: list[Warp | None] = [None] * len(self.unit)
         for j, warp in self.warps.items():
             factor = self.unit[j] / scale.spread[0, 0, j]
             offset = self.centre[j] - factor * scale.shift[0, 0, j]

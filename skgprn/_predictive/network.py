@@ -45,16 +45,13 @@ class NetworkPredictor(LatentPredictor, Predictor):
         super().__init__(solver, states)
         self.model = model
         self.p, self.q = model.weights.constant.shape
-        offsets, node_noise, output_noise, scales = zip(
-            *map(model.observation, states), strict=True
-        )
-        lanes = (np.array(values).T[:, :, None] for values in (offsets, node_noise, output_noise))
-        self.observed = Observation(*lanes, Scale.stack(list(scales)))
+        *parts, scales = zip(*map(model.observation, states), strict=True)
+        offsets, node_noise, output_noise = (np.array(part).T[:, :, None] for part in parts)
+        self.observed = Observation(offsets, node_noise, output_noise, Scale.stack(list(scales)))
         self.normals = np.zeros((self.p, self.q, 1, 1))
         if isinstance(model.weights, VariationalWeights):
-            self.normals = fixed_normals(_WEIGHT_DRAWS if self.p < 50 else 32, self.p, self.q)[
-                ..., None
-            ]
+            count = _WEIGHT_DRAWS if self.p < 50 else _WEIGHT_DRAWS // 4
+            self.normals = fixed_normals(count, self.p, self.q)[..., None]
 
     def sites(self, state: int) -> Sites:
         return self.model.collapse(self.states[state]).sites
@@ -112,7 +109,7 @@ class NetworkPredictor(LatentPredictor, Predictor):
         return update._replace(log_density=log_density), prior
 
     def _given(self, batch: _Rows, X: Array, given: Array) -> _Rows:
-        """Condition on measured cells. Those that the fit saw say no more about f, only its noise."""
+        """Condition on measured cells. Those that the fit saw tell only about the node noise."""
         W, mean, spread = batch.W, batch.signal, batch.signal_spread
         counted, errors = self._counted(X, given)
         node_noise = diagonal_matrix(self.observed.node_noise)

@@ -61,6 +61,7 @@ class Regressor(RegressorMixin, BaseEstimator):
 
     _groups: list[tuple[list[int], Predictor]]
     _warps: list[Any]
+    _flat: bool  # y was 1-D
     _joint_outputs = False
 
     def __sklearn_tags__(self) -> Tags:
@@ -110,7 +111,7 @@ class Regressor(RegressorMixin, BaseEstimator):
             fresh.output_names_ = np.array(names, dtype=object)
         fresh.n_outputs_ = len(names)
         trouble = fresh._fit(Data(schema, inputs, values, read_errors(y_err, values, names), names))
-        self.__dict__ = vars(fresh)
+        self.__dict__ = dict(vars(fresh))  # one step, so no interrupt can split it
         if trouble:
             warnings.warn(trouble, ConvergenceWarning, stacklevel=2)
         return self
@@ -269,9 +270,7 @@ class Regressor(RegressorMixin, BaseEstimator):
         """
         inputs, levels = self._encode(X), np.atleast_1d(np.asarray(quantiles, float))
         if levels.ndim > 1 or not levels.size or not ((levels > 0) & (levels < 1)).all():
-            raise ValueError(
-                f"quantiles must list levels strictly between 0 and 1; got {quantiles}."
-            )
+            raise ValueError(f"quantiles must list levels strictly between 0 and 1; got {levels}.")
         known = self._read_given(given, len(inputs))
         out = self._summarise(inputs, lambda m: m.quantiles(levels), len(levels), noise, known)
         if known is not None and noise:

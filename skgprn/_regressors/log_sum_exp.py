@@ -10,6 +10,7 @@ from sklearn.exceptions import DataConversionWarning
 from sklearn.utils import Tags
 
 from skgprn._inference.chains import Samples, Schedule
+from skgprn._inference.diagnostics import Report
 from skgprn._inference.log_sum_exp_fit import (
     LogSumExpFit,
     Response,
@@ -17,7 +18,6 @@ from skgprn._inference.log_sum_exp_fit import (
     fit_log_sum_exp,
     measured_response,
 )
-from skgprn._likelihoods.log_sum_exp import Counts, Measurements
 from skgprn._likelihoods.scaling import moments
 from skgprn._parameters import Parameters
 from skgprn._predictive.base import ConstantPredictor
@@ -157,10 +157,11 @@ class LogSumExpGPRegressor(Regressor):
     def _check_outputs(self, y: Array) -> None:
         seen = y[~np.isnan(y)]
         if self._counts and ((seen < 0) | (seen != np.round(seen))).any():
+            flaw = "negative" if (seen < 0).any() else "fractional"
             raise ValueError(
-                f"Output {self._output_names[0]!r} has {'negative' if (seen < 0).any() else 'fractional'} "
-                'values, but counts are whole numbers of at least 0. Use likelihood="gaussian", or '
-                "for rates give the counts and an exposure."
+                f"Output {self._output_names[0]!r} has {flaw} values, but counts are whole numbers "
+                'of at least 0. Use likelihood="gaussian", or for rates give the counts and an '
+                "exposure."
             )
 
     def _response(self, data: Data) -> Response:
@@ -188,7 +189,8 @@ class LogSumExpGPRegressor(Regressor):
         number = isinstance(self.scale, numbers.Real) and 0 < abs(float(self.scale)) < np.inf
         if self.scale != "auto" and not (number and (float(self.scale) > 0 or not self._counts)):
             raise ValueError(
-                f'scale must be "auto" or a number other than 0, positive for counts; got {self.scale!r}.'
+                'scale must be "auto" or a number other than 0, positive for counts; '
+                f"got {self.scale!r}."
             )
         if self.exposure is not None:
             if not self._counts:
@@ -217,15 +219,18 @@ class LogSumExpGPRegressor(Regressor):
         if not self._counts and not data.varies[0]:
             self._groups = [([0], ConstantPredictor(data.y[0]))]
             self.kernels_, self.scale_, self.solver_, self.converged_ = kernels, 0.0, "dense", True
-            self.draws_, self.diagnostics_ = (
-                {},
-                {"max_rhat": 1.0, "min_ess": np.inf, "n_divergent": 0},
-            )
+            self.draws_: dict[str, Array] = {}
+            self.diagnostics_ = Report(1.0, np.inf, 0, "", 0).as_dict()
             return None
         binder = Binder(
-            data.schema, data.X, Parameters(), unit=response.unit, y=response.z[:, None],
-            sampled=True, reserved=self._exposure,
-        )  # fmt: skip
+            data.schema,
+            data.X,
+            Parameters(),
+            unit=response.unit,
+            measured=(data.X, response.z[:, None]),
+            sampled=True,
+            reserved=self._exposure,
+        )
         choice = SolverChoice(self.solver, dense_limit=200, max_rank=200, latent_draws=True)
         overdispersed, rng = self.likelihood == "negative_binomial", as_generator(self.random_state)
         with progress(self.verbose, type(self).__name__) as tick:
@@ -240,13 +245,14 @@ class LogSumExpGPRegressor(Regressor):
     def _store(self, fit: LogSumExpFit, samples: Samples) -> None:
         model, (states, means, sources) = fit.model, fit.relabel(samples.hypers[samples.kept])
         values = np.take_along_axis(samples.latents, sources[:, None], 2) - means[:, None]
-        likelihood, eta = model.likelihood, np.exp(states[:, model.log_eta])
-        assert isinstance(likelihood, Measurements | Counts)
+        eta = np.exp(states[:, model.log_eta])
+        components = [
+            Component(model.components[k].terms, model.X, states, values[:, :, k].copy())
+            for k in fit.order
+        ]
         predictor = LogSumExpPredictor(
-            [Component(model.components[k].terms, model.X, states, values[:, :, k].copy()) for k in fit.order],
-            means.T[fit.order], eta, fit.centre, fit.unit, self._counts,
-            likelihood.size(states) if isinstance(likelihood, Counts) else likelihood.noise_variance(states),
-            self._exposure,
+            components, means.T[fit.order], eta, fit.centre, fit.unit, self._counts,
+            model.likelihood.dispersion(states), self._exposure,
         )  # fmt: skip
         self._groups = [([0], predictor)]
         self.kernels_ = [model.components[k].fitted(np.median(states, axis=0)) for k in fit.order]

@@ -1,6 +1,5 @@
 """Gaussian process regression networks."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,8 @@ from skgprn._inference.chains import Schedule, sample
 from skgprn._inference.collapsed import CollapsedTarget, align_nodes, anchored, with_sampled_weights
 from skgprn._inference.network import NetworkModel
 from skgprn._inference.optimise import Effort, blas_limit
-from skgprn._inference.variational import SEARCH_DENSE, NetworkSpec, fit_network
+from skgprn._inference.variational import NetworkSpec, fit_network, thrifty
+from skgprn._inference.weights import VaryingWeights
 from skgprn._likelihoods.scaling import Outputs, resolve_warps
 from skgprn._parameters import Parameters
 from skgprn._predictive.base import ConstantPredictor, as_correlation
@@ -115,6 +115,7 @@ class GPRNRegressor(Regressor):
     """
 
     _joint_outputs = True
+    node_kernels_: list[Kernel]
 
     def __init__(
         self,
@@ -212,7 +213,7 @@ class GPRNRegressor(Regressor):
         self.n_nodes_, self.solver_ = len(model.nodes), solver.name
         self.node_relevance_ = relevance[order] / (relevance.sum() or 1.0)
         self.node_kernels_ = [node.fitted(x) for node in model.nodes]
-        if hasattr(model.weights, "kernel"):
+        if isinstance(model.weights, VaryingWeights):
             self.weight_kernel_ = model.weights.kernel.fitted(x)
         offsets, _, noise, _ = model.observation(x)
         self.mean_[varying] = outputs.centre + outputs.unit * offsets
@@ -225,7 +226,7 @@ class GPRNRegressor(Regressor):
         self, model: NetworkModel, x: Array, choice: SolverChoice, tick: Any
     ) -> tuple[NetworkModel, Array, str | None]:
         model = anchored(model, x, self.weight_kernel is not None)
-        solver = model.solver(x, replace(choice, dense_limit=SEARCH_DENSE, max_rank=200))
+        solver = model.solver(x, thrifty(choice))
         target, outputs, free = CollapsedTarget(model, solver, x), model.outputs, model.table.free
 
         def describe(hypers: Array) -> dict[str, Array]:
@@ -237,7 +238,7 @@ class GPRNRegressor(Regressor):
             }
             for k, node in enumerate(model.nodes):
                 named |= node.named_draws(f"node_{k}", xs, free)
-            if hasattr(model.weights, "kernel"):
+            if isinstance(model.weights, VaryingWeights):
                 named |= model.weights.kernel.named_draws("weight_kernel", xs, free)
                 named["weight_scales"] = outputs.unit[:, None] * np.exp(
                     xs[..., model.weights.log_scales]

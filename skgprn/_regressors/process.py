@@ -155,7 +155,7 @@ class GPRegressor(Regressor):
         worker = copy.copy(self)
         worker.n_jobs = self.n_jobs if p == 1 else 1
         tasks = [(data.of_outputs([j]), self._warps[j], streams[j]) for j in range(p)]
-        fits: list[_Fitted] = parallel_map(worker._fit_output, tasks, self.n_jobs)
+        fits: list[_Fitted] = list(parallel_map(worker._fit_output, tasks, self.n_jobs))
         self._groups = [([j], fit.predictor) for j, fit in enumerate(fits)]
         self._rows = len(data.X), [task[0].rows for task in tasks]
         self.kernel_ = fits[0].kernel if self._flat else [fit.kernel for fit in fits]
@@ -183,7 +183,7 @@ class GPRegressor(Regressor):
         table = Parameters()
         outputs = Outputs(data.y, data.y_err, [warp], table)
         binder = Binder(
-            data.schema, data.X, table, unit=outputs.unit[0], y=data.y,
+            data.schema, data.X, table, unit=outputs.unit[0], measured=(data.X, data.y),
             hold=not self.optimize and self.kernel is not None, sampled=rng is not None,
         )  # fmt: skip
         kernel = (self._given_kernels() or [default_kernel(Layout(data.schema, data.X))])[0]

@@ -42,7 +42,7 @@ def _scratch(rows: Any, columns: Any) -> Any:
 @overload(_scratch, inline="always")
 def _choose_scratch(rows: Any, columns: Any) -> Any:
     def on_stack(rows: Any, columns: Any) -> Any:
-        return carray(_on_stack(rows, columns), (len(rows), len(columns)))
+        return carray(_on_stack(rows, columns), (len(rows), len(columns)))  # type: ignore
 
     return on_stack if isinstance(columns, types.BaseTuple) else _scratch
 
@@ -163,7 +163,8 @@ def solve(
 @jit
 def run_information(
     T: Array, gap: Array, steps: Array, H: Array, explained: Array, gains: Array, inverses: Array,
-    states: Sized, latents: Sized, information: Array, precision: Array, by_H: Array, by_drift: Array,
+    states: Sized, latents: Sized, information: Array, precision: Array, by_H: Array,
+    by_drift: Array,
 ) -> None:  # fmt: skip
     """Run the filter's adjoint for -½ log |C|.
 

@@ -5,9 +5,9 @@ the blocks are independent work for threads.
 """
 
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
-from joblib import effective_n_jobs
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, cg
 
@@ -91,7 +91,8 @@ def _factor(
     grams, adjoints = zip(*(gram(terms, x, X, X) for terms in latents), strict=True)
     stacked = grams[0][None] if len(grams) == 1 else np.array(grams)
     flat = values.reshape(len(X), -1)
-    return *_factor_blocks(stacked, noise, flat, n_own * len(latents)), list(adjoints)
+    whiteners, solved = _factor_blocks(stacked, noise, flat, n_own * len(latents))
+    return whiteners, solved, list(adjoints)
 
 
 class NeighborSolver(Solver):
@@ -106,9 +107,8 @@ class NeighborSolver(Solver):
         weights = column_weights(
             [term for terms in latents for term in terms], reference, X.shape[1]
         )
-        self.columns = np.flatnonzero(
-            weights >= 1e-9 * (weights * X.std(axis=0)).max() / (X.std(axis=0) + 1e-300)
-        )
+        reach = weights * np.ptp(X, axis=0)
+        self.columns = np.flatnonzero(reach >= 1e-9 * reach.max())
         self.weights, self.n_jobs = weights[self.columns], n_jobs
         self.is_map = self.is_cheap = len(self.columns) <= 3
         self.block, self.n_neighbors = (16, 32) if len(latents) == 1 else (8, 16)
@@ -123,8 +123,7 @@ class NeighborSolver(Solver):
 
     @cached_property
     def table(self) -> Array:
-        workers = effective_n_jobs(self.n_jobs)
-        return conditioning_blocks(self.points(self.X), self.block, self.n_neighbors, workers)
+        return conditioning_blocks(self.points(self.X), self.block, self.n_neighbors, self.n_jobs)
 
     @cached_property
     def _gather(self) -> sparse.csr_array:
@@ -146,7 +145,7 @@ class NeighborSolver(Solver):
         # The split does not depend on n_jobs, so neither does the rounding.
         tasks = chunks(len(self.table), max(len(self.table) // 16 + 1, 64))
         arguments = [(x, padded, self.table[task], grad is not None) for task in tasks]
-        results = sum(parallel_map(self._task, arguments, self.n_jobs, threads=True), [])
+        results = list(chain(*parallel_map(self._task, arguments, self.n_jobs, threads=True)))
         quadratic, log_det, *per_entry = zip(*(result[1:] for result in results), strict=True)
         value = log_normal(sum(quadratic), sum(log_det), sites.values.size)
         if grad is not None:
@@ -183,14 +182,15 @@ class NeighborSolver(Solver):
     def exact_alpha(self, x: Array, sites: Sites) -> Array:
         """Solve the exact system by conjugate gradients, preconditioned by the approximation."""
         padded, shape = _padded(sites), sites.values.shape
-        whiteners = np.concatenate([
-            _factor(self.latents, x, self._padded_X[r], padded.noise[r], padded.values[r], self.block)[0]
-            for r in self._batches(self.table)
-        ])  # fmt: skip
+        parts = []
+        for rows in self._batches(self.table):
+            X, noise, values = self._padded_X[rows], padded.noise[rows], padded.values[rows]
+            parts.append(_factor(self.latents, x, X, noise, values, self.block)[0])
+        whiteners = np.concatenate(parts)
         grams = np.empty((shape[1], shape[0], shape[0]))
         for k, terms in enumerate(self.latents):
-            for rows in chunks(shape[0], 32):
-                grams[k, rows] = gram(terms, x, self.X[rows], self.X)[0]
+            for some in chunks(shape[0], 32):
+                grams[k, some] = gram(terms, x, self.X[some], self.X)[0]
 
         def multiply(flat: Array) -> Array:
             vector = flat.reshape(shape)
@@ -239,7 +239,7 @@ class _NeighborPosterior(Posterior):
         tasks = [
             (X[rows], spread, self.alpha) for rows in chunks(len(X), max(len(X) // 16 + 1, 1024))
         ]
-        results = sum(parallel_map(self._task, tasks, self.solver.n_jobs, threads=True), [])
+        results = chain(*parallel_map(self._task, tasks, self.solver.n_jobs, threads=True))
         means, covariances = zip(*results, strict=True)
         return np.concatenate(means)[None], np.concatenate(covariances) if spread else None
 

@@ -3,22 +3,28 @@
 import numpy as np
 from scipy.spatial import KDTree
 
-from skgprn._runtime import Array, chunks
+from skgprn._runtime import Array, chunks, parallel_map
 
 _COARSER = 8  # how much sparser each further layer of a prediction's neighbours is
 
 
-def _split(points: Array, rows: Array, size: int) -> list[Array]:
-    """Halve `rows` along their widest direction into compact blocks of `size`."""
-    if len(rows) <= size:
-        return [rows]
-    inside = points[rows]
-    rows = rows[np.argsort(inside[:, np.argmax(np.ptp(inside, axis=0))], kind="stable")]
-    half = size * (-(-len(rows) // size) // 2)
-    return _split(points, rows[:half], size) + _split(points, rows[half:], size)
+def _compact_order(points: Array, size: int) -> Array:
+    """Order the points so that each run of `size` is compact, by halving along the widest axis."""
+    order, starts = np.arange(len(points)), np.zeros(1, int)
+    while True:
+        lengths = np.diff(starts, append=len(points))
+        if lengths.max() <= size:
+            return order
+        inside, group = points[order], np.repeat(np.arange(len(starts)), lengths)
+        low = np.minimum.reduceat(inside, starts)
+        widths = np.maximum.reduceat(inside, starts) - low
+        axis = widths.argmax(axis=1)[group]
+        place = inside[np.arange(len(order)), axis] - low[group, axis]
+        order = order[np.argsort(group + place / (2 * widths[group, axis] + 1e-300))]
+        starts = np.union1d(starts, starts + size * (-(-lengths // size) // 2))
 
 
-def conditioning_blocks(points: Array, size: int, n_neighbors: int, workers: int) -> Array:
+def conditioning_blocks(points: Array, size: int, n_neighbors: int, n_jobs: int | None) -> Array:
     """Return (blocks, n_neighbors + size): each block's earlier neighbours, then its own rows.
 
     Random layers, each four times as dense as the last, go from coarse to fine. That lets a few
@@ -29,22 +35,31 @@ def conditioning_blocks(points: Array, size: int, n_neighbors: int, workers: int
     while ends[-1] > n_neighbors:
         ends.append(ends[-1] // 4 // size * size)
     ends.append(0)
-    block_of, table, count = np.full(n, n), [], 0
+    block_of, count = np.full(n, n), 0
+    table: list[Array] = []
     for start, end in zip(ends[:0:-1], ends[-2::-1], strict=True):
         if end == start:
             continue
-        blocks = _split(points, shuffled[start:end], size)
-        own = np.full((len(blocks), size), n)
-        for index, rows in enumerate(blocks):
-            block_of[rows], own[index, : len(rows)] = count + index, rows
-        tree, k = KDTree(points[shuffled[:end]]), min(n_neighbors, end)
-        for some in chunks(len(own), 1024):
-            members = np.where(own[some] < n, own[some], own[some, :1])
-            near = shuffled[tree.query(points[members], range(1, k + 1), workers=workers)[1]]
-            earlier = block_of[near] < block_of[members][:, :, None]
-            table.append(np.hstack([_share(near, earlier, n_neighbors, n), own[some]]))
-        count += len(blocks)
+        rows = shuffled[start:end][_compact_order(points[shuffled[start:end]], size)]
+        block_of[rows] = count + np.arange(len(rows)) // size
+        own = np.append(rows, np.full(-len(rows) % size, n)).reshape(-1, size)
+        tree = KDTree(points[shuffled[:end]], balanced_tree=False)
+        tasks = [
+            (tree, points, shuffled, block_of, own[some], n_neighbors)
+            for some in chunks(len(own), 256)
+        ]
+        table.extend(parallel_map(_earlier_neighbors, tasks, n_jobs, threads=True))
+        count += len(own)
     return np.vstack(table)
+
+
+def _earlier_neighbors(
+    tree: KDTree, points: Array, shuffled: Array, block_of: Array, own: Array, count: int
+) -> Array:
+    members = np.where(own < len(points), own, own[:, :1])
+    near = shuffled[tree.query(points[members], range(1, min(count, tree.n) + 1))[1]]
+    earlier = block_of[near] < block_of[members][:, :, None]
+    return np.hstack([_share(near, earlier, count, len(points)), own])
 
 
 def _share(near: Array, allowed: Array, count: int, padding: int) -> Array:

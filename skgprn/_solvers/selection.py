@@ -112,7 +112,8 @@ class SolverChoice:
                 if missed > 2 * tolerance:
                     problem = f"the terms beside the states need more than {max_rank} features"
         if len(X) * model.size**2 > MAX_MARKOV_CELLS:
-            problem = f"with {model.size} states it is limited to {MAX_MARKOV_CELLS // model.size**2:,} rows"
+            most = MAX_MARKOV_CELLS // model.size**2
+            problem = f"with {model.size} states it is limited to {most:,} rows"
         if problem and self.name == "markov":
             raise ValueError(f'solver="markov" cannot be used: {problem}. Use solver="auto".')
         unroll = model.size <= 6 and len(X) >= (2000 if self.latent_draws else 200_000)

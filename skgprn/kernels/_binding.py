@@ -52,7 +52,8 @@ class Default:
 class Binder:
     """Registers kernel values in a parameter table.
 
-    `unit` is the scale of y. `hold` keeps every given value as it is. `sampled` asks for proper
+    `unit` is the scale of y, and `measured` some rows with their outputs, in which to look for a
+    period. `hold` keeps every given value as it is. `sampled` asks for proper
     priors. Without a `table`, None stands for 1, as when a kernel is called directly.
     """
 
@@ -63,12 +64,12 @@ class Binder:
         table: Parameters | None = None,
         *,
         unit: float = 1.0,
-        y: Array | None = None,
+        measured: tuple[Array, Array] | None = None,
         hold: bool = False,
         sampled: bool = False,
         reserved: int | None = None,
     ) -> None:
-        self.schema, self.X, self.y = schema, X, y
+        self.schema, self.X, self.measured = schema, X, measured
         self.direct = table is None
         self.table = Parameters() if table is None else table
         self.unit, self.hold, self.sampled, self.reserved = unit, hold, sampled, reserved
@@ -110,7 +111,9 @@ class Binder:
         spreads = self.spreads(columns)
         repeats = self._seen[tuple(columns)]
         self._seen[tuple(columns)] += 1
-        return Default(spreads * np.sqrt(max(np.count_nonzero(spreads), 1)) / 6**repeats, 2.0, 2.0)
+        return Default(
+            spreads * np.sqrt(int(np.count_nonzero(spreads)) or 1) / 6**repeats, 2.0, 2.0
+        )
 
     def spreads(self, columns: Array) -> Array:
         """Return the columns' standard deviations, exactly 0 for a constant one."""

@@ -104,7 +104,7 @@ def default_components(
     """
     columns = layout.dates if layout.is_series else layout.continuous
     names, spans = layout.names(columns), np.ptp(layout.X[:, columns], axis=0)
-    n_varying, small = np.count_nonzero(spans), LogNormal(0.3 * unit, 1.0)
+    n_varying, small = int(np.count_nonzero(spans)), LogNormal(0.3 * unit, 1.0)
     if layout.is_series:
         span, gap = layout.scales(columns[0])
         background = [

@@ -230,7 +230,7 @@ class CategoryFactor(Factor):
     def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
         rates = np.exp(-x[self.lengths])
         differs = [A[:, :, None, c] != B[:, None, :, c] for c in self.columns]
-        value = _exp(sum(-rate * mask for rate, mask in zip(rates, differs, strict=True)))
+        value = _exp(np.tensordot(-rates, differs, 1))
 
         def pullback(G: Array, scale: float, grad: Array) -> None:
             weight = G * value

@@ -201,8 +201,9 @@ class Periodic(_Stationary):
         inputs, spreads = binder.X[:, columns], binder.spreads(columns)
         lengths = binder.value(self, "length_scale", Default(1.0 * (spreads > 0), 0.7))
         typical = spreads
-        if self.period is None and binder.y is not None:
-            typical = np.array([strongest_period(times, binder.y) for times in inputs.T])
+        if self.period is None and binder.measured is not None:
+            rows, y = binder.measured
+            typical = np.array([strongest_period(rows[:, j], y) for j in columns])
         periods = binder.value(self, "period", Default(typical, 1.0), columns)
         # Over many cycles the evidence is sharp in the period, and a long step leaves its peak.
         cycles = spreads * np.exp(-binder.table.start[periods])

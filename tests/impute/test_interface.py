@@ -224,4 +224,4 @@ def test_dask_changes_nothing(several_chunks):
     with cluster, Client(cluster), get_task_stream() as stream:
         with joblib.parallel_config(backend="dask"):
             np.testing.assert_equal(_results(table, 2), serial)
-    assert any("_run" in str(task["key"]) for task in stream.data)
+    assert any("_on_one_thread" in str(task["key"]) for task in stream.data)

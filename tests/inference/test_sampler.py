@@ -29,7 +29,7 @@ def geweke_score(target, redraw, centre, spread, statistics, n_sweeps):
             redraw(state, rng)
             state = hmc.evaluate(target, metric, state.position)
             state = hmc.transition(target, metric, state, 0.5, 4, rng)[0]
-            standard = np.append(state.position[: len(centre)], statistics(state))
+            standard = statistics(state)
             records.append(np.append(standard, standard**2 - 1))
     batches = np.reshape(records, (25, -1, len(records[0]))).mean(axis=1)
     return np.abs(batches.mean(axis=0) / batches.std(axis=0, ddof=1) * 5).max()
@@ -59,7 +59,8 @@ def log_sum_exp_score(likelihood, solver, n_sweeps=2500):
 
     def latents(state):
         x = target.expand(state.hyper)
-        return ((state.density.latents - model.means(x)) / model.amplitudes(x))[[0, 2]]
+        standard = (state.density.latents - model.means(x)) / model.amplitudes(x)
+        return np.append(state.position[: len(target.free)], standard[[0, 2]])
 
     return geweke_score(
         target, redraw, table.centre[target.free], table.spread[target.free], latents, n_sweeps
@@ -87,8 +88,18 @@ def network_score(n_sweeps=2000):
         )
         outputs.y, outputs._fixed = outputs.centre + outputs.unit * z, None
 
+    centre, spread, loads = table.centre.copy(), table.spread.copy(), model.weights.loads
+    centre[loads], spread[loads] = 0.0, np.exp(centre[model.weights.log_scales])[:, :, None]
+    table.spread[loads], table.centre[loads] = np.inf, 0.0
+
+    def standardised(state):
+        x = target.expand(state.hyper)
+        standard = (x - centre) / spread
+        standard[loads] = x[loads] / np.exp(x[model.weights.log_scales])[:, :, None]
+        return standard[target.free]
+
     return geweke_score(
-        target, redraw, table.centre[target.free], table.spread[target.free], lambda _: [], n_sweeps
+        target, redraw, centre[target.free], spread[target.free], standardised, n_sweeps
     )
 
 
@@ -155,7 +166,7 @@ class Cliff(hmc.Target):
         value = -0.5 * hyper @ hyper if hyper[0] < 1 else self.failure()
         return hmc.Density(value, -hyper, white, hyper)
 
-    def fitted(self, hyper, latents):
+    def fitted(self, hyper, latents, rng):
         return latents
 
 
@@ -196,7 +207,7 @@ def test_switched_nodes_are_put_back():
     first, last = (np.append(model.nodes[k].positions, weights.of_node(k)) for k in (0, 2))
     switched[first], switched[last] = x[last], x[first]
     switched[weights.constant[:, 0]] *= -1
-    switched[weights.white[:, 0]] *= -1
+    switched[weights.loads[:, 0]] *= -1
     assert_allclose(
         model.objective(switched, predictor.solver), model.objective(x, predictor.solver), atol=1e-4
     )

@@ -1,0 +1,117 @@
+"""The network's first state: one GP on each well-predicted mix of the outputs."""
+
+import numpy as np
+
+from skgprn._inference.network import NetworkModel
+from skgprn._inference.optimise import Effort, subset
+from skgprn._inference.process import ProcessModel, fit_process
+from skgprn._inference.weights import Weights
+from skgprn._likelihoods.scaling import Outputs
+from skgprn._runtime import Array
+from skgprn._solvers.selection import SolverChoice
+from skgprn.kernels import Kernel
+from skgprn.kernels._base import as_kernel
+from skgprn.kernels._binding import Binder
+from skgprn.kernels._bound import BoundKernel
+from skgprn.kernels._terms import diagonal, gram
+
+MAX_AUTO_NODES = 8
+WEIGHT_SPREAD = 3.0  # of the constant weights' prior, in standardised units
+
+
+def start_network(
+    kernels: list[Kernel],
+    choose_nodes: bool,
+    binder: Binder,
+    outputs: Outputs,
+    choice: SolverChoice,
+    effort: Effort,
+) -> NetworkModel:
+    """Return a model with constant weights, whose start is in its table."""
+    table, p = binder.table, outputs.y.shape[1]
+    rows = subset(binder.X, outputs.y, 1000)
+    X, values = binder.X[rows], outputs.standardise(table.start).values[rows]
+    scores, loadings, variances = _principal_components(values)
+    if choose_nodes:
+        kernels = kernels * _count_nodes(variances, len(X), p)
+    rank = min(len(kernels), len(variances))
+    unexplained, loadings = (loadings[:, rank:] ** 2).sum(axis=1), loadings[:, :rank]
+    # Rows with many gaps would show the way they were bridged as steps in the scores.
+    n_seen = (~np.isnan(values)).sum(axis=1)
+    full = np.flatnonzero(n_seen >= np.median(n_seen))
+    full = full[subset(X[full], values[full], 300)]
+    X, scores = X[full], scores[full, :rank]
+    if rank > 1:
+        probe, _ = _fit_node(kernels[0], binder, X, scores[:, 0], choice, effort)
+        rotation = _by_predictability(probe, table.start, X, scores)
+        scores, loadings = scores @ rotation, loadings @ rotation
+    nodes, W = [], np.empty((p, len(kernels)))
+    for k, kernel in enumerate(kernels):
+        node, size = _fit_node(kernel, binder, X, scores[:, k % rank], choice, effort)
+        # A further node on the same component starts smaller, at a finer scale.
+        table.start[node.lengths] -= k // rank * np.log(4)
+        W[:, k] = (size if k < rank else 0.4 * size) * loadings[:, k % rank]
+        nodes.append(node)
+    weights = Weights(table.add(W, centre=0.0, spread=WEIGHT_SPREAD))
+    least = ([node.noise_variance(table.start) for node in nodes] * (W**2).sum(axis=0)).min()
+    log_noise = 0.5 * np.log(unexplained + 0.3 * least + 1e-8)
+    noise, offsets = (
+        table.add(log_noise, centre=np.log(0.2), spread=2.0),
+        table.add(np.zeros(p), spread=2.0),
+    )
+    return NetworkModel(table, binder.X, outputs, nodes, weights, offsets, noise)
+
+
+def _principal_components(values: Array) -> tuple[Array, Array, Array]:
+    """Return unit-variance scores (n, r), loadings (p, r) and variances, bridging gaps."""
+    seen = ~np.isnan(values)
+    filled = np.where(seen, values, 0.0)
+    for _ in range(1 if seen.all() else 15):
+        left, singular, right = np.linalg.svd(filled, full_matrices=False)
+        noise = singular[len(singular) // 2 :].mean() ** 2
+        shrunk = np.maximum(singular - noise / (singular + 1e-300), 0)
+        filled = np.where(seen, values, (left * shrunk) @ right)
+    signs, deviations = _signs(right), singular / np.sqrt(len(values))
+    return left * signs * np.sqrt(len(values)), right.T * signs * deviations, deviations**2
+
+
+def _count_nodes(variances: Array, n_rows: int, p: int) -> int:
+    """Start with a node per output, or with the components that stand clear of the noise."""
+    most = max(min(MAX_AUTO_NODES, p, n_rows // 5), 1)
+    if p <= most:
+        return p
+    noise_edge = np.median(variances) * (1 + np.sqrt(min(p / n_rows, n_rows / p))) ** 2
+    n_clear = (variances > max(1.5 * noise_edge, 1e-7)).sum()
+    return int(np.clip(n_clear + 2, min(3, most), most))
+
+
+def _by_predictability(node: BoundKernel, x: Array, X: Array, scores: Array) -> Array:
+    """Return the rotation that sorts the scores from best to worst predicted by their neighbours.
+
+    Principal components mix smooth and rough sources, which then could not get their own kernels.
+    """
+    prior = gram(node.terms, x, X, X)[0]
+    inverse = np.linalg.inv(prior + (node.noise_variance(x) + 1e-6 * prior.max()) * np.eye(len(X)))
+    left_out = inverse @ (scores - scores.mean(axis=0)) / inverse.diagonal()[:, None]
+    rotation = np.linalg.eigh(left_out.T @ left_out)[1]
+    return rotation * _signs(rotation.T)
+
+
+def _signs(directions: Array) -> Array:
+    """A fixed sign convention for rows, so that rounding cannot flip a node."""
+    return np.where(directions @ (1 + np.arange(directions.shape[1]) / 7.3) < 0, -1.0, 1.0)
+
+
+def _fit_node(
+    kernel: Kernel, binder: Binder, X: Array, scores: Array, choice: SolverChoice, effort: Effort
+) -> tuple[BoundKernel, float]:
+    """Fit `size × node` to the scores, and make the node's values its start."""
+    table, binder.measured = binder.table, (X, scores[:, None])
+    node = binder.bind(as_kernel(kernel), normalised=True)
+    variance = diagonal(node.terms, table.start, X)[0].mean()
+    (size,) = table.add([-0.5 * np.log(variance or 1.0)], spread=1.0)
+    outputs = Outputs(scores[:, None], np.zeros((len(X), 1)), [None], table)
+    model = ProcessModel(table, X, outputs, node.scaled_by(size))
+    fit = fit_process(model, table.start.copy(), choice, effort.rough(0.2, 40))
+    table.start[node.positions] = fit.x[node.positions]
+    return node.with_smoothness(fit.model.kernel.smoothness), np.exp(fit.x[size]) * outputs.unit[0]
