@@ -2,12 +2,14 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
 from joblib import Parallel, delayed, effective_n_jobs
+from joblib.parallel import ThreadingBackend, get_active_backend
 from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
@@ -68,10 +70,16 @@ def parallel_map(
 
     `threads` suits work that releases the GIL.
     """
-    if len(tasks) < 2 or effective_n_jobs(n_jobs) == 1:
-        return (function(*task) for task in tasks)
-    parallel = Parallel(n_jobs, prefer="threads" if threads else None, return_as="generator")
-    return parallel(delayed(_on_one_thread)(function, *task) for task in tasks)
+    prefer, workers = "threads" if threads else None, effective_n_jobs(n_jobs) if tasks[1:] else 1
+    if workers == 1:
+        yield from (function(*task) for task in tasks)
+    elif isinstance(get_active_backend(prefer)[0], ThreadingBackend):
+        # joblib looks for results every 10 ms, which is as long as a whole evaluation may take.
+        with single_threaded_blas(), ThreadPoolExecutor(workers) as pool:
+            yield from pool.map(lambda task: function(*task), tasks)
+    else:
+        parallel = Parallel(n_jobs, prefer=prefer, return_as="generator")
+        yield from parallel(delayed(_on_one_thread)(function, *task) for task in tasks)
 
 
 def _on_one_thread(function: Callable[..., Any], *task: Any) -> Any:

@@ -11,9 +11,9 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, cg
 
-from skgprn._jit import jit
 from skgprn._linalg import multiply_blocks
 from skgprn._runtime import Array, chunks, parallel_map
+from skgprn._solvers.blocks import block_gradients, factor_blocks, whiten_blocks
 from skgprn._solvers.contract import Evidence, Latents, Posterior, Sites, Solver, log_normal
 from skgprn._solvers.dense import DenseSolver
 from skgprn._solvers.ordering import NeighborSearch, conditioning_blocks
@@ -22,59 +22,6 @@ from skgprn.kernels._terms import Adjoint, column_weights, gram
 _PADDING_NOISE = 1e30
 _EXACT_MEAN_ENTRIES = 10**8  # the Gram matrices that the exact mean may hold
 _JOINT_SUPPORT = 3000  # training rows times latents behind a joint covariance
-
-
-@jit
-def _factor_blocks(grams: Array, noise: Array, values: Array, n_own: int) -> tuple[Array, Array]:
-    """Return the last rows U of each block's L⁻¹, and C⁻¹ values over its neighbours alone.
-
-    `grams` is (K, blocks, r, r), `noise` (blocks, r, K, K) and `values` (blocks, r K). The last
-    `n_own` of the r K entries belong to the block's own rows.
-    """
-    K, n_blocks, n_rows, _ = grams.shape
-    size = n_rows * K
-    matrix = np.zeros((size, size))
-    whiteners, solved = np.zeros((n_blocks, n_own, size)), np.zeros((n_blocks, size))
-    for b in range(n_blocks):
-        for i in range(n_rows):
-            for k in range(K):
-                for j in range(n_rows):
-                    matrix[i * K + k, j * K + k] = grams[k, b, i, j]
-                for m in range(K):
-                    own = grams[k, b, i, i] if m == k else 0.0
-                    matrix[i * K + k, i * K + m] = own + noise[b, i, k, m]
-        lower = np.linalg.cholesky(matrix)
-        # Row 0 of `work` solves for the neighbours; the others become the rows of L⁻¹.
-        work = np.zeros((size, n_own + 1))
-        for i in range(size - n_own):
-            total = values[b, i]
-            for j in range(i):
-                total -= lower[i, j] * solved[b, j]
-            work[i, 0] = solved[b, i] = total / lower[i, i]
-        for i in range(n_own):
-            work[size - n_own + i, i + 1] = 1.0
-        for stop in range(size, 0, -8):  # back-substitution, with the bulk left to BLAS
-            start = max(stop - 8, 0)
-            for i in range(stop - 1, start - 1, -1):
-                for c in range(n_own + 1):
-                    total = work[i, c]
-                    for j in range(i + 1, stop):
-                        total -= lower[j, i] * work[j, c]
-                    work[i, c] = total / lower[i, i]
-            if start:
-                panel = np.empty((start, stop - start))
-                for i in range(start):
-                    for j in range(start, stop):
-                        panel[i, j - start] = lower[j, i]
-                update = np.dot(panel, work[start:stop])
-                for i in range(start):
-                    for c in range(n_own + 1):
-                        work[i, c] -= update[i, c]
-        for i in range(size):
-            solved[b, i] = work[i, 0]
-            for c in range(n_own):
-                whiteners[b, c, i] = work[i, c + 1]
-    return whiteners, solved
 
 
 def _padded(sites: Sites) -> Sites:
@@ -91,7 +38,7 @@ def _factor(
     grams, adjoints = zip(*(gram(terms, x, X, X) for terms in latents), strict=True)
     stacked = grams[0][None] if len(grams) == 1 else np.array(grams)
     flat = values.reshape(len(X), -1)
-    whiteners, solved = _factor_blocks(stacked, noise, flat, n_own * len(latents))
+    whiteners, solved = factor_blocks(stacked, noise, flat, n_own * len(latents))
     return whiteners, solved, list(adjoints)
 
 
@@ -145,39 +92,36 @@ class NeighborSolver(Solver):
         # The split does not depend on n_jobs, so neither does the rounding.
         tasks = chunks(len(self.table), max(len(self.table) // 16 + 1, 64))
         arguments = [(x, padded, self.table[task], grad is not None) for task in tasks]
-        results = list(chain(*parallel_map(self._task, arguments, self.n_jobs, threads=True)))
-        quadratic, log_det, *per_entry = zip(*(result[1:] for result in results), strict=True)
+        results = parallel_map(self._task, arguments, self.n_jobs, threads=True)
+        grads, quadratic, log_det, *per_entry = zip(*results, strict=True)
         value = log_normal(sum(quadratic), sum(log_det), sites.values.size)
         if grad is not None:
-            grad += sum(result[0] for result in results)
+            grad += sum(grads)
         return Evidence(value, *(self._sum_rows(np.concatenate(part)) for part in per_entry))
 
-    def _task(self, x: Array, sites: Sites, table: Array, differentiate: bool) -> list[tuple]:
-        return [self._evaluate(x, sites, rows, differentiate) for rows in self._batches(table)]
+    def _task(self, x: Array, sites: Sites, table: Array, differentiate: bool) -> tuple:
+        results = [self._evaluate(x, sites, rows, differentiate) for rows in self._batches(table)]
+        parts = list(zip(*results, strict=True))
+        return *map(sum, parts[:3]), *map(np.concatenate, parts[3:])
 
     def _evaluate(self, x: Array, sites: Sites, rows: Array, differentiate: bool) -> tuple:
-        values, grad = sites.values[rows], np.zeros(len(x))
+        values, grad = sites.values.take(rows, 0), np.zeros(len(x))
         whiteners, before, adjoints = _factor(
-            self.latents, x, self._padded_X[rows], sites.noise[rows], values, self.block
+            self.latents,
+            x,
+            self._padded_X.take(rows, 0),
+            sites.noise.take(rows, 0),
+            values,
+            self.block,
         )
-        white = whiteners @ values.reshape(len(rows), -1, 1)
-        alpha = (white.mT @ whiteners).reshape(values.shape)
-        pivots = np.einsum("bii->bi", whiteners[:, :, -whiteners.shape[1] :])
-        real = np.repeat(rows[:, -self.block :] < len(self.X), len(self.latents), axis=1)
-        result = grad, np.vdot(white, white), -2 * np.log(pivots[real]).sum(), alpha
+        real = rows[:, -self.block :] < len(self.X)
+        quadratic, log_det, alpha = whiten_blocks(whiteners, values, real)
         if not differentiate:
-            return result
-        # The gradient in a block's C is ½ (α αᵀ + α βᵀ + β αᵀ - Uᵀ U), with β from `before`.
-        partner = alpha + 2 * before.reshape(values.shape)
-        by_latent = whiteners.reshape(len(rows), -1, *values.shape[1:]).transpose(3, 0, 1, 2)
-        by_latent = np.ascontiguousarray(by_latent)
-        for k, adjoint in enumerate(adjoints):
-            left = np.concatenate([by_latent[k], alpha[:, None, :, k]], axis=1)
-            right = np.concatenate([by_latent[k], -partner[:, None, :, k]], axis=1)
-            adjoint(left.mT @ (-0.5 * right), grad)
-        precision = np.einsum("kbcr,lbcr->brkl", by_latent, by_latent)
-        outer = alpha[..., None] * partner[..., None, :]
-        return *result, precision, 0.25 * (outer + outer.mT) - 0.5 * precision
+            return grad, quadratic, log_det, alpha
+        by_grams, precision, by_noise = block_gradients(whiteners, alpha, before)
+        for adjoint, by_gram in zip(adjoints, by_grams, strict=True):
+            adjoint(by_gram, grad)
+        return grad, quadratic, log_det, alpha, precision, by_noise
 
     def exact_alpha(self, x: Array, sites: Sites) -> Array:
         """Solve the exact system by conjugate gradients, preconditioned by the approximation."""
@@ -186,7 +130,7 @@ class NeighborSolver(Solver):
         for rows in self._batches(self.table):
             X, noise, values = self._padded_X[rows], padded.noise[rows], padded.values[rows]
             parts.append(_factor(self.latents, x, X, noise, values, self.block)[0])
-        whiteners = np.concatenate(parts)
+        whiteners, real = np.concatenate(parts), self.table[:, -self.block :] < shape[0]
         grams = np.empty((shape[1], shape[0], shape[0]))
         for k, terms in enumerate(self.latents):
             for some in chunks(shape[0], 32):
@@ -199,8 +143,7 @@ class NeighborSolver(Solver):
 
         def precondition(flat: Array) -> Array:
             vector = np.vstack([flat.reshape(shape), np.zeros(shape[1])])[self.table]
-            white = whiteners @ vector.reshape(len(vector), -1, 1)
-            return self._sum_rows((white.mT @ whiteners).reshape(vector.shape)).ravel()
+            return self._sum_rows(whiten_blocks(whiteners, vector, real)[2]).ravel()
 
         square = (sites.values.size,) * 2
         system, guess = (LinearOperator(square, f, dtype=float) for f in (multiply, precondition))

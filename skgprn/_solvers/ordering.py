@@ -15,7 +15,7 @@ def _compact_order(points: Array, size: int) -> Array:
         lengths = np.diff(starts, append=len(points))
         if lengths.max() <= size:
             return order
-        inside, group = points[order], np.repeat(np.arange(len(starts)), lengths)
+        inside, group = points.take(order, 0), np.repeat(np.arange(len(starts)), lengths)
         low = np.minimum.reduceat(inside, starts)
         widths = np.maximum.reduceat(inside, starts) - low
         axis = widths.argmax(axis=1)[group]

@@ -148,4 +148,4 @@ def default_weight_kernel(layout: Layout) -> Kernel:
     spreads = layout.X[:, layout.continuous].std(axis=0)
     typical = spreads * (0.6 * np.count_nonzero(spreads))
     lengths = [LogNormal(float(length), 1.0) if length > 0 else None for length in typical]
-    return layout.joint(RBF(lengths or None, columns=layout.names(layout.continuous)))
+    return layout.joint(Matern(lengths or None, nu=2.5, columns=layout.names(layout.continuous)))

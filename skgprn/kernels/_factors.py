@@ -13,10 +13,11 @@ from skgprn._jit import jit
 from skgprn._runtime import Array
 
 Pullback = Callable[[Array, float, Array], None]
+_FLOOR = -100.0  # on exponents; it keeps denormal numbers, which are slow, out of factorisations
 
 
 @jit
-def _exponents(A: Array, Bt: Array, root: bool, out: Array) -> None:
+def _exponents(A: Array, Bt: Array, root: bool, floor: float, out: Array) -> None:
     """Write -r or -r²/2; NumPy takes the exponential, as Numba's does not vectorise."""
     for batch in range(A.shape[0]):
         for i in range(A.shape[1]):
@@ -29,10 +30,10 @@ def _exponents(A: Array, Bt: Array, root: bool, out: Array) -> None:
                     row[j] += (here - others[j]) ** 2
             if root:
                 for j in range(len(row)):
-                    row[j] = -np.sqrt(row[j])
+                    row[j] = max(-np.sqrt(row[j]), floor)
             else:
                 for j in range(len(row)):
-                    row[j] *= -0.5
+                    row[j] = max(-0.5 * row[j], floor)
 
 
 @jit
@@ -72,9 +73,9 @@ class _Distances:
     def __init__(self, A: Array, B: Array) -> None:
         self.A, self.Bt = np.ascontiguousarray(A), np.ascontiguousarray(B.transpose(0, 2, 1))
 
-    def exponents(self, root: bool) -> Array:
+    def exponents(self, root: bool, floor: float = _FLOOR) -> Array:
         out = np.empty((*self.A.shape[:2], self.Bt.shape[2]))
-        _exponents(self.A, self.Bt, root, out)
+        _exponents(self.A, self.Bt, root, floor, out)
         return out
 
     def contract(self, G: Array, slope: Array) -> Array:
@@ -84,8 +85,7 @@ class _Distances:
 
 
 def _exp(exponent: Array) -> Array:
-    # The floor keeps denormal numbers, which are slow, out of the factorisations.
-    value = np.maximum(exponent, -100.0)
+    value = np.maximum(exponent, _FLOOR)
     return np.exp(value, out=value)
 
 
@@ -128,11 +128,9 @@ class MaternFactor(Factor):
         stretch = (2 * self.nu) ** 0.5 if rough else 1.0
         distances = _Distances(self._scaled(x, A, stretch), self._scaled(x, B, stretch))
         slope = distances.exponents(root=rough)
-        value = _exp(slope)
+        value = np.exp(slope, out=None if rough else slope)
         if rough:
             _matern(int(self.nu), slope.reshape(-1), value.reshape(-1))
-        else:
-            slope = value
 
         def pullback(G: Array, scale: float, grad: Array) -> None:
             np.add.at(grad, self.lengths, scale * distances.contract(G, slope))
@@ -153,7 +151,7 @@ class RationalFactor(Factor):
     def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
         alpha = np.exp(x[self.alpha[0]])
         distances = _Distances(self._scaled(x, A), self._scaled(x, B))
-        ratio = distances.exponents(root=False) / -alpha
+        ratio = distances.exponents(root=False, floor=-np.inf) / -alpha
         log_base = np.log1p(ratio)
         value = _exp(-alpha * log_base)
 
@@ -183,7 +181,7 @@ class PeriodicFactor(Factor):
         phase_a, phase_b = self.phases(x, A), self.phases(x, B)
         a, b = (np.concatenate([np.cos(p), np.sin(p)], -1) * radius for p in (phase_a, phase_b))
         distances = _Distances(a, b)
-        value = _exp(distances.exponents(root=False))
+        value = np.exp(distances.exponents(root=False))
 
         def pullback(G: Array, scale: float, grad: Array) -> None:
             np.add.at(grad, np.tile(self.lengths, 2), scale * distances.contract(G, value))
