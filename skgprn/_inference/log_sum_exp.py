@@ -1,6 +1,7 @@
 """The log-sum-exp posterior over hyperparameters and site-whitened latents."""
 
-from dataclasses import dataclass
+import copy
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,6 +19,8 @@ from skgprn.kernels._bound import BoundKernel
 from skgprn.kernels._terms import Term
 
 MAX_EXPANSION = 1200  # features over all components
+_QUICK_EXPANSION = 350
+_FIRST_MARGIN = 0.4  # in log length scales, before the chains have shown their range
 _RIDGE = 1e-5
 
 
@@ -76,6 +79,55 @@ class LogSumExpModel:
         return precision, np.einsum("nkl,nl->nk", precision, latents.mean(axis=0)) + slopes
 
 
+def split_terms(
+    model: LogSumExpModel,
+    solver: str,
+    low: Array,
+    high: Array,
+    room: int,
+    known: dict[int, Expansion],
+) -> tuple[list[tuple[int, Expansion]], list[list[Term]]]:
+    """Expand the terms that are neither states of a series nor wanted dense; return the others too."""
+    column = time_column([c.terms for c in model.components]) if solver != "low_rank" else None
+    room = 0 if solver == "dense" else min(room, 2**26 // len(model.X))
+    expansions: list[tuple[int, Expansion]] = []
+    others: list[list[Term]] = [[] for _ in model.components]
+    for k, component in enumerate(model.components):
+        for term in component.terms:
+            expansion = known.get(id(term))
+            if not (expansion and expansion.suits(low, high)):
+                wanted = room > 0 and not (column is not None and split_term(term, column))
+                expansion = (
+                    expand(term, model.X, model.table.free, low, high, room) if wanted else None
+                )
+            if expansion:
+                expansions.append((k, expansion))
+                room -= expansion.features.shape[1]
+            else:
+                others[k].append(term)
+    return expansions, others
+
+
+def hold_costly_terms(model: LogSumExpModel, x: Array) -> LogSumExpModel:
+    """Hold at `x` the values whose every change would need a large new factorisation.
+
+    Beside states, a term whose shape is held may have few enough features for its amplitude to
+    move. Otherwise all terms are held, and are factored once.
+    """
+    model = replace(model, table=copy.deepcopy(model.table))
+    table, column = model.table, time_column([c.terms for c in model.components])
+    margin = _FIRST_MARGIN * table.free
+    others = split_terms(model, "auto", x - margin, x + margin, _QUICK_EXPANSION, {})[1]
+    if column is None:
+        held = [component.positions for component in model.components] if any(others) else []
+    else:
+        costly = [term for terms in others for term in terms if not split_term(term, column)]
+        held = [factor.positions for term in costly for factor in term.factors]
+    for positions in held:
+        table.free[positions], table.centre[positions] = False, x[positions]
+    return model
+
+
 class LogSumExpTarget(Target):
     """`xs` are typical values of `x`, for which the features and the solver must be accurate."""
 
@@ -91,59 +143,35 @@ class LogSumExpTarget(Target):
     ) -> None:
         self.model, self.choice, self.x, self.free = model, choice, xs.mean(axis=0), model.free
         self.rows, self.cost = monitored_rows(len(model.X)), sites[1].size
-        margin = np.where(model.table.free, np.clip(3 * xs.std(axis=0), 0.25, 1.5), 0.0)
+        margin = np.where(model.table.free, np.clip(2.5 * xs.std(axis=0), 0.2, 1.2), 0.0)
         if len(xs) == 1:
-            margin = 0.5 * model.table.free
+            margin = _FIRST_MARGIN * model.table.free
         known: dict[int, Expansion] = (
             {id(e.term): e for _, e in earlier.expansions} if earlier else {}
         )
-        self.expansions, others = self._split(self.x - margin, self.x + margin, known)
+        self.expansions, others = split_terms(
+            model, choice.name, self.x - margin, self.x + margin, MAX_EXPANSION, known
+        )
         members = [k for k, terms in enumerate(others) if terms]
         self.process = self.features = None
         if members:
             noise = 1 / np.einsum("nkk->nk", sites[0]).mean(axis=0)[members]
-            solver = choice.build([others[k] for k in members], model.X, self.x, noise)
+            held = not any(
+                model.table.free[term.positions].any() for k in members for term in others[k]
+            )
+            roomy = replace(choice, dense_limit=1200, max_rank=1000) if held else choice
+            solver = roomy.build([others[k] for k in members], model.X, self.x, noise)
             assert isinstance(solver, FactoringSolver)
             if earlier and earlier.process and _still_suits(earlier.process, solver, members):
                 solver = earlier.process.solver
-            self.process = ProcessBlock(solver, members, *sites, self.x)
+            self.process = ProcessBlock(solver, members, *sites, self.x, held)
         if self.expansions:
             self.features = FeatureBlock(self.expansions, *sites, self._marginalise)
         self.n_first = self.features.n_white if self.features else 0
         self.n_white = self.n_first + (self.process.n_white if self.process else 0)
 
     def _marginalise(self, linear: Array) -> Array:
-        return self.process.marginalise(self.x, linear) if self.process else linear
-
-    def _split(
-        self, low: Array, high: Array, known: dict[int, Expansion]
-    ) -> tuple[list[tuple[int, Expansion]], list[list[Term]]]:
-        """Expand the terms that are neither states of a series nor wanted dense."""
-        model, name = self.model, self.choice.name
-        column = time_column([c.terms for c in model.components]) if name != "low_rank" else None
-        room = (
-            0
-            if name == "dense"
-            else min(MAX_EXPANSION, 2**26 // len(model.X), 200 + 2 * len(model.X))
-        )
-        expansions: list[tuple[int, Expansion]] = []
-        others: list[list[Term]] = [[] for _ in model.components]
-        for k, component in enumerate(model.components):
-            for term in component.terms:
-                expansion = known.get(id(term))
-                if not (expansion and expansion.suits(low, high)):
-                    is_state = column is not None and split_term(term, column)
-                    expansion = (
-                        None
-                        if is_state or room < 1
-                        else expand(term, model.X, model.table.free, low, high, room)
-                    )
-                if expansion:
-                    expansions.append((k, expansion))
-                    room -= expansion.features.shape[1]
-                else:
-                    others[k].append(term)
-        return expansions, others
+        return self.process.marginalise(linear) if self.process else linear
 
     @property
     def solver_name(self) -> str:

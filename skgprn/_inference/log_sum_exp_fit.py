@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from skgprn._inference.chains import Samples, Schedule, sample
-from skgprn._inference.log_sum_exp import LogSumExpModel, LogSumExpTarget
+from skgprn._inference.log_sum_exp import LogSumExpModel, LogSumExpTarget, hold_costly_terms
 from skgprn._inference.log_sum_exp_start import find_start, first_target
 from skgprn._likelihoods.log_sum_exp import Counts, Likelihood, Measurements
 from skgprn._runtime import Array, single_threaded_blas
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels import Kernel
 from skgprn.kernels._binding import Binder
+from skgprn.kernels._defaults import event_amplitude
 from skgprn.kernels._factors import MaternFactor, RationalFactor
 from skgprn.kernels._terms import column_weights
 
@@ -136,11 +137,9 @@ def build_model(
     components.insert(0, components.pop(steadiest))
     if events:
         # An event's amplitude is barely seen where the event is off, so it needs a firm prior.
-        open_amplitudes = np.concatenate([event.amplitudes for event in components[1:]])
-        given = table.centre[open_amplitudes]
-        unset = np.isclose(given, np.log(binder.unit))
-        given[unset] = np.log(2.0 * binder.unit)
-        table = table.narrowed(open_amplitudes, given, 0.4)
+        positions = np.concatenate([event.open_amplitudes for event in components[1:]])
+        table.start[positions] = np.log(event_amplitude(response.spread, counts))
+        table = table.narrowed(positions, table.start[positions], 0.2)
     return replace(model, table=table, components=components)
 
 
@@ -163,6 +162,8 @@ def fit_log_sum_exp(
     )
     with single_threaded_blas():
         start = find_start(model, response.z, response.errors, signs)
+        if choice.name == "auto":
+            start = start._replace(model=hold_costly_terms(start.model, start.x))
         target, metric = first_target(start, choice)
     fit = LogSumExpFit(
         target.model, target, start.sign * response.unit, response.centre, np.arange(len(kernels))

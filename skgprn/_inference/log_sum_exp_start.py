@@ -25,6 +25,8 @@ from skgprn.kernels._terms import Term
 
 _PILOT_ROWS = 1500
 _LENGTH_SPREAD = 0.5
+_OFF_DEPTH = 5.0  # amplitudes below the data, where an event no longer shows
+_CHANCE = 2.0  # nats that events must gain
 _ENOUGH_ROWS = 20  # in events, to learn their scales from
 _BOUNDARY_COST = 3.0  # nats for each row whose nearest neighbour is of the other kind
 
@@ -64,6 +66,11 @@ class _Pilot:
         # A long series must stay with kernels that have states.
         long = len(z) > 500 and time_column([model.components[0].terms]) is not None
         self.choice = SolverChoice(dense_limit=600, max_rank=300, states_only=long)
+
+    def with_events(self, background: BoundKernel) -> BoundKernel:
+        parts = [background, *(k.with_smoothness(k.smoothness, settled=True) for k in self.sized)]
+        positions = np.concatenate([part.positions for part in parts])
+        return replace(background, terms=[t for k in parts for t in k.terms], positions=positions)
 
     def noise(self, x: Array) -> Array:
         return self.errors**2 + np.exp(2 * x[self.log_noise]) + 1e-8
@@ -113,26 +120,21 @@ def find_start(model: LogSumExpModel, z: Array, errors: Array, signs: list[float
     """Return the split into background and events with the best evidence."""
     table, (background, *events) = model.table, model.components
     pilot, everything = _Pilot(model, z, errors), np.arange(len(z))
-    background, x, _ = pilot.fit(background, everything, table.start, scan=True)
-    summed, model = background, replace(model, components=[background, *events])
+    background, x, evidence = pilot.fit(background, everything, table.start, scan=True)
+    model, data = replace(model, components=[background, *events]), signs[0] * z
+    smooth = pilot.curve(background.terms, x, data, pilot.noise(x), 1)
+    calm = Start(model, signs[0], x, data, smooth, smooth, pilot.noise(x))
+    if len(signs) > 1 and ((data - smooth) ** 3).sum() < 0:  # single outliers may still be events
+        calm = Start(model, -calm.sign, x, -data, -smooth, -smooth, calm.noise)
+    starts = [(evidence + _CHANCE, calm)]
     if events:
-        parts = [k.with_smoothness(k.smoothness, settled=True) for k in (background, *pilot.sized)]
-        positions = np.concatenate([part.positions for part in parts])
-        summed = replace(
-            background, terms=[t for part in parts for t in part.terms], positions=positions
-        )
+        summed = pilot.with_events(background.with_smoothness(background.smoothness, settled=True))
         x = pilot.fit(summed, everything, x)[1]
         # A background that came out short may be following the events, so longer ones are tried.
         shortfall = (table.centre[background.lengths] - x[background.lengths]).max(initial=0)
         shares = np.linspace(0, 1, min(int(1 + shortfall), 4))
-        splits = (
-            _split(pilot, model, summed, x, sign, share) for share in shares for sign in signs
-        )
-        start = max(splits, key=lambda scored: scored[0])[1]
-    else:
-        smooth = pilot.curve(summed.terms, x, signs[0] * z, pilot.noise(x), 1)
-        start = Start(model, signs[0], x, signs[0] * z, smooth, smooth, pilot.noise(x))
-    return _settle(start, pilot)
+        starts += [_split(pilot, model, summed, x, s, share) for share in shares for s in signs]
+    return _settle(max(starts, key=lambda scored: scored[0])[1], pilot)
 
 
 def _settle(start: Start, pilot: _Pilot) -> Start:
@@ -149,7 +151,11 @@ def _settle(start: Start, pilot: _Pilot) -> Start:
     for k, level in enumerate(model.levels[1:], 1):
         # A sweep moves this level little, so on many rows a wide prior would take very long.
         x[level] = _event_depth(start, k, pilot.errors**2 if spread is None else start.noise)
-        table = table.narrowed(np.array([level]), x[level], max(400 / len(pilot.z), 0.08))
+        table = table.narrowed(
+            np.array([level]),
+            x[level],
+            np.clip(400 / len(pilot.z), 0.08, 0.6 if x[level] < _OFF_DEPTH else 0.2),
+        )
     likelihood = replace(model.likelihood, y=start.sign * model.likelihood.y)
     return start._replace(model=replace(model, table=table, likelihood=likelihood), x=x)
 
@@ -158,14 +164,16 @@ def _event_depth(start: Start, component: int, noise: Array) -> float:
     """Estimate how many amplitudes below the data an event's mean is, as if from single rows."""
     rows, x = slice(None, None, len(noise) // 6000 + 1), start.x
     eta, amplitude = np.exp(x[start.model.log_eta]), start.model.amplitudes(x)[component]
-    values, depths = np.linspace(-7, 4, 221), np.linspace(0, 5, 51)
+    values, depths = np.linspace(-7, 4, 221), np.linspace(0, _OFF_DEPTH, 51)
     background = start.background[rows, None]
     rises = eta * np.logaddexp(background / eta, amplitude * values / eta) - background
     variance = noise[rows, None] + (0.05 * np.minimum(rises, amplitude)) ** 2  # bridges the grid
     excess = (start.data - start.background)[rows, None]
     fits = np.exp(-0.5 * (excess - rises) ** 2 / variance) / np.sqrt(variance)
     masses = softmax(-0.5 * (values[:, None] + depths) ** 2, axis=0)
-    evidence = np.log(fits @ masses + 1e-300).sum(axis=0) - 0.5 * (depths - 2) ** 2
+    evidence = np.log(fits @ masses + 1e-300).sum(axis=0) - 0.5 * ((depths - 4) / 1.5) ** 2
+    if evidence.max() - evidence[-1] < _CHANCE:
+        return _OFF_DEPTH
     return float(depths[np.argmax(evidence)] + 0.3 * (len(start.model.components) - 2))
 
 
@@ -183,26 +191,24 @@ def _split(
     x[lengths] += share * (table.centre[lengths] - x[lengths]).clip(0)
     if share:  # a short background also takes some of the noise for signal
         x[pilot.log_noise] = np.maximum(x[pilot.log_noise], pilot.log_jitter)
-    for _ in range(3 if share else 2):
+    for _ in range(3):
         noise = pilot.noise(x)
         smooth = pilot.curve(summed.terms, plain, data, noise, 1)
-        start = Start(
-            model, sign, x, data, smooth, pilot.curve(background.terms, x, smooth, noise, 8), noise
-        )
+        curve = pilot.curve(background.terms, x, smooth, noise, 8)
+        start = Start(model, sign, x, data, smooth, curve, noise)
         calm, busy = np.flatnonzero(~start.in_event), np.flatnonzero(start.in_event)
-        if len(calm) < 3:
+        if len(calm) < 3 or not len(busy):
             return -np.inf, start
-        background, x, evidence = pilot.fit(background, calm, x)
-        if not len(busy):
-            break
+        # Events too weak to stand out would otherwise shorten the background.
+        both, x, evidence = pilot.fit(pilot.with_events(background), calm, x)
+        background = background.with_smoothness(both.smoothness)
     for event in events:
         x[event.positions] = table.start[event.positions]
-    if len(busy):
-        x[pilot.sizes] = 0.0
-        sized, fitted, own = pilot.fit(pilot.sized[0], busy, x, learn_noise=False)
-        if len(busy) >= _ENOUGH_ROWS:
-            events[0], x = events[0].with_smoothness(sized.smoothness), fitted
-        evidence += own - _BOUNDARY_COST * (~start.in_event[pilot.nearest[busy]]).sum() / 2
+    x[pilot.sizes] = 0.0
+    sized, fitted, own = pilot.fit(pilot.sized[0], busy, x, learn_noise=False)
+    if len(busy) >= _ENOUGH_ROWS:
+        events[0], x = events[0].with_smoothness(sized.smoothness), fitted
+    evidence += own - _BOUNDARY_COST * (~start.in_event[pilot.nearest[busy]]).sum() / 2
     return evidence, start._replace(model=replace(model, components=[background, *events]), x=x)
 
 

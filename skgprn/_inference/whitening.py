@@ -10,13 +10,14 @@ A latent is its mean, plus weighted features (`FeatureBlock`), plus a GP of its 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from skgprn._linalg import cholesky, invert_lower, log_determinant, multiply_blocks, symmetric_root
 from skgprn._runtime import Array
-from skgprn._solvers.contract import FactoringSolver
+from skgprn._solvers.contract import FactoringSolver, Factorisation
 from skgprn._solvers.expansions import Expansion
 
 _SIGNS = np.array([1.0, -1.0, 1.0])
@@ -35,10 +36,19 @@ def _apply(blocks: Array, vector: Array) -> Array:
 
 
 class ProcessBlock:
-    """GPs for the latents `members`, under sites of this precision (n, K, K) and linear term."""
+    """GPs for the latents `members`, under sites of this precision (n, K, K) and linear term.
+
+    If their kernels are `held` at `x`, one factorisation serves all steps.
+    """
 
     def __init__(
-        self, solver: FactoringSolver, members: list[int], precision: Array, linear: Array, x: Array
+        self,
+        solver: FactoringSolver,
+        members: list[int],
+        precision: Array,
+        linear: Array,
+        x: Array,
+        held: bool,
     ) -> None:
         # A slice where it can be, since that needs no copies.
         self.solver, self.members = solver, members
@@ -55,18 +65,27 @@ class ProcessBlock:
             self.noise @ self.rows,
         )
         self.gain_transposed = np.ascontiguousarray(self.gain.mT)
-        self.n_prior = solver.factor(x, self.noise).white_size
+        self.x, self.held = x, held
+        self.n_prior = self.reference.white_size
         self.n_white = self.n_prior + self.values.size
 
-    def marginalise(self, x: Array, linear: Array) -> Array:
+    @cached_property
+    def reference(self) -> Factorisation:
+        return self.solver.factor(self.x, self.noise, differentiable=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "reference"}
+
+    def marginalise(self, linear: Array) -> Array:
         """Return what is left of linear terms (c, n, K) once these GPs are integrated out."""
         values = multiply_blocks(self.noise, np.ascontiguousarray(linear[:, :, self.members]))
-        alpha = self.solver.factor(x, self.noise, differentiable=False).solve(values)
+        alpha = self.reference.solve(values)
         smooth = values - multiply_blocks(self.noise, alpha)
         return linear - multiply_blocks(np.ascontiguousarray(self.rows.mT), smooth)
 
     def draw(self, x: Array, base: Array, white: Array) -> Drawn:
-        factors, values = self.solver.factor(x, self.noise), self.values - _apply(self.gain, base)
+        factors = self.reference if self.held else self.solver.factor(x, self.noise)
+        values = self.values - _apply(self.gain, base)
         prior, prior_adjoint = factors.colour(white[: self.n_prior])
         jitter = _apply(self.root, white[self.n_prior :].reshape(values.shape))
         alpha, beta = factors.solve(np.array([values, values - prior - jitter]))
@@ -80,11 +99,11 @@ class ProcessBlock:
             by_own = by_latents[:, self.own]
             by_misfit = np.subtract(weighted, by_own, order="C")
             gamma = factors.solve(_apply(self.noise, by_misfit)[None])[0]
-            by_prior = prior_adjoint(-gamma, grad)
+            by_prior = prior_adjoint(-gamma, None if self.held else grad)
             by_jitter = _apply(self.root_transposed, by_misfit - gamma)
-            # -γᵀ dK β as a difference of two squares.
-            vectors = np.array([alpha, (gamma + beta) * 0.5**0.5, (gamma - beta) * 0.5**0.5])
-            factors.gradient(vectors, _SIGNS, grad)
+            if not self.held:  # -γᵀ dK β as a difference of two squares
+                vectors = np.array([alpha, (gamma + beta) * 0.5**0.5, (gamma - beta) * 0.5**0.5])
+                factors.gradient(vectors, _SIGNS, grad)
             by_values = np.add(by_own, gamma - alpha, order="C")
             by_base = by_latents - _apply(self.gain_transposed, by_values)
             return by_base, np.concatenate([by_prior, by_jitter.ravel()])
@@ -129,19 +148,28 @@ class FeatureBlock:
             projected(linear[None])[0],
             projected(precision.transpose(1, 0, 2)),
         )
+        self._last: Any = None
         self.n_white = self.size + self.root.shape[1]
+
+    def _factor(self, scales: Array) -> tuple[float, Array, Array]:
+        """Return log |B|, L⁻¹ and the diagonal of B⁻¹, for the precision B of the scaled weights."""
+        last = self._last
+        if last is None or not np.array_equal(scales, last[0]):
+            matrix = self.gram * scales
+            matrix *= scales[:, None]
+            matrix.flat[:: self.size + 1] += 1.0
+            lower = cholesky(matrix)
+            log_det, inverse = log_determinant(lower), invert_lower(lower)
+            self._last = last = scales, (log_det, inverse, np.einsum("ij,ij->j", inverse, inverse))
+        return last[1]
 
     def draw(self, x: Array, means: Array, white: Array) -> Drawn:
         log_scales = np.concatenate([expansion.log_scales(x) for _, expansion in self.expansions])
         scales, own = np.exp(np.maximum(log_scales, -25.0)), white[: self.size]
-        matrix = self.gram * scales
-        matrix *= scales[:, None]
-        matrix.flat[:: self.size + 1] += 1.0
-        lower = cholesky(matrix)
-        log_det, inverse = log_determinant(lower), invert_lower(lower)
+        log_det, inverse, variances = self._factor(scales)
         linear = self.linear - means @ self.by_means
         jittered = scales * (linear + self.root @ white[self.size :]) + own
-        centre, unit = np.array([scales * linear, jittered]) @ inverse.T @ inverse
+        centre, unit = ((inverse @ vector) @ inverse for vector in (scales * linear, jittered))
         weights, latents = scales * unit, np.empty(self.shape)
         for k, (features, slot) in enumerate(self.by_latent):
             latents[:, k] = means[k] + weights[slot] @ features
@@ -154,8 +182,7 @@ class FeatureBlock:
                 [own[0] @ by for own, by in zip(self.by_latent, by_latent, strict=True)]
             )
             gamma = (inverse @ (scales * (by_weights + pulled - linear))) @ inverse
-            by_log_scales = gamma * (2 * unit - own) + centre**2 - 1
-            by_log_scales += np.einsum("ij,ij->j", inverse, inverse)
+            by_log_scales = gamma * (2 * unit - own) + centre**2 - 1 + variances
             for (_, expansion), slot in zip(self.expansions, self.slots, strict=True):
                 expansion.pull(x, by_log_scales[slot], grad)
             by_means = by_latent.sum(axis=1) - self.by_means @ (scales * (gamma + centre) - weights)

@@ -19,8 +19,8 @@ from skgprn._runtime import Array
 from skgprn.kernels._terms import Terms, diagonal, gram
 
 Latents: TypeAlias = Sequence[Terms]
-# Given the adjoint of a prior draw, adds to `grad` and returns the adjoint of its white noise.
-DrawAdjoint: TypeAlias = Callable[[Array, Array], Array]
+# Given the adjoint of a prior draw, returns that of its white noise, and adds to `grad` if given.
+DrawAdjoint: TypeAlias = Callable[[Array, Array | None], Array]
 
 MAX_JOINT = 12_000  # rows times latents in one joint covariance
 

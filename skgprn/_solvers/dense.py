@@ -1,6 +1,6 @@
 """The exact solver: one Cholesky factor over all rows and latents, ordered latent by latent."""
 
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -77,13 +77,19 @@ class _Cholesky(Factorisation):
         blocks = np.einsum("kili->ikl", inverse) * _lower_half(self.shape[1])
         return blocks + blocks.transpose(0, 2, 1)
 
+    @cached_property
+    def _prior(self) -> tuple[list[tuple[Array, Adjoint]], list[Array]]:
+        grams = [gram(terms, self.x, self.X, self.X) for terms in self.latents]
+        return grams, [jittered_cholesky(values, _JITTER) for values, _ in grams]
+
     def colour(self, white: Array) -> tuple[Array, DrawAdjoint]:
         white = white.reshape(self.shape[::-1])
-        grams = [gram(terms, self.x, self.X, self.X) for terms in self.latents]
-        roots = [jittered_cholesky(values, _JITTER) for values, _ in grams]
+        grams, roots = self._prior
 
-        def adjoint(by_draw: Array, grad: Array) -> Array:
+        def adjoint(by_draw: Array, grad: Array | None) -> Array:
             by_white = np.array([g @ root for g, root in zip(by_draw.T, roots, strict=True)])
+            if grad is None:
+                return by_white.ravel()
             for k, root in enumerate(roots):
                 grams[k][1](cholesky_adjoint(root, np.outer(by_white[k], white[k]), _JITTER), grad)
             return by_white.ravel()

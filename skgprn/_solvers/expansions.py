@@ -14,7 +14,7 @@ from skgprn.kernels._factors import MaternFactor
 from skgprn.kernels._terms import Term, diagonal
 
 REACH = 4.0  # in length scales, and their inverses: an RBF has fallen to 3e-4 there
-_MAX_FROZEN = 200
+_MISSED = 1e-5  # the share of its variance that a term of fixed shape may lose
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,14 +72,15 @@ def expand(
 ) -> Expansion | None:
     """Return the expansion of a term for a range of `x`, if it has one of at most `max_size`."""
     if not any(free[factor.positions].any() for factor in term.factors):
-        tolerance = 1e-7 * diagonal([term], longest, X)[0].mean()
-        rows, missed = choose_inducing([term], longest, X, tolerance, min(max_size, _MAX_FROZEN))
+        tolerance = _MISSED / 2 * diagonal([term], longest, X)[0].mean()
+        rows, missed = choose_inducing([term], longest, X, tolerance, max_size)
         if missed <= 2 * tolerance:
             features = InducingBasis([term], longest, rows).features(X)[0]
             offsets, none = np.full(len(rows), -np.log(term.variance(longest))), np.empty(0)
             return Expansion(
                 term, features, offsets, none.astype(int), np.empty((len(rows), 0)), none, none
             )
+        return None
     factor = term.factors[0] if len(term.factors) == 1 else None
     if not isinstance(factor, MaternFactor) or factor.nu < np.inf:
         return None

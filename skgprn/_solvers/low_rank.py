@@ -157,8 +157,10 @@ class Woodbury(Factorisation):
             state_draw, state_adjoint = self.states.colour(others)
             draw += state_draw
 
-        def adjoint(by_draw: Array, grad: Array) -> Array:
+        def adjoint(by_draw: Array, grad: Array | None) -> Array:
             for k, slot in features.slots.items():
+                if grad is None:
+                    break
                 by_rest = 0.5 * by_draw[:, k] * rough[:, k] / np.maximum(scale[:, k], 1e-10)
                 by_values = np.outer(by_draw[:, k], weights[slot])
                 features.bases[k].pull(self.X, self.values[k], by_values, by_rest, grad)

@@ -197,12 +197,13 @@ class _Filter(Factorisation):
             + self.propagate(inputs, np.zeros(self.noise.shape[:2]), 0.0, np.zeros((s, s)))[0]
         )
 
-        def adjoint(by_draw: Array, grad: Array) -> Array:
+        def adjoint(by_draw: Array, grad: Array | None) -> Array:
             by_draw, by_drift = solver.sort(by_draw, 0), np.zeros((s, s))
             _, after = self.propagate(inputs, by_draw, 1.0, by_drift)
-            by_rate = np.dot(after.T, multiply_blocks(slopes, white)[0]).diagonal()
-            by_H = self._outer(by_draw, states).reshape(self.H.shape)
-            solver.model.pull(self.x, solver.rows, self.H, by_H, by_drift, by_rate, grad)
+            if grad is not None:
+                by_rate = np.dot(after.T, multiply_blocks(slopes, white)[0]).diagonal()
+                by_H = self._outer(by_draw, states).reshape(self.H.shape)
+                solver.model.pull(self.x, solver.rows, self.H, by_H, by_drift, by_rate, grad)
             return multiply_blocks(
                 np.ascontiguousarray(roots.transpose(0, 2, 1)), after[None]
             ).ravel()

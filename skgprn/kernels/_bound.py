@@ -63,8 +63,11 @@ class BoundKernel:
         )
 
     @property
-    def amplitudes(self) -> Array:
-        return np.array([slot.positions[0] for slot in self.slots if slot.name == "amplitude"])
+    def open_amplitudes(self) -> Array:
+        """The positions of the amplitudes, in the units of y, that were left as None."""
+        scaled = {term.amplitudes[0] for term in self.terms}
+        slots = (s for s in self.slots if s.name == "amplitude" and s.kernel.amplitude is None)
+        return np.array([s.positions[0] for s in slots if s.positions[0] in scaled], dtype=int)
 
     def addends(self) -> list[list[Term]]:
         """Group the terms by the addend of the public kernel that they came from."""

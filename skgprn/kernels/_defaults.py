@@ -94,6 +94,10 @@ def default_kernel(layout: Layout) -> Kernel:
     return total([*scales, *cycles, *layout.covariates()])
 
 
+def event_amplitude(unit: float, counts: bool) -> float:
+    return 2.0 if counts else 2.5 * unit
+
+
 def default_components(
     layout: Layout, n_components: int, unit: float, counts: bool
 ) -> list[Kernel]:
@@ -123,7 +127,7 @@ def default_components(
     kernels = [
         total(background + [c for column in layout.dates for c in layout.cycles(column, small)])
     ]
-    height = {"amplitude": 2.0 if counts else 2.5 * unit, "fixed": "amplitude"}
+    height = {"amplitude": event_amplitude(unit, counts), "fixed": "amplitude"}
     # An event spans a few rows in each direction.
     n_distinct = len(np.unique(layout.X[:, columns], axis=0)) if columns else 1
     fraction = min(4 * n_distinct ** (-1 / max(n_varying, 1)), 0.1 * np.sqrt(n_varying))

@@ -26,6 +26,10 @@ class Term:
     white: bool = False
     log_unit: float = 0.0
 
+    @property
+    def positions(self) -> Array:
+        return np.concatenate([self.amplitudes, *(factor.positions for factor in self.factors)])
+
     def variance(self, x: Array) -> float:
         """Return the variance in the model's standardised units."""
         return math.exp(2 * min(sum(map(x.item, self.amplitudes)) - self.log_unit, 150.0))
