@@ -22,6 +22,11 @@ def solve_lower(lower: Array, rows: Array, *, transpose: bool = False) -> Array:
     return blas.dtrsm(1.0, lower.T, rows.T, trans_a=not transpose).T
 
 
+def multiply_lower(lower: Array, rows: Array) -> Array:
+    """Overwrite each row of `rows` with L times it."""
+    return blas.dtrmm(1.0, lower.T, rows.T, trans_a=True, overwrite_b=True).T
+
+
 def solve_factored(lower: Array, rows: Array) -> Array:
     """Apply (L Lᵀ)⁻¹ to each row of `rows`."""
     return solve_lower(lower, solve_lower(lower, rows), transpose=True)

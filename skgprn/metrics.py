@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.metrics import r2_score
-from sklearn.utils import check_array, check_consistent_length
 from sklearn.utils.metadata_routing import MetadataRequest
 
+from skgprn._measured import measured_r2, weighted_cells
 from skgprn._pipelines import final_step
 from skgprn._runtime import Array
 
@@ -72,7 +71,7 @@ def log_density_scorer(
     >>> cross_val_score(GPRegressor(), X, Y, scoring=log_density_scorer, cv=3).shape
     (3,)
     """
-    weights = _cells(y, sample_weight)[1].max(axis=1)
+    weights = weighted_cells(y, sample_weight)[1].max(axis=1)
     rows = weights > 0
     densities = _call_final_step(estimator, "log_density", X, y)
     return float(np.average(densities[rows], weights=weights[rows]))
@@ -108,7 +107,7 @@ def neg_crps_scorer(
     >>> round(neg_crps_scorer(GPRegressor().fit(X[::2], y[::2]), X[1::2], y[1::2]), 1)
     -0.1
     """
-    Y, weights = _cells(y, sample_weight)
+    Y, weights = weighted_cells(y, sample_weight)
     nodes, node_weights = np.polynomial.legendre.leggauss(_N_CRPS_LEVELS)
     levels = (nodes + 1) / 2
     quantiles = _call_final_step(estimator, "predict_quantiles", X, levels)
@@ -143,7 +142,7 @@ def neg_mae_scorer(
     >>> neg_mae_scorer(model, [[0], [1], [2]], [1, float("nan"), 4])
     -1.5
     """
-    Y, weights = _cells(y, sample_weight)
+    Y, weights = weighted_cells(y, sample_weight)
     return -_mean_loss(np.abs(Y - np.reshape(estimator.predict(X), Y.shape)), weights)
 
 
@@ -173,14 +172,7 @@ def r2_scorer(
     >>> round(r2_scorer(model, [[0], [1], [2]], [1, float("nan"), 5]), 2)
     0.75
     """
-    Y, weights = _cells(y, sample_weight)
-    predicted = np.reshape(estimator.predict(X), Y.shape)
-    scores = [
-        r2_score(Y[rows, j], predicted[rows, j], sample_weight=weights[rows, j])
-        for j, rows in enumerate(weights.T > 0)
-        if rows.sum() > 1
-    ]
-    return float(np.mean(scores)) if scores else np.nan
+    return measured_r2(y, estimator.predict(X), sample_weight)
 
 
 def interval_coverage(estimator: Any, X: Any, y: ArrayLike, level: float = 0.9) -> float:
@@ -211,23 +203,10 @@ def interval_coverage(estimator: Any, X: Any, y: ArrayLike, level: float = 0.9) 
     """
     if not 0 < level < 1:
         raise ValueError(f"level must be between 0 and 1, such as 0.9; got {level!r}.")
-    Y, weights = _cells(y, None)
+    Y, weights = weighted_cells(y, None)
     ends = _call_final_step(estimator, "predict_quantiles", X, [0.5 - level / 2, 0.5 + level / 2])
     ends = ends.reshape(*Y.shape, 2)
     return float(np.average((ends[..., 0] <= Y) & (Y <= ends[..., 1]), weights=weights))
-
-
-def _cells(y: ArrayLike, sample_weight: ArrayLike | None) -> tuple[Array, Array]:
-    """Return the targets and their weights, both (n, p); an unmeasured cell weighs nothing."""
-    Y = check_array(y, ensure_2d=False, dtype=float, ensure_all_finite="allow-nan", input_name="y")
-    check_consistent_length(Y, sample_weight)
-    Y = Y.reshape(len(Y), -1)
-    weights = ~np.isnan(Y) * np.reshape(1.0 if sample_weight is None else sample_weight, (-1, 1))
-    if not (weights >= 0).all():
-        raise ValueError("sample_weight must not be negative or NaN.")
-    if not weights.any():
-        raise ValueError("y has no measured value to score: every cell is NaN or has weight 0.")
-    return Y, weights
 
 
 def _mean_loss(losses: Array, weights: Array) -> float:

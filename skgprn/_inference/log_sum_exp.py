@@ -87,7 +87,7 @@ def split_terms(
     room: int,
     known: dict[int, Expansion],
 ) -> tuple[list[tuple[int, Expansion]], list[list[Term]]]:
-    """Expand the terms that are neither states of a series nor wanted dense; return the others too."""
+    """Return the expansions that fit in `room`, and each component's other terms."""
     column = time_column([c.terms for c in model.components]) if solver != "low_rank" else None
     room = 0 if solver == "dense" else min(room, 2**26 // len(model.X))
     expansions: list[tuple[int, Expansion]] = []

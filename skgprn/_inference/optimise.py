@@ -211,6 +211,11 @@ def ladder(n_rows: int, first: int) -> list[int]:
     return [round(size) for size in np.geomspace(first, n_rows, steps + 1)]
 
 
+def is_map(X: Array) -> bool:
+    """Say whether so few columns vary that rows have close neighbours."""
+    return np.count_nonzero((X != X[0]).any(axis=0)) <= 3
+
+
 def subset(X: Array, y: Array, size: int) -> Array:
     """Return about `size` rows: some scattered, for the long scales, and some in tight clusters.
 
@@ -220,7 +225,7 @@ def subset(X: Array, y: Array, size: int) -> Array:
         return np.arange(len(X))
     rng = np.random.default_rng(0)
     shuffled, chosen = rng.permutation(len(X)), np.zeros(len(X), bool)
-    if X.shape[1] <= 3:
+    if is_map(X):
         points = ((X - X[0]) / np.maximum((X - X[0]).std(axis=0), 1e-300)).T.copy()
         for centre in shuffled[-6:]:
             distances = ((points - points[:, [centre]]) ** 2).sum(axis=0)

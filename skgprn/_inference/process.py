@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from skgprn._inference.model import Collapsed, Model, Observation
-from skgprn._inference.optimise import Effort, Optimum, climb, ladder, score, subset
+from skgprn._inference.optimise import Effort, Optimum, climb, is_map, ladder, score, subset
 from skgprn._inference.weights import Weights
 from skgprn._likelihoods.scaling import Outputs
 from skgprn._parameters import Parameters
@@ -129,6 +129,8 @@ def _explore_smoothness(
     if fits[0].model.kernel.smoothness is None:
         return fits
     options = SMOOTHNESSES[:-1] if choice.name == "markov" or choice.states_only else SMOOTHNESSES
+    if not is_map(fits[0].model.X):  # so few rows are close that the roughest only mimics noise
+        options = options[1:]
     tried = {fit.model.kernel.smoothness: fit for fit in fits}
     while True:
         best = max(tried.values(), key=lambda fit: fit.score)

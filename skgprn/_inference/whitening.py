@@ -152,7 +152,7 @@ class FeatureBlock:
         self.n_white = self.size + self.root.shape[1]
 
     def _factor(self, scales: Array) -> tuple[float, Array, Array]:
-        """Return log |B|, L⁻¹ and the diagonal of B⁻¹, for the precision B of the scaled weights."""
+        """Return log |B|, L⁻¹ and the diagonal of B⁻¹; B is the scaled weights' precision."""
         last = self._last
         if last is None or not np.array_equal(scales, last[0]):
             matrix = self.gram * scales

@@ -35,6 +35,11 @@ class Predictor(ABC):
     def sample(self, X: Array, count: int, rng: np.random.Generator, noise: bool) -> Array:
         """Return joint draws (count, n, p)."""
 
+    def covariance(self, X: Array, noise: bool) -> tuple[Array, Array]:
+        """Return the means (n, p) and each output's covariance between the rows, (n, n, p)."""
+        mean, std = np.concatenate([mixture.moments() for mixture in self.mixtures(X, noise)], 1)
+        return mean, self.correlation(X, noise) * std[:, None] * std
+
     def log_density(self, X: Array, y: Array, given: Array | None = None) -> Array:
         """Return each row's log density. This default serves independent outputs."""
         densities, start, seen = [], 0, ~np.isnan(y)

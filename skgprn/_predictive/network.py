@@ -187,9 +187,14 @@ class NetworkPredictor(LatentPredictor, Predictor):
         posterior, weights = self.posterior(state), self.model.weights.at(x, X)
         nodes, spread = posterior.marginals(X, spread=False)[0][0].T, posterior.covariance(X)
         W = np.broadcast_to(weights.mean, (self.p, self.q, len(X)))
-        covariance = np.zeros((self.p, len(X), len(X)))
-        for j, own in enumerate(W[:, :n_signal]):
-            for k in range(n_signal):
+        if (
+            weights.mean.size == 1 and weights.mean.item() == 1 and weights.variance is None
+        ):  # a plain GP
+            covariance = spread.reshape(1, len(X), len(X))
+        else:
+            covariance = np.zeros((self.p, len(X), len(X)))
+            for j, k in np.ndindex(self.p, n_signal):
+                own = W[j, :n_signal]
                 covariance[j] += own[k, :, None] * np.einsum("iml,lm->im", spread[:, k], own)
                 if weights.variance is not None:
                     second = spread[:, k, :, k] + np.outer(nodes[k], nodes[k])
@@ -198,6 +203,14 @@ class NetworkPredictor(LatentPredictor, Predictor):
         squares = W**2 + (0.0 if weights.variance is None else weights.variance)
         np.einsum("pii->pi", covariance)[...] += noise * (apply(squares, node_noise) + output_noise)
         return offsets + apply(W[:, :n_signal], nodes), covariance
+
+    def covariance(self, X: Array, noise: bool) -> tuple[Array, Array]:
+        scale = self.observed.scale
+        if scale.curves or len(self.states) > 1:
+            return super().covariance(X, noise)
+        mean, covariance = self._joint(0, X, noise)
+        covariance *= scale.spread.T**2
+        return scale.inverse(mean.T[None])[0], covariance.transpose(1, 2, 0)
 
     def correlation(self, X: Array, noise: bool) -> Array:
         total, means, unit = np.zeros((self.p, len(X), len(X))), [], None

@@ -16,13 +16,13 @@ from sklearn.utils.validation import validate_data
 from skgprn._inputs import Schema, canonical_order, read_errors, read_targets
 from skgprn._inputs.columns import is_frame
 from skgprn._likelihoods.scaling import check_domain
+from skgprn._measured import measured_r2
 from skgprn._predictive.base import Predictor
 from skgprn._predictive.mixtures import Mixture
 from skgprn._regressors.settings import check_integer, check_settings
 from skgprn._runtime import Array, Seed, as_generator, single_threaded_blas
 from skgprn._solvers.contract import check_joint_size
 from skgprn.kernels import Kernel
-from skgprn.metrics import r2_scorer
 
 
 @dataclass(frozen=True)
@@ -226,17 +226,23 @@ class Regressor(RegressorMixin, BaseEstimator):
         if return_cov and (return_std or known is not None):
             raise ValueError("return_cov cannot be combined with return_std or given.")
         if return_cov:
-            check_joint_size(len(inputs), self._n_latents())
-        spread = return_std or return_cov
-        mean, std = self._summarise(inputs, lambda m: m.moments(), 2, noise, known, spread)
+            return self._predict_jointly(inputs, noise)
+        mean, std = self._summarise(inputs, lambda m: m.moments(), 2, noise, known, return_std)
         if known is not None and noise:
             mean, std = np.where(np.isnan(known), mean, known), np.where(np.isnan(known), std, 0.0)
-        if not return_cov:
-            return (self._shaped(mean), self._shaped(std)) if spread else self._shaped(mean)
-        covariance = std[:, None] * std
-        for outputs, predictor in self._groups:
-            covariance[:, :, outputs] *= predictor.correlation(inputs, noise)
-        return self._shaped(mean), self._shaped(covariance, 2)
+        return (self._shaped(mean), self._shaped(std)) if return_std else self._shaped(mean)
+
+    def _predict_jointly(self, X: Array, noise: bool) -> tuple[Array, Array]:
+        check_joint_size(len(X), self._n_latents())
+        mean, covariance = (
+            np.empty((len(X), self.n_outputs_)),
+            np.empty((self.n_outputs_, len(X), len(X))),
+        )
+        with single_threaded_blas(len(X) < 1000):
+            for outputs, predictor in self._groups:
+                mean[:, outputs], own = predictor.covariance(X, noise)
+                covariance[outputs] = own.transpose(2, 0, 1)
+        return self._shaped(mean), self._shaped(covariance.transpose(1, 2, 0), 2)
 
     def _n_latents(self) -> int:
         solvers = [getattr(predictor, "solver", None) for _, predictor in self._groups]
@@ -353,5 +359,5 @@ class Regressor(RegressorMixin, BaseEstimator):
         float
             The coefficient of determination.
         """
-        self._encode(X)
-        return r2_scorer(self, X, self._like_y(y, len(np.asarray(y)), "y"), sample_weight)
+        predicted = self.predict(X).reshape(-1, self.n_outputs_)
+        return measured_r2(self._like_y(y, len(predicted), "y"), predicted, sample_weight)

@@ -147,6 +147,8 @@ def prior_blocks(latents: Latents, x: Array, X: Array) -> Array:
 
 def prior_covariance(latents: Latents, x: Array, A: Array, B: Array) -> Array:
     """Return the prior covariance (n, K, m, K) of two sets of rows."""
+    if len(latents) == 1:
+        return gram(latents[0], x, A, B)[0][:, None, :, None]
     covariance = np.zeros((len(A), len(latents), len(B), len(latents)))
     for k, terms in enumerate(latents):
         covariance[:, k, :, k] = gram(terms, x, A, B)[0]

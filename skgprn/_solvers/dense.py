@@ -8,8 +8,10 @@ from skgprn._linalg import (
     cholesky,
     cholesky_adjoint,
     invert_factored,
+    invert_lower,
     jittered_cholesky,
     log_determinant,
+    multiply_lower,
     solve_factored,
     solve_lower,
 )
@@ -113,22 +115,31 @@ class _DensePosterior(Posterior):
                 cross[rows] = gram(terms, self.x, X[rows], self.X)[0]
         return crosses
 
+    @cached_property
+    def _inverse(self) -> Array:
+        return invert_lower(self.lower.copy())
+
+    def _whiten(self, rows: Array) -> Array:
+        """Apply L⁻¹. On a small factor a product is twice as fast as a solve."""
+        small = len(self.lower) <= 800
+        return multiply_lower(self._inverse, rows) if small else solve_lower(self.lower, rows)
+
     def _explained(self, crosses: list[Array]) -> Array:
         """Return L⁻¹ times the cross-covariances, as (rows, K, n K)."""
         n_latents = len(crosses)
         if n_latents == 1:
-            return solve_lower(self.lower, crosses[0])[:, None]
+            return self._whiten(crosses[0])[:, None]
         padded = np.zeros((len(crosses[0]), n_latents, n_latents, len(self.X)))
         for k, cross in enumerate(crosses):
             padded[:, k, k] = cross
-        solved = solve_lower(self.lower, padded.reshape(-1, len(self.lower)))
+        solved = self._whiten(padded.reshape(-1, len(self.lower)))
         return solved.reshape(len(padded), n_latents, -1)
 
     def marginals(self, X: Array, spread: bool = True) -> tuple[Array, Array | None]:
         mean = np.empty((len(self.alpha), len(X), len(self.latents)))
         covariance = prior_blocks(self.latents, self.x, X) if spread else None
-        batch = 2**21 // (len(self.lower) * len(self.latents)) if spread else 2**16 // len(self.X)
-        for rows in chunks(len(X), max(batch, 64)):
+        batch = 2**20 // (len(self.lower) * len(self.latents)) if spread else 2**16 // len(self.X)
+        for rows in chunks(len(X), max(batch, 256 if spread else 64)):
             crosses = self._cross(X[rows])
             for k, cross in enumerate(crosses):
                 mean[:, rows, k] = self.alpha[:, :, k] @ cross.T
