@@ -67,6 +67,43 @@ def heat_wave(bench):
     bench.compare("Chicago, 13 to 19 July 1995", ours, targets=targets)
 
 
+def heat_covariate(bench):
+    """Neal's idea that the weather affects only a vulnerable group: one component sees it."""
+    from skgprn.kernels import RBF, LogNormal, OrnsteinUhlenbeck, Periodic
+
+    table = bench.read("chicago", parse_dates=["date"]).query("1994 <= date.dt.year <= 1996")
+    X, day = table[["date", "temp"]], np.timedelta64(1, "D")
+    calendar = {
+        "columns": "date",
+        "amplitude": LogNormal(0.05),
+        "fixed": ["period", "length_scale"],
+    }
+    baseline = OrnsteinUhlenbeck(
+        LogNormal(30 * day, 0.5), amplitude=LogNormal(0.05), columns="date"
+    )
+    baseline += Periodic(1.0, period=365 * day, **calendar) + Periodic(
+        1.0, period=7 * day, **calendar
+    )
+    vulnerable = OrnsteinUhlenbeck(LogNormal(4 * day, 0.2), columns="date")
+    vulnerable += RBF(8.0, columns="temp", fixed="length_scale")
+
+    def ours():
+        model = skgprn.LogSumExpGPRegressor(
+            kernels=[baseline, vulnerable], likelihood="poisson", random_state=0
+        )
+        _, seconds = timed(lambda: model.fit(X, table["death"]))
+        excess, temperature = model.predict_components(X)[:, 1], X["temp"].to_numpy()
+        bands = {
+            "below 25 °C": temperature < 25,
+            "25 to 29 °C": abs(temperature - 27) <= 2,
+            "above 29 °C": temperature > 29,
+        }
+        figures = {f"daily excess, {name}": excess[days].mean() for name, days in bands.items()}
+        return figures | {"CPU seconds": seconds} | mixing(model)
+
+    bench.compare("Chicago 1994 to 1996, with temperature in the excess component", ours)
+
+
 def _fill_gaps(bench, name, time, outputs, targets, reference="train"):
     """SMSE is the MSE over that of the mean of the `reference` cells, averaged over outputs."""
     table = bench.read(name)
@@ -148,6 +185,6 @@ def million(bench):
 
 if __name__ == "__main__":
     main(
-        __doc__, chicago, chicago_folds, milan_folds, heat_wave,
+        __doc__, chicago, chicago_folds, milan_folds, heat_wave, heat_covariate,
         eeg, exchange, air_temp, solar, million,
     )  # fmt: skip

@@ -76,10 +76,10 @@ def _principal_components(values: Array) -> tuple[Array, Array, Array]:
 
 
 def _count_nodes(variances: Array, n_rows: int, p: int) -> int:
-    """Start with a node per output, or with the components that stand clear of the noise."""
+    """Start with all the nodes allowed, or with the components that stand clear of the noise."""
     most = max(min(MAX_AUTO_NODES, p, n_rows // 5), 1)
-    if p <= most:
-        return p
+    if p <= 4 * most:  # few enough that weak components may each matter
+        return most
     noise_edge = np.median(variances) * (1 + np.sqrt(min(p / n_rows, n_rows / p))) ** 2
     n_clear = (variances > max(1.5 * noise_edge, 1e-7)).sum()
     return int(np.clip(n_clear + 2, min(3, most), most))

@@ -106,6 +106,7 @@ class Regressor(RegressorMixin, BaseEstimator):
         values, names, fresh._flat = read_targets(y, len(inputs))
         for position in np.flatnonzero(np.isnan(values).all(axis=0)):
             raise ValueError(f"Output {names[position]!r} of y is NaN in every row. Drop it.")
+        fresh._format = 1  # of the stored model, for later releases to migrate
         fresh._schema, fresh._output_names = schema, names
         if all(isinstance(name, str) for name in names):
             fresh.output_names_ = np.array(names, dtype=object)
