@@ -168,8 +168,6 @@ class NetworkPredictor(LatentPredictor, Predictor):
         return (self._mixture(batch, noise) for _, batch in self._batches(X, given, spread))
 
     def log_density(self, X: Array, y: Array, given: Array | None = None) -> Array:
-        if given is not None:
-            y = np.where(np.isnan(given), y, np.nan)
         densities = []
         for rows, batch in self._batches(X, given, True):
             terms = self._see(batch.W, batch.total, batch.total_spread, y[rows])[0].log_density

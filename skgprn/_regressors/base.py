@@ -304,6 +304,8 @@ class Regressor(RegressorMixin, BaseEstimator):
         inputs = self._encode(X)
         values, known = self._like_y(y, len(inputs), "y"), self._read_given(given, len(inputs))
         self._check_outputs(values)
+        if known is not None:
+            values[~np.isnan(known)] = np.nan
         total = np.zeros(len(inputs))
         with single_threaded_blas(32 < len(inputs) < 1000):
             for outputs, predictor in self._groups:

@@ -187,6 +187,8 @@ class GPRegressor(Regressor):
             hold=not self.optimize and self.kernel is not None, sampled=rng is not None,
         )  # fmt: skip
         kernel = (self._given_kernels() or [default_kernel(Layout(data.schema, data.X))])[0]
+        if all(isinstance(leaf, White) for leaf in kernel._leaves()):
+            raise ValueError("kernel needs a term other than White; Constant() is the simplest.")
         model = ProcessModel(table, data.X, outputs, binder.bind(with_noise(kernel)))
         choice, draws, report = SolverChoice(self.solver, self.n_jobs), None, None
         with progress(self.verbose, type(self).__name__) as tick:

@@ -4,25 +4,16 @@ from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
-from sklearn.pipeline import Pipeline
 from sklearn.utils import check_array, check_consistent_length
 from sklearn.utils.validation import check_is_fitted
 
+from skgprn import _pipelines
 from skgprn._runtime import Array
 
 
 def final_step(estimator: Any, needs: str, X: Any = None) -> tuple[Any, Any]:
-    """Return the regressor inside any pipelines and searches, and X as it arrives there."""
     check_is_fitted(estimator)
-    if hasattr(estimator, "best_estimator_"):
-        return final_step(estimator.best_estimator_, needs, X)
-    if isinstance(estimator, Pipeline):
-        if X is not None and len(estimator) > 1:
-            X = estimator[:-1].transform(X)
-        return final_step(estimator[-1], needs, X)
-    if not hasattr(estimator, needs):
-        raise TypeError(f"This display needs {needs}, which {type(estimator).__name__} lacks.")
-    return estimator, X
+    return _pipelines.final_step(estimator, needs, X)
 
 
 def as_list(keys: Any) -> list[Any]:
