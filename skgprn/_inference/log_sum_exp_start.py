@@ -21,6 +21,7 @@ from skgprn._runtime import Array
 from skgprn._solvers import Sites
 from skgprn._solvers.selection import SolverChoice, time_column
 from skgprn.kernels._bound import BoundKernel
+from skgprn.kernels._factors import MaternFactor
 from skgprn.kernels._terms import Term
 
 _PILOT_ROWS = 1500
@@ -66,6 +67,16 @@ class _Pilot:
         # A long series must stay with kernels that have states.
         long = len(z) > 500 and time_column([model.components[0].terms]) is not None
         self.choice = SolverChoice(dense_limit=600, max_rank=300, states_only=long)
+
+    def shortfall(self, x: Array) -> Array:
+        """Return how far each of the background's log length scales is below a long one."""
+        table, background, out = self.model.table, self.model.components[0], np.zeros(len(x))
+        for factor in (factor for term in background.terms for factor in term.factors):
+            if isinstance(factor, MaternFactor):
+                own = factor.lengths[table.free[factor.lengths]]
+                stretch = np.where(np.isin(own, background.lengths), 0.0, table.spread[own])
+                out[own] = (table.centre[own] + stretch - x[own]).clip(0)
+        return out
 
     def with_events(self, background: BoundKernel) -> BoundKernel:
         parts = [background, *(k.with_smoothness(k.smoothness, settled=True) for k in self.sized)]
@@ -131,7 +142,7 @@ def find_start(model: LogSumExpModel, z: Array, errors: Array, signs: list[float
         summed = pilot.with_events(background.with_smoothness(background.smoothness, settled=True))
         x = pilot.fit(summed, everything, x)[1]
         # A background that came out short may be following the events, so longer ones are tried.
-        shortfall = (table.centre[background.lengths] - x[background.lengths]).max(initial=0)
+        shortfall = pilot.shortfall(x).max(initial=0)
         shares = np.linspace(0, 1, min(int(1 + shortfall), 4))
         starts += [_split(pilot, model, summed, x, s, share) for share in shares for s in signs]
     return _settle(max(starts, key=lambda scored: scored[0])[1], pilot)
@@ -187,8 +198,7 @@ def _split(
 ) -> tuple[float, Start]:
     """Split under a background moved this share of the way to its prior's long length scales."""
     (background, *events), x, data = model.components, plain.copy(), sign * pilot.z
-    lengths, table = background.lengths, model.table
-    x[lengths] += share * (table.centre[lengths] - x[lengths]).clip(0)
+    x += share * pilot.shortfall(x)
     if share:  # a short background also takes some of the noise for signal
         x[pilot.log_noise] = np.maximum(x[pilot.log_noise], pilot.log_jitter)
     for _ in range(3):
@@ -203,7 +213,7 @@ def _split(
         both, x, evidence = pilot.fit(pilot.with_events(background), calm, x)
         background = background.with_smoothness(both.smoothness)
     for event in events:
-        x[event.positions] = table.start[event.positions]
+        x[event.positions] = model.table.start[event.positions]
     x[pilot.sizes] = 0.0
     sized, fitted, own = pilot.fit(pilot.sized[0], busy, x, learn_noise=False)
     if len(busy) >= _ENOUGH_ROWS:

@@ -119,7 +119,22 @@ def _scan(model: ProcessModel, x: Array, choice: SolverChoice) -> Array:
     def merit(start: Array) -> float:
         return score(model, start, model.solver(start, choice) if solver.size else solver)
 
-    return max(_starts(model, x), key=merit)
+    starts = list(_starts(model, x))
+    best = max(starts, key=merit)
+    if best is starts[0]:
+        return best
+    # Noise too looks like a short length scale, so each start is also tried with much more of it.
+    return max([best, *(_noisier(model, start) for start in starts)], key=merit)
+
+
+def _noisier(model: ProcessModel, start: Array) -> Array:
+    """Halve the signal's amplitude and triple the noise's."""
+    x, kernel, free = start.copy(), model.kernel, model.table.free
+    x[[term.amplitudes[-1] for term in kernel.terms if free[term.amplitudes[-1]]]] -= np.log(2)
+    for term in kernel.noise:
+        if free[term.amplitudes[0]]:
+            x[term.amplitudes[0]] += 0.5 * np.log(9 * term.variance(start) / term.variance(x))
+    return x
 
 
 def _explore_smoothness(

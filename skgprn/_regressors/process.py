@@ -63,7 +63,8 @@ class GPRegressor(Regressor):
     max_iter : int, default=500
         The most iterations in one run of the optimiser.
     tol : float, default=1e-3
-        A run ends when three iterations gain less than this, in nats per 1,000 rows.
+        A run ends when three iterations gain less than this, in nats per 1,000 rows; 50 times as
+        much with a learned warp.
     n_chains : int, default=4
         The number of chains under sampling.
     n_warmup : int, default=60
@@ -192,7 +193,9 @@ class GPRegressor(Regressor):
         model = ProcessModel(table, data.X, outputs, binder.bind(with_noise(kernel)))
         choice, draws, report = SolverChoice(self.solver, self.n_jobs), None, None
         with progress(self.verbose, type(self).__name__) as tick:
-            effort = Effort(self.max_iter, self.tol, report=tick)
+            # A warp has flat directions, along which the last gains take long and change nothing.
+            tol = self.tol * (50 if table.free[outputs.positions].any() else 1)
+            effort = Effort(self.max_iter, tol, report=tick)
             fit = fit_process(model, table.start.copy(), choice, effort)
             model, x, partial = fit.model, fit.x, len(fit.solver.X) < len(data.X)
             solver = (

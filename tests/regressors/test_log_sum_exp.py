@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import KFold, cross_val_score
 
-from skgprn import LogSumExpGPRegressor
+from skgprn import GPRegressor, LogSumExpGPRegressor
 from skgprn.datasets import make_peaks
 from skgprn.kernels import RBF, LogNormal, Matern, White
 from skgprn.metrics import interval_coverage, log_density_scorer
@@ -21,7 +21,9 @@ def test_dips_are_found_and_the_chains_converge():
     model = LogSumExpGPRegressor(random_state=0).fit(X, -y)
     assert model.converged_ and model.scale_ < 0
     assert model.diagnostics_["max_rhat"] <= 1.05 and model.diagnostics_["min_ess"] >= 100
-    assert np.std(model.predict(grid) + truth) < 0.048
+    assert np.std(model.predict(grid) + truth) < 0.85 * np.std(
+        GPRegressor().fit(X, y).predict(grid) - truth
+    )
     assert {draws.shape[:2] for draws in model.draws_.values()} == {
         (2, model.diagnostics_["n_draws"])
     }

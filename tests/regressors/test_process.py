@@ -69,6 +69,11 @@ def test_fast_wiggles_are_not_taken_for_noise():
     assert GPRegressor().fit(X[::2], y[::2]).score(X[1::2], y[1::2]) > 0.75
 
 
+def test_noise_is_not_taken_for_fast_wiggles():
+    X, y = sine(300)[0], np.random.default_rng(0).normal(size=300)
+    assert GPRegressor().fit(X, y).predict(X, return_std=True, noise=False)[1].max() < 0.3
+
+
 def test_a_matrix_that_cannot_be_factored_is_named():
     with pytest.raises(ValueError, match="cannot be factored.*White"):
         GPRegressor(RBF(1.0, amplitude=1.0) + White(1e-12), optimize=False).fit(*sine())
