@@ -8,14 +8,13 @@ import numpy as np
 from scipy.optimize import minimize
 
 from skgprn._inference.model import Model
-from skgprn._runtime import Array, single_threaded_blas
+from skgprn._runtime import Array
 from skgprn._solvers import Solver
-from skgprn._solvers.selection import SolverChoice
+from skgprn._solvers.selection import SolverChoice, blas_limit
 
 M = TypeVar("M", bound=Model)
 _MAX_CURVATURE = 250  # parameters for which a dense inverse Hessian is carried along
 _MAX_HESSIAN = 60  # parameters for which one is computed afresh
-_THREADED = 1500  # rows times latents from which dense algebra gains by BLAS threads
 
 
 @dataclass
@@ -105,11 +104,6 @@ def log_prior(model: Model, x: Array, grad: Array) -> float:
 
 def score(model: Model, x: Array, solver: Solver) -> float:
     return safely(model.objective, x, solver) + log_prior(model, x, np.zeros(len(x)))
-
-
-def blas_limit(solver: Solver) -> Any:
-    large = solver.name == "dense" and len(solver.X) * len(solver.latents) >= _THREADED
-    return single_threaded_blas(not large)
 
 
 def climb(

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from skgprn._jit import jit
 from skgprn._linalg import cholesky, invert_lower, log_determinant, multiply_blocks, symmetric_root
 from skgprn._runtime import Array
 from skgprn._solvers.contract import FactoringSolver, Factorisation
@@ -33,6 +34,17 @@ class Drawn(NamedTuple):
 
 def _apply(blocks: Array, vector: Array) -> Array:
     return multiply_blocks(blocks, vector[None])[0]
+
+
+@jit
+def _scaled_precision(gram: Array, scales: Array) -> Array:
+    """Return the lower triangle of `I + diag(scales) gram diag(scales)`."""
+    matrix = np.empty(gram.shape)
+    for i in range(len(gram)):
+        for j in range(i + 1):
+            matrix[i, j] = scales[i] * scales[j] * gram[i, j]
+        matrix[i, i] += 1.0
+    return matrix
 
 
 class ProcessBlock:
@@ -155,10 +167,7 @@ class FeatureBlock:
         """Return log |B|, L⁻¹ and the diagonal of B⁻¹; B is the scaled weights' precision."""
         last = self._last
         if last is None or not np.array_equal(scales, last[0]):
-            matrix = self.gram * scales
-            matrix *= scales[:, None]
-            matrix.flat[:: self.size + 1] += 1.0
-            lower = cholesky(matrix)
+            lower = cholesky(_scaled_precision(self.gram, scales))
             log_det, inverse = log_determinant(lower), invert_lower(lower)
             self._last = last = scales, (log_det, inverse, np.einsum("ij,ij->j", inverse, inverse))
         return last[1]

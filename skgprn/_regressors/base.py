@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -17,11 +18,13 @@ from skgprn._inputs import Schema, canonical_order, read_errors, read_targets
 from skgprn._inputs.columns import is_frame
 from skgprn._likelihoods.scaling import check_domain
 from skgprn._measured import measured_r2
-from skgprn._predictive.base import Predictor
+from skgprn._predictive.base import LatentPredictor, Predictor
 from skgprn._predictive.mixtures import Mixture
 from skgprn._regressors.settings import check_integer, check_settings
-from skgprn._runtime import Array, Seed, as_generator, single_threaded_blas
+from skgprn._runtime import Array, Seed, as_generator
+from skgprn._solvers import Solver
 from skgprn._solvers.contract import check_joint_size
+from skgprn._solvers.selection import blas_limit
 from skgprn.kernels import Kernel
 
 
@@ -176,7 +179,7 @@ class Regressor(RegressorMixin, BaseEstimator):
     ) -> Array:
         """Return `count` summaries (count, n, p) of each cell's distribution."""
         out = np.empty((count, len(X), self.n_outputs_))
-        with single_threaded_blas(32 < len(X) < 1000):
+        with self._blas_limit():
             for outputs, predictor in self._groups:
                 start, own = 0, None if given is None else given[:, outputs]
                 for mixture in predictor.mixtures(X, noise, own, spread):
@@ -234,20 +237,24 @@ class Regressor(RegressorMixin, BaseEstimator):
         return (self._shaped(mean), self._shaped(std)) if return_std else self._shaped(mean)
 
     def _predict_jointly(self, X: Array, noise: bool) -> tuple[Array, Array]:
-        check_joint_size(len(X), self._n_latents())
+        check_joint_size(
+            len(X), max((len(solver.latents) for solver in self._solvers()), default=1)
+        )
         mean, covariance = (
             np.empty((len(X), self.n_outputs_)),
             np.empty((self.n_outputs_, len(X), len(X))),
         )
-        with single_threaded_blas(len(X) < 1000):
+        with self._blas_limit():
             for outputs, predictor in self._groups:
                 mean[:, outputs], own = predictor.covariance(X, noise)
                 covariance[outputs] = own.transpose(2, 0, 1)
         return self._shaped(mean), self._shaped(covariance.transpose(1, 2, 0), 2)
 
-    def _n_latents(self) -> int:
-        solvers = [getattr(predictor, "solver", None) for _, predictor in self._groups]
-        return max(len(solver.latents) if solver else 1 for solver in solvers)
+    def _solvers(self) -> list[Solver]:
+        return [group.solver for _, group in self._groups if isinstance(group, LatentPredictor)]
+
+    def _blas_limit(self) -> AbstractContextManager[None]:
+        return blas_limit(*self._solvers())
 
     def predict_quantiles(
         self,
@@ -307,7 +314,7 @@ class Regressor(RegressorMixin, BaseEstimator):
         if known is not None:
             values[~np.isnan(known)] = np.nan
         total = np.zeros(len(inputs))
-        with single_threaded_blas(32 < len(inputs) < 1000):
+        with self._blas_limit():
             for outputs, predictor in self._groups:
                 own = None if known is None else known[:, outputs]
                 total += predictor.log_density(inputs, values[:, outputs], own)
@@ -340,7 +347,7 @@ class Regressor(RegressorMixin, BaseEstimator):
         inputs, rng = self._encode(X), as_generator(random_state)
         check_integer("n_samples", n_samples, 1)
         out = np.empty((n_samples, len(inputs), self.n_outputs_))
-        with single_threaded_blas(len(inputs) < 1000):
+        with self._blas_limit():
             for outputs, predictor in self._groups:
                 out[:, :, outputs] = predictor.sample(inputs, n_samples, rng, noise)
         return self._shaped(out.transpose(1, 2, 0))

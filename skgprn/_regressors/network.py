@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from skgprn._inference.chains import Schedule, sample
 from skgprn._inference.collapsed import CollapsedTarget, align_nodes, anchored, with_sampled_weights
 from skgprn._inference.network import NetworkModel
-from skgprn._inference.optimise import Effort, blas_limit
+from skgprn._inference.optimise import Effort
 from skgprn._inference.variational import NetworkSpec, fit_network, thrifty
 from skgprn._inference.weights import VaryingWeights
 from skgprn._likelihoods.scaling import Outputs, resolve_warps
@@ -18,7 +18,7 @@ from skgprn._predictive.network import NetworkPredictor
 from skgprn._regressors.base import Data, Regressor
 from skgprn._regressors.settings import check_choice, check_integer, iteration_trouble, progress
 from skgprn._runtime import Array, Seed, as_generator, single_threaded_blas
-from skgprn._solvers.selection import SolverChoice
+from skgprn._solvers.selection import SolverChoice, blas_limit
 from skgprn.kernels import Constant, Kernel, White
 from skgprn.kernels._base import as_kernel, as_kernels
 from skgprn.kernels._binding import Binder
@@ -283,7 +283,8 @@ class GPRNRegressor(Regressor):
         inputs = self._encode(X)
         out = np.zeros((len(inputs), self.n_outputs_, self.n_outputs_))
         for outputs, network in self._networks():
-            out[:, outputs[:, None], outputs] = network.output_covariance(inputs, part)
+            with self._blas_limit():
+                out[:, outputs[:, None], outputs] = network.output_covariance(inputs, part)
         return out
 
     def output_correlation(self, X: ArrayLike, part: str = "predictive") -> Array:
@@ -323,9 +324,10 @@ class GPRNRegressor(Regressor):
         """
         inputs = self._encode(X)
         out = np.zeros((2, len(inputs), self.n_nodes_))
-        for _, network in self._networks():
-            for rows, means, covariances in network.node_batches(inputs, return_std):
-                out[:, rows] = _pooled(means, np.einsum("kk...->k...", covariances).clip(0))
+        with self._blas_limit():
+            for _, network in self._networks():
+                for rows, means, covariances in network.node_batches(inputs, return_std):
+                    out[:, rows] = _pooled(means, np.einsum("kk...->k...", covariances).clip(0))
         return tuple(out) if return_std else out[0]
 
     def predict_weights(self, X: ArrayLike, return_std: bool = False) -> Any:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from skgprn._inference.chains import Schedule, sample
 from skgprn._inference.collapsed import CollapsedTarget
 from skgprn._inference.diagnostics import Report, combine_reports
-from skgprn._inference.optimise import Effort, blas_limit
+from skgprn._inference.optimise import Effort
 from skgprn._inference.process import ProcessModel, fit_process
 from skgprn._likelihoods.scaling import Outputs, resolve_warps
 from skgprn._parameters import Parameters
@@ -20,7 +20,7 @@ from skgprn._predictive.process import leave_one_out, part_moments
 from skgprn._regressors.base import Data, Regressor
 from skgprn._regressors.settings import check_choice, iteration_trouble, progress
 from skgprn._runtime import Array, Seed, as_generator, parallel_map
-from skgprn._solvers.selection import SolverChoice
+from skgprn._solvers.selection import SolverChoice, blas_limit
 from skgprn.kernels import Kernel, White
 from skgprn.kernels._base import as_kernel
 from skgprn.kernels._binding import Binder
@@ -277,7 +277,8 @@ class GPRegressor(Regressor):
         processes, (n_rows, rows) = self._processes(), self._rows
         out = np.full((2, n_rows, self.n_outputs_), np.nan)
         for j, predictor in processes:
-            out[:, rows[j], j] = leave_one_out(predictor)
+            with self._blas_limit():
+                out[:, rows[j], j] = leave_one_out(predictor)
         mean, std = self._shaped(out, 2)
         return (mean, std) if return_std else mean
 
@@ -303,11 +304,12 @@ class GPRegressor(Regressor):
             Only with `return_std`.
         """
         inputs = self._encode(X)
-        parts = {
-            j: part_moments(predictor, inputs, return_std)
-            for j, predictor in self._processes()
-            if isinstance(predictor, NetworkPredictor)
-        }
+        with self._blas_limit():
+            parts = {
+                j: part_moments(predictor, inputs, return_std)
+                for j, predictor in self._processes()
+                if isinstance(predictor, NetworkPredictor)
+            }
         out = np.zeros(
             (2, len(inputs), self.n_outputs_, max([1, *(a.shape[2] for a in parts.values())]))
         )

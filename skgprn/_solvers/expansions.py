@@ -4,6 +4,7 @@ The sampler likes these: a change of hyperparameters only rescales the weights' 
 does not grow with the number of rows.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,14 +35,15 @@ class Expansion:
 
     def log_scales(self, x: Array) -> Array:
         lengths = x[self.lengths]
-        own = np.log(self.term.variance(x) + 1e-300) + lengths.sum()
-        return 0.5 * (self.offsets + own - 0.5 * (self.squared_frequencies @ np.exp(2 * lengths)))
+        own = math.log(self.term.variance(x) + 1e-300) + sum(lengths.tolist())
+        return (self.offsets + own) / 2 - self.squared_frequencies @ (np.exp(2 * lengths) / 4)
 
     def pull(self, x: Array, by_log_scales: Array, grad: Array) -> None:
-        total = by_log_scales.sum()
+        total = float(by_log_scales.sum())
         self.term.pull_variance(total / 2, grad)
-        decay = (by_log_scales @ self.squared_frequencies) * np.exp(2 * x[self.lengths])
-        np.add.at(grad, self.lengths, (total - decay) / 2)
+        decays = (by_log_scales @ self.squared_frequencies).tolist()
+        for position, decay in zip(self.lengths.tolist(), decays, strict=True):
+            grad[position] += (total - decay * math.exp(2 * x.item(position))) / 2
 
     def suits(self, shortest: Array, longest: Array) -> bool:
         """Say whether this range of `x` is covered, and without much waste."""
