@@ -143,7 +143,7 @@ class LogSumExpTarget(Target):
     ) -> None:
         self.model, self.choice, self.x, self.free = model, choice, xs.mean(axis=0), model.free
         self.rows, self.cost = monitored_rows(len(model.X)), sites[1].size
-        margin = np.where(model.table.free, np.clip(2.0 * xs.std(axis=0), 0.2, 1.2), 0.0)
+        margin = np.where(model.table.free, np.clip(2.5 * xs.std(axis=0), 0.2, 1.2), 0.0)
         if len(xs) == 1:
             margin = _FIRST_MARGIN * model.table.free
         known: dict[int, Expansion] = (
