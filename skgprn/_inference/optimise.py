@@ -207,7 +207,7 @@ def ladder(n_rows: int, first: int) -> list[int]:
 
 def is_map(X: Array) -> bool:
     """Say whether so few columns vary that rows have close neighbours."""
-    return np.count_nonzero((X != X[0]).any(axis=0)) <= 3
+    return int((X != X[0]).any(axis=0).sum()) <= 3
 
 
 def subset(X: Array, y: Array, size: int) -> Array:

@@ -143,7 +143,9 @@ def _explore_smoothness(
     """Walk from the best fit to rougher and to smoother kernels while the evidence rises."""
     if fits[0].model.kernel.smoothness is None:
         return fits
-    options = SMOOTHNESSES[:-1] if choice.name == "markov" or choice.states_only else SMOOTHNESSES
+    options: tuple[float, ...] = (
+        SMOOTHNESSES[:-1] if choice.name == "markov" or choice.states_only else SMOOTHNESSES
+    )
     if not is_map(fits[0].model.X):  # so few rows are close that the roughest only mimics noise
         options = options[1:]
     tried = {fit.model.kernel.smoothness: fit for fit in fits}
