@@ -72,7 +72,7 @@ def parallel_map(
     """
     prefer, workers = "threads" if threads else None, effective_n_jobs(n_jobs) if tasks[1:] else 1
     if workers == 1:
-        with single_threaded_blas(threads and len(tasks) > 1):  # rounds as the threads would
+        with single_threaded_blas(threads and len(tasks) > 1):  # to round as the threads would
             yield from (function(*task) for task in tasks)
     elif isinstance(get_active_backend(prefer)[0], ThreadingBackend):
         # joblib looks for results every 10 ms, which is as long as a whole evaluation may take.

@@ -213,7 +213,9 @@ def test_threads_change_nothing(several_chunks):
     table, serial = several_chunks
     with ThreadPoolExecutor(2) as pool:
         for results in pool.map(_results, [table, table], [1, 2]):
-            np.testing.assert_equal(results, serial)
+            # One fit's limit on BLAS threads also binds the other, and changes its rounding.
+            for ours, expected in zip(results, serial, strict=True):
+                np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-9)
 
 
 def test_dask_changes_nothing(several_chunks):
