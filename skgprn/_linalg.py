@@ -6,6 +6,8 @@ from scipy.linalg import blas, lapack
 from skgprn._jit import jit
 from skgprn._runtime import Array
 
+BREAKDOWNS = (np.linalg.LinAlgError, OverflowError)  # raised far from any sensible values
+
 
 def cholesky(matrix: Array) -> Array:
     """Overwrite a C-ordered matrix, read from its lower triangle, with its lower factor."""

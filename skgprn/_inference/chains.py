@@ -13,7 +13,7 @@ import numpy as np
 
 from skgprn._inference import hmc
 from skgprn._inference.diagnostics import Report, diagnose
-from skgprn._inference.hmc import Metric, Target
+from skgprn._inference.hmc import Metric, Pace, Target
 from skgprn._runtime import Array, parallel_map, single_threaded_blas
 
 MAX_STATES = 120  # draws kept for prediction
@@ -23,6 +23,11 @@ MAX_AUTO_WORK = 1e9  # gradients times rows times latents
 _ROUND = 50
 _MAX_STEPS = 64
 _ACCEPTANCE = 0.75
+_LONGEST_STEPS = (1.5, 0.4)  # an inner step must also survive events that warm-up did not see
+_MAX_RESTARTS = 3
+_INNER = 2  # inner trajectories in each iteration
+_INNER_DURATION = 3.0  # twice what a Gaussian needs, since events must come and go
+_INNER_COST = 0.2  # of an inner step, in gradients
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class Schedule:
 class Chain:
     hyper: Array
     white: Array
-    step: float
+    steps: Array  # of outer and inner trajectories
     rng: np.random.Generator
     fit: float
 
@@ -50,30 +55,51 @@ class Round(NamedTuple):
     fitted: Array
     latents: list[Array]  # of every `stride`-th iteration
     n_divergent: int
-    n_steps: int
+    work: float
 
 
 class Samples(NamedTuple):
     """All draws as (chain, draw, ...), and the (chain, draw) pairs whose latents were kept."""
 
     hypers: Array
-    fitted: Array
     kept: tuple[Array, Array]
     latents: Array
     target: Target
     report: Report
 
 
-def _resume(target: Target, metric: Metric, position: Array, fit: float) -> hmc.State:
+def _resume(target: Target, metric: Metric, position: Array, fit: float) -> tuple[hmc.State, Array]:
     """Go on from a position, or from nearer the centre if a new target fits badly there."""
     for shrink in (1.0, 0.6, 0.3, 0.0):
-        state = hmc.evaluate(target, metric, shrink * position)
+        outer, inner = np.split(shrink * position, [len(position) - target.n_inner])
+        state = hmc.evaluate(target, metric, inner, outer)
         if state and (state.density.fit > fit - target.slack or not shrink):
-            return state
+            return state, inner
     raise ValueError(
         "The posterior cannot be evaluated at its start. Check the kernel values and priors "
         "against the units of the data, or leave them as None."
     )
+
+
+def iterate(
+    target: Target,
+    metric: Metric,
+    state: hmc.State,
+    inner: Array,
+    steps: Array,
+    max_steps: int,
+    rng: np.random.Generator,
+) -> tuple[hmc.State, Array, list[hmc.Transition]]:
+    """Run the inner trajectories, if there are any, then an outer one, which is listed first."""
+    transitions: list[hmc.Transition] = []
+    if target.n_inner:
+        pace = Pace(steps[1], _INNER_DURATION, max_steps)
+        moved, transitions = hmc.move_inner(target, state, inner, pace, _INNER, rng)
+        if reached := hmc.evaluate(target, metric, moved, state.position):
+            state, inner = reached, moved
+    pace = Pace(steps[0], metric.duration, max_steps)
+    state, transition = hmc.move_outer(target, metric, state, inner, pace, rng)
+    return state, inner, [transition, *transitions]
 
 
 def advance(
@@ -85,26 +111,32 @@ def advance(
     stride: int,
     max_steps: int,
 ) -> Round:
-    """Run `count` transitions; a positive `gain` adapts the step size."""
-    rng, step, records, latents = copy.deepcopy(chain.rng), chain.step, [], []
+    """Run `count` iterations; a positive `gain` adapts the step sizes."""
+    rng, steps, records, latents = copy.deepcopy(chain.rng), chain.steps, [], []
     position = np.concatenate(
         [np.linalg.solve(metric.root, chain.hyper - metric.centre), chain.white]
     )
+    n_divergent, work = 0, 0.0
     with single_threaded_blas(), np.errstate(all="ignore"):
-        state = _resume(target, metric, position, chain.fit)
+        state, inner = _resume(target, metric, position, chain.fit)
         for i in range(count):
             # A new target may start far uphill; short trajectories shed that energy safely.
-            steps = min(max_steps, 2 ** min(i, 9)) if gain else max_steps
-            state, info = hmc.transition(target, metric, state, step, steps, rng)
-            miss = info.acceptance - _ACCEPTANCE
-            step = min(step * np.exp(gain * miss / np.sqrt(1 + i / 3)), 1.5)
+            most = min(max_steps, 2 ** min(i, 9)) if gain else max_steps
+            state, inner, (outer, *others) = iterate(target, metric, state, inner, steps, most, rng)
+            rates = np.array([outer.acceptance, sum(t.acceptance for t in others) / _INNER])
+            steps = (steps * np.exp(gain * (rates - _ACCEPTANCE) / np.sqrt(1 + i / 3))).clip(
+                max=_LONGEST_STEPS
+            )
+            n_divergent += sum(t.divergent for t in (outer, *others))
+            work += outer.n_steps + _INNER_COST * sum(t.n_steps for t in others)
             fitted = target.fitted(state.hyper, state.density.latents, rng)
-            records.append((state.hyper, state.density.by_hyper, fitted, *info[1:]))
+            records.append((state.hyper, state.density.by_hyper, fitted))
             if i % stride == 0:
                 latents.append(state.density.latents)
-    hypers, gradients, values, divergent, n_steps = map(np.array, zip(*records, strict=True))
-    last = Chain(state.hyper, state.position[len(state.hyper) :], step, rng, state.density.fit)
-    return Round(last, hypers, gradients, values, latents, divergent.sum(), n_steps.sum())
+    hypers, gradients, values = map(np.array, zip(*records, strict=True))
+    white = np.concatenate([state.position[len(state.hyper) :], inner])
+    last = Chain(state.hyper, white, steps, rng, state.density.fit)
+    return Round(last, hypers, gradients, values, latents, n_divergent, work)
 
 
 def _matrix_power(matrix: Array, power: float) -> Array:
@@ -139,21 +171,20 @@ def start_chains(
     target: Target, metric: Metric, rng: np.random.Generator, count: int
 ) -> list[Chain]:
     with single_threaded_blas(), np.errstate(all="ignore"):
-        fit = _resume(
-            target, metric, np.zeros(len(metric.centre) + target.n_white), -np.inf
-        ).density.fit
+        origin = np.zeros(len(metric.centre) + target.n_white)
+        fit = _resume(target, metric, origin, -np.inf)[0].density.fit
     chains = []
     for stream in rng.spawn(count):
         hyper = metric.centre + metric.root @ (0.3 * stream.standard_normal(len(metric.centre)))
-        chains.append(Chain(hyper, 0.3 * stream.standard_normal(target.n_white), 0.1, stream, fit))
+        white = 0.3 * stream.standard_normal(target.n_white)
+        chains.append(Chain(hyper, white, np.full(2, 0.1), stream, fit))
     return chains
 
 
 def warm_up(
     target: Target, metric: Metric, chains: list[Chain], windows: list[int], schedule: Schedule
-) -> tuple[Target, Metric, list[Chain], list[Round]]:
+) -> tuple[Target, Metric, list[Chain]]:
     """Adapt the target and the metric after each window but the last, which only tunes the step."""
-    rounds: list[Round] = []
     for index, count in enumerate(windows):
         last = index == len(windows) - 1
         stride, max_steps = count * len(chains) // 100 + 1, min(16 + 12 * index, _MAX_STEPS)
@@ -162,8 +193,8 @@ def warm_up(
         ]
         rounds = list(parallel_map(advance, tasks, schedule.n_jobs))
         schedule.report(count * len(chains))
-        step = float(np.exp(np.mean([np.log(r.chain.step) for r in rounds])))
-        chains = [replace(r.chain, step=step) for r in rounds]
+        steps = np.exp(np.mean([np.log(r.chain.steps) for r in rounds], axis=0))
+        chains = [replace(r.chain, steps=steps) for r in rounds]
         if not last:
             skip = count // 4  # the window's start still shows the last change of the target
             hypers = np.vstack([r.hypers[skip:] for r in rounds])
@@ -176,7 +207,7 @@ def warm_up(
                 chains = [
                     replace(c, white=0.7 * c.rng.standard_normal(target.n_white)) for c in chains
                 ]
-    return target, metric, chains, rounds
+    return target, metric, chains
 
 
 def sample(
@@ -186,17 +217,42 @@ def sample(
     rng: np.random.Generator,
     describe: Callable[[Array], dict[str, Array]],
 ) -> Samples:
-    """`describe` names the hyperparameter draws, with any label switching undone."""
-    chains = start_chains(target, metric, rng, schedule.n_chains)
-    target, metric, chains, _ = warm_up(
-        target, metric, chains, _windows(schedule.n_warmup), schedule
+    """`describe` names the hyperparameter draws, with any label switching undone.
+
+    Chains that stay far apart were adapted too early, so their draws count as more warm-up.
+    """
+    chains, windows = (
+        start_chains(target, metric, rng, schedule.n_chains),
+        _windows(schedule.n_warmup),
     )
+    budget = min(MAX_AUTO_GRADIENTS, MAX_AUTO_WORK / target.cost)
+    for restarts_left in range(_MAX_RESTARTS, -1, -1):
+        target, metric, chains = warm_up(target, metric, chains, windows, schedule)
+        patient = not (restarts_left and windows)
+        samples, chains, budget = _draw(target, metric, chains, schedule, describe, budget, patient)
+        if samples:
+            break
+        windows = windows[-3:]
+    assert samples
+    return samples
+
+
+def _draw(
+    target: Target,
+    metric: Metric,
+    chains: list[Chain],
+    schedule: Schedule,
+    describe: Callable[[Array], dict[str, Array]],
+    budget: float,
+    patient: bool,
+) -> tuple[Samples | None, list[Chain], float]:
+    """Return the draws, or None to ask for more warm-up; the chains; and the budget left."""
     automatic = schedule.n_draws == "auto"
     limit = MAX_AUTO_DRAWS if automatic else int(schedule.n_draws)
     check_at = max(400 // len(chains), _ROUND) if automatic else limit
     history: list[list[Round]] = []
     kept: dict[tuple[int, int], Array] = {}
-    done = work = 0
+    done, work = 0, 0.0
     while True:
         count = min(_ROUND, limit - done)
         stride = max(max(done + count, check_at) * len(chains) // (2 * MAX_STATES), 1)
@@ -208,22 +264,23 @@ def sample(
         history.append([result._replace(latents=[]) for result in rounds])
         chains, done = [result.chain for result in rounds], done + count
         kept = _thin(kept, done, 2 * MAX_STATES)
-        work += sum(result.n_steps for result in rounds)
-        spent = done >= limit or (
-            automatic and work > min(MAX_AUTO_GRADIENTS, MAX_AUTO_WORK / target.cost)
-        )
-        if done >= check_at or spent:
-            hypers, fitted = (
-                np.concatenate([[r[i] for r in rs] for rs in history], 1) for i in (1, 3)
-            )
-            n_divergent = sum(result.n_divergent for rs in history for result in rs)
-            report = diagnose(describe(hypers), fitted, n_divergent, thorough=spent)
-            if report.passed or spent:
-                break
-            check_at = int(1.25 * done)
-    kept = _thin(kept, done, MAX_STATES)
-    draw, chain = np.array(list(kept)).T
-    return Samples(hypers, fitted, (chain, draw), np.array(list(kept.values())), target, report)
+        work += sum(result.work for result in rounds)
+        spent = done >= limit or (automatic and work > budget)
+        may_restart = automatic and not (patient or spent) and 3 * work < budget
+        if may_restart and any(result.n_divergent > count / 2 for result in rounds):
+            return None, chains, budget - work
+        if done < check_at and not spent:
+            continue
+        hypers, fitted = (np.concatenate([[r[i] for r in rs] for rs in history], 1) for i in (1, 3))
+        n_divergent = sum(result.n_divergent for rs in history for result in rs)
+        report = diagnose(describe(hypers), fitted, n_divergent, thorough=spent)
+        if report.passed or spent:
+            kept = _thin(kept, done, MAX_STATES)
+            (draw, chain), latents = np.array(list(kept)).T, np.array(list(kept.values()))
+            return Samples(hypers, (chain, draw), latents, target, report), chains, budget - work
+        if may_restart and report.max_rhat > 1.1 + 20 / done:
+            return None, chains, budget - work
+        check_at = int(1.2 * done)
 
 
 def _thin(

@@ -33,11 +33,6 @@ class CollapsedTarget(Target):
                 f'{len(self.free):,}. Use inference="vb", or fewer nodes.'
             )
 
-    def expand(self, hypers: Array) -> Array:
-        full = np.tile(self.x, (*hypers.shape[:-1], 1))
-        full[..., self.free] = hypers
-        return full
-
     def density(self, hyper: Array, white: Array) -> Density:
         x, grad = self.expand(hyper), np.zeros(len(self.x))
         sites, constant, adjoint = self.model.collapse(x)

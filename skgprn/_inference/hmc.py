@@ -1,17 +1,23 @@
 """Hamiltonian Monte Carlo for a density that is roughly a standard normal.
 
-A position holds the hyperparameters, whitened by a `Metric`, then any white noise that the target
-maps to latent values. The integrator rotates exactly for the standard normal and kicks with the
-gradient of what is left, so a nearly Gaussian target takes very few steps.
+The integrator rotates exactly for the standard normal and kicks with the gradient of what is left,
+so a nearly Gaussian target takes very few steps. Two kinds of trajectory use it, in turns:
+
+- An outer one moves the hyperparameters, whitened by a `Metric`, while the white noise behind the
+  latent values is held. The latents follow, and each step needs a new factorisation.
+- An inner one moves that white noise while the hyperparameters are held, on one factorisation.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from skgprn._jit import jit
+from skgprn._linalg import BREAKDOWNS
 from skgprn._runtime import Array
 
 _DIVERGENCE = 1000.0  # an energy error that shows the integrator has broken down
@@ -22,19 +28,45 @@ class Density(NamedTuple):
 
     value: float
     by_hyper: Array
-    by_white: Array
+    by_white: Array  # for the entries that outer trajectories move
     latents: Array  # their values (n, K), or whatever `Target.fitted` needs
     fit: float = 0.0  # the log likelihood, where the latents are sampled
 
 
+class Root(NamedTuple):
+    """A linear map R from white noise to flat latent values, with Rᵀ and R Rᵀ."""
+
+    apply: Callable[[Array], Array]
+    transposed: Callable[[Array], Array]
+    squared: Callable[[Array], Array]
+
+
+# Maps flat latent values to the log density above the Gaussian one, and its gradient.
+Excess = Callable[[Array], tuple[float, Array]]
+
+
 class Target(ABC):
-    n_white = 0
+    """A posterior over `x[free]`, and over `n_white` normals that it maps to latent values.
+
+    Inner trajectories move the last `n_inner` of those.
+    """
+
+    x: Array
+    free: Array
+    n_white = n_inner = 0
     cost: float  # rows times latents, which the sampling budget counts
 
     @property
     def slack(self) -> float:
         """How far the log likelihood may fall at a change of target, for a chain to cope."""
         return 30 + 0.2 * self.cost
+
+    def expand(self, hypers: Array) -> Array:
+        """Turn values of `x[free]` into whole vectors `x`."""
+        full = np.empty((*hypers.shape[:-1], len(self.x)))
+        full[:] = self.x
+        full[..., self.free] = hypers
+        return full
 
     @abstractmethod
     def density(self, hyper: Array, white: Array) -> Density:
@@ -44,6 +76,10 @@ class Target(ABC):
     def fitted(self, hyper: Array, latents: Array, rng: np.random.Generator) -> Array:
         """Return up to 500 fitted values, for the diagnostics."""
 
+    def conditional(self, hyper: Array) -> tuple[Root, Excess]:
+        """Describe the latents' posterior at these hyperparameters, if `n_inner` is positive."""
+        raise NotImplementedError
+
     def adapted(self, hypers: Array, latents: Array) -> "Target":
         """Return a target of the same posterior, preconditioned by these warm-up draws."""
         return self
@@ -51,7 +87,7 @@ class Target(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Metric:
-    """`hyper = centre + root @ whitened`; `duration` is a typical trajectory's length."""
+    """`hyper = centre + root @ whitened`; `duration` is a typical outer trajectory's length."""
 
     centre: Array
     root: Array
@@ -59,75 +95,123 @@ class Metric:
 
 
 class State(NamedTuple):
+    """`value` is the log density above the Gaussian one.
+
+    `slope` is its gradient, in the leading entries of `position`, and `force` the acceleration.
+    """
+
     position: Array
-    value: float  # the log density above that of the standard normal
+    value: float
+    slope: Array
     force: Array
-    hyper: Array
-    density: Density
+    hyper: Any = None
+    density: Any = None
+
+
+class Pace(NamedTuple):
+    step: float
+    duration: float
+    max_steps: int
 
 
 class Transition(NamedTuple):
     acceptance: float
     divergent: bool
     n_steps: int
+    angle: float = 0.0  # how far the accepted state has rotated
 
 
-def evaluate(target: Target, metric: Metric, position: Array) -> State | None:
-    """Return the state at a position, or None where the arithmetic breaks down."""
+@jit
+def _kick_and_rotate(
+    position: Array, velocity: Array, slope: Array, force: Array, kick: float, angle: float
+) -> tuple[Array, float]:
+    """Update the velocity in place; return the new position and the kinetic energy gained."""
+    cosine, sine, moved, gain = np.cos(angle), np.sin(angle), np.empty(len(position)), 0.0
+    for i in range(len(slope)):
+        gain += slope[i] * (velocity[i] + 0.5 * kick * force[i])
+    for i in range(len(position)):
+        pushed = velocity[i] + kick * force[i]
+        moved[i] = cosine * position[i] + sine * pushed
+        velocity[i] = cosine * pushed - sine * position[i]
+    return moved, kick * gain
+
+
+def energy_error(start: State, end: State, gained: float) -> float:
+    return gained + start.value - end.value
+
+
+def _trajectory(
+    visit: Callable[[Array], State | None],
+    start: State,
+    velocity: Array,
+    pace: Pace,
+    rng: np.random.Generator,
+) -> tuple[State, Transition]:
+    """Run one trajectory and accept or reject its end. Length and step are random."""
+    step, duration = pace.step * rng.uniform(0.6, 1.2), pace.duration * rng.uniform(0.6, 1.4)
+    n_steps = min(int(np.ceil(duration / step)), pace.max_steps)
+    step, end, gained = min(step, duration / n_steps), start, 0.0
+    for taken in range(1, n_steps + 1):
+        kick = step / 2 if taken == 1 else step
+        position, gain = _kick_and_rotate(end.position, velocity, end.slope, end.force, kick, step)
+        moved, gained = visit(position), gained + gain
+        if moved is None or not energy_error(start, moved, gained) < _DIVERGENCE:
+            return start, Transition(0.0, True, taken)
+        end = moved
+    gained += _kick_and_rotate(end.position, velocity, end.slope, end.force, step / 2, 0.0)[1]
+    error = energy_error(start, end, gained)
+    if not error < _DIVERGENCE:
+        return start, Transition(0.0, True, n_steps)
+    acceptance = float(np.exp(min(-error, 0.0)))
+    if rng.random() < acceptance:
+        return end, Transition(acceptance, False, n_steps, step * n_steps)
+    return start, Transition(acceptance, False, n_steps)
+
+
+def evaluate(target: Target, metric: Metric, inner: Array, position: Array) -> State | None:
+    """Return the state at an outer position, or None where the arithmetic breaks down."""
     whitened = position[: len(metric.centre)]
     hyper = metric.centre + metric.root @ whitened
     try:
-        density = target.density(hyper, position[len(whitened) :])
-    except (np.linalg.LinAlgError, OverflowError):
+        density = target.density(hyper, np.concatenate([position[len(whitened) :], inner]))
+    except BREAKDOWNS:
         return None
     force = np.concatenate([density.by_hyper @ metric.root + whitened, density.by_white])
     value = density.value + 0.5 * (whitened @ whitened)
     if not np.isfinite(value + force @ force):
         return None
-    return State(position, value, force, hyper, density)
+    return State(position, value, force, force, hyper, density)
 
 
-@jit
-def _kick_and_rotate(
-    position: Array, momentum: Array, force: Array, kick: float, angle: float
-) -> Array:
-    """Update the momentum in place and return the new position."""
-    cosine, sine, moved = np.cos(angle), np.sin(angle), np.empty(len(position))
-    for i in range(len(position)):
-        pushed = momentum[i] + kick * force[i]
-        moved[i] = cosine * position[i] + sine * pushed
-        momentum[i] = cosine * pushed - sine * position[i]
-    return moved
-
-
-def energy(state: State, momentum: Array) -> float:
-    return 0.5 * float(momentum @ momentum + state.position @ state.position) - state.value
-
-
-def transition(
-    target: Target,
-    metric: Metric,
-    state: State,
-    step: float,
-    max_steps: int,
-    rng: np.random.Generator,
+def move_outer(
+    target: Target, metric: Metric, state: State, inner: Array, pace: Pace, rng: np.random.Generator
 ) -> tuple[State, Transition]:
-    """Run one trajectory and accept or reject its end. Length and step are random."""
-    step, duration = step * rng.uniform(0.6, 1.2), metric.duration * rng.uniform(0.6, 1.4)
-    n_steps = min(int(np.ceil(duration / step)), max_steps)
-    step = min(step, duration / n_steps)
-    momentum = rng.standard_normal(len(state.position))
-    start, end = energy(state, momentum), state
-    for taken in range(1, n_steps + 1):
-        kick = step / 2 if taken == 1 else step
-        moved = evaluate(
-            target, metric, _kick_and_rotate(end.position, momentum, end.force, kick, step)
-        )
-        error = (
-            np.inf if moved is None else energy(moved, momentum + step / 2 * moved.force) - start
-        )
-        if moved is None or not error < _DIVERGENCE:
-            return state, Transition(0.0, True, taken)
-        end = moved
-    acceptance = float(np.exp(min(-error, 0.0)))
-    return end if rng.random() < acceptance else state, Transition(acceptance, False, n_steps)
+    velocity = rng.standard_normal(len(state.position))
+    return _trajectory(partial(evaluate, target, metric, inner), state, velocity, pace, rng)
+
+
+def move_inner(
+    target: Target, state: State, inner: Array, pace: Pace, count: int, rng: np.random.Generator
+) -> tuple[Array, list[Transition]]:
+    """Run `count` trajectories, and return the new white noise.
+
+    They follow the latent values, where a step needs only R Rᵀ. A position holds the latents'
+    offset from their Gaussian mean, then the sum g of the kicks: the noise is `inner + Rᵀ g`.
+    """
+    root, excess = target.conditional(state.hyper)
+    offset = root.apply(inner)
+    centre, nothing = state.density.latents.ravel() - offset, np.zeros(len(offset))
+
+    def visit(position: Array) -> State:
+        value, slope = excess(centre + position[: len(centre)])
+        finite = value if value < np.inf else np.nan
+        return State(position, finite, slope, np.concatenate([root.squared(slope), slope]))
+
+    current, transitions = visit(np.concatenate([offset, nothing])), []
+    for _ in range(count):
+        fresh = rng.standard_normal(len(inner))
+        velocity = np.concatenate([root.apply(fresh), nothing])
+        current, transition = _trajectory(visit, current, velocity, pace, rng)
+        inner = np.cos(transition.angle) * inner + np.sin(transition.angle) * fresh
+        transitions.append(transition)
+    return inner + root.transposed(current.position[len(centre) :]), transitions

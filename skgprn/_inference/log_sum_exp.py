@@ -1,14 +1,19 @@
 """The log-sum-exp posterior over hyperparameters and site-whitened latents."""
 
 import copy
+import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from skgprn._inference.diagnostics import monitored_rows
-from skgprn._inference.hmc import Density, Metric, Target, evaluate
+from skgprn._inference.hmc import Density, Excess, Root, Target
+from skgprn._inference.optimise import safely
 from skgprn._inference.whitening import FeatureBlock, ProcessBlock
+from skgprn._jit import jit
 from skgprn._likelihoods.log_sum_exp import Likelihood, soft_maximum
+from skgprn._linalg import multiply_blocks
 from skgprn._parameters import Parameters
 from skgprn._runtime import Array
 from skgprn._solvers.contract import FactoringSolver
@@ -22,6 +27,14 @@ MAX_EXPANSION = 1200  # features over all components
 _QUICK_EXPANSION = 350
 _FIRST_MARGIN = 0.4  # in log length scales, before the chains have shown their range
 _RIDGE = 1e-5
+
+
+class RowSites(NamedTuple):
+    """Gaussian stand-ins for the rows' likelihoods, as functions of `F + drift · (change of η)`."""
+
+    precision: Array  # (n, K, K)
+    linear: Array  # (n, K)
+    drift: Array  # (n, K)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,37 +59,43 @@ class LogSumExpModel:
         positions = np.concatenate([*(component.positions for component in self.components), own])
         return positions[self.table.free[positions]]
 
-    def amplitudes(self, x: Array) -> Array:
-        return np.sqrt([sum(term.variance(x) for term in c.terms) for c in self.components])
+    def amplitudes(self, x: Array) -> list[float]:
+        """Return those of the events."""
+        return [sum(term.variance(x) for term in c.terms) ** 0.5 for c in self.components[1:]]
 
     def means(self, x: Array) -> Array:
-        return x[self.levels] * [1.0, *-self.amplitudes(x)[1:]]
+        return x[self.levels] * [1.0, *(-amplitude for amplitude in self.amplitudes(x))]
 
     def pull_means(self, x: Array, by_means: Array, grad: Array) -> None:
         grad[self.levels[0]] += by_means[0]
-        for k, amplitude in enumerate(self.amplitudes(x)[1:], 1):
-            grad[self.levels[k]] -= by_means[k] * amplitude
-            by_variance = -0.5 * by_means[k] * x[self.levels[k]] / amplitude
+        for k, amplitude in enumerate(self.amplitudes(x), 1):
+            level, by_mean = self.levels.item(k), by_means.item(k)
+            grad[level] -= by_mean * amplitude
+            by_variance = -0.5 * by_mean * x.item(level) / (amplitude + 1e-300)
             for term in self.components[k].terms:
                 term.pull_variance(by_variance * term.variance(x), grad)
 
-    def sites(self, x: Array, latents: Array) -> tuple[Array, Array]:
-        """Return the precision and linear term that match the likelihood around draws (S, n, K)."""
-        n_draws, n, n_components = latents.shape
+    def sites(self, x: Array, latents: Array) -> RowSites:
+        """Return the sites that match the likelihood around draws (S, n, K)."""
+        (n_draws, n, n_components), eta = latents.shape, np.exp(x[self.log_eta])
         precision = np.zeros((n, n_components, n_components))
-        slopes, presence = np.zeros((2, n, n_components))
+        slopes, presence, squares, by_eta = np.zeros((4, n, n_components))
         for F in latents:
-            z, shares = soft_maximum(F, np.exp(x[self.log_eta]))
-            weighted = shares * self.likelihood.information(z, x)[:, None]
-            precision += weighted[:, :, None] * shares[:, None] / n_draws
+            z, shares = soft_maximum(F, eta)
+            weighted = shares * self.likelihood.information(z, x)[:, None] / n_draws
+            precision += weighted[:, :, None] * shares[:, None]
+            by_eta += weighted * ((z - np.einsum("nk,nk->n", shares, F)) / eta)[:, None]
             slopes += shares * self.likelihood.total(z, x, np.zeros(len(x)))[1][:, None] / n_draws
             presence += shares / n_draws
-        # A component that is on only at times must be free to leave, so its site is made weaker.
-        firmness = np.clip(presence / 0.6, 0.4, 1.0)
-        precision *= firmness[:, :, None] * firmness[:, None]
+            squares += shares**2 / n_draws
         own = np.einsum("nkk->nk", precision)
         own += _RIDGE + 1e-6 * own
-        return precision, np.einsum("nkl,nl->nk", precision, latents.mean(axis=0)) + slopes
+        drift = np.linalg.solve(precision, by_eta[:, :, None])[:, :, 0]
+        # A component that is on in only some of the draws must be free to leave: a weaker site.
+        firmness = np.clip(1.1 * presence**2 / (squares + 1e-300), 0.4, 1.0)
+        precision *= firmness[:, :, None] * firmness[:, None]
+        linear = np.einsum("nkl,nl->nk", precision, latents.mean(axis=0)) + slopes
+        return RowSites(precision, linear, drift)
 
 
 def split_terms(
@@ -128,6 +147,23 @@ def hold_costly_terms(model: LogSumExpModel, x: Array) -> LogSumExpModel:
     return model
 
 
+@jit
+def _above_sites(
+    likelihood: float, by_z: Array, shares: Array, F: Array, precision: Array, linear: Array
+) -> tuple[float, Array]:
+    """Return the log likelihood less that of the sites, and its flat gradient in F."""
+    n, n_components = F.shape
+    slope = np.empty(F.size)
+    for i in range(n):
+        for k in range(n_components):
+            pull = -linear[i, k]
+            for m in range(n_components):
+                pull += precision[i, k, m] * F[i, m]
+            likelihood += 0.5 * F[i, k] * (pull - linear[i, k])
+            slope[i * n_components + k] = by_z[i] * shares[i, k] + pull
+    return likelihood, slope
+
+
 class LogSumExpTarget(Target):
     """`xs` are typical values of `x`, for which the features and the solver must be accurate."""
 
@@ -138,11 +174,12 @@ class LogSumExpTarget(Target):
         model: LogSumExpModel,
         choice: SolverChoice,
         xs: Array,
-        sites: tuple[Array, Array],
+        sites: RowSites,
         earlier: "LogSumExpTarget | None" = None,
     ) -> None:
         self.model, self.choice, self.x, self.free = model, choice, xs.mean(axis=0), model.free
-        self.rows, self.cost = monitored_rows(len(model.X)), sites[1].size
+        self.sites = sites
+        self.rows, self.cost = monitored_rows(len(model.X)), sites.linear.size
         margin = np.where(model.table.free, np.clip(2.5 * xs.std(axis=0), 0.2, 1.2), 0.0)
         if len(xs) == 1:
             margin = _FIRST_MARGIN * model.table.free
@@ -155,7 +192,7 @@ class LogSumExpTarget(Target):
         members = [k for k, terms in enumerate(others) if terms]
         self.process = self.features = None
         if members:
-            noise = 1 / np.einsum("nkk->nk", sites[0]).mean(axis=0)[members]
+            noise = 1 / np.einsum("nkk->nk", sites.precision).mean(axis=0)[members]
             held = not any(
                 model.table.free[term.positions].any() for k in members for term in others[k]
             )
@@ -164,11 +201,11 @@ class LogSumExpTarget(Target):
             assert isinstance(solver, FactoringSolver)
             if earlier and earlier.process and _still_suits(earlier.process, solver, members):
                 solver = earlier.process.solver
-            self.process = ProcessBlock(solver, members, *sites, self.x, held)
+            self.process = ProcessBlock(solver, members, *sites[:2], self.x, held)
         if self.expansions:
-            self.features = FeatureBlock(self.expansions, *sites, self._marginalise)
-        self.n_first = self.features.n_white if self.features else 0
-        self.n_white = self.n_first + (self.process.n_white if self.process else 0)
+            self.features = FeatureBlock(self.expansions, *sites, self._marginalise, len(self.x))
+        blocks = [block for block in (self.features, self.process) if block]
+        self.n_white, self.n_inner = sum(block.n_white for block in blocks), blocks[-1].n_white
 
     def _marginalise(self, linear: Array) -> Array:
         return self.process.marginalise(linear) if self.process else linear
@@ -177,34 +214,62 @@ class LogSumExpTarget(Target):
     def solver_name(self) -> str:
         return self.process.solver.name if self.process else "low_rank"
 
-    def expand(self, hypers: Array) -> Array:
-        full = np.empty((*hypers.shape[:-1], len(self.x)))
-        full[:] = self.x
-        full[..., self.free] = hypers
-        return full
-
     def adapted(self, hypers: Array, latents: Array) -> "LogSumExpTarget":
         return target_around(self.model, self.choice, self.expand(hypers), latents, 0.0, self)
 
+    def _eta(self, x: Array) -> tuple[float, float]:
+        """Return η, and its change since the sites were made."""
+        eta = math.exp(x[self.model.log_eta])
+        return eta, eta - math.exp(self.x[self.model.log_eta])
+
     def density(self, hyper: Array, white: Array) -> Density:
         model, x, grad = self.model, self.expand(hyper), np.zeros(len(self.x))
-        value, means = model.table.log_prior(x, grad), model.means(x)
-        first = self.features.draw(x, means, white[: self.n_first]) if self.features else None
-        base = first.latents if first else np.tile(means, (len(model.X), 1))
-        second = self.process.draw(x, base, white[self.n_first :]) if self.process else None
-        F = second.latents if second else base
-        z, shares = soft_maximum(F, np.exp(x[model.log_eta]))
+        value, means, (eta, change) = model.table.log_prior(x, grad), model.means(x), self._eta(x)
+        first = second = None
+        if self.features:
+            first = self.features.draw(x, np.append(means, change), white[: self.features.n_white])
+            value += first.correction
+        F = first.latents if first else np.tile(means, (len(model.X), 1))
+        if self.process:
+            shift = change * self.sites.drift if change else 0.0
+            second = self.process.draw(x, F + shift, white[-self.n_inner :])
+            F, value = second.latents - shift, value + second.correction
+        z, shares = soft_maximum(F, eta)
         likelihood, by_z = model.likelihood.total(z, x, grad)
-        by_F, by_white = shares * by_z[:, None], np.empty(self.n_white)
+        by_F, by_white = shares * by_z[:, None], np.empty(0)
         grad[model.log_eta] += by_z @ z - np.vdot(by_F, F)
         if second:
-            value += second.correction
-            by_F, by_white[self.n_first :] = second.adjoint(by_F, grad)
+            grad[model.log_eta] -= eta * np.vdot(by_F, self.sites.drift)
+            by_F = second.adjoint(by_F, grad)[0]
+            grad[model.log_eta] += eta * np.vdot(by_F, self.sites.drift)
         if first:
-            value += first.correction
-            by_means, by_white[: self.n_first] = first.adjoint(by_F, grad)
+            by_means, by_white = first.adjoint(by_F, grad)
+            grad[model.log_eta] += eta * by_means[-1]
         model.pull_means(x, by_means if first else by_F.sum(axis=0), grad)
-        return Density(value + likelihood, grad[self.free], by_white, F, likelihood)
+        outer = by_white[: self.n_white - self.n_inner]
+        return Density(value + likelihood, grad[self.free], outer, F, likelihood)
+
+    def conditional(self, hyper: Array) -> tuple[Root, Excess]:
+        x, block, (precision, linear, drift) = (
+            self.expand(hyper),
+            self.process or self.features,
+            self.sites,
+        )
+        (eta, change), unused = self._eta(x), np.zeros(len(x))
+        linear = linear - change * multiply_blocks(precision, drift[None])[0]
+
+        def excess(flat: Array) -> tuple[float, Array]:
+            F = flat.reshape(linear.shape)
+            z, shares = soft_maximum(F, eta)
+            likelihood, by_z = self.model.likelihood.total(z, x, unused)
+            return _above_sites(likelihood, by_z, shares, F, precision, linear)
+
+        assert block
+        return block.root_at(x), excess
+
+    def central_fit(self) -> float:
+        """Return the log likelihood at the sites' posterior mean."""
+        return self.density(self.x[self.free], np.zeros(self.n_white)).fit
 
     def fitted(self, hyper: Array, latents: Array, rng: np.random.Generator) -> Array:
         return soft_maximum(latents[self.rows], np.exp(self.expand(hyper)[self.model.log_eta]))[0]
@@ -224,20 +289,14 @@ def target_around(
     made stronger, as in Levenberg and Marquardt's method.
     """
     x, centre, unit = xs.mean(axis=0), latents.mean(axis=0), np.eye(latents.shape[2])
-    precision, linear = model.sites(x, latents)
+    precision, linear, drift = model.sites(x, latents)
     z = soft_maximum(latents[-1], np.exp(x[model.log_eta]))[0]
     usual = model.likelihood.total(z, x, np.zeros(len(x)))[0]
     for damping in (0.0, 0.1, 1.0, 10.0, 1e3):
         pull = np.broadcast_to(hold + damping, centre.shape)
-        sites = precision + pull[:, :, None] * unit, linear + pull * centre
+        sites = RowSites(precision + pull[:, :, None] * unit, linear + pull * centre, drift)
         target = LogSumExpTarget(model, choice, xs, sites, earlier)
-        with np.errstate(all="ignore"):
-            state = evaluate(
-                target,
-                Metric(x[target.free], np.eye(len(target.free))),
-                np.zeros(len(target.free) + target.n_white),
-            )
-        if state and state.density.fit > usual - target.slack:
+        if safely(target.central_fit) > usual - target.slack:
             break
     return target
 

@@ -59,7 +59,7 @@ class _Pilot:
         steps = (z - z[self.nearest].mean(axis=1)) ** 2 / 1.5 / 0.455  # the median of χ² is 0.455
         self.log_jitter = 0.5 * np.log(max(np.median(steps) - np.median(errors**2), 1e-12))
         # An event's amplitude is far above what shows of it, so the pilot scales it freely.
-        events, amplitudes = model.components[1:], model.amplitudes(model.table.start)[1:]
+        events, amplitudes = model.components[1:], np.array(model.amplitudes(model.table.start))
         self.sizes = model.table.add(
             np.log(0.1 * (z.std() or 1.0) / amplitudes), centre=-1.0, spread=2.0
         )
@@ -114,16 +114,18 @@ class _Pilot:
             fit.score * len(rows) / len(some),
         )
 
-    def curve(self, terms: list[Term], x: Array, values: Array, noise: Array, steps: int) -> Array:
-        """Smooth the values; each further step gives less weight to those above the curve."""
+    def curve(
+        self, terms: list[Term], x: Array, values: Array, noise: Array, reach: float = np.inf
+    ) -> Array:
+        """Smooth the values, with little weight on those `reach` deviations above the curve."""
         solver = self.choice.build([terms], self.model.X, x, np.array([noise.mean()]))
         doubt = noise
-        for _ in range(steps):
+        for _ in range(8 if reach < np.inf else 1):
             sites = Sites(
                 (values - np.average(values, weights=1 / doubt))[:, None], doubt[:, None, None]
             )
             curve = values - doubt * solver.evidence(x, sites).alpha[:, 0]
-            doubt = noise * (1 + ((values - curve).clip(0) ** 2 / noise) ** 2)
+            doubt = noise * (1 + ((values - curve).clip(0) ** 2 / noise / reach**2) ** 2)
         return curve
 
 
@@ -132,11 +134,12 @@ def find_start(model: LogSumExpModel, z: Array, errors: Array, signs: list[float
     table, (background, *events) = model.table, model.components
     pilot, everything = _Pilot(model, z, errors), np.arange(len(z))
     background, x, evidence = pilot.fit(background, everything, table.start, scan=True)
-    model, data = replace(model, components=[background, *events]), signs[0] * z
-    smooth = pilot.curve(background.terms, x, data, pilot.noise(x), 1)
-    calm = Start(model, signs[0], x, data, smooth, smooth, pilot.noise(x))
-    if len(signs) > 1 and ((data - smooth) ** 3).sum() < 0:  # single outliers may still be events
-        calm = Start(model, -calm.sign, x, -data, -smooth, -smooth, calm.noise)
+    model, noise = replace(model, components=[background, *events]), pilot.noise(x)
+    smooth = pilot.curve(background.terms, x, z, noise)
+    # A plain curve may explain nearly all rows, and a few outliers still be events.
+    sign = signs[0] if len(signs) == 1 or signs[0] * ((z - smooth) ** 3).sum() >= 0 else signs[1]
+    curve = pilot.curve(background.terms, x, sign * z, noise, 2.5) if events else sign * smooth
+    calm = Start(model, sign, x, sign * z, curve, curve, noise)
     starts = [(evidence + _CHANCE, calm)]
     if events:
         summed = pilot.with_events(background.with_smoothness(background.smoothness, settled=True))
@@ -174,7 +177,7 @@ def _settle(start: Start, pilot: _Pilot) -> Start:
 def _event_depth(start: Start, component: int, noise: Array) -> float:
     """Estimate how many amplitudes below the data an event's mean is, as if from single rows."""
     rows, x = slice(None, None, len(noise) // 6000 + 1), start.x
-    eta, amplitude = np.exp(x[start.model.log_eta]), start.model.amplitudes(x)[component]
+    eta, amplitude = np.exp(x[start.model.log_eta]), start.model.amplitudes(x)[component - 1]
     values, depths = np.linspace(-7, 4, 221), np.linspace(0, _OFF_DEPTH, 51)
     background = start.background[rows, None]
     rises = eta * np.logaddexp(background / eta, amplitude * values / eta) - background
@@ -203,8 +206,8 @@ def _split(
         x[pilot.log_noise] = np.maximum(x[pilot.log_noise], pilot.log_jitter)
     for _ in range(3):
         noise = pilot.noise(x)
-        smooth = pilot.curve(summed.terms, plain, data, noise, 1)
-        curve = pilot.curve(background.terms, x, smooth, noise, 8)
+        smooth = pilot.curve(summed.terms, plain, data, noise)
+        curve = pilot.curve(background.terms, x, smooth, noise, 1.0)
         start = Start(model, sign, x, data, smooth, curve, noise)
         calm, busy = np.flatnonzero(~start.in_event), np.flatnonzero(start.in_event)
         if len(calm) < 3 or not len(busy):
@@ -224,18 +227,17 @@ def _split(
 
 def first_target(start: Start, choice: SolverChoice) -> tuple[LogSumExpTarget, Metric]:
     """Switch the events on wherever the data rise clearly above the background."""
-    model, x, smooth, background, on = (
+    model, x, background, deviation = (
         start.model,
         start.x.copy(),
-        start.smooth,
         start.background,
-        start.in_event,
-    )
-    eta, n_events, deviation = (
-        np.exp(x[model.log_eta]),
-        len(model.components) - 1,
         np.sqrt(start.noise),
     )
+    eta, n_events = np.exp(x[model.log_eta]), len(model.components) - 1
+    # Chains drop a false event far sooner than they find a true one.
+    outlying = start.data - background > 3 * deviation
+    smooth = np.where(outlying, np.maximum(start.smooth, start.data - deviation), start.smooth)
+    on = start.in_event | outlying
     latents = np.repeat(background[:, None], n_events + 1, axis=1)
     if n_events:
         excess = np.maximum(smooth - background, 0.5 * deviation)

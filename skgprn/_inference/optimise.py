@@ -8,6 +8,7 @@ import numpy as np
 from scipy.optimize import minimize
 
 from skgprn._inference.model import Model
+from skgprn._linalg import BREAKDOWNS
 from skgprn._runtime import Array
 from skgprn._solvers import Solver
 from skgprn._solvers.selection import SolverChoice, blas_limit
@@ -90,7 +91,7 @@ def safely(function: Callable[..., float], *arguments: Any) -> float:
     try:
         with np.errstate(all="ignore"):
             value = function(*arguments)
-    except (np.linalg.LinAlgError, OverflowError):
+    except BREAKDOWNS:
         return -np.inf
     return value if np.isfinite(value) else -np.inf
 

@@ -24,6 +24,7 @@ from skgprn.kernels._terms import diagonal
 
 _MAX_LANE_CELLS = 2**24  # rows times weights times draws in one evaluation of the bound
 _FIRST_CHANGE = 0.3  # the weights' changes start at this share of their size
+_WEAK = 0.2  # of the strongest node's signal
 _CHANCE = 2.0  # nats that varying weights must gain
 
 Fit: TypeAlias = Optimum[NetworkModel]
@@ -62,7 +63,11 @@ def fit_network(
     if spec.choose_nodes:
         fit = _prune(fit, search, effort)
     if spec.weight_kernel is not None:
-        fit = _let_weights_vary(fit, spec, binder, search, effort)
+        constant = fit
+        fit = _let_weights_vary(constant, constant.model, constant.x, spec, binder, search, effort)
+        if spec.choose_nodes and (fewer := _without_weak_nodes(constant)):
+            # Weak nodes may stand in for the strong ones' changing weights, and so hide them.
+            fit = _let_weights_vary(fit, *fewer, spec, binder, search, effort)
     x, whole = binder.table.extended(fit.x), fit.model.changed(X=X, outputs=outputs)
     weights = whole.weights if isinstance(whole.weights, VariationalWeights) else None
     size = min(affordable * (1 if weights else N_WEIGHT_DRAWS), 8 * len(part.X), len(X))
@@ -82,19 +87,28 @@ def _node_price(model: NetworkModel) -> float:
     return 2.0 + 1.5 * len(model.offsets)
 
 
+def _without(fit: Fit, nodes: list[int]) -> tuple[NetworkModel, Array]:
+    """Drop some nodes; the outputs' noise takes over what the others are unlikely to."""
+    (signal, noise), x, own = fit.model.shares(fit.x), fit.x.copy(), fit.model.log_noise
+    gone = noise + np.minimum(signal, 0.3 * signal + noise)
+    x[own] = 0.5 * np.log(np.exp(2 * x[own]) + gone[:, nodes].sum(axis=1))
+    return fit.model.on_nodes([k for k in range(len(fit.model.nodes)) if k not in nodes]), x
+
+
+def _without_weak_nodes(fit: Fit) -> tuple[NetworkModel, Array] | None:
+    shares = fit.model.shares(fit.x)[0].sum(axis=0)
+    weak = np.flatnonzero(shares < _WEAK * shares.max()).tolist()
+    return _without(fit, weak) if weak else None
+
+
 def _prune(fit: Fit, choice: SolverChoice, effort: Effort) -> Fit:
     """Drop the least relevant node for as long as that costs less than its price."""
     first = fit
     while len(fit.model.nodes) > 1:
         target, trials = fit.score - _node_price(fit.model), []
-        signal, noise = fit.model.shares(fit.x)
-        for node in np.argsort((signal + noise).sum(axis=0))[:3]:
-            model = fit.model.on_nodes([k for k in range(len(fit.model.nodes)) if k != node])
+        for node in np.argsort(np.add(*fit.model.shares(fit.x)).sum(axis=0))[:3]:
+            model, x = _without(fit, [node])
             if model.latents:
-                # The outputs' noise takes over what the other nodes are unlikely to.
-                x, own = fit.x.copy(), fit.model.log_noise
-                gone = noise + np.minimum(signal, 0.3 * signal + noise)
-                x[own] = 0.5 * np.log(np.exp(2 * x[own]) + gone[:, node])
                 trials.append((score(model, x, model.solver(x, choice)), node, model, x))
         _, _, model, x = max(trials, key=lambda trial: trial[:2])
         smaller = climb(model, x, choice, effort.rough(0.1, 60), target=target)
@@ -118,9 +132,20 @@ def _with_noise_node(
 
 
 def _let_weights_vary(
-    fit: Fit, spec: NetworkSpec, binder: Binder, choice: SolverChoice, effort: Effort
+    best: Fit,
+    model: NetworkModel,
+    x: Array,
+    spec: NetworkSpec,
+    binder: Binder,
+    choice: SolverChoice,
+    effort: Effort,
 ) -> Fit:
-    model, table, x = fit.model, binder.table, fit.x
+    """Free the constant weights of `model`, and keep the result if it beats `best`."""
+    table, price = binder.table, _node_price(model)
+    needed = best.score + _CHANCE - price * len(best.model.nodes)
+    target = (
+        -np.inf if spec.must_vary and best.model is model else needed + price * len(model.nodes)
+    )
     noise = model.shares(x)[1].sum(axis=1) + np.exp(2 * x[model.log_noise])
     if spec.choose_nodes:
         model, x = _with_noise_node(model, x, noise, binder)
@@ -143,13 +168,12 @@ def _let_weights_vary(
         table.add(zeros),
         table.add(log_precisions, spread=10.0),
     )
-    target = -np.inf if spec.must_vary else fit.score + _CHANCE
     varying = climb(
         model.changed(weights=weights), table.extended(x), choice, effort, target=target
     )
     if varying.score < target:
-        return fit
+        return best
     if spec.choose_nodes:
         varying = _prune(varying, choice, effort)
-    added = len(varying.model.nodes) - len(fit.model.nodes)
-    return varying if varying.score > target + added * _node_price(model) else fit
+    pays = target == -np.inf or varying.score > needed + price * len(varying.model.nodes)
+    return varying if pays else best

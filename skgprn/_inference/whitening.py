@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from skgprn._inference.hmc import Root
 from skgprn._jit import jit
 from skgprn._linalg import cholesky, invert_lower, log_determinant, multiply_blocks, symmetric_root
 from skgprn._runtime import Array
@@ -25,15 +26,22 @@ _SIGNS = np.array([1.0, -1.0, 1.0])
 
 
 class Drawn(NamedTuple):
-    """`adjoint(by_latents, grad)` returns the adjoints of the block's input and white noise."""
+    """`adjoint(by_latents, grad)` returns the adjoints of the block's input and white noise.
+
+    The process is always moved by inner trajectories, which do not need the second.
+    """
 
     latents: Array
     correction: float
-    adjoint: Callable[[Array, Array], tuple[Array, Array]]
+    adjoint: Callable[[Array, Array], tuple[Array, Any]]
 
 
 def _apply(blocks: Array, vector: Array) -> Array:
     return multiply_blocks(blocks, vector[None])[0]
+
+
+def _squares(log_values: Array) -> Array:
+    return np.exp(2 * np.minimum(log_values, 200.0))
 
 
 @jit
@@ -70,7 +78,6 @@ class ProcessBlock:
         self.noise = np.linalg.inv(self.precision)
         self.noise = (self.noise + self.noise.mT) / 2
         self.root = np.linalg.cholesky(self.noise)
-        self.root_transposed = np.ascontiguousarray(self.root.mT)
         # The sites' values for the members are `values - gain @ base`.
         self.values, self.gain = (
             _apply(self.noise, linear[:, members].copy()),
@@ -107,26 +114,56 @@ class ProcessBlock:
         latents[:, self.own] += values - misfit
         correction = 0.5 * (np.vdot(misfit, weighted) - np.vdot(alpha, values) - factors.log_det)
 
-        def adjoint(by_latents: Array, grad: Array) -> tuple[Array, Array]:
+        def adjoint(by_latents: Array, grad: Array) -> tuple[Array, None]:
             by_own = by_latents[:, self.own]
             by_misfit = np.subtract(weighted, by_own, order="C")
             gamma = factors.solve(_apply(self.noise, by_misfit)[None])[0]
-            by_prior = prior_adjoint(-gamma, None if self.held else grad)
-            by_jitter = _apply(self.root_transposed, by_misfit - gamma)
             if not self.held:  # -γᵀ dK β as a difference of two squares
+                prior_adjoint(-gamma, grad)
                 vectors = np.array([alpha, (gamma + beta) * 0.5**0.5, (gamma - beta) * 0.5**0.5])
                 factors.gradient(vectors, _SIGNS, grad)
             by_values = np.add(by_own, gamma - alpha, order="C")
-            by_base = by_latents - _apply(self.gain_transposed, by_values)
-            return by_base, np.concatenate([by_prior, by_jitter.ravel()])
+            return by_latents - _apply(self.gain_transposed, by_values), None
 
         return Drawn(latents, float(correction), adjoint)
+
+    def root_at(self, x: Array) -> Root:
+        """Return the linear part of `draw`."""
+        factors = (
+            self.reference if self.held else self.solver.factor(x, self.noise, differentiable=False)
+        )
+        shape = len(self.noise), self.rows.shape[2]
+
+        def widened(own: Array) -> Array:
+            if own.shape == shape:
+                return own.ravel()
+            latents = np.zeros(shape)
+            latents[:, self.own] = own
+            return latents.ravel()
+
+        def smoothed(flat: Array) -> tuple[Array, Array]:
+            own = np.ascontiguousarray(flat.reshape(shape)[:, self.own])
+            gamma = factors.solve(multiply_blocks(self.noise, own[None]))[0]
+            return gamma, own - gamma
+
+        def apply(white: Array) -> Array:
+            jitter = _apply(self.root, white[self.n_prior :].reshape(self.values.shape))
+            beta = factors.solve((factors.colour(white[: self.n_prior])[0] + jitter)[None])
+            return widened(multiply_blocks(self.noise, beta)[0] - jitter)
+
+        def transposed(flat: Array) -> Array:
+            gamma, left = smoothed(flat)
+            by_prior = factors.colour(np.zeros(self.n_prior))[1](gamma, None)
+            return np.append(by_prior, _apply(np.ascontiguousarray(self.root.mT), -left))
+
+        return Root(apply, transposed, lambda flat: widened(_apply(self.noise, smoothed(flat)[1])))
 
 
 class FeatureBlock:
     """The weights of all expansions, each given with its latent, drawn together.
 
-    `marginalise` integrates the later block out of linear terms (c, n, K).
+    `marginalise` integrates the later block out of linear terms (c, n, K). The sites see the
+    latents plus `drift` times the entry that follows the K means in `draw`.
     """
 
     def __init__(
@@ -134,12 +171,13 @@ class FeatureBlock:
         expansions: list[tuple[int, Expansion]],
         precision: Array,
         linear: Array,
+        drift: Array,
         marginalise: Callable[[Array], Array],
+        n_parameters: int,
     ) -> None:
-        self.expansions, self.shape = expansions, linear.shape
-        ends = np.cumsum([0] + [expansion.features.shape[1] for _, expansion in expansions])
-        self.slots = [slice(*pair) for pair in zip(ends[:-1], ends[1:], strict=True)]
-        self.size, self.by_latent, stop = int(ends[-1]), [], 0
+        forms = zip(*(e.log_scale_form(n_parameters) for _, e in expansions), strict=True)
+        self.offsets, self.slopes, self.decays = map(np.concatenate, forms)
+        self.shape, self.size, self.by_latent, stop = linear.shape, len(self.offsets), [], 0
         for latent in range(linear.shape[1]):
             own = [expansion.features.T for k, expansion in expansions if k == latent]
             features = np.ascontiguousarray(np.vstack([np.empty((0, len(linear))), *own]))
@@ -156,9 +194,9 @@ class FeatureBlock:
         )
         self.gram = (gram + gram.T) / 2
         self.root = symmetric_root(self.gram)
-        self.linear, self.by_means = (
-            projected(linear[None])[0],
-            projected(precision.transpose(1, 0, 2)),
+        self.linear = projected(linear[None])[0]
+        self.by_means = projected(
+            np.vstack([precision.transpose(1, 0, 2), [_apply(precision, drift)]])
         )
         self._last: Any = None
         self.n_white = self.size + self.root.shape[1]
@@ -172,29 +210,58 @@ class FeatureBlock:
             self._last = last = scales, (log_det, inverse, np.einsum("ij,ij->j", inverse, inverse))
         return last[1]
 
+    def _scales(self, x: Array) -> Array:
+        log_scales = self.offsets + self.slopes @ x - self.decays @ _squares(x)
+        return np.exp(np.maximum(log_scales, -25.0))
+
+    def _expand(self, weights: Array) -> Array:
+        latents = np.empty(self.shape)
+        for k, (features, slot) in enumerate(self.by_latent):
+            latents[:, k] = weights[slot] @ features
+        return latents
+
+    def _project(self, by_latents: Array) -> Array:
+        pairs = zip(self.by_latent, by_latents.T.copy(), strict=True)
+        return np.concatenate([features @ by_latent for (features, _), by_latent in pairs])
+
+    def root_at(self, x: Array) -> Root:
+        """Return the linear part of `draw`."""
+        scales = self._scales(x)
+        inverse = self._factor(scales)[1]
+
+        def solved(vector: Array) -> Array:
+            return (inverse @ vector) @ inverse
+
+        def apply(white: Array) -> Array:
+            jittered = scales * (self.root @ white[self.size :]) + white[: self.size]
+            return self._expand(scales * solved(jittered)).ravel()
+
+        def pulled(flat: Array) -> Array:
+            return solved(scales * self._project(flat.reshape(self.shape)))
+
+        def transposed(flat: Array) -> Array:
+            gamma = pulled(flat)
+            return np.concatenate([gamma, (scales * gamma) @ self.root])
+
+        return Root(apply, transposed, lambda flat: self._expand(scales * pulled(flat)).ravel())
+
     def draw(self, x: Array, means: Array, white: Array) -> Drawn:
-        log_scales = np.concatenate([expansion.log_scales(x) for _, expansion in self.expansions])
-        scales, own = np.exp(np.maximum(log_scales, -25.0)), white[: self.size]
+        scales, own = self._scales(x), white[: self.size]
         log_det, inverse, variances = self._factor(scales)
         linear = self.linear - means @ self.by_means
         jittered = scales * (linear + self.root @ white[self.size :]) + own
         centre, unit = ((inverse @ vector) @ inverse for vector in (scales * linear, jittered))
-        weights, latents = scales * unit, np.empty(self.shape)
-        for k, (features, slot) in enumerate(self.by_latent):
-            latents[:, k] = means[k] + weights[slot] @ features
-        pulled = self.gram @ weights
+        weights = scales * unit
+        latents, pulled = self._expand(weights) + means[:-1], self.gram @ weights
         correction = 0.5 * (centre @ (scales * linear) - log_det + weights @ (pulled - 2 * linear))
 
         def adjoint(by_latents: Array, grad: Array) -> tuple[Array, Array]:
-            by_latent = np.ascontiguousarray(by_latents.T)
-            by_weights = np.concatenate(
-                [own[0] @ by for own, by in zip(self.by_latent, by_latent, strict=True)]
-            )
+            by_weights = self._project(by_latents)
             gamma = (inverse @ (scales * (by_weights + pulled - linear))) @ inverse
             by_log_scales = gamma * (2 * unit - own) + centre**2 - 1 + variances
-            for (_, expansion), slot in zip(self.expansions, self.slots, strict=True):
-                expansion.pull(x, by_log_scales[slot], grad)
-            by_means = by_latent.sum(axis=1) - self.by_means @ (scales * (gamma + centre) - weights)
+            grad += by_log_scales @ self.slopes - 2 * (by_log_scales @ self.decays) * _squares(x)
+            by_means = self.by_means @ (weights - scales * (gamma + centre))
+            by_means[:-1] += np.ones(len(by_latents)) @ by_latents
             return by_means, np.concatenate([gamma, (scales * gamma) @ self.root])
 
         return Drawn(latents, float(correction), adjoint)

@@ -4,6 +4,7 @@ The components F are in standardised units of y, or of the log rate, so η only 
 one takes over from another. Dips are peaks of the negated y.
 """
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,20 +20,36 @@ _FLOOR = 1e-8  # the least noise variance, as a share of the output's
 
 
 @jit
+def _below_top(F: Array, eta: float) -> tuple[Array, Array]:
+    """Return each row's maximum, and how far its components are below that, in units of η."""
+    top, depths = F[:, 0].copy(), np.empty(F.shape)
+    for k in range(1, F.shape[1]):
+        for i in range(len(F)):
+            top[i] = max(top[i], F[i, k])
+    for k in range(F.shape[1]):
+        for i in range(len(F)):
+            depths[i, k] = max((F[i, k] - top[i]) / eta, -300.0)
+    return top, depths
+
+
+@jit
+def _normalise(shares: Array) -> Array:
+    """Divide each row by its sum, which is returned."""
+    mass = shares[:, 0].copy()
+    for k in range(1, shares.shape[1]):
+        for i in range(len(mass)):
+            mass[i] += shares[i, k]
+    inverse = 1 / mass
+    for k in range(shares.shape[1]):
+        for i in range(len(mass)):
+            shares[i, k] *= inverse[i]
+    return mass
+
+
 def soft_maximum(F: Array, eta: float) -> tuple[Array, Array]:
     """Return `η log Σ exp(F / η)` for each row of F (n, K), and each component's share."""
-    total, shares = np.empty(len(F)), np.empty(F.shape)
-    for i in range(len(F)):
-        top, mass = F[i, 0], 0.0
-        for k in range(1, F.shape[1]):
-            top = max(top, F[i, k])
-        for k in range(F.shape[1]):
-            shares[i, k] = 1.0 if F[i, k] == top else np.exp((F[i, k] - top) / eta)
-            mass += shares[i, k]
-        for k in range(F.shape[1]):
-            shares[i, k] /= mass
-        total[i] = top + eta * np.log(mass)
-    return total, shares
+    top, shares = _below_top(F, eta)
+    return top + eta * np.log(_normalise(np.exp(shares, out=shares))), shares
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +78,11 @@ class Measurements(Likelihood):
 
     variances: Array
 
+    @cached_property
+    def _distinct(self) -> tuple[Array, Array, Array]:
+        known, index, tally = np.unique(self.variances, return_inverse=True, return_counts=True)
+        return known, index, tally.astype(float)
+
     def dispersion(self, x: Array) -> Array:
         return np.exp(2 * x[..., self.spread]) + _FLOOR
 
@@ -68,10 +90,11 @@ class Measurements(Likelihood):
         return 1 / (self.variances + self.dispersion(x))
 
     def total(self, z: Array, x: Array, grad: Array) -> tuple[float, Array]:
-        precision, residual = self.information(z, x), self.y - z
-        slope = precision * residual
-        grad[self.spread] += np.exp(2 * x[self.spread]) * (slope @ slope - precision.sum())
-        return 0.5 * (np.log(precision).sum() - slope @ residual), slope
+        noise, (known, index, tally) = math.exp(2 * x[self.spread]), self._distinct
+        precision, residual = 1 / (known + (noise + _FLOOR)), self.y - z
+        slope = residual * (precision if len(known) == 1 else precision[index])
+        grad[self.spread] += noise * (slope.dot(slope) - precision.dot(tally))
+        return 0.5 * (np.log(precision).dot(tally) - slope.dot(residual)), slope
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,6 @@
 """Predictions of a regression network, and of the plain GP as its one-node case."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,7 +9,15 @@ from scipy.special import logsumexp, softmax
 
 from skgprn._inference.model import Model, Observation
 from skgprn._inference.weights import VariationalWeights
-from skgprn._likelihoods.network import Update, apply, diagonal_matrix, observe, times, transposed
+from skgprn._likelihoods.network import (
+    Update,
+    apply,
+    diagonal_matrix,
+    dot,
+    observe,
+    times,
+    transposed,
+)
 from skgprn._likelihoods.scaling import Scale
 from skgprn._linalg import invert_lanes
 from skgprn._predictive.base import (
@@ -20,6 +28,7 @@ from skgprn._predictive.base import (
     draw_sources,
     fixed_normals,
 )
+from skgprn._predictive.drift import Drift
 from skgprn._predictive.mixtures import GaussianMixture
 from skgprn._runtime import Array, chunks
 from skgprn._solvers import Sites, Solver
@@ -37,10 +46,13 @@ class _Rows(NamedTuple):
     signal_spread: Array
     total: Array  # the mean of f plus the node noise
     total_spread: Array
+    doubt: Array | float  # the variance (p, S, n) of each output's drift
     log_weights: Array | None = None
 
 
 class NetworkPredictor(LatentPredictor, Predictor):
+    drift: Drift | None = None
+
     def __init__(self, model: Model, solver: Solver, states: Array) -> None:
         super().__init__(solver, states)
         self.model = model
@@ -76,11 +88,24 @@ class NetworkPredictor(LatentPredictor, Predictor):
         """`latent_batches`, with zeros for the nodes that are noise alone."""
         lanes = len(self.states) * self.normals.shape[2]
         cells = lanes * self.q * (self.p + self.q) + width
+        if self.drift:
+            cells += 3 * len(self.states) * len(self.drift.gaps[0][1])
         for rows, mean, covariance in self.latent_batches(X, cells, spread):
             if len(mean) < self.q:
                 pad, rest = (0, self.q - len(mean)), [(0, 0)] * 2
                 mean, covariance = np.pad(mean, [pad, *rest]), np.pad(covariance, [pad, pad, *rest])
             yield rows, mean, covariance
+
+    def _drift_roots(self, X: Array, nodes: Array) -> Iterable[tuple[int, Array]]:
+        return self.drift.roots(X, nodes) if self.drift else ()
+
+    def _doubt(self, X: Array, nodes: Array) -> Array | float:
+        if not self.drift:
+            return 0.0
+        doubt = np.zeros((self.p, *nodes.shape[1:]))
+        for j, root in self.drift.roots(X, nodes):
+            doubt[j] = dot(root.T, root.T).T
+        return doubt
 
     def _batches(
         self, X: Array, given: Array | None, spread: bool
@@ -90,18 +115,21 @@ class NetworkPredictor(LatentPredictor, Predictor):
             if self.normals.shape[2] > 1 and spread:
                 W = W + np.sqrt(variance) * self.normals
             total = covariance + diagonal_matrix(self.observed.node_noise)
-            batch = _Rows(W, mean, covariance, mean, total)
+            batch = _Rows(
+                W, mean, covariance, mean, total, self._doubt(X[rows], mean) if spread else 0.0
+            )
             yield rows, batch if given is None else self._given(batch, X[rows], given[rows])
 
     def _see(
-        self, W: Array, mean: Array, spread: Array, y: Array, errors: Array | float = 0.0
+        self, batch: _Rows, mean: Array, spread: Array, y: Array, errors: Array | float = 0.0
     ) -> tuple[Update, Array]:
         """Condition nodes plus noise on the cells y (n, p); also return their prior precision."""
+        W, noise = batch.W, self.observed.output_noise + batch.doubt
         z, slope = (lanes.transpose(2, 0, 1) for lanes in self.observed.scale.forward(y))
         seen = np.isfinite(z)
         residual = np.where(seen, z - self.observed.offsets - apply(W, mean), 0.0)
         slope = np.where(np.isnan(y.T[:, None]), 1.0, slope)
-        precision = seen / (self.observed.output_noise + (errors * slope) ** 2 + 1e-300)
+        precision = seen / (noise + (errors * slope) ** 2 + 1e-300)
         prior, log_det = invert_lanes(spread + _TINY * np.eye(self.q)[:, :, None, None])
         update = observe(W, residual, precision, prior, log_det)
         with np.errstate(divide="ignore"):  # a value outside the warp's domain has density zero
@@ -114,17 +142,23 @@ class NetworkPredictor(LatentPredictor, Predictor):
         counted, errors = self._counted(X, given)
         node_noise = diagonal_matrix(self.observed.node_noise)
         old, inverse_noise = self._see(
-            W, mean, node_noise, np.where(counted, given, np.nan), errors.T[:, None]
+            batch, mean, node_noise, np.where(counted, given, np.nan), errors.T[:, None]
         )
         carry = times(old.covariance, inverse_noise)
         total, covary = mean + old.shift, times(carry, spread)
         total_spread = times(covary, transposed(carry)) + old.covariance
-        new, precision = self._see(W, total, total_spread, np.where(counted, np.nan, given))
+        new, precision = self._see(batch, total, total_spread, np.where(counted, np.nan, given))
         gain = transposed(times(precision, covary))
         learned = times(times(gain, total_spread - new.covariance), transposed(gain))
         signal = mean + apply(gain, new.shift)
         return _Rows(
-            W, signal, spread - learned, total + new.shift, new.covariance, new.log_density
+            W,
+            signal,
+            spread - learned,
+            total + new.shift,
+            new.covariance,
+            batch.doubt,
+            new.log_density,
         )
 
     @cached_property
@@ -152,7 +186,7 @@ class NetworkPredictor(LatentPredictor, Predictor):
     def _mixture(self, batch: _Rows, noise: bool) -> GaussianMixture:
         mean, spread = batch[3:5] if noise else batch[1:3]
         variance = np.einsum("pq...,pq...->p...", times(batch.W, spread), batch.W)
-        variance = np.maximum(variance, 0) + noise * self.observed.output_noise
+        variance = np.maximum(variance, 0) + (noise * self.observed.output_noise + batch.doubt)
         mean = self.observed.offsets + apply(batch.W, mean)
         weights = (
             None if batch.log_weights is None else softmax(batch.log_weights, axis=0)[..., None]
@@ -170,7 +204,7 @@ class NetworkPredictor(LatentPredictor, Predictor):
     def log_density(self, X: Array, y: Array, given: Array | None = None) -> Array:
         densities = []
         for rows, batch in self._batches(X, given, True):
-            terms = self._see(batch.W, batch.total, batch.total_spread, y[rows])[0].log_density
+            terms = self._see(batch, batch.total, batch.total_spread, y[rows])[0].log_density
             if len(terms) > 1:
                 weights = np.zeros(terms.shape) if batch.log_weights is None else batch.log_weights
                 terms = logsumexp(terms + weights, axis=0, keepdims=True) - logsumexp(
@@ -197,6 +231,8 @@ class NetworkPredictor(LatentPredictor, Predictor):
                 if weights.variance is not None:
                     second = spread[:, k, :, k] + np.outer(nodes[k], nodes[k])
                     covariance[j] += self.model.weights.covariance(x, X, j, k) * second
+        for j, root in self._drift_roots(X, nodes):
+            covariance[j] += root @ root.T
         offsets, node_noise, output_noise = (part[:, state] for part in self.observed[:3])
         squares = W**2 + (0.0 if weights.variance is None else weights.variance)
         np.einsum("pii->pi", covariance)[...] += noise * (apply(squares, node_noise) + output_noise)
@@ -238,6 +274,10 @@ class NetworkPredictor(LatentPredictor, Predictor):
             z = offsets + apply(self.model.weights.draws(x, X, len(which), rng), nodes).transpose(
                 1, 2, 0
             )
+            if self.drift:
+                means = self.posterior(state).marginals(X, spread=False)[0][0].T
+                for j, root in self.drift.roots(X, means):
+                    z[:, :, j] += rng.standard_normal((len(which), root.shape[1])) @ root.T
             if noise:
                 z += np.sqrt(output_noise) * rng.standard_normal(z.shape)
             out[which] = scale.inverse(z)
@@ -255,7 +295,8 @@ class NetworkPredictor(LatentPredictor, Predictor):
             else:
                 inner = node_noise + spread
             second = np.einsum("kk...->k...", inner) + (part == "predictive") * mean**2
-            own = apply(variance, second) + (part != "signal") * self.observed.output_noise
+            doubt = self._doubt(X[rows], mean) if part == "predictive" else 0.0
+            own = apply(variance, second) + (part != "signal") * self.observed.output_noise + doubt
             left, right = (
                 A.transpose(3, 0, 1, 2).reshape(W.shape[3], self.p, -1)
                 for A in (times(W, inner), W)
@@ -268,7 +309,7 @@ class NetworkPredictor(LatentPredictor, Predictor):
                 apart = centres - centres.mean(axis=2, keepdims=True)
                 covariance += apart @ apart.mT / len(self.states)
                 drawn = W + np.sqrt(variance) * self.normals
-                mixture = self._mixture(_Rows(drawn, mean, spread, mean, inner), noise=True)
+                mixture = self._mixture(_Rows(drawn, mean, spread, mean, inner, doubt), noise=True)
                 deviation = mixture.moments()[1]
                 correlation = mixture.unwarp_correlation(as_correlation(covariance), "ni,nj->nij")
                 covariance = (

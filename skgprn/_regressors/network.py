@@ -14,6 +14,7 @@ from skgprn._inference.weights import VaryingWeights
 from skgprn._likelihoods.scaling import Outputs, resolve_warps
 from skgprn._parameters import Parameters
 from skgprn._predictive.base import ConstantPredictor, as_correlation
+from skgprn._predictive.drift import Drift
 from skgprn._predictive.network import NetworkPredictor
 from skgprn._regressors.base import Data, Regressor
 from skgprn._regressors.settings import check_choice, check_integer, iteration_trouble, progress
@@ -22,7 +23,13 @@ from skgprn._solvers.selection import SolverChoice, blas_limit
 from skgprn.kernels import Constant, Kernel, White
 from skgprn.kernels._base import as_kernel, as_kernels
 from skgprn.kernels._binding import Binder
-from skgprn.kernels._defaults import Layout, default_kernel, default_weight_kernel, with_noise
+from skgprn.kernels._defaults import (
+    Layout,
+    default_kernel,
+    default_weight_kernel,
+    drift_kernel,
+    with_noise,
+)
 
 
 class GPRNRegressor(Regressor):
@@ -204,11 +211,13 @@ class GPRNRegressor(Regressor):
         predictor = NetworkPredictor(model, solver, x[None])
         with blas_limit(solver):
             self.elbo_ = predictor.objective()
+            drift = self._drift(data, model, x, predictor)
         self.n_iter_, self.converged_ = sum(effort.counts), fit.converged
         trouble = iteration_trouble(self.converged_, self.max_iter)
         if self.inference == "mcmc":
             model, states, trouble = self._sample(*with_sampled_weights(model, x), choice, tick)
             predictor, x = NetworkPredictor(model, solver, states), np.median(states, axis=0)
+        predictor.drift = drift
         self._groups.insert(0, (varying, predictor))
         self.n_nodes_, self.solver_ = len(model.nodes), solver.name
         self.node_relevance_ = relevance[order] / (relevance.sum() or 1.0)
@@ -221,6 +230,17 @@ class GPRNRegressor(Regressor):
         for j, warp in zip(varying, outputs.fitted_warps(x), strict=True):
             warps[j] = warp
         return trouble
+
+    def _drift(
+        self, data: Data, model: NetworkModel, x: Array, predictor: NetworkPredictor
+    ) -> Drift | None:
+        """A weight kernel that the user gave is trusted across gaps too."""
+        if self.weight_kernel is not None or not np.isnan(data.y).any():
+            return None
+        binder = Binder(data.schema, data.X, Parameters())
+        kernel = binder.bind(drift_kernel(Layout(data.schema, data.X)), normalised=True)
+        drift = Drift(model, x, predictor.posterior(0), kernel.terms, binder.table.start)
+        return drift if drift.gaps else None
 
     def _sample(
         self, model: NetworkModel, x: Array, choice: SolverChoice, tick: Any

@@ -4,7 +4,6 @@ The sampler likes these: a change of hyperparameters only rescales the weights' 
 does not grow with the number of rows.
 """
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,17 +32,13 @@ class Expansion:
     shortest: Array
     longest: Array
 
-    def log_scales(self, x: Array) -> Array:
-        lengths = x[self.lengths]
-        own = math.log(self.term.variance(x) + 1e-300) + sum(lengths.tolist())
-        return (self.offsets + own) / 2 - self.squared_frequencies @ (np.exp(2 * lengths) / 4)
-
-    def pull(self, x: Array, by_log_scales: Array, grad: Array) -> None:
-        total = float(by_log_scales.sum())
-        self.term.pull_variance(total / 2, grad)
-        decays = (by_log_scales @ self.squared_frequencies).tolist()
-        for position, decay in zip(self.lengths.tolist(), decays, strict=True):
-            grad[position] += (total - decay * math.exp(2 * x.item(position))) / 2
+    def log_scale_form(self, size: int) -> tuple[Array, Array, Array]:
+        """Return a, B and C of the weights' log deviations `a + B x - C exp(2 x)`."""
+        slopes, decays = np.zeros((2, size, len(self.offsets)))
+        np.add.at(slopes, list(self.term.amplitudes), 1.0)
+        np.add.at(slopes, self.lengths, 0.5)
+        np.add.at(decays, self.lengths, self.squared_frequencies.T / 4)
+        return self.offsets / 2 - self.term.log_unit, slopes.T, decays.T
 
     def suits(self, shortest: Array, longest: Array) -> bool:
         """Say whether this range of `x` is covered, and without much waste."""

@@ -184,12 +184,13 @@ class _Filter(Factorisation):
         return solver.unsort(precision, 0)
 
     @cached_property
-    def _roots(self) -> tuple[Array, Array]:
-        return self.solver.model.noise_roots(self.x, self.solver.gaps)
+    def _roots(self) -> list[Array]:
+        pair = self.solver.model.noise_roots(self.x, self.solver.gaps)
+        return [matrices.take(self.solver.gap, 0) for matrices in pair]
 
     def colour(self, white: Array) -> tuple[Array, DrawAdjoint]:
         solver, s = self.solver, self.solver.model.size
-        roots, slopes = (matrices.take(solver.gap, 0) for matrices in self._roots)
+        roots, slopes = self._roots
         white = np.ascontiguousarray(white).reshape(1, -1, s)
         inputs = multiply_blocks(roots, white)[0]
         states = (

@@ -69,12 +69,20 @@ def test_log_sum_exp(likelihood, solver, kernels):
     target = log_sum_exp_target(
         X, rng.poisson(5 + 3 * np.sin(X[:, 0])), kernels, likelihood, solver
     )
-    hyper, white = target.x[target.free], rng.normal(0, 0.5, target.n_white)
+    hyper = target.x[target.free] + rng.normal(0, 0.05, len(target.free))
+    white, n_outer = rng.normal(0, 0.5, target.n_white), target.n_white - target.n_inner
     density = target.density(hyper, white)
     expected = numerical_gradient(lambda h: target.density(h, white).value, hyper, step=1e-4)
     assert_allclose(density.by_hyper, expected, rtol=2e-3, atol=5e-3)
-    direction = rng.normal(size=len(white))
+    # An inner trajectory sees the same density, through the latent values.
+    (root, excess), direction = target.conditional(hyper), rng.normal(size=len(white))
+    slope = excess(density.latents.ravel())[1]
+    by_white = np.append(density.by_white, root.transposed(slope))
     along = numerical_gradient(
         lambda t: target.density(hyper, white + t * direction).value, np.zeros(1), step=1e-4
     )
-    assert_allclose(density.by_white @ direction, along[0], rtol=1e-4, atol=1e-4)
+    assert_allclose(by_white @ direction, along[0], rtol=1e-4, atol=1e-4)
+    assert_allclose(root.squared(slope), root.apply(root.transposed(slope)), rtol=1e-4, atol=1e-6)
+    direction[:n_outer] = 0
+    moved = target.density(hyper, white + direction).latents - density.latents
+    assert_allclose(moved.ravel(), root.apply(direction[n_outer:]), atol=1e-6)

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 from skgprn import GPRNRegressor, LogSumExpGPRegressor
 from skgprn._inference import hmc
+from skgprn._inference.chains import iterate
 from skgprn._inference.collapsed import CollapsedTarget, align_nodes, with_sampled_weights
 from skgprn._inference.diagnostics import diagnose
 from skgprn._likelihoods.log_sum_exp import soft_maximum
@@ -24,26 +25,30 @@ def geweke_score(target, redraw, centre, spread, statistics, n_sweeps):
     """
     rng, metric, records = np.random.default_rng(0), hmc.Metric(centre, np.diag(spread)), []
     with np.errstate(all="ignore"):
-        state = hmc.evaluate(target, metric, np.zeros(len(centre) + target.n_white))
+        inner = np.zeros(target.n_inner)
+        state = hmc.evaluate(
+            target, metric, inner, np.zeros(len(centre) + target.n_white - len(inner))
+        )
         for _ in range(n_sweeps):
             redraw(state, rng)
-            state = hmc.evaluate(target, metric, state.position)
-            state = hmc.transition(target, metric, state, 0.5, 4, rng)[0]
+            state = hmc.evaluate(target, metric, inner, state.position)
+            state, inner, _ = iterate(target, metric, state, inner, np.array([0.5, 0.5]), 3, rng)
             standard = statistics(state)
             records.append(np.append(standard, standard**2 - 1))
     batches = np.reshape(records, (25, -1, len(records[0]))).mean(axis=1)
     return np.abs(batches.mean(axis=0) / batches.std(axis=0, ddof=1) * 5).max()
 
 
-def log_sum_exp_score(likelihood, solver, n_sweeps=2500):
+def log_sum_exp_score(likelihood, solver, event=Matern, n_sweeps=2000):
     X = np.linspace(0, 1, 4)[:, None]
     priors = [
         {"length_scale": LogNormal(s, 0.2), "amplitude": LogNormal(0.6, 0.2)} for s in (1.0, 0.3)
     ]
     target = log_sum_exp_target(
-        X, np.ones(4), [RBF(**priors[0]), Matern(**priors[1])], likelihood, solver
+        X, np.ones(4), [RBF(**priors[0]), event(**priors[1])], likelihood, solver
     )
     model, table = target.model, target.model.table
+    assert (target.process is None) == (event is RBF)
     table.centre[model.levels], table.spread[target.free] = 0.3, 0.25
     if likelihood == "gaussian":
         table.centre[model.likelihood.spread] = 0.0
@@ -111,6 +116,9 @@ SCORES = {
     "counts, features and low rank": lambda **options: log_sum_exp_score(
         "poisson", "low_rank", **options
     ),
+    "measurements, features alone": lambda **options: log_sum_exp_score(
+        "gaussian", "low_rank", RBF, **options
+    ),
     "network": network_score,
 }
 
@@ -122,9 +130,8 @@ def test_joint_distribution(case):
 
 @pytest.mark.parametrize("case", ["counts, features and states", "network"])
 def test_joint_distribution_notices_a_broken_acceptance(case, monkeypatch):
-    energy = hmc.energy
     monkeypatch.setattr(
-        hmc, "energy", lambda state, momentum: energy(state, momentum) - state.value
+        hmc, "energy_error", lambda start, end, gained: gained + 2 * (start.value - end.value)
     )
     assert SCORES[case](n_sweeps=1000) > 4.5
 
@@ -179,9 +186,9 @@ def test_a_breakdown_is_a_counted_rejection(failure):
         hmc.Metric(np.zeros(1), np.eye(1)),
         np.random.default_rng(0),
     )
-    state, n_divergent = hmc.evaluate(target, metric, np.zeros(1)), 0
+    state, n_divergent = hmc.evaluate(target, metric, np.empty(0), np.zeros(1)), 0
     for _ in range(100):
-        state, info = hmc.transition(target, metric, state, 0.5, 8, rng)
+        state, info = hmc.move_outer(target, metric, state, np.empty(0), hmc.Pace(0.5, 1.5, 8), rng)
         n_divergent += info.divergent
         assert state.hyper[0] < 1
     assert 5 < n_divergent < 40

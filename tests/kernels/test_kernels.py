@@ -119,5 +119,6 @@ def test_spectral_expansion_holds_its_tolerance(d, length, margin, place):
     )
     x = table.start.copy()
     x[expansion.lengths] += place * margin
-    features = expansion.features * np.exp(expansion.log_scales(x))
+    offsets, slopes, decays = expansion.log_scale_form(len(x))
+    features = expansion.features * np.exp(offsets + slopes @ x - decays @ np.exp(2 * x))
     assert_allclose(features @ features.T, RBF(length * np.exp(place * margin))(points), atol=2e-3)

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy.stats import multivariate_normal
+from scipy.stats import multivariate_normal, norm
 
 from benchmarks.problems import rotating_correlation
 from skgprn import GPRegressor, GPRNRegressor
@@ -186,3 +186,44 @@ def test_many_outputs():
 def test_bad_settings_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         GPRNRegressor(**options).fit(*related_outputs(20))
+
+
+def with_long_gap(seed, **options):
+    X, Y = make_gprn(120, random_state=seed, **options)
+    gap, known = X[:, 0] > 0.7, Y.copy()
+    known[gap, 0] = np.nan
+    return GPRNRegressor().fit(X, known), X[gap], known[gap], Y[gap]
+
+
+def test_intervals_hold_across_a_long_gap():
+    scores = []
+    for seed in range(20, 30):
+        model, X, known, Y = with_long_gap(seed)
+        mean, std = model.predict(X, return_std=True, given=known)
+        scores.extend(((Y - mean)[:, 0] / std[:, 0]).tolist())
+    assert 0.75 < np.mean(np.abs(scores) < 1.645) < 0.98
+
+
+def test_all_calls_agree_on_the_doubt_in_a_gap():
+    model, X, _, Y = with_long_gap(0, weight_length_scale=np.inf)
+    X = X[np.argsort(X[:, 0])[[0, -9, -1]]]
+    mean, std = (moment[:, 0] for moment in model.predict(X, return_std=True))
+    assert std[-1] > 1.5 * std[0]
+    covariance = model.predict(X, return_cov=True)[1][:, :, 0]
+    assert_allclose(covariance.diagonal(), std**2)
+    assert_allclose(model.output_covariance(X)[:, 0, 0], std**2)
+    assert_allclose(
+        np.cov(model.sample_y(X, 20_000, 0)[:, 0]), covariance, atol=0.04 * std[-1] ** 2
+    )
+    density = model.log_density(X, Y[:3] * [1, np.nan, np.nan])
+    assert_allclose(density, norm.logpdf(Y[:3, 0], mean, std), rtol=1e-6)
+
+
+def test_a_weak_node_does_not_hide_changing_weights():
+    rng = np.random.default_rng(0)
+    X = np.linspace(0, 1, 300)[:, None]
+    node = np.sin(40 * X) + np.sin(67 * X + 1)
+    Y = node * np.hstack([1 + 0.6 * X, 1.3 - 0.6 * X]) + rng.normal(0, 0.05, (300, 2))
+    model = GPRNRegressor().fit(X, Y)
+    weights = model.predict_weights([[0.1], [0.9]])[:, :, 0]
+    assert_allclose(weights[:, 0] / weights[:, 1], [1.06 / 1.24, 1.54 / 0.76], rtol=0.05)
