@@ -121,7 +121,7 @@ def align_nodes(model: NetworkModel, draws: Array, reference: Array) -> Array:
     weights, rows = model.weights, model.X[monitored_rows(len(model.X), 25)]
     signed = [weights.constant, *([weights.loads] if isinstance(weights, SampledWeights) else [])]
     places = [np.append(node.positions, weights.of_node(k)) for k, node in enumerate(model.nodes)]
-    kinds = np.array([repr((node.kernel, node.smoothness)) for node in model.nodes])
+    kinds = np.array([node.kind for node in model.nodes])
     barred = 1e12 * (kinds[:, None] != kinds)
     wanted, aligned = weights.at(reference, rows).mean, draws.copy()
     flat = aligned.reshape(-1, len(reference))

@@ -69,7 +69,7 @@ class LogSumExpFit:
         flat = xs.reshape(-1, xs.shape[-1])
         means = np.array([self.model.means(x) for x in flat])
         sources = np.tile(np.arange(len(components)), (len(flat), 1))
-        kinds = np.array([repr((c.kernel, c.smoothness)) for c in components])
+        kinds = np.array([c.kind for c in components])
         kinds[0] = ""  # its prior mean sets the background apart
         for kind in {kind for kind in kinds if (kinds == kind).sum() > 1}:
             twins = np.flatnonzero(kinds == kind)

@@ -114,4 +114,4 @@ def _fit_node(
     model = ProcessModel(table, X, outputs, node.scaled_by(size))
     fit = fit_process(model, table.start.copy(), choice, effort.rough(0.2, 40))
     table.start[node.positions] = fit.x[node.positions]
-    return node.with_smoothness(fit.model.kernel.smoothness), np.exp(fit.x[size]) * outputs.unit[0]
+    return node.shaped_like(fit.model.kernel), np.exp(fit.x[size]) * outputs.unit[0]

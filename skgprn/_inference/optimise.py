@@ -12,6 +12,7 @@ from skgprn._linalg import BREAKDOWNS
 from skgprn._runtime import Array
 from skgprn._solvers import Solver
 from skgprn._solvers.selection import SolverChoice, blas_limit
+from skgprn.kernels._tails import MAX_MAP_COLUMNS
 
 M = TypeVar("M", bound=Model)
 _MAX_CURVATURE = 250  # parameters for which a dense inverse Hessian is carried along
@@ -208,7 +209,7 @@ def ladder(n_rows: int, first: int) -> list[int]:
 
 def is_map(X: Array) -> bool:
     """Say whether so few columns vary that rows have close neighbours."""
-    return int((X != X[0]).any(axis=0).sum()) <= 3
+    return int((X != X[0]).any(axis=0).sum()) <= MAX_MAP_COLUMNS
 
 
 def subset(X: Array, y: Array, size: int) -> Array:

@@ -76,6 +76,7 @@ def fit_process(
         else:
             with single_threaded_blas():
                 fits = [climb(part, _scan(part, x, solvers) if scan else x, solvers, pace)]
+                fits = [_explore_tails(fits[0], solvers, pace)]
         if size == sizes[0] or (not last and fits[0].solver.name != "dense" and size < 30_000):
             fits = _explore_smoothness(fits, solvers, pace)
         fits = sorted(fits, key=lambda fit: -fit.score)
@@ -91,7 +92,7 @@ def _promote(
         target = promoted[0].score if promoted else -np.inf
         model, metric = part.changed(kernel=fit.model.kernel), fit.curvature(len(part.X))
         promoted.append(climb(model, fit.x, choice, effort, metric, target))
-    return sorted(promoted, key=lambda fit: -fit.score)
+    return promoted
 
 
 def _starts(model: ProcessModel, x: Array) -> Iterator[Array]:
@@ -135,6 +136,18 @@ def _noisier(model: ProcessModel, start: Array) -> Array:
         if free[term.amplitudes[0]]:
             x[term.amplitudes[0]] += 0.5 * np.log(9 * term.variance(start) / term.variance(x))
     return x
+
+
+def _explore_tails(
+    fit: Optimum[ProcessModel], choice: SolverChoice, effort: Effort
+) -> Optimum[ProcessModel]:
+    """Go back to the plain columns if they are clearly better, as for a linear effect."""
+    kernel, target = fit.model.kernel.without_open_tails(), fit.score + _CLOSE
+    if kernel is None:
+        return fit
+    model, metric = fit.model.changed(kernel=kernel), fit.curvature(len(fit.model.X))
+    plain = climb(model, fit.x, choice, effort, metric, target)
+    return plain if plain.score > target else fit
 
 
 def _explore_smoothness(

@@ -79,7 +79,7 @@ def expand(
             )
         return None
     factor = term.factors[0] if len(term.factors) == 1 else None
-    if not isinstance(factor, MaternFactor) or factor.nu < np.inf:
+    if not isinstance(factor, MaternFactor) or factor.nu < np.inf or factor.tails:
         return None
     varies = np.ptp(X[:, factor.columns], axis=0) > 0
     points, lengths = (X[:, factor.columns] - factor.origin)[:, varies], factor.lengths[varies]

@@ -17,6 +17,7 @@ from skgprn._solvers.blocks import block_gradients, factor_blocks, whiten_blocks
 from skgprn._solvers.contract import Evidence, Latents, Posterior, Sites, Solver, log_normal
 from skgprn._solvers.dense import DenseSolver
 from skgprn._solvers.ordering import NeighborSearch, conditioning_blocks
+from skgprn.kernels._tails import MAX_MAP_COLUMNS
 from skgprn.kernels._terms import Adjoint, column_weights, gram
 
 _PADDING_NOISE = 1e30
@@ -57,7 +58,7 @@ class NeighborSolver(Solver):
         reach = weights * np.ptp(X, axis=0)
         self.columns = np.flatnonzero(reach >= 1e-9 * reach.max())
         self.weights, self.n_jobs = weights[self.columns], n_jobs
-        self.is_map = self.is_cheap = len(self.columns) <= 3
+        self.is_map = self.is_cheap = len(self.columns) <= MAX_MAP_COLUMNS
         self.block, self.n_neighbors = (16, 32) if len(latents) == 1 else (8, 16)
         if not self.is_map:
             self.block, self.n_neighbors = 2 * self.block, 2 * self.n_neighbors

@@ -47,7 +47,9 @@ def _noise_series(order: int) -> Array:
 
 def split_term(term: Term, column: int) -> tuple[MaternFactor, PeriodicFactor | None] | None:
     """Return the factors of a term that is a state-space model on `column`, else None."""
-    materns = [f for f in term.factors if isinstance(f, MaternFactor) and f.nu < np.inf]
+    materns = [
+        f for f in term.factors if isinstance(f, MaternFactor) and f.nu < np.inf and not f.tails
+    ]
     cycles = [f for f in term.factors if isinstance(f, PeriodicFactor)]
     fits = len(materns) == 1 and len(cycles) == len(term.factors) - 1 <= 1
     if fits and all(list(factor.columns) == [column] for factor in term.factors):

@@ -183,6 +183,8 @@ def as_kernels(kernels: Any) -> list[Kernel]:
 def _format(value: Any) -> str:
     if isinstance(value, list | tuple | np.ndarray):
         return f"[{', '.join(_format(entry) for entry in value)}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{key!r}: {_format(entry)}' for key, entry in value.items())}}}"
     if isinstance(value, LogNormal):
         return f"LogNormal(median={_format(value.median)}, spread={_format(value.spread)})"
     if hasattr(value, "total_seconds"):

@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -28,6 +29,10 @@ def _is_open(factor: Factor) -> bool:
     return isinstance(factor, MaternFactor) and factor.open_nu
 
 
+def _has_open_tails(factor: Any) -> bool:
+    return isinstance(factor, MaternFactor) and factor.open_tails and factor.tails is not None
+
+
 @dataclass(frozen=True, eq=False)
 class BoundKernel:
     kernel: Any
@@ -43,14 +48,35 @@ class BoundKernel:
         factors: list[Any] = [f for term in self.terms for f in term.factors if _is_open(f)]
         return factors[0].nu if factors else None
 
+    @property
+    def kind(self) -> str:
+        """Kernels of one kind differ only in their values, so draws can swap them."""
+        return repr((self.kernel, self.smoothness, bool(self._open_tails())))
+
+    def _open_tails(self) -> list[Any]:
+        return [f for term in self.terms for f in term.factors if _has_open_tails(f)]
+
+    def _with_factors(self, changed: Callable[[Any], Factor]) -> "BoundKernel":
+        terms = [replace(t, factors=tuple(map(changed, t.factors))) for t in self.terms]
+        return replace(self, terms=terms)
+
+    def without_open_tails(self) -> "BoundKernel | None":
+        """Return this kernel on the plain columns, if the fit may choose that instead."""
+        if not self._open_tails():
+            return None
+        return self._with_factors(lambda f: replace(f, tails=None) if _has_open_tails(f) else f)
+
+    def shaped_like(self, other: "BoundKernel") -> "BoundKernel":
+        """Take over the smoothness and tails that a fit chose for a scaled copy."""
+        pairs = zip(self.terms, other.terms, strict=True)
+        return replace(self, terms=[replace(own, factors=term.factors) for own, term in pairs])
+
     def with_smoothness(self, nu: float | None, settled: bool = False) -> "BoundKernel":
         """Set the open `nu`; `settled` closes them to further choice."""
 
-        def changed(factor: Any) -> Factor:
-            return replace(factor, nu=nu, open_nu=not settled) if _is_open(factor) else factor
-
-        terms = [replace(t, factors=tuple(map(changed, t.factors))) for t in self.terms]
-        return replace(self, terms=terms)
+        return self._with_factors(
+            lambda f: replace(f, nu=nu, open_nu=not settled) if _is_open(f) else f
+        )
 
     def scaled_by(self, position: int) -> "BoundKernel":
         """Return this kernel times the square of one more amplitude."""
@@ -92,10 +118,19 @@ class BoundKernel:
         for leaf, name, positions, dated in self.slots:
             values = [_as_value(*pair) for pair in zip(x[positions], dated, strict=True)]
             setattr(copies[id(leaf)], name, values if values[1:] else values[0])
+            if name == "length_scale" and getattr(leaf, "tails", None) == "auto":
+                copies[id(leaf)].tails = self._chosen_tails(positions[0])
         for leaf in result._leaves():
             if getattr(leaf, "nu", 0) is None:
                 leaf.nu = self.smoothness
         return result
+
+    def _chosen_tails(self, first_length: int) -> dict[int, tuple[float, ...]] | None:
+        for factor in self._open_tails():
+            if factor.lengths[0] == first_length:
+                rows = map(tuple, np.transpose(factor.tails[1:]).tolist())
+                return dict(zip(factor.columns[factor.tails.places].tolist(), rows, strict=True))
+        return None
 
     def named_draws(self, prefix: str, draws: Array, free: Array) -> dict[str, Array]:
         """Return the sampled values (chain, draw, ...) under their `get_params` names."""

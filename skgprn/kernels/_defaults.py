@@ -84,7 +84,7 @@ def default_kernel(layout: Layout) -> Kernel:
     """A Matérn kernel of open smoothness; a date adds time scales and calendar cycles."""
     cycles = [cycle for column in layout.dates for cycle in layout.cycles(column)]
     if not layout.is_series:
-        return total([layout.joint(Matern(nu=None)), *cycles])
+        return total([layout.joint(Matern(nu=None, tails="auto")), *cycles])
     (span, gap), names = layout.scales(layout.dates[0]), layout.names(layout.dates)
     scales = [
         Matern(LogNormal(days(span), 1.0), columns=names),

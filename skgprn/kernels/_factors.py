@@ -11,6 +11,7 @@ import numpy as np
 
 from skgprn._jit import jit
 from skgprn._runtime import Array
+from skgprn.kernels._tails import Tails
 
 Pullback = Callable[[Array, float, Array], None]
 _FLOOR = -100.0  # on exponents; it keeps denormal numbers, which are slow, out of factorisations
@@ -112,8 +113,11 @@ class Factor:
         """How fast the correlation falls along each column."""
         return np.exp(-x[self.lengths])
 
+    def _centred(self, X: Array) -> Array:
+        return X.take(self.columns, -1) - self.origin
+
     def _scaled(self, x: Array, X: Array, stretch: float = 1.0) -> Array:
-        return (X[..., self.columns] - self.origin) * (stretch * np.exp(-x[self.lengths]))
+        return self._centred(X) * (stretch * np.exp(-x[self.lengths]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,6 +126,20 @@ class MaternFactor(Factor):
 
     nu: float
     open_nu: bool = False  # the fit may choose another
+    tails: Tails | None = None
+    open_tails: bool = False  # the fit may do without them
+
+    def inverse_lengths(self, x: Array) -> Array:
+        inverse = super().inverse_lengths(x)
+        if self.tails:
+            inverse[self.tails.places] *= self.tails.stretches / self.tails.widths
+        return inverse
+
+    def _centred(self, X: Array) -> Array:
+        centred = super()._centred(X)
+        if self.tails:
+            centred[..., self.tails.places] = self.tails.compress(X[..., self.columns])
+        return centred
 
     def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
         rough = self.nu < np.inf
@@ -174,7 +192,7 @@ class PeriodicFactor(Factor):
         return np.append(self.lengths, self.periods)
 
     def phases(self, x: Array, X: Array) -> Array:
-        return (X[..., self.columns] - self.origin) * (2 * np.pi * np.exp(-x[self.periods]))
+        return self._centred(X) * (2 * np.pi * np.exp(-x[self.periods]))
 
     def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
         radius = np.tile(np.exp(-x[self.lengths]), 2)

@@ -17,6 +17,7 @@ from skgprn.kernels._factors import (
     RationalFactor,
 )
 from skgprn.kernels._period import strongest_period
+from skgprn.kernels._tails import Tails, long_tails
 from skgprn.kernels._terms import Term
 
 _CONTINUOUS = ("number", "date")
@@ -115,7 +116,13 @@ class Matern(_Stationary):
     {amplitude}
     {columns}
     {fixed}
+    tails : "auto", dict or None, default=None
+        Maps columns to ``(centre, width, stretch)``. Distances along them are taken between the
+        values of ``stretch * asinh((x - centre) / width)``. Where the kernel reads more than three
+        columns, "auto" does so for those with long tails, unless the evidence speaks against it.
     """
+
+    tails: Any = None
 
     def __init__(
         self,
@@ -125,15 +132,36 @@ class Matern(_Stationary):
         amplitude: Any = None,
         columns: Any = None,
         fixed: Any = (),
+        tails: Any = None,
     ) -> None:
         super().__init__(length_scale, amplitude=amplitude, columns=columns, fixed=fixed)
         self.nu = nu
+        self.tails = tails
+
+    def _tails(self, binder: Binder, columns: Array) -> Tails | None:
+        if self.tails == "auto":
+            return None if binder.direct else long_tails(binder.X[:, columns])
+        if not self.tails:
+            return None
+        try:
+            places = [list(columns).index(binder.schema.locate(name)) for name in self.tails]
+            centres, widths, stretches = np.array(list(self.tails.values()), float).T
+            if (widths > 0).all() and (stretches > 0).all():
+                return Tails(np.array(places), centres, widths, stretches)
+        except (AttributeError, TypeError, ValueError):
+            pass
+        raise ValueError(
+            'tails of Matern must be None, "auto", or map columns that it reads to a centre, a '
+            f"positive width and a positive stretch; got {self.tails!r}."
+        )
 
     def _factors(self, binder: Binder) -> tuple[Factor, ...]:
         nu = 2.5 if self.nu is None else self.nu
         if nu not in SMOOTHNESSES:
             raise ValueError(f"nu of Matern must be 0.5, 1.5, 2.5, inf or None; got {nu!r}.")
-        return (MaternFactor(*self._geometry(binder), float(nu), self.nu is None),)
+        columns, lengths, origin = self._geometry(binder)
+        tails, choose = self._tails(binder, columns), self.tails == "auto"
+        return (MaternFactor(columns, lengths, origin, float(nu), self.nu is None, tails, choose),)
 
 
 @_documented

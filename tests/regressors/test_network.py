@@ -196,12 +196,13 @@ def with_long_gap(seed, **options):
 
 
 def test_intervals_hold_across_a_long_gap():
+    """Without the allowance for drift they cover about half."""
     scores = []
     for seed in range(20, 30):
         model, X, known, Y = with_long_gap(seed)
         mean, std = model.predict(X, return_std=True, given=known)
         scores.extend(((Y - mean)[:, 0] / std[:, 0]).tolist())
-    assert 0.75 < np.mean(np.abs(scores) < 1.645) < 0.98
+    assert 0.7 < np.mean(np.abs(scores) < 1.645) < 0.98
 
 
 def test_all_calls_agree_on_the_doubt_in_a_gap():

@@ -207,3 +207,28 @@ def test_large_fits_are_calibrated_on_prior_draws(n, d, solver):
     mean, std = model.predict(X[n:], return_std=True)
     assert model.solver_ == solver
     assert 0.92 < np.std((y[n:] - mean) / std) < 1.08
+
+
+@pytest.mark.parametrize("effect", [np.log, np.asarray])
+def test_long_tails_are_drawn_in_only_where_that_helps(effect):
+    rng = np.random.default_rng(0)
+    X = np.exp(rng.normal(0, 1.3, (600, 5)))
+    truth = effect(X[:, :3]) @ [1.0, -0.7, 0.5]
+    y = rng.normal(truth, 0.1)
+    model = GPRegressor().fit(X[:200], y[:200])
+    plain = GPRegressor(Matern(nu=None)).fit(X[:200], y[:200])
+    ours, theirs = (np.std(m.predict(X[200:]) - truth[200:]) for m in (model, plain))
+    assert (model.kernel_.k1.tails is None) == (effect is np.asarray)
+    assert ours < (0.8 if effect is np.log else 1.1) * theirs
+    # The fitted kernel alone describes the model, in any units.
+    gain = np.linalg.solve(model.kernel_(X[:200]), model.kernel_(X[:200], X[200:]))
+    mean = y[:200].mean()
+    assert_allclose(model.predict(X[200:]), mean + (y[:200] - mean) @ gain, atol=1e-3)
+    moved = GPRegressor().fit(5 - 1e6 * X[:200], y[:200])
+    assert_allclose(moved.predict(5 - 1e6 * X[200:]), model.predict(X[200:]), atol=0.02)
+
+
+@pytest.mark.parametrize("tails", ["long", {3: (0, 1, 1)}, {0: (0, 0, 1)}, {0: 1.0}], ids=str)
+def test_bad_tails_are_named(tails):
+    with pytest.raises(ValueError, match="tails of Matern"):
+        GPRegressor(Matern(tails=tails)).fit(*sine())

@@ -1,0 +1,111 @@
+"""Starts for a network with changing weights, from one fitted with constant weights."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from skgprn._inference.network import NetworkModel
+from skgprn._inference.network_start import WEIGHT_SPREAD
+from skgprn._inference.optimise import Optimum
+from skgprn._inference.weights import VariationalWeights
+from skgprn._runtime import Array
+from skgprn._solvers.inducing import InducingBasis, choose_inducing
+from skgprn._solvers.selection import shortened
+from skgprn.kernels import White
+from skgprn.kernels._binding import Binder
+from skgprn.kernels._bound import BoundKernel
+from skgprn.kernels._terms import diagonal
+
+_FIRST_CHANGE = 0.3  # the weights' changes start at this share of their size
+_SLOWER = 1.0  # in log length scales; quick changes could imitate any smooth node
+
+
+def row_noise(model: NetworkModel, x: Array) -> Array:
+    """Return each output's noise variance, that of the nodes included."""
+    return model.shares(x)[1].sum(axis=1) + np.exp(2 * x[model.log_noise])
+
+
+def with_noise_node(model: NetworkModel, x: Array, binder: Binder) -> tuple[NetworkModel, Array]:
+    """Give half of the noise to a new node, which lets it change while the signal does not."""
+    table, node = binder.table, binder.bind(White(), normalised=True)
+    column = table.add(np.sqrt(row_noise(model, x) / 2), centre=0.0, spread=WEIGHT_SPREAD)
+    weights = replace(model.weights, constant=np.column_stack([model.weights.constant, column]))
+    amplitudes = [term.amplitudes[0] for old in model.nodes for term in old.noise]
+    x, others = table.extended(x), np.append(model.log_noise, amplitudes)
+    x[others[table.free[others]]] -= 0.5 * np.log(2)
+    return model.changed(nodes=[*model.nodes, node], weights=weights), x
+
+
+def inducing_rows(model: NetworkModel, x: Array, kernel: BoundKernel) -> Array:
+    rank = int(np.clip(min(len(model.X) // 6, 30_000 // model.weights.constant.size), 6, 30))
+    return choose_inducing(kernel.terms, shortened([kernel.terms], x, by=1.5), model.X, 0.0, rank)[
+        0
+    ]
+
+
+def with_free_weights(
+    model: NetworkModel,
+    x: Array,
+    kernel: BoundKernel,
+    inducing: Array,
+    changes: Array | None = None,
+) -> tuple[NetworkModel, Array]:
+    """Let the weights vary, from these `changes` (p, q, m) at the inducing rows or from none."""
+    table, constant, noise = model.table, model.weights.constant, row_noise(model, x)
+    size = _FIRST_CHANGE**2 * (x[constant] ** 2 + noise[:, None] / len(model.nodes))
+    if changes is None:
+        changes = np.zeros((*constant.shape, len(inducing)))
+    size = (size + (changes**2).mean(axis=2)) / diagonal(kernel.terms, x, model.X)[0].mean()
+    log_scales = table.add(0.5 * np.log(size))
+    table.pool(log_scales.ravel(), 1.5)
+    log_precisions = np.log(len(model.X) / len(inducing) / noise)[:, None, None] + 0 * changes
+    weights = VariationalWeights(
+        constant, log_scales, kernel, inducing,
+        table.add(changes), table.add(log_precisions, spread=10.0),
+    )  # fmt: skip
+    return model.changed(weights=weights), table.extended(x)
+
+
+def trading_nodes_for_changes(
+    fit: Optimum[NetworkModel], kernel: BoundKernel
+) -> tuple[NetworkModel, Array] | None:
+    """Replace as many weak nodes as slowly changing multiples of the strong ones can explain.
+
+    With constant weights such nodes stand in for the changes, which then have nothing to gain.
+    """
+    model, x = fit.model, fit.model.table.extended(fit.x)
+    W, noise, rows = (
+        x[model.weights.constant],
+        row_noise(model, x),
+        model.X[:: len(model.X) // 1000 + 1],
+    )
+    if W.shape[1] == 1:
+        return None
+    nodes = fit.solver.posterior(x, model.collapse(x).sites).marginals(rows, spread=False)[0][0]
+    order, inducing = np.argsort(-model.shares(x)[0].sum(axis=0)), inducing_rows(model, x, kernel)
+    x = np.where(model.table.free, shortened([kernel.terms], x, by=-_SLOWER), x)
+    basis = InducingBasis(kernel.terms, x, inducing)
+    slow = basis.features(rows)[0]
+    for count in range(1, W.shape[1]):
+        strong, weak = order[:count], order[count:]
+        features = (nodes[:, strong, None] * slow[:, None]).reshape(len(rows), -1)
+        loads, errors = _ridge(
+            features, nodes[:, weak], 1 / ((W[:, weak] ** 2).T @ (1 / noise)).max()
+        )
+        missed = np.einsum("pk,kl,pl->p", W[:, weak], errors.T @ errors / len(rows), W[:, weak])
+        dropped = W[:, weak] ** 2 @ nodes[:, weak].var(axis=0)
+        if (missed / noise).sum() < 0.35 * (dropped / noise).sum() - 0.3:
+            changes = (W[:, weak] @ loads.T).reshape(len(W), count, -1) @ basis.lower.T
+            smaller = model.on_nodes(strong.tolist())
+            lost = model.shares(x)[1][:, weak].sum(axis=1) + missed
+            x[model.log_noise] = 0.5 * np.log(np.exp(2 * x[model.log_noise]) + lost)
+            return with_free_weights(smaller, x, kernel, inducing, changes)
+    return None
+
+
+def _ridge(features: Array, values: Array, noise: float) -> tuple[Array, Array]:
+    """Return the loads under a unit prior, and the errors with each row left out."""
+    gram = features.T @ features + max(noise, 1e-6) * np.eye(features.shape[1])
+    gain = np.linalg.solve(gram, features.T)
+    loads, leverage = gain @ values, np.einsum("nm,mn->n", features, gain)
+    return loads, (values - features @ loads) / (1 - leverage)[:, None]

@@ -1,0 +1,36 @@
+"""Draw in the long tails of columns, whose few extreme rows would otherwise be near nothing."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from skgprn._runtime import Array
+
+_LONG = 6.0  # widths from the median, which no Gaussian column reaches
+MAX_MAP_COLUMNS = 3  # with so few inputs rows have close neighbours, and distance has a meaning
+
+
+class Tails(NamedTuple):
+    """A factor's columns `places` become `stretch · asinh((x - centre) / width)`."""
+
+    places: Array
+    centres: Array
+    widths: Array
+    stretches: Array
+
+    def compress(self, values: Array) -> Array:
+        return self.stretches * np.arcsinh((values[..., self.places] - self.centres) / self.widths)
+
+
+def long_tails(values: Array) -> Tails | None:
+    """Return the compression of the long-tailed columns that keeps their standard deviations."""
+    if np.count_nonzero(np.ptp(values, axis=0)) <= MAX_MAP_COLUMNS:
+        return None
+    low, centres, high = np.percentile(values, [15, 50, 85], axis=0)
+    widths = (high - low) / 2
+    places = np.flatnonzero((widths > 0) & (np.abs(values - centres).max(axis=0) > _LONG * widths))
+    if not len(places):
+        return None
+    plain = Tails(places, centres[places], widths[places], np.ones(len(places)))
+    spreads = ((values[:, places] - plain.centres) / plain.widths).std(axis=0) * plain.widths
+    return plain._replace(stretches=spreads / plain.compress(values).std(axis=0))
