@@ -2,15 +2,14 @@
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.utils import check_array
 
+from skgprn._inputs import read_targets
 from skgprn._runtime import Array
 
 
 def weighted_cells(y: ArrayLike, sample_weight: ArrayLike | None) -> tuple[Array, Array]:
     """Return the targets and their weights, both (n, p); an unmeasured cell weighs nothing."""
-    Y = check_array(y, ensure_2d=False, dtype=float, ensure_all_finite="allow-nan", input_name="y")
-    Y = Y.reshape(len(Y), -1)
+    Y = read_targets(y)[0]
     rows = np.ones(len(Y)) if sample_weight is None else np.asarray(sample_weight, float)
     if rows.shape != Y.shape[:1]:
         raise ValueError(
@@ -27,12 +26,12 @@ def weighted_cells(y: ArrayLike, sample_weight: ArrayLike | None) -> tuple[Array
 def measured_r2(y: ArrayLike, predicted: ArrayLike, sample_weight: ArrayLike | None) -> float:
     """Return R², averaged over the outputs with two measured cells or more."""
     Y, weights = weighted_cells(y, sample_weight)
-    scored = np.count_nonzero(weights, axis=0) > 1
+    seen = weights > 0
+    scored = seen.sum(axis=0) > 1
     if not scored.any():
         return np.nan
-    errors = np.where(weights > 0, Y - np.reshape(predicted, Y.shape), 0.0)[:, scored]
-    Y, weights = np.where(weights > 0, Y, 0.0)[:, scored], weights[:, scored]
-    apart = Y - (weights * Y).sum(axis=0) / weights.sum(axis=0)
-    missed, total = ((weights * values**2).sum(axis=0) for values in (errors, apart))
+    Y, errors = np.where(seen, [Y, Y - np.reshape(predicted, Y.shape)], 0.0)
+    apart = Y - np.einsum("np,np->p", weights, Y) / np.where(scored, weights.sum(axis=0), 1.0)
+    missed, total = (np.einsum("np,np,np->p", weights, v, v)[scored] for v in (errors, apart))
     # As in scikit-learn, a constant output scores 1 if it is met and 0 if not.
     return float(np.mean(1 - np.divide(missed, total, out=1.0 * (missed > 0), where=total > 0)))

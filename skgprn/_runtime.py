@@ -25,12 +25,20 @@ def as_generator(random_state: Seed) -> np.random.Generator:
 
 
 @cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
+def _blas() -> list[Any]:
+    return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
 _lock = threading.Lock()
-_holders: list[Any] = []
+_holders: list[list[tuple[Any, int]]] = []
+
+
+def _limit_threads() -> list[tuple[Any, int]]:
+    """Return the libraries that had more than one thread; `limit` would outlast a prediction."""
+    threaded = [(blas, count) for blas in _blas() if (count := blas.get_num_threads()) != 1]
+    for blas, _ in threaded:
+        blas.set_num_threads(1)
+    return threaded
 
 
 @contextmanager
@@ -43,14 +51,14 @@ def single_threaded_blas(active: bool = True) -> Iterator[None]:
         yield
         return
     with _lock:
-        _holders.append(_holders[0] if _holders else _blas().limit(limits=1))
+        _holders.append(_holders[0] if _holders else _limit_threads())
     try:
         yield
     finally:
         with _lock:
-            limit = _holders.pop()
-            if not _holders:
-                limit.restore_original_limits()
+            threaded = _holders.pop()
+            for blas, count in [] if _holders else threaded:
+                blas.set_num_threads(count)
 
 
 def chunks(length: int, size: int) -> list[slice]:

@@ -4,6 +4,7 @@ Pass one as ``scoring=``, or call it as ``scorer(estimator, X, y, sample_weight=
 better. NaN in `y` means not measured.
 """
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ __all__ = [
 ]
 
 _N_CRPS_LEVELS = 48
+_legendre = cache(np.polynomial.legendre.leggauss)
 
 
 def _scorer(function: Any) -> Any:
@@ -108,7 +110,7 @@ def neg_crps_scorer(
     -0.1
     """
     Y, weights = weighted_cells(y, sample_weight)
-    nodes, node_weights = np.polynomial.legendre.leggauss(_N_CRPS_LEVELS)
+    nodes, node_weights = _legendre(_N_CRPS_LEVELS)
     levels = (nodes + 1) / 2
     quantiles = _call_final_step(estimator, "predict_quantiles", X, levels)
     errors = Y[..., None] - quantiles.reshape(*Y.shape, len(levels))

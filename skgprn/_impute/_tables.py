@@ -7,10 +7,11 @@ from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
-from narwhals.dependencies import get_pandas, is_pandas_dataframe
+from narwhals.dependencies import get_pandas
 from scipy.sparse import issparse
 from sklearn.utils import check_array
 
+from skgprn._inputs.columns import plain_numbers
 from skgprn._runtime import Array
 
 _NOT_NUMBERS = (str, bytes, np.datetime64, np.timedelta64)
@@ -51,15 +52,8 @@ def _is_null(value: Any) -> bool:
 
 def _unwrap(X: Any) -> tuple[Array, Sequence[Any]]:
     """Return a 2-D array of any dtype, and the labels of its columns."""
-    # The two usual cases come first, as the general checks take longer than filling a row.
-    if type(X) is np.ndarray and X.ndim == 2:
-        return X, range(X.shape[1])
-    if is_pandas_dataframe(X):
-        dtypes = set(X.dtypes.to_numpy())
-        if all(dtype.kind in "biuf" for dtype in dtypes):
-            single = all(str(dtype).lower().startswith("float32") for dtype in dtypes)
-            return X.to_numpy(np.float32 if single else np.float64, na_value=np.nan), X.columns
-
+    if (values := plain_numbers(X)) is not None:
+        return values, getattr(X, "columns", range(values.shape[1]))
     frame = nw.from_native(X, pass_through=True)
     if isinstance(frame, nw.DataFrame):
         return _frame_values(frame), frame.columns

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import narwhals.stable.v2 as nw
 import numpy as np
+from narwhals.dependencies import is_pandas_dataframe, is_polars_dataframe
 from sklearn.utils import check_array
 
 from skgprn._runtime import Array
@@ -26,6 +27,28 @@ def is_frame(table: Any) -> bool:
     return not isinstance(table, np.ndarray) and nw.dependencies.is_into_dataframe(table)
 
 
+def plain_numbers(table: Any) -> Array | None:
+    """Return the values of a float matrix or an all-numeric frame, which may be a view.
+
+    For these usual cases the general readers take longer than predicting a row.
+    """
+    if type(table) is np.ndarray:
+        values = table
+    elif is_pandas_dataframe(table):
+        dtypes = set(table.dtypes.to_numpy())
+        if not all(dtype.kind in "biuf" for dtype in dtypes):
+            return None
+        single = all(dtype.kind == "f" and dtype.itemsize == 4 for dtype in dtypes)
+        values = table.to_numpy(np.float32 if single else np.float64, na_value=np.nan)
+    elif is_polars_dataframe(table):
+        if not all(dtype.is_float() or dtype.is_integer() for dtype in set(table.dtypes)):
+            return None
+        values = table.to_numpy()
+    else:
+        return None
+    return values if values.dtype.kind == "f" and values.ndim == 2 and values.size else None
+
+
 def read_table(table: Any, role: str) -> Array | list[Column]:
     """Return a 2-D float array where the table is a numeric array, else its columns."""
     if is_frame(table):
@@ -33,8 +56,8 @@ def read_table(table: Any, role: str) -> Array | list[Column]:
         if 0 in frame.shape:
             raise ValueError(f"{role} has shape {frame.shape}; it needs a row and a column.")
         return [_from_series(series, role) for series in frame.iter_columns()]
-    if type(table) is np.ndarray and table.dtype.kind == "f" and table.ndim == 2 and table.size:
-        return table.astype(float, copy=False)  # check_array would outlast a small prediction
+    if (values := plain_numbers(table)) is not None:
+        return values.astype(float, copy=False)
     if isinstance(table, list | tuple) and np.asarray(table).dtype.kind == "U":
         table = np.array(table, dtype=object)  # NumPy would turn its numbers into text
     if np.ma.isMaskedArray(table):

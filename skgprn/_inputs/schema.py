@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from sklearn.feature_extraction.text import CountVectorizer
 
-from skgprn._inputs.columns import Column, as_columns, read_table
+from skgprn._inputs.columns import Column, as_columns, plain_numbers, read_table
 from skgprn._runtime import Array
 
 MAX_KMER_CELLS = 2**27
@@ -88,6 +88,9 @@ class Schema:
 
     def encode(self, X: Any, reader: str = "the kernel") -> Array:
         """Return X as a new finite float matrix."""
+        values = plain_numbers(X) if set(self.kinds) == {"number"} else None
+        if values is not None and values.shape[1] == self.width and np.isfinite(values).all():
+            return np.array(values, float, order="C")
         table = read_table(X, "X")
         width = len(table) if isinstance(table, list) else table.shape[1]
         if width != len(self.names):
@@ -95,9 +98,6 @@ class Schema:
                 f"X has {width} features, but {reader} is expecting {len(self.names)} features "
                 "as input."
             )
-        plain = set(self.kinds) == {"number"}
-        if plain and not isinstance(table, list) and np.isfinite(table).all():
-            return np.array(table, order="C")
         columns = as_columns(table)
         encoded = np.empty((len(columns[0].values), self.width))
         for position, column in enumerate(columns):

@@ -9,7 +9,7 @@ from skgprn._inputs.columns import as_columns, is_frame, read_table
 from skgprn._runtime import Array
 
 
-def read_targets(y: Any, n_rows: int, role: str = "y") -> tuple[Array, list[Any], bool]:
+def read_targets(y: Any, n_rows: int | None = None, role: str = "y") -> tuple[Array, list[Any], bool]:
     """Return a new (n, p) float array with NaN for gaps, the names, and whether y was 1-D."""
     if y is None:
         raise ValueError("This estimator requires y to be passed, but the target y is None.")
@@ -33,7 +33,7 @@ def read_targets(y: Any, n_rows: int, role: str = "y") -> tuple[Array, list[Any]
         names = [column.name or position for position, column in enumerate(table)]
     else:
         values, names = np.array(table, order="C"), list(range(table.shape[1]))
-    if len(values) != n_rows:
+    if n_rows not in (None, len(values)):
         raise ValueError(
             f"X and {role} have inconsistent numbers of samples: {n_rows} and {len(values)}."
         )

@@ -70,7 +70,7 @@ class GaussianMixture(Mixture):
     def _component_moments(self) -> tuple[Array, Array]:
         deviation, median = self._deviation, self.scale.inverse(self.mean)
         if not self.scale.curves:
-            return median, np.broadcast_to(deviation * self.scale.spread, median.shape)
+            return median, deviation * self.scale.spread
         unit = np.abs(self.scale.inverse(self.mean + deviation) - median) + 1e-300
         first, second = np.zeros((2, *median.shape))
         for node, weight in zip(*_quadrature(), strict=True):
@@ -85,6 +85,8 @@ class GaussianMixture(Mixture):
         return ((z - self.mean) / deviation).clip(-1e150, 1e150), slope / deviation
 
     def quantiles(self, levels: Array) -> Array:
+        if len(self.mean) == 1:
+            return self.scale.inverse(self.mean + ndtri(levels)[:, None, None] * self._deviation)
         return np.array([self._quantile(level) for level in levels])
 
     def _quantile(self, level: float) -> Array:
@@ -95,13 +97,13 @@ class GaussianMixture(Mixture):
             density = np.exp(-0.5 * scores**2) * slopes / np.sqrt(2 * np.pi)
             return self._average(ndtr(scores)) - level, self._average(density)
 
-        return ends[0] if len(ends) == 1 else solve_increasing(misfit, ends.min(0), ends.max(0))
+        return solve_increasing(misfit, ends.min(0), ends.max(0))
 
     def log_density(self, y: Array) -> Array:
         """Return the log density (n, p) of each cell, with equal weights."""
         scores, slopes = self._standard_scores(y)
         terms = np.log(slopes) - 0.5 * (scores**2 + np.log(2 * np.pi))
-        return logsumexp(terms, axis=0) - np.log(len(terms))
+        return terms[0] if len(terms) == 1 else logsumexp(terms, axis=0) - np.log(len(terms))
 
     def unwarp_correlation(self, correlation: Array, paired: str) -> Array:
         """Turn correlations on the warped scale into those in the units of y.

@@ -1,4 +1,4 @@
-"""Predictions of a regression network, and of the plain GP as its one-node case."""
+"""Predictions of a regression network."""
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -216,21 +216,15 @@ class NetworkPredictor(LatentPredictor, Predictor):
     def _joint(self, state: int, X: Array, noise: bool) -> tuple[Array, Array]:
         """Return one state's means (p, n) and covariances (p, n, n) on the standardised scale."""
         x, n_signal = self.states[state], len(self.solver.latents)
-        posterior, weights = self.posterior(state), self.model.weights.at(x, X)
-        nodes, spread = posterior.marginals(X, spread=False)[0][0].T, posterior.covariance(X)
+        (mean, spread), weights = self.posterior(state).joint(X), self.model.weights.at(x, X)
+        nodes, covariance = mean[0].T, np.zeros((self.p, len(X), len(X)))
         W = np.broadcast_to(weights.mean, (self.p, self.q, len(X)))
-        if (
-            weights.mean.size == 1 and weights.mean.item() == 1 and weights.variance is None
-        ):  # a plain GP
-            covariance = spread.reshape(1, len(X), len(X))
-        else:
-            covariance = np.zeros((self.p, len(X), len(X)))
-            for j, k in np.ndindex(self.p, n_signal):
-                own = W[j, :n_signal]
-                covariance[j] += own[k, :, None] * np.einsum("iml,lm->im", spread[:, k], own)
-                if weights.variance is not None:
-                    second = spread[:, k, :, k] + np.outer(nodes[k], nodes[k])
-                    covariance[j] += self.model.weights.covariance(x, X, j, k) * second
+        for j, k in np.ndindex(self.p, n_signal):
+            own = W[j, :n_signal]
+            covariance[j] += own[k, :, None] * np.einsum("iml,lm->im", spread[:, k], own)
+            if weights.variance is not None:
+                second = spread[:, k, :, k] + np.outer(nodes[k], nodes[k])
+                covariance[j] += self.model.weights.covariance(x, X, j, k) * second
         for j, root in self._drift_roots(X, nodes):
             covariance[j] += root @ root.T
         offsets, node_noise, output_noise = (part[:, state] for part in self.observed[:3])

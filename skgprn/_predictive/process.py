@@ -1,16 +1,38 @@
-"""What only a GP on one output offers: leave-one-out predictions, and its additive parts."""
+"""Predictions of a GP on one output, with its leave-one-out values and additive parts."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from scipy.special import softmax
 
-from skgprn._predictive.base import CELLS, ConstantPredictor
+from skgprn._predictive.base import CELLS, ConstantPredictor, Predictor
 from skgprn._predictive.mixtures import GaussianMixture
+from skgprn._predictive.network import NetworkPredictor
 from skgprn._runtime import Array, chunks
 from skgprn._solvers.contract import FactoringSolver
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels._terms import diagonal, gram
+
+
+class ProcessPredictor(NetworkPredictor):
+    """A network of one node with weight 1, which needs none of the mixing."""
+
+    log_density = Predictor.log_density
+
+    def mixtures(
+        self, X: Array, noise: bool, given: Array | None = None, spread: bool = True
+    ) -> Iterator[GaussianMixture]:
+        scale, added = self.observed.scale, self.observed.output_noise[0] if noise else 0.0
+        for _, mean, variance in self.latent_batches(X, 8 * len(self.states), spread or bool(scale.curves)):
+            total = np.maximum(variance[0, 0], 0) + added
+            yield GaussianMixture(mean[0, :, :, None], total[:, :, None], scale)
+
+    def _joint(self, state: int, X: Array, noise: bool) -> tuple[Array, Array]:
+        mean, covariance = self.posterior(state).joint(X)
+        covariance = covariance.reshape(1, len(X), len(X))
+        covariance.flat[:: len(X) + 1] += noise * self.observed.output_noise[0, state]
+        return mean[:, :, 0], covariance
 
 
 def leave_one_out(predictor: Any) -> Array:

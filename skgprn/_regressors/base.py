@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+from narwhals.dependencies import is_pyarrow_table
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
@@ -128,7 +129,7 @@ class Regressor(RegressorMixin, BaseEstimator):
         self._check_fitted()
         expected = getattr(self, "feature_names_in_", None)
         if is_frame(X):
-            names = list(X.column_names if hasattr(X, "column_names") else X.columns)
+            names = list(X.column_names if is_pyarrow_table(X) else X.columns)
             if names != self._schema.names:
                 if expected is not None and sorted(map(str, names)) == sorted(expected):
                     raise ValueError(
@@ -183,9 +184,8 @@ class Regressor(RegressorMixin, BaseEstimator):
             for outputs, predictor in self._groups:
                 start, own = 0, None if given is None else given[:, outputs]
                 for mixture in predictor.mixtures(X, noise, own, spread):
-                    values = np.array(summary(mixture))
-                    out[:, start : start + values.shape[1], outputs] = values
-                    start += values.shape[1]
+                    rows = slice(start, start := start + mixture.n_rows)
+                    out[:, rows, outputs if self._groups[1:] else slice(None)] = summary(mixture)
         return out
 
     def _shaped(self, values: Array, axis: int = 1) -> Array:
@@ -240,15 +240,14 @@ class Regressor(RegressorMixin, BaseEstimator):
         check_joint_size(
             len(X), max((len(solver.latents) for solver in self._solvers()), default=1)
         )
-        mean, covariance = (
-            np.empty((len(X), self.n_outputs_)),
-            np.empty((self.n_outputs_, len(X), len(X))),
-        )
         with self._blas_limit():
-            for outputs, predictor in self._groups:
-                mean[:, outputs], own = predictor.covariance(X, noise)
-                covariance[outputs] = own.transpose(2, 0, 1)
-        return self._shaped(mean), self._shaped(covariance.transpose(1, 2, 0), 2)
+            parts = [predictor.covariance(X, noise) for _, predictor in self._groups]
+        mean, covariance = parts[0]
+        if parts[1:]:
+            order = np.argsort(np.concatenate([outputs for outputs, _ in self._groups]))
+            mean = np.hstack([own for own, _ in parts])[:, order]
+            covariance = np.vstack([own.transpose(2, 0, 1) for _, own in parts])[order].transpose(1, 2, 0)
+        return self._shaped(mean), self._shaped(covariance, 2)
 
     def _solvers(self) -> list[Solver]:
         return [group.solver for _, group in self._groups if isinstance(group, LatentPredictor)]

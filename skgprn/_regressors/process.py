@@ -16,7 +16,7 @@ from skgprn._likelihoods.scaling import Outputs, resolve_warps
 from skgprn._parameters import Parameters
 from skgprn._predictive.base import ConstantPredictor, Predictor
 from skgprn._predictive.network import NetworkPredictor
-from skgprn._predictive.process import leave_one_out, part_moments
+from skgprn._predictive.process import ProcessPredictor, leave_one_out, part_moments
 from skgprn._regressors.base import Data, Regressor
 from skgprn._regressors.settings import check_choice, iteration_trouble, progress
 from skgprn._runtime import Array, Seed, as_generator, parallel_map
@@ -203,7 +203,7 @@ class GPRegressor(Regressor):
                 if fit.solver.name == "dense" and not partial
                 else model.solver(x, choice)
             )
-            predictor = NetworkPredictor(model, solver, x[None])
+            predictor = ProcessPredictor(model, solver, x[None])
             with blas_limit(solver):
                 evidence = predictor.objective() if partial else fit.value
             if rng is not None and len(model.free):
@@ -220,7 +220,7 @@ class GPRegressor(Regressor):
                 samples = sample(target, target.initial_metric(), schedule, rng, describe)
                 draws, report = describe(samples.hypers), samples.report
                 states = target.expand(samples.hypers[samples.kept])
-                predictor, x = NetworkPredictor(model, solver, states), np.median(states, axis=0)
+                predictor, x = ProcessPredictor(model, solver, states), np.median(states, axis=0)
         return _Fitted(
             predictor, model.kernel.fitted(x), outputs.fitted_warps(x)[0],
             solver.name, evidence, max(sum(effort.counts), 1), fit.converged, draws, report,

@@ -50,6 +50,10 @@ class Posterior(ABC):
     def covariance(self, X: Array) -> Array:
         """Return the joint covariance (n, K, n, K)."""
 
+    def joint(self, X: Array) -> tuple[Array, Array]:
+        """Return the means and the joint covariance."""
+        return self.marginals(X, spread=False)[0], self.covariance(X)
+
 
 class Solver(ABC):
     """Kernels and rows, with whatever structure does not change during an optimisation."""
@@ -79,10 +83,10 @@ class Solver(ABC):
         rng: np.random.Generator,
     ) -> Array:
         """Return joint posterior draws (count, n, K)."""
-        size = len(X) * len(self.latents)
-        root = symmetric_root(posterior.covariance(X).reshape(size, size))
+        size, (mean, covariance) = len(X) * len(self.latents), posterior.joint(X)
+        root = symmetric_root(covariance.reshape(size, size))
         spread = rng.standard_normal((count, root.shape[1])) @ root.T
-        return posterior.marginals(X, spread=False)[0] + spread.reshape(count, len(X), -1)
+        return mean + spread.reshape(count, len(X), -1)
 
 
 class Factorisation(ABC):
@@ -141,8 +145,10 @@ def log_normal(quadratic: float, log_det: float, size: int) -> float:
 
 def prior_blocks(latents: Latents, x: Array, X: Array) -> Array:
     """Return the prior covariances (n, K, K) of single rows."""
-    variances = np.column_stack([diagonal(terms, x, X)[0] for terms in latents])
-    return variances[:, :, None] * np.eye(len(latents))
+    blocks = np.zeros((len(X), len(latents), len(latents)))
+    for k, terms in enumerate(latents):
+        blocks[:, k, k] = diagonal(terms, x, X)[0]
+    return blocks
 
 
 def prior_covariance(latents: Latents, x: Array, A: Array, B: Array) -> Array:

@@ -27,6 +27,7 @@ from skgprn._solvers.contract import (
 from skgprn.kernels._terms import Adjoint, gram
 
 _JITTER = 1e-9
+_BLOCK = 400
 _TILE = 2**15  # Gram entries built at once, so that the temporaries stay in the cache
 
 
@@ -108,21 +109,30 @@ class _DensePosterior(Posterior):
         self.latents, self.X, self.x = factors.latents, factors.X, factors.x
         self.lower, self.alpha = factors.lower, alpha
 
-    def _cross(self, X: Array) -> list[Array]:
-        crosses = [np.empty((len(X), len(self.X))) for _ in self.latents]
-        for cross, terms in zip(crosses, self.latents, strict=True):
-            for rows in chunks(len(X), max(2 * _TILE // len(self.X), 32)):
-                cross[rows] = gram(terms, self.x, X[rows], self.X)[0]
+    def _cross(self, X: Array, mean: Array) -> list[Array]:
+        """Return each latent's covariances with the training rows, and fill in the means."""
+        crosses, tiles = [], chunks(len(X), max(2 * _TILE // len(self.X), 32))
+        for k, terms in enumerate(self.latents):
+            parts = [gram(terms, self.x, X[rows], self.X)[0] for rows in tiles]
+            crosses.append(np.concatenate(parts) if parts[1:] else parts[0])
+            mean[:, :, k] = self.alpha[:, :, k] @ crosses[k].T
         return crosses
 
     @cached_property
-    def _inverse(self) -> Array:
-        return invert_lower(self.lower.copy())
+    def _inverses(self) -> list[tuple[slice, Array]]:
+        blocks = chunks(len(self.lower), _BLOCK)
+        return [(block, invert_lower(self.lower[block, block].copy())) for block in blocks]
 
     def _whiten(self, rows: Array) -> Array:
-        """Apply L⁻¹. On a small factor a product is twice as fast as a solve."""
-        small = len(self.lower) <= 800
-        return multiply_lower(self._inverse, rows) if small else solve_lower(self.lower, rows)
+        """Apply L⁻¹, perhaps in place. For many rows, products are faster than a solve."""
+        if len(rows) <= 8:
+            return solve_lower(self.lower, rows)
+        if len(self.lower) <= _BLOCK:
+            return multiply_lower(self._inverses[0][1], rows)
+        for block, inverse in self._inverses:
+            known = rows[:, : block.start] @ self.lower[block, : block.start].T
+            rows[:, block] = multiply_lower(inverse, np.subtract(rows[:, block], known, out=known))
+        return rows
 
     def _explained(self, crosses: list[Array]) -> Array:
         """Return L⁻¹ times the cross-covariances, as (rows, K, n K)."""
@@ -140,16 +150,18 @@ class _DensePosterior(Posterior):
         covariance = prior_blocks(self.latents, self.x, X) if spread else None
         batch = 2**20 // (len(self.lower) * len(self.latents)) if spread else 2**16 // len(self.X)
         for rows in chunks(len(X), max(batch, 256 if spread else 64)):
-            crosses = self._cross(X[rows])
-            for k, cross in enumerate(crosses):
-                mean[:, rows, k] = self.alpha[:, :, k] @ cross.T
+            crosses = self._cross(X[rows], mean[:, rows])
             if covariance is not None:
                 explained = self._explained(crosses)
                 covariance[rows] -= np.einsum("ikm,ilm->ikl", explained, explained)
         return mean, covariance
 
     def covariance(self, X: Array) -> Array:
+        return self.joint(X)[1]
+
+    def joint(self, X: Array) -> tuple[Array, Array]:
+        mean = np.empty((len(self.alpha), len(X), len(self.latents)))
+        explained = self._explained(self._cross(X, mean)).reshape(-1, len(self.lower))
         prior = prior_covariance(self.latents, self.x, X, X)
-        explained = self._explained(self._cross(X)).reshape(-1, len(self.lower))
         prior -= (explained @ explained.T).reshape(prior.shape)
-        return prior
+        return mean, prior

@@ -5,6 +5,7 @@ The variance that the features miss joins each row's noise, so the prior varianc
 """
 
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 
@@ -200,14 +201,24 @@ class _WoodburyPosterior(Posterior):
             return mean, left, np.zeros(1)
         return mean, left - absorbed[count:], covariance
 
+    @cached_property
+    def _loads(self) -> Array:
+        """The weights (rank, c) of the kernel's own columns, which spare the mean a solve."""
+        pairs = zip(self.features.bases.values(), self.features.slots.values(), strict=True)
+        return np.hstack([solve_lower(b.lower, self.weights[:, s], transpose=True) for b, s in pairs]).T
+
     def _root(self, left: Array) -> Array:
         solved = solve_lower(self.lower, left.reshape(len(left), -1).T)
         return solved.reshape(*left.shape[1:], -1)
 
     def marginals(self, X: Array, spread: bool = True) -> tuple[Array, Array | None]:
         n_latents = len(self.features.latents)
-        mean = np.empty((len(self.weights), len(X), n_latents))
+        mean = np.zeros((len(self.weights), len(X), n_latents))
         covariance = np.empty((len(X), n_latents, n_latents)) if spread else None
+        if not (spread or self.states):
+            for k, slot in self.features.slots.items():
+                mean[:, :, k] = self.features.bases[k].combination(X, self._loads[slot])
+            return mean, None
         for rows in chunks(len(X), max(2**20 // (self.features.rank * n_latents), 64)):
             values, rest = self.features.at(X[rows])
             mean[:, rows], left, base = self._parts(values, X[rows], spread)
