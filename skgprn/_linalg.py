@@ -29,6 +29,11 @@ def multiply_lower(lower: Array, rows: Array) -> Array:
     return blas.dtrmm(1.0, lower.T, rows.T, trans_a=True, overwrite_b=True).T
 
 
+def solve_inverted(inverse: Array, vector: Array) -> Array:
+    """Apply (L Lᵀ)⁻¹ to a vector, given L⁻¹."""
+    return blas.dtrmv(inverse.T, blas.dtrmv(inverse.T, vector, trans=1), overwrite_x=True)
+
+
 def solve_factored(lower: Array, rows: Array) -> Array:
     """Apply (L Lᵀ)⁻¹ to each row of `rows`."""
     return solve_lower(lower, solve_lower(lower, rows), transpose=True)

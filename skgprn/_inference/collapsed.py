@@ -23,6 +23,8 @@ _NOISE_SPREAD, _SCALE_SPREAD, _LENGTH_SPREAD, _ANGLE_SPREAD = 0.3, 0.3, 0.1, 0.1
 
 
 class CollapsedTarget(Target):
+    """A load that the data leave vague is sampled relative to its scale, or the two form a funnel."""
+
     def __init__(self, model: Model, solver: Solver, x: Array) -> None:
         self.model, self.solver, self.x, self.free = model, solver, x, model.free
         self.cost = len(model.X) * len(model.latents)
@@ -33,12 +35,28 @@ class CollapsedTarget(Target):
                 f'{len(self.free):,}. Use inference="vb", or fewer nodes.'
             )
 
+    def _stretches(self, xs: Array, weights: SampledWeights) -> Array:
+        growth = (xs - self.x)[..., weights.log_scales, None]
+        return np.exp(weights.vagueness * growth)
+
+    def expand(self, hypers: Array) -> Array:
+        xs, weights = super().expand(hypers), self.model.weights
+        if isinstance(weights, SampledWeights):
+            xs[..., weights.loads] *= self._stretches(xs, weights)
+        return xs
+
     def density(self, hyper: Array, white: Array) -> Density:
         x, grad = self.expand(hyper), np.zeros(len(self.x))
         sites, constant, adjoint = self.model.collapse(x)
         evidence = self.solver.evidence(x, sites, grad)
         adjoint(evidence, grad)
         value = constant + evidence.value + log_prior(self.model, x, grad)
+        if isinstance(weights := self.model.weights, SampledWeights):
+            moved = weights.vagueness * (1 + grad[weights.loads] * x[weights.loads])
+            stretches = self._stretches(x, weights)
+            grad[weights.log_scales] += moved.sum(axis=2)
+            grad[weights.loads] *= stretches
+            value += np.log(stretches).sum()
         assert evidence.precision is not None
         noise = sites.noise[self.rows]
         means = sites.values[self.rows, :, None] - noise @ evidence.alpha[self.rows, :, None]
@@ -64,8 +82,11 @@ def with_sampled_weights(model: NetworkModel, x: Array) -> tuple[NetworkModel, A
     old = model.weights
     if not isinstance(old, VariationalWeights):
         return model, x
-    loads = model.table.add(old.mean_loads(x), step=np.exp(x[old.log_scales])[:, :, None])
-    weights = SampledWeights(old.constant, old.log_scales, old.kernel, old.inducing, loads)
+    means, vagueness = old.load_moments(x)
+    loads = model.table.add(means, step=np.exp(x[old.log_scales])[:, :, None])
+    weights = SampledWeights(
+        old.constant, old.log_scales, old.kernel, old.inducing, loads, vagueness
+    )
     return model.changed(weights=weights), model.table.extended(x)
 
 

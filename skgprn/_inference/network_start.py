@@ -3,7 +3,7 @@
 import numpy as np
 
 from skgprn._inference.network import NetworkModel
-from skgprn._inference.optimise import Effort, subset
+from skgprn._inference.optimise import Effort, climb, is_map, subset
 from skgprn._inference.process import ProcessModel, fit_process
 from skgprn._inference.weights import Weights
 from skgprn._likelihoods.scaling import Outputs
@@ -16,6 +16,7 @@ from skgprn.kernels._bound import BoundKernel
 from skgprn.kernels._terms import diagonal, gram
 
 MAX_AUTO_NODES = 8
+_NOISY = 0.3  # of the variance; with more noise a table cannot show how smooth a node is
 WEIGHT_SPREAD = 3.0  # of the constant weights' prior, in standardised units
 
 
@@ -113,5 +114,10 @@ def _fit_node(
     outputs = Outputs(scores[:, None], np.zeros((len(X), 1)), [None], table)
     model = ProcessModel(table, X, outputs, node.scaled_by(size))
     fit = fit_process(model, table.start.copy(), choice, effort.rough(0.2, 40))
+    noisy = fit.model.kernel.noise_variance(fit.x) > _NOISY
+    if noisy and not is_map(X) and (fit.model.kernel.smoothness or 0) > 1.5:
+        # Smoother kernels win here by imitating uneven noise, and then predict worse.
+        rough = fit.model.changed(kernel=fit.model.kernel.with_smoothness(1.5))
+        fit = climb(rough, fit.x, choice, effort.rough(0.2, 40))
     table.start[node.positions] = fit.x[node.positions]
     return node.shaped_like(fit.model.kernel), np.exp(fit.x[size]) * outputs.unit[0]

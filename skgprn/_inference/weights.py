@@ -33,7 +33,11 @@ class Weights:
     constant: Array
 
     def _per_weight(self) -> dict[str, Array]:
-        names = [f.name for f in fields(self) if f.name not in ("kernel", "inducing", "held")]
+        names = [
+            f.name
+            for f in fields(self)
+            if f.name not in ("kernel", "inducing", "vagueness", "held")
+        ]
         return {name: getattr(self, name) for name in names}
 
     @property
@@ -76,10 +80,12 @@ class VaryingWeights(Weights):
 class SampledWeights(VaryingWeights):
     """Deviations as features times `loads`, whose prior deviation is the weight's scale.
 
-    `held` caches the training rows' features where the kernel does not move.
+    `held` caches the training rows' features where the kernel does not move. `vagueness` is the
+    share of each load's prior variance that the data leave.
     """
 
     loads: Array
+    vagueness: Array
     held: tuple[Array, Array] | None = None
 
     def features(self, x: Array, X: Array) -> Array:
@@ -184,8 +190,11 @@ class VariationalWeights(VaryingWeights):
         deviation = (scales[:, :, None] * drawn).reshape(*self.constant.shape, count, -1)
         return x[self.constant][:, :, None, None] + deviation
 
-    def mean_loads(self, x: Array) -> Array:
-        """Return the posterior mean of `SampledWeights.loads`."""
+    def load_moments(self, x: Array) -> tuple[Array, Array]:
+        """Return the posterior means of `SampledWeights.loads`, and the variance that stays, as a share."""
         lower = InducingBasis(self.kernel.terms, x, self.inducing).lower
-        scales, *_, alpha = self._regression(x, lower @ lower.T)
-        return (scales * (alpha @ lower)).reshape(self.targets.shape)
+        scales, _, _, inverse, _, alpha = self._regression(x, lower @ lower.T)
+        left = 1 - np.einsum("mk,wmk->wk", lower, inverse @ lower)
+        return (scales * (alpha @ lower)).reshape(self.targets.shape), left.reshape(
+            self.targets.shape
+        )

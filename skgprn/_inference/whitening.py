@@ -17,7 +17,14 @@ import numpy as np
 
 from skgprn._inference.hmc import Root
 from skgprn._jit import jit
-from skgprn._linalg import cholesky, invert_lower, log_determinant, multiply_blocks, symmetric_root
+from skgprn._linalg import (
+    cholesky,
+    invert_lower,
+    log_determinant,
+    multiply_blocks,
+    solve_inverted,
+    symmetric_root,
+)
 from skgprn._runtime import Array
 from skgprn._solvers.contract import FactoringSolver, Factorisation
 from skgprn._solvers.expansions import Expansion
@@ -229,15 +236,12 @@ class FeatureBlock:
         scales = self._scales(x)
         inverse = self._factor(scales)[1]
 
-        def solved(vector: Array) -> Array:
-            return (inverse @ vector) @ inverse
-
         def apply(white: Array) -> Array:
             jittered = scales * (self.root @ white[self.size :]) + white[: self.size]
-            return self._expand(scales * solved(jittered)).ravel()
+            return self._expand(scales * solve_inverted(inverse, jittered)).ravel()
 
         def pulled(flat: Array) -> Array:
-            return solved(scales * self._project(flat.reshape(self.shape)))
+            return solve_inverted(inverse, scales * self._project(flat.reshape(self.shape)))
 
         def transposed(flat: Array) -> Array:
             gamma = pulled(flat)
@@ -250,14 +254,14 @@ class FeatureBlock:
         log_det, inverse, variances = self._factor(scales)
         linear = self.linear - means @ self.by_means
         jittered = scales * (linear + self.root @ white[self.size :]) + own
-        centre, unit = ((inverse @ vector) @ inverse for vector in (scales * linear, jittered))
+        centre, unit = (solve_inverted(inverse, vector) for vector in (scales * linear, jittered))
         weights = scales * unit
         latents, pulled = self._expand(weights) + means[:-1], self.gram @ weights
         correction = 0.5 * (centre @ (scales * linear) - log_det + weights @ (pulled - 2 * linear))
 
         def adjoint(by_latents: Array, grad: Array) -> tuple[Array, Array]:
             by_weights = self._project(by_latents)
-            gamma = (inverse @ (scales * (by_weights + pulled - linear))) @ inverse
+            gamma = solve_inverted(inverse, scales * (by_weights + pulled - linear))
             by_log_scales = gamma * (2 * unit - own) + centre**2 - 1 + variances
             grad += by_log_scales @ self.slopes - 2 * (by_log_scales @ self.decays) * _squares(x)
             by_means = self.by_means @ (weights - scales * (gamma + centre))

@@ -9,7 +9,9 @@ from skgprn._inputs.columns import as_columns, is_frame, read_table
 from skgprn._runtime import Array
 
 
-def read_targets(y: Any, n_rows: int | None = None, role: str = "y") -> tuple[Array, list[Any], bool]:
+def read_targets(
+    y: Any, n_rows: int | None = None, role: str = "y"
+) -> tuple[Array, list[Any], bool]:
     """Return a new (n, p) float array with NaN for gaps, the names, and whether y was 1-D."""
     if y is None:
         raise ValueError("This estimator requires y to be passed, but the target y is None.")

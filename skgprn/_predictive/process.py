@@ -24,7 +24,9 @@ class ProcessPredictor(NetworkPredictor):
         self, X: Array, noise: bool, given: Array | None = None, spread: bool = True
     ) -> Iterator[GaussianMixture]:
         scale, added = self.observed.scale, self.observed.output_noise[0] if noise else 0.0
-        for _, mean, variance in self.latent_batches(X, 8 * len(self.states), spread or bool(scale.curves)):
+        for _, mean, variance in self.latent_batches(
+            X, 8 * len(self.states), spread or bool(scale.curves)
+        ):
             total = np.maximum(variance[0, 0], 0) + added
             yield GaussianMixture(mean[0, :, :, None], total[:, :, None], scale)
 

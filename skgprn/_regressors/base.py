@@ -246,7 +246,9 @@ class Regressor(RegressorMixin, BaseEstimator):
         if parts[1:]:
             order = np.argsort(np.concatenate([outputs for outputs, _ in self._groups]))
             mean = np.hstack([own for own, _ in parts])[:, order]
-            covariance = np.vstack([own.transpose(2, 0, 1) for _, own in parts])[order].transpose(1, 2, 0)
+            covariance = np.vstack([own.transpose(2, 0, 1) for _, own in parts])[order].transpose(
+                1, 2, 0
+            )
         return self._shaped(mean), self._shaped(covariance, 2)
 
     def _solvers(self) -> list[Solver]:

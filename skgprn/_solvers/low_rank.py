@@ -205,7 +205,9 @@ class _WoodburyPosterior(Posterior):
     def _loads(self) -> Array:
         """The weights (rank, c) of the kernel's own columns, which spare the mean a solve."""
         pairs = zip(self.features.bases.values(), self.features.slots.values(), strict=True)
-        return np.hstack([solve_lower(b.lower, self.weights[:, s], transpose=True) for b, s in pairs]).T
+        return np.hstack(
+            [solve_lower(b.lower, self.weights[:, s], transpose=True) for b, s in pairs]
+        ).T
 
     def _root(self, left: Array) -> Array:
         solved = solve_lower(self.lower, left.reshape(len(left), -1).T)

@@ -4,6 +4,7 @@ The sites' values are approximated, noise included, so every block is a small de
 the blocks are independent work for threads.
 """
 
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import chain
 
@@ -81,29 +82,27 @@ class NeighborSolver(Solver):
             (np.ones(len(rows)), (rows, np.arange(len(rows)))), (len(self.X) + 1, len(rows))
         )[:-1]
 
-    def _sum_rows(self, per_entry: Array) -> Array:
+    def _sum_rows(self, batches: Sequence[Array]) -> Array:
+        per_entry = np.concatenate(batches)
         flat = per_entry.reshape(self.table.size, -1)
         return (self._gather @ flat).reshape(len(self.X), *per_entry.shape[2:])
 
     def _batches(self, table: Array) -> list[Array]:
-        return [table[some] for some in chunks(len(table), 2**16 // table.shape[1] ** 2 + 1)]
+        return [table[some] for some in chunks(len(table), 2**17 // table.shape[1] ** 2 + 1)]
 
     def evidence(self, x: Array, sites: Sites, grad: Array | None = None) -> Evidence:
         padded = _padded(sites)
         # The split does not depend on n_jobs, so neither does the rounding.
-        tasks = chunks(len(self.table), max(len(self.table) // 16 + 1, 64))
-        arguments = [(x, padded, self.table[task], grad is not None) for task in tasks]
-        results = parallel_map(self._task, arguments, self.n_jobs, threads=True)
+        tasks = [(x, padded, rows, grad is not None) for rows in self._batches(self.table)]
+        results = parallel_map(self._evaluate, tasks, self.n_jobs, threads=True)
         grads, quadratic, log_det, *per_entry = zip(*results, strict=True)
         value = log_normal(sum(quadratic), sum(log_det), sites.values.size)
         if grad is not None:
             grad += sum(grads)
-        return Evidence(value, *(self._sum_rows(np.concatenate(part)) for part in per_entry))
-
-    def _task(self, x: Array, sites: Sites, table: Array, differentiate: bool) -> tuple:
-        results = [self._evaluate(x, sites, rows, differentiate) for rows in self._batches(table)]
-        parts = list(zip(*results, strict=True))
-        return *map(sum, parts[:3]), *map(np.concatenate, parts[3:])
+        sums = parallel_map(
+            self._sum_rows, [(part,) for part in per_entry], self.n_jobs, threads=True
+        )
+        return Evidence(value, *sums)
 
     def _evaluate(self, x: Array, sites: Sites, rows: Array, differentiate: bool) -> tuple:
         values, grad = sites.values.take(rows, 0), np.zeros(len(x))
@@ -144,7 +143,7 @@ class NeighborSolver(Solver):
 
         def precondition(flat: Array) -> Array:
             vector = np.vstack([flat.reshape(shape), np.zeros(shape[1])])[self.table]
-            return self._sum_rows(whiten_blocks(whiteners, vector, real)[2]).ravel()
+            return self._sum_rows([whiten_blocks(whiteners, vector, real)[2]]).ravel()
 
         square = (sites.values.size,) * 2
         system, guess = (LinearOperator(square, f, dtype=float) for f in (multiply, precondition))

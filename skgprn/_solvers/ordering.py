@@ -1,5 +1,8 @@
 """Which rows condition which, for the neighbours solver. Row n, one past the end, is padding."""
 
+import operator
+from functools import partial
+
 import numpy as np
 from scipy.spatial import KDTree
 
@@ -35,22 +38,26 @@ def conditioning_blocks(points: Array, size: int, n_neighbors: int, n_jobs: int 
     while ends[-1] > n_neighbors:
         ends.append(ends[-1] // 4 // size * size)
     ends.append(0)
-    block_of, count = np.full(n, n), 0
-    table: list[Array] = []
-    for start, end in zip(ends[:0:-1], ends[-2::-1], strict=True):
-        if end == start:
-            continue
-        rows = shuffled[start:end][_compact_order(points[shuffled[start:end]], size)]
+    layers = [
+        (start, end) for start, end in zip(ends[:0:-1], ends[-2::-1], strict=True) if end > start
+    ]
+    # The costly last layer comes first, so that its order and its tree are made side by side.
+    jobs: list[tuple] = []
+    for start, end in reversed(layers):
+        jobs += [
+            (partial(KDTree, balanced_tree=False), points[shuffled[:end]]),
+            (partial(_compact_order, size=size), points[shuffled[start:end]]),
+        ]
+    made = list(parallel_map(operator.call, jobs, n_jobs, threads=True))
+    block_of, count, tasks = np.full(n, n), 0, []
+    for start, end in layers:
+        rows, tree = shuffled[start:end][made.pop()], made.pop()
         block_of[rows] = count + np.arange(len(rows)) // size
         own = np.append(rows, np.full(-len(rows) % size, n)).reshape(-1, size)
-        tree = KDTree(points[shuffled[:end]], balanced_tree=False)
-        tasks = [
-            (tree, points, shuffled, block_of, own[some], n_neighbors)
-            for some in chunks(len(own), 256)
-        ]
-        table.extend(parallel_map(_earlier_neighbors, tasks, n_jobs, threads=True))
         count += len(own)
-    return np.vstack(table)
+        for some in chunks(len(own), 128):
+            tasks.append((tree, points, shuffled, block_of, own[some], n_neighbors))
+    return np.vstack(list(parallel_map(_earlier_neighbors, tasks, n_jobs, threads=True)))
 
 
 def _earlier_neighbors(

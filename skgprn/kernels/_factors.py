@@ -144,7 +144,8 @@ class MaternFactor(Factor):
     def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
         rough = self.nu < np.inf
         stretch = (2 * self.nu) ** 0.5 if rough else 1.0
-        distances = _Distances(self._scaled(x, A, stretch), self._scaled(x, B, stretch))
+        scaled = self._scaled(x, A, stretch)
+        distances = _Distances(scaled, scaled if A is B else self._scaled(x, B, stretch))
         slope = distances.exponents(root=rough)
         value = np.exp(slope, out=None if rough else slope)
         if rough:

@@ -71,7 +71,7 @@ def gram(terms: Terms, x: Array, A: Array, B: Array) -> tuple[Array, Adjoint]:
     """Return the covariances of rows A (..., n, d) with rows B (..., m, d), and their adjoint."""
     batched = A.ndim == 3
     if not batched:
-        A, B = A[None], B[None]
+        A, B = (A[None],) * 2 if A is B else (A[None], B[None])
     parts = [[factor.gram(x, A, B) for factor in term.factors] for term in terms]
     value, adjoint = _combine(terms, x, parts, (*A.shape[:2], B.shape[1]))
     return value if batched else value[0], adjoint
