@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 from scipy.stats import norm
+from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 from sklearn.impute import IterativeImputer
@@ -22,7 +23,7 @@ from skgprn.datasets import make_gprn, make_log_sum_exp
 
 LEVELS = [0.05, 0.5, 0.95]
 JOINT_ROWS = 200  # covariances and joint draws are quadratic in the rows asked for
-PEER_ROWS = 3000  # scikit-learn's GP is cubic
+PEER_CELLS = 2000  # rows times outputs; scikit-learn's GP is cubic
 
 
 @dataclass
@@ -46,7 +47,7 @@ class Setup:
 
 def _setups():
     # Short chains of fixed length: this table times calls, and `sampling` times convergence.
-    chains = {"n_warmup": 100, "n_draws": 100}
+    chains = {"n_chains": 2, "n_warmup": 30, "n_draws": 30}
     inputs = {"dense": 3, "low_rank": 5, "markov": 1, "neighbors": 2}
     for prefix, estimator, make, options, solvers in [
         ("gp", "GPRegressor", partial(make_gprn, n_outputs=1), {}, inputs),
@@ -63,6 +64,9 @@ def _setups():
         for solver in solvers:
             rows = (100 if "n_draws" in options else 200) * (1 if solver == "dense" else 10)
             make_data = partial(make, n_features=inputs[solver])
+            if solver == "low_rank":  # which is for smooth functions
+                name = "length_scale" if "LogSumExp" in estimator else "node_length_scale"
+                make_data = partial(make_data, **{name: 3.0 if "LogSumExp" in estimator else 1.0})
             yield (
                 f"{prefix}_{solver}",
                 Setup(estimator, make_data, rows, options | {"solver": solver}),
@@ -131,7 +135,7 @@ def public_calls(setup, n_rows, n_queries=1000, joint=True, frame=np.asarray):
 
 
 def _peer_calls(setup, n_rows, frame):
-    """Yield scikit-learn's calls under our labels. Its GP shares one kernel among the outputs."""
+    """Yield scikit-learn's calls under our labels, for one output of a regressor."""
     X, y, X_new, y_new = _split(setup, n_rows, 1000)
     X, X_new = frame(X), frame(X_new)
     if y is None:
@@ -139,12 +143,11 @@ def _peer_calls(setup, n_rows, frame):
         yield "fit", partial(_fit, model, X, y)
         yield from _imputer_calls(model, X_new)
     else:
-        model = peers.sklearn.pipeline(X.shape[1])
+        y, y_new = (values.reshape(len(values), -1)[:, 0] for values in (y, y_new))
+        model = clone(peers.sklearn.pipeline(X.shape[1])[-1])  # the inputs need no scaling
+        model.set_params(kernel__k1__k2__length_scale=np.full(X.shape[1], 0.3 * X.shape[1] ** 0.5))
         yield "fit", partial(_fit, model, X, y)
-        yield from _regressor_calls(model, X_new, y_new, joint=False)
-        joint = model[0].transform(X_new[:JOINT_ROWS])
-        yield "predict, cov", partial(model[-1].predict, joint, return_cov=True)
-        yield "sample_y", partial(model[-1].sample_y, joint, 10)
+        yield from _regressor_calls(model, X_new, y_new, joint=True)
         yield "log_density", lambda: norm.logpdf(y_new, *model.predict(X_new, return_std=True))
     yield "pickle", lambda: pickle.loads(pickle.dumps(model))
 
@@ -167,9 +170,15 @@ def _nearest(label, theirs):
 
 def _print_table(bench, name, n_rows, frame=np.asarray, container="array"):
     setup = SETUPS[name]
-    theirs, source = {}, "scikit-learn"
-    if bench.peers and (n_rows <= PEER_ROWS or setup.estimator == "GaussianImputer"):
-        theirs = {label: measure(call)[1:] for label, call in _peer_calls(setup, n_rows, frame)}
+    theirs, source, y = {}, "scikit-learn", setup.data(n_rows)[1]
+    if bench.peers and (y is None or y.size <= PEER_CELLS):
+        # One GP for each output, and for each draw of a sampled model, does the nearest job.
+        outputs = 1 if y is None else y.size // n_rows
+        draws = setup.options.get("n_chains", 1) * setup.options.get("n_draws", 1)
+        for label, call in _peer_calls(setup, n_rows, frame):
+            _, seconds, peak = measure(call)
+            theirs[label] = seconds * outputs * (1 if label == "fit" else draws), peak
+        source += f" x {outputs * draws}" if outputs * draws > 1 else ""
     print(f"{name}, {n_rows:,} rows, 1,000 queries, {container}; target: ratio >= 1, usually >= 2")
     ours = {}
     for label, call in public_calls(setup, n_rows, frame=frame) if bench.ours else []:
@@ -186,7 +195,7 @@ def _print_table(bench, name, n_rows, frame=np.asarray, container="array"):
         if source != "own" or label not in (*theirs, "fit", "pickle"):
             nearest = _nearest(label, theirs)
             seconds, peak = theirs[nearest]
-            line += f" | {source + ' ' + nearest:<32} {1e3 * seconds:10.2f} ms {peak / 1e6:8.2f} MB"
+            line += f" | {source + ' ' + nearest:<37} {1e3 * seconds:10.2f} ms {peak / 1e6:8.2f} MB"
             line += f" | ratio {seconds / ours[label][0]:.3g}" if ours else ""
         print(line, flush=True)
 
@@ -196,12 +205,15 @@ def _as_frame(library, X):
 
 
 def run_setup(name, bench):
-    """Print the tables of one setup: 50 rows, the usual size and ten times that, then frames."""
+    """Print the tables of one setup: 50 rows, the usual size and ten times that, then frames.
+
+    Frames get 50 rows, where reading them weighs most.
+    """
     usual = SETUPS[name].usual_rows
     for n_rows in (50, usual, 10 * usual):
         _print_table(bench, name, n_rows)
     for library in (pd, pl):
-        _print_table(bench, name, usual, partial(_as_frame, library), library.__name__)
+        _print_table(bench, name, 50, partial(_as_frame, library), library.__name__)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from skgprn._runtime import Array, parallel_map, single_threaded_blas
 
 MAX_STATES = 120  # draws kept for prediction
 MAX_AUTO_DRAWS = 4000  # per chain
-MAX_AUTO_GRADIENTS = 40_000  # over all chains
+MAX_AUTO_GRADIENTS = 80_000  # over all chains
 MAX_AUTO_WORK = 1e9  # gradients times rows times latents
 _ROUND = 50
 _MAX_STEPS = 64

@@ -23,7 +23,7 @@ _NOISE_SPREAD, _SCALE_SPREAD, _LENGTH_SPREAD, _ANGLE_SPREAD = 0.3, 0.3, 0.1, 0.1
 
 
 class CollapsedTarget(Target):
-    """A load that the data leave vague is sampled relative to its scale, or the two form a funnel."""
+    """A load that the data leave vague is sampled relative to its scale, to avoid a funnel."""
 
     def __init__(self, model: Model, solver: Solver, x: Array) -> None:
         self.model, self.solver, self.x, self.free = model, solver, x, model.free

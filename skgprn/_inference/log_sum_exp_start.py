@@ -25,7 +25,7 @@ from skgprn.kernels._factors import MaternFactor
 from skgprn.kernels._terms import Term
 
 _PILOT_ROWS = 1500
-_LENGTH_SPREAD, _NOISE_SPREAD = 0.5, 0.3
+_LENGTH_SPREAD = 0.5
 _OFF_DEPTH = 5.0  # amplitudes below the data, where an event no longer shows
 _CHANCE = 2.0  # nats that events must gain
 _ENOUGH_ROWS = 20  # in events, to learn their scales from
@@ -164,14 +164,14 @@ def _settle(start: Start, pilot: _Pilot) -> Start:
     table = model.table.narrowed(lengths, x[lengths], _LENGTH_SPREAD)
     if model.levels[1:].size and isinstance(model.likelihood, Measurements):
         # Few rows leave it open down to zero, and the sites suit only one size of it.
-        table = table.narrowed(np.array([spread]), log_noise, _NOISE_SPREAD)
+        table = table.narrowed(np.array([spread]), log_noise, max(1.5 / len(pilot.z) ** 0.5, 0.1))
     for k, level in enumerate(model.levels[1:], 1):
         # A sweep moves this level little, so on many rows a wide prior would take very long.
         x[level] = _event_depth(start, k, pilot.errors**2 if spread is None else start.noise)
         table = table.narrowed(
             np.array([level]),
             x[level],
-            np.clip(400 / len(pilot.z), 0.08, 0.6 if x[level] < _OFF_DEPTH else 0.2),
+            np.clip(400 / len(pilot.z), 0.08, 0.35 if x[level] < _OFF_DEPTH else 0.2),
         )
     likelihood = replace(model.likelihood, y=start.sign * model.likelihood.y)
     return start._replace(model=replace(model, table=table, likelihood=likelihood), x=x)

@@ -191,7 +191,7 @@ class VariationalWeights(VaryingWeights):
         return x[self.constant][:, :, None, None] + deviation
 
     def load_moments(self, x: Array) -> tuple[Array, Array]:
-        """Return the posterior means of `SampledWeights.loads`, and the variance that stays, as a share."""
+        """Return the posterior mean of `SampledWeights.loads`, and their `vagueness`."""
         lower = InducingBasis(self.kernel.terms, x, self.inducing).lower
         scales, _, _, inverse, _, alpha = self._regression(x, lower @ lower.T)
         left = 1 - np.einsum("mk,wmk->wk", lower, inverse @ lower)
