@@ -62,7 +62,8 @@ def _setups():
          {"likelihood": "poisson", **chains}, ["markov"]),
     ]:  # fmt: skip
         for solver in solvers:
-            rows = (100 if "n_draws" in options else 200) * (1 if solver == "dense" else 10)
+            # Dense rows stay few, since ten times as many times the latents are factored.
+            rows = (200 if prefix in ("gp", "gp_tanh") else 60) if solver == "dense" else 1000
             make_data = partial(make, n_features=inputs[solver])
             if solver == "low_rank":  # which is for smooth functions
                 name = "length_scale" if "LogSumExp" in estimator else "node_length_scale"

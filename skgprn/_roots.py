@@ -8,14 +8,17 @@ from skgprn._runtime import Array
 
 
 def solve_increasing(
-    function: Callable[[Array], tuple[Array, Array]], low: Array, high: Array
+    function: Callable[[Array], tuple[Array, Array]],
+    low: Array,
+    high: Array,
+    start: Array | None = None,
 ) -> Array:
     """Return the root in each bracket, by Newton steps that fall back on halving.
 
     `function` returns values and slopes. A root stops moving once it has converged, so it does
     not depend on the others.
     """
-    point, last_step = (low + high) / 2, high - low
+    point, last_step = (low + high) / 2 if start is None else start.clip(low, high), high - low
     tolerance = 1e-11 * (high - low) + 4 * np.spacing(np.abs(point))
     for _ in range(200):
         active = last_step > tolerance

@@ -177,7 +177,7 @@ class Tanh(Warp):
         ])  # fmt: skip
 
     def _steps(self, theta: Array) -> Any:
-        heights, steepness, places = np.split(theta, 3)
+        heights, steepness, places = theta.reshape(3, self.n_steps, *theta.shape[1:])
         return zip(np.exp(heights), self._steepest * expit(steepness), places, strict=True)
 
     def _curve(self, theta: Array, y: Array) -> tuple[Array, Array]:
@@ -193,10 +193,12 @@ class Tanh(Warp):
             curve, slope = self._curve(theta, y)
             return curve - z, slope
 
+        # A table of the curve at its mean values saves half of the steps.
+        grid = self._centre + self._scale * np.sinh(np.linspace(-6, 6, 400)) / 2
+        curve = self._curve(theta.reshape(len(theta), -1).mean(axis=1), grid)[0]
         reach = np.exp(theta[: self.n_steps]).sum(axis=0)
-        return solve_increasing(
-            misfit, *(self._centre + self._scale * (z + r) for r in (-reach, reach))
-        )
+        low, high = (self._centre + self._scale * (z + r) for r in (-reach, reach))
+        return solve_increasing(misfit, low, high, np.interp(z, curve, grid))
 
     def _derivatives(self, theta: Array, y: Array) -> tuple[Array, Array]:
         by_curve, by_slope = np.empty((2, 3, self.n_steps, len(y)))

@@ -21,6 +21,7 @@ from skgprn._linalg import BREAKDOWNS
 from skgprn._runtime import Array
 
 _DIVERGENCE = 1000.0  # an energy error that shows the integrator has broken down
+_CAUTIOUS = 0.15  # the share of trajectories with short steps, which get out of stiff regions
 
 
 class Density(NamedTuple):
@@ -151,6 +152,8 @@ def _trajectory(
     step, duration = pace.step * rng.uniform(0.6, 1.2), pace.duration * rng.uniform(0.6, 1.4)
     n_steps = min(int(np.ceil(duration / step)), pace.max_steps)
     step, end, gained = min(step, duration / n_steps), start, 0.0
+    if rng.random() < _CAUTIOUS:
+        step /= 3
     for taken in range(1, n_steps + 1):
         kick = step / 2 if taken == 1 else step
         position, gain = _kick_and_rotate(end.position, velocity, end.slope, end.force, kick, step)

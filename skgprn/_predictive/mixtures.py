@@ -13,7 +13,7 @@ from scipy.special import betainc, gammaincc, logsumexp, ndtr, ndtri
 from skgprn._likelihoods.counts import log_mass
 from skgprn._likelihoods.scaling import Scale
 from skgprn._roots import solve_increasing
-from skgprn._runtime import Array
+from skgprn._runtime import Array, chunks
 
 
 @cache
@@ -73,10 +73,12 @@ class GaussianMixture(Mixture):
             return median, deviation * self.scale.spread
         unit = np.abs(self.scale.inverse(self.mean + deviation) - median) + 1e-300
         first, second = np.zeros((2, *median.shape))
-        for node, weight in zip(*_quadrature(), strict=True):
-            offset = (self.scale.inverse(self.mean + node * deviation) - median) / unit
-            first += weight * offset
-            second += weight * offset * offset
+        nodes, weights = _quadrature()
+        for some in chunks(len(nodes), 2**13 // median.size):
+            points = self.mean + nodes[some, None, None, None] * deviation
+            offsets = (self.scale.inverse(points) - median) / unit
+            first += np.tensordot(weights[some], offsets, 1)
+            second += np.tensordot(weights[some], offsets * offsets, 1)
         return median + unit * first, unit * np.sqrt(np.maximum(second - first**2, 0))
 
     def _standard_scores(self, y: Array) -> tuple[Array, Array]:
@@ -102,7 +104,8 @@ class GaussianMixture(Mixture):
     def log_density(self, y: Array) -> Array:
         """Return the log density (n, p) of each cell, with equal weights."""
         scores, slopes = self._standard_scores(y)
-        terms = np.log(slopes) - 0.5 * (scores**2 + np.log(2 * np.pi))
+        with np.errstate(divide="ignore"):  # a value outside the warp's domain has density zero
+            terms = np.log(slopes) - 0.5 * (scores**2 + np.log(2 * np.pi))
         return terms[0] if len(terms) == 1 else logsumexp(terms, axis=0) - np.log(len(terms))
 
     def unwarp_correlation(self, correlation: Array, paired: str) -> Array:
@@ -116,7 +119,7 @@ class GaussianMixture(Mixture):
         identity = Scale(np.zeros(1), np.ones(1), {})
         mean, deviation = GaussianMixture(self.mean, self.variance, identity).moments()
         nodes, weights = _quadrature()
-        values = np.array([self.scale.inverse((mean + z * deviation)[None]).mean(0) for z in nodes])
+        values = self.scale.inverse(mean + nodes[:, None, None, None] * deviation).mean(axis=1)
         basis = np.polynomial.hermite_e.hermevander(nodes, 16)[:, 1:]
         basis /= np.sqrt(weights @ basis**2)
         terms = np.tensordot(basis.T * weights, values, 1)

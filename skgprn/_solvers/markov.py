@@ -19,7 +19,6 @@ from skgprn._solvers.contract import (
     Latents,
     Posterior,
     Sites,
-    prior_covariance,
 )
 from skgprn._solvers.low_rank import Features, Woodbury
 from skgprn._solvers.state_space import StateSpace, split_term
@@ -247,11 +246,17 @@ class _Smoother(Posterior):
             state = into @ self.past[left] + onward.mT @ self.future[right]
             mean[:, rows] = (H @ state).transpose(2, 0, 1)
             if covariance is not None:
-                information = self._information[right]
-                seen = H - H @ into @ self._explained_after(left) @ into.mT
-                ahead = seen @ onward.mT
-                covariance[rows] = seen @ H.mT - ahead @ information @ ahead.mT
+                filtered, smoothed = self._loadings(H, left, into, right, onward)
+                covariance[rows] = smoothed @ filtered.mT
         return mean, covariance
+
+    def _loadings(
+        self, H: Array, left: Array, into: Array, right: Array, onward: Array
+    ) -> tuple[Array, Array]:
+        """Return H P and H (I - P N): P is left by the earlier rows, N held by the later ones."""
+        information = self._information[right]  # first, as it makes the filter keep its history
+        filtered = H - H @ into @ self._explained_after(left) @ into.mT
+        return filtered, H - filtered @ onward.mT @ information @ onward
 
     def _sides(self, times: Array) -> list[tuple[Array, Array]]:
         """Return the training row before and after each time, with the transition to it."""
@@ -269,12 +274,26 @@ class _Smoother(Posterior):
         return explained + factors.gains[rows].mT @ (H - H @ explained)
 
     def covariance(self, X: Array) -> Array:
-        latents, x, known = self.solver.dynamic, self.factors.x, self.solver.X
-        covariance = prior_covariance(latents, x, X, X)
-        for rows in chunks(len(X), 2**22 // (len(known) * self.solver.model.size * len(latents))):
-            cross = prior_covariance(latents, x, X[rows], known).reshape(
-                -1, len(known), len(latents)
-            )
-            explained = self.factors.condition(cross)[0].marginals(X, spread=False)[0]
-            covariance[rows] -= explained.reshape(covariance[rows].shape)
-        return covariance
+        """In time order, the filter's error at one new row carries over to all later ones."""
+        solver, factors, order = self.solver, self.factors, np.argsort(X[:, self.solver.column])
+        times, n_latents = X[order, solver.column], len(solver.latents)
+        (left, into), (right, onward) = self._sides(times)
+        H = solver.model.observations(factors.x, X[order])
+        filtered, smoothed = self._loadings(H, left, into, right, onward)
+        after, links = np.searchsorted(solver.times, times, side="right"), onward[:-1].copy()
+        kalman.carry_errors(
+            factors.T, solver.gap, factors.H, factors.gains, after[:-1], after[1:] - 1, links
+        )
+        direct = solver.model.transitions(factors.x, np.diff(times, prepend=times[0]))[1:]
+        links = np.where((after[1:] == after[:-1])[:, None, None], direct, into[1:] @ links)
+        lower = np.zeros((len(X) * n_latents,) * 2)
+        errors = filtered.reshape(len(lower), -1)
+        for i, own in enumerate(chunks(len(lower), n_latents)):
+            if i:
+                errors[: own.start] = errors[: own.start].dot(links[i - 1].T)
+            lower[own, : own.stop] = smoothed[i].dot(errors[: own.stop].T)
+        rank = (np.argsort(order)[:, None] * n_latents + np.arange(n_latents)).ravel()
+        covariance = (
+            np.where(np.tri(len(lower), dtype=bool), lower, lower.T).take(rank, 0).take(rank, 1)
+        )
+        return covariance.reshape(len(X), n_latents, len(X), n_latents)
