@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skgprn._inference.chains import Samples, Schedule, sample
-from skgprn._inference.log_sum_exp import LogSumExpModel, LogSumExpTarget, hold_costly_terms
+from skgprn._inference.chains import Schedule
+from skgprn._inference.log_sum_exp import LogSumExpModel
 from skgprn._inference.log_sum_exp_start import find_start, first_target
+from skgprn._inference.log_sum_exp_target import LogSumExpTarget, hold_costly_terms
+from skgprn._inference.sampling import Samples, sample
 from skgprn._likelihoods.log_sum_exp import Counts, Likelihood, Measurements
 from skgprn._runtime import Array, single_threaded_blas
 from skgprn._solvers.selection import SolverChoice
@@ -54,11 +56,14 @@ def counted_response(y: Array, exposure: Array) -> Response:
 class LogSumExpFit:
     """`unit` is negative for dips. `order` lists the model's components, the steadiest first."""
 
-    model: LogSumExpModel
     target: LogSumExpTarget
     unit: float
     centre: float
     order: Array
+
+    @property
+    def model(self) -> LogSumExpModel:
+        return self.target.model
 
     def relabel(self, hypers: Array) -> tuple[Array, Array, Array]:
         """Sort events that have the same kernel by their roughness, in each draw.
@@ -165,9 +170,7 @@ def fit_log_sum_exp(
         if choice.name == "auto":
             start = start._replace(model=hold_costly_terms(start.model, start.x))
         target, metric = first_target(start, choice)
-    fit = LogSumExpFit(
-        target.model, target, start.sign * response.unit, response.centre, np.arange(len(kernels))
-    )
+    fit = LogSumExpFit(target, start.sign * response.unit, response.centre, np.arange(len(kernels)))
     samples = sample(target, metric, schedule, rng, fit.describe)
     typical = np.median(fit.relabel(samples.hypers[samples.kept])[0], axis=0)
     assert isinstance(samples.target, LogSumExpTarget)

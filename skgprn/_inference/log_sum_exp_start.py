@@ -12,14 +12,15 @@ from scipy.spatial import KDTree
 from scipy.special import softmax
 
 from skgprn._inference.hmc import Metric
-from skgprn._inference.log_sum_exp import LogSumExpModel, LogSumExpTarget, target_around
+from skgprn._inference.log_sum_exp import LogSumExpModel
+from skgprn._inference.log_sum_exp_target import LogSumExpTarget, target_around
 from skgprn._inference.optimise import Effort, subset
 from skgprn._inference.process import ProcessModel, fit_process
 from skgprn._likelihoods.log_sum_exp import Measurements
 from skgprn._likelihoods.scaling import Outputs
 from skgprn._runtime import Array
 from skgprn._solvers import Sites
-from skgprn._solvers.selection import SolverChoice, time_column
+from skgprn._solvers.selection import Budget, SolverChoice, time_column
 from skgprn.kernels._bound import BoundKernel
 from skgprn.kernels._factors import MaternFactor
 from skgprn.kernels._terms import Term
@@ -66,7 +67,7 @@ class _Pilot:
         self.sized = [event.scaled_by(size) for event, size in zip(events, self.sizes, strict=True)]
         # A long series must stay with kernels that have states.
         long = len(z) > 500 and time_column([model.components[0].terms]) is not None
-        self.choice = SolverChoice(dense_limit=600, max_rank=300, states_only=long)
+        self.choice = SolverChoice(budget=Budget.PILOT, states_only=long)
 
     def shortfall(self, x: Array) -> Array:
         """Return how far each of the background's log length scales is below a long one."""

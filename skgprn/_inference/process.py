@@ -12,7 +12,7 @@ from skgprn._likelihoods.scaling import Outputs
 from skgprn._parameters import Parameters
 from skgprn._runtime import Array, single_threaded_blas
 from skgprn._solvers import Evidence, Latents, Sites
-from skgprn._solvers.selection import SolverChoice
+from skgprn._solvers.selection import Budget, SolverChoice
 from skgprn.kernels._bound import SMOOTHNESSES, BoundKernel
 
 NOISE_FLOOR = 1e-10  # the least learned noise variance, as a share of the output's
@@ -68,7 +68,7 @@ def fit_process(
         part = model.on_rows(subset(model.X, model.outputs.y, size))
         last = size == sizes[-1]
         pace = effort if last else effort.rough(0.05)
-        solvers = choice if last else replace(choice, dense_limit=1000, max_rank=600)
+        solvers = choice if last else choice.within(Budget.SUBSET)
         if not fits and choice.name not in ("auto", "markov") and not last:
             solvers = SolverChoice("dense")
         if fits:

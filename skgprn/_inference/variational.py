@@ -21,7 +21,7 @@ from skgprn._inference.varying import (
 )
 from skgprn._inference.weights import VariationalWeights
 from skgprn._likelihoods.scaling import Outputs
-from skgprn._solvers.selection import SolverChoice, time_column
+from skgprn._solvers.selection import Budget, SolverChoice, time_column
 from skgprn.kernels import Kernel
 from skgprn.kernels._binding import Binder
 
@@ -41,16 +41,13 @@ class NetworkSpec:
     must_vary: bool
 
 
-def thrifty(choice: SolverChoice) -> SolverChoice:
-    """Return the choice for loops of many evaluations, which leaves the dense solver early."""
-    return replace(choice, dense_limit=450, max_rank=200)
-
-
 def fit_network(
     spec: NetworkSpec, binder: Binder, outputs: Outputs, choice: SolverChoice, effort: Effort
 ) -> Fit:
     X, p = binder.X, outputs.y.shape[1]
-    search = replace(thrifty(choice), states_only=len(X) > 1000 and X.shape[1] == 1)
+    search = replace(
+        choice, budget=Budget.NETWORK_STEP, states_only=len(X) > 1000 and X.shape[1] == 1
+    )
     # The start needs only a sample of the rows, on which a forced solver would only be slow.
     first = search if choice.name == "markov" else replace(search, name="auto")
     model = start_network(spec.node_kernels, spec.choose_nodes, binder, outputs, first, effort)

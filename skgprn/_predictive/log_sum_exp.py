@@ -14,7 +14,7 @@ from skgprn._runtime import Array
 from skgprn._solvers import Sites, Solver
 from skgprn._solvers.dense import DenseSolver
 from skgprn._solvers.low_rank import LowRankSolver
-from skgprn._solvers.selection import SolverChoice
+from skgprn._solvers.selection import Budget, SolverChoice
 from skgprn.kernels._terms import Terms, diagonal
 
 _POINTS = 2048  # mixture components for each row
@@ -27,7 +27,7 @@ class Component(LatentPredictor):
     def __init__(self, terms: Terms, X: Array, states: Array, values: Array) -> None:
         x = states.mean(axis=0)
         self.jitter = _JITTER * diagonal(terms, x, X)[0].mean()
-        choice = SolverChoice(dense_limit=500, max_rank=800, latent_draws=True)
+        choice = SolverChoice(budget=Budget.EACH_DRAW, latent_draws=True)
         solver: Solver = choice.build([terms], X, x, np.array([1e4 * self.jitter]))
         if isinstance(solver, LowRankSolver):  # its inducing rows tell as much as all of them
             position = {row.tobytes(): i for i, row in enumerate(X)}

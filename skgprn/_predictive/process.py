@@ -11,7 +11,7 @@ from skgprn._predictive.mixtures import GaussianMixture
 from skgprn._predictive.network import NetworkPredictor
 from skgprn._runtime import Array, chunks
 from skgprn._solvers.contract import FactoringSolver
-from skgprn._solvers.selection import SolverChoice
+from skgprn._solvers.selection import Budget, SolverChoice
 from skgprn.kernels._terms import diagonal, gram
 
 
@@ -61,7 +61,7 @@ def part_moments(predictor: Any, X: Array, spread: bool) -> Array:
     model, solver = predictor.model, predictor.solver
     if not isinstance(solver, FactoringSolver):  # a part is global, which neighbours are not
         solver = model.solver(
-            predictor.states[0], SolverChoice(dense_limit=8000, latent_draws=True)
+            predictor.states[0], SolverChoice(budget=Budget.ONCE, latent_draws=True)
         )
     parts = model.kernel.addends()
     means, variances = np.zeros((2, len(predictor.states), len(X), len(parts)))

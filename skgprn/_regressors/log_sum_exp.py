@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from sklearn.exceptions import DataConversionWarning
 from sklearn.utils import Tags
 
-from skgprn._inference.chains import Samples, Schedule
+from skgprn._inference.chains import Schedule
 from skgprn._inference.diagnostics import Report
 from skgprn._inference.log_sum_exp_fit import (
     LogSumExpFit,
@@ -18,6 +18,7 @@ from skgprn._inference.log_sum_exp_fit import (
     fit_log_sum_exp,
     measured_response,
 )
+from skgprn._inference.sampling import Samples
 from skgprn._likelihoods.scaling import moments
 from skgprn._parameters import Parameters
 from skgprn._predictive.base import ConstantPredictor
@@ -25,7 +26,7 @@ from skgprn._predictive.log_sum_exp import Component, LogSumExpPredictor
 from skgprn._regressors.base import Data, Regressor
 from skgprn._regressors.settings import progress
 from skgprn._runtime import Array, Seed, as_generator, single_threaded_blas
-from skgprn._solvers.selection import SolverChoice
+from skgprn._solvers.selection import Budget, SolverChoice
 from skgprn.kernels import Kernel
 from skgprn.kernels._base import as_kernel, as_kernels
 from skgprn.kernels._binding import Binder
@@ -231,7 +232,7 @@ class LogSumExpGPRegressor(Regressor):
             sampled=True,
             reserved=self._exposure,
         )
-        choice = SolverChoice(self.solver, dense_limit=200, max_rank=200, latent_draws=True)
+        choice = SolverChoice(self.solver, budget=Budget.LATENT_STEP, latent_draws=True)
         overdispersed, rng = self.likelihood == "negative_binomial", as_generator(self.random_state)
         with progress(self.verbose, type(self).__name__) as tick:
             schedule = Schedule(self.n_chains, self.n_warmup, self.n_draws, self.n_jobs, tick)

@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from skgprn._inference.chains import Schedule, sample
+from skgprn._inference.chains import Schedule
 from skgprn._inference.collapsed import CollapsedTarget, align_nodes, anchored, with_sampled_weights
 from skgprn._inference.network import NetworkModel
 from skgprn._inference.optimise import Effort
-from skgprn._inference.variational import NetworkSpec, fit_network, thrifty
+from skgprn._inference.sampling import sample
+from skgprn._inference.variational import NetworkSpec, fit_network
 from skgprn._inference.weights import VaryingWeights
 from skgprn._likelihoods.scaling import Outputs, resolve_warps
 from skgprn._parameters import Parameters
@@ -19,7 +20,7 @@ from skgprn._predictive.network import NetworkPredictor
 from skgprn._regressors.base import Data, Regressor
 from skgprn._regressors.settings import check_choice, check_integer, iteration_trouble, progress
 from skgprn._runtime import Array, Seed, as_generator, single_threaded_blas
-from skgprn._solvers.selection import SolverChoice, blas_limit
+from skgprn._solvers.selection import Budget, SolverChoice, blas_limit
 from skgprn.kernels import Constant, Kernel, White
 from skgprn.kernels._base import as_kernel, as_kernels
 from skgprn.kernels._binding import Binder
@@ -246,7 +247,7 @@ class GPRNRegressor(Regressor):
         self, model: NetworkModel, x: Array, choice: SolverChoice, tick: Any
     ) -> tuple[NetworkModel, Array, str | None]:
         model = anchored(model, x, self.weight_kernel is not None)
-        solver = model.solver(x, thrifty(choice))
+        solver = model.solver(x, choice.within(Budget.NETWORK_STEP))
         target, outputs, free = CollapsedTarget(model, solver, x), model.outputs, model.table.free
 
         def describe(hypers: Array) -> dict[str, Array]:

@@ -1,17 +1,17 @@
 """The plain and the warped GP."""
 
 import copy
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from skgprn._inference.chains import Schedule, sample
+from skgprn._inference.chains import Schedule
 from skgprn._inference.collapsed import CollapsedTarget
 from skgprn._inference.diagnostics import Report, combine_reports
 from skgprn._inference.optimise import Effort
 from skgprn._inference.process import ProcessModel, fit_process
+from skgprn._inference.sampling import sample
 from skgprn._likelihoods.scaling import Outputs, resolve_warps
 from skgprn._parameters import Parameters
 from skgprn._predictive.base import ConstantPredictor, Predictor
@@ -20,7 +20,7 @@ from skgprn._predictive.process import ProcessPredictor, leave_one_out, part_mom
 from skgprn._regressors.base import Data, Regressor
 from skgprn._regressors.settings import check_choice, iteration_trouble, progress
 from skgprn._runtime import Array, Seed, as_generator, parallel_map
-from skgprn._solvers.selection import SolverChoice, blas_limit
+from skgprn._solvers.selection import Budget, SolverChoice, blas_limit
 from skgprn.kernels import Kernel, White
 from skgprn.kernels._base import as_kernel
 from skgprn.kernels._binding import Binder
@@ -208,7 +208,7 @@ class GPRegressor(Regressor):
                 evidence = predictor.objective() if partial else fit.value
             if rng is not None and len(model.free):
                 target = CollapsedTarget(
-                    model, model.solver(x, replace(choice, dense_limit=1000)), x
+                    model, model.solver(x, choice.within(Budget.PROCESS_STEP)), x
                 )
 
                 def describe(hypers: Array) -> dict[str, Array]:

@@ -1,7 +1,8 @@
 """Choose and build a solver, and refuse what would not fit."""
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum
 
 import numpy as np
 
@@ -22,28 +23,48 @@ MAX_FEATURE_CELLS = 2**27  # rows times latents times features
 MAX_MARKOV_FEATURES = 400  # per latent
 MARKOV_TOLERANCE = 1e-7  # the share of their variance that features may miss beside states
 
-_AUTO_DENSE = 2500
 _THREADED = 1500
 _SMALL = 150  # below this many rows times latents nothing beats the dense solver
 _ENOUGH = 0.003  # a low rank is enough once it misses this share of the noise variance
 _TOLERABLE = 0.1  # beyond this share, neighbours serve better
 
 
+class Budget(Enum):
+    """The most rows times latents for the dense solver under "auto", and the most features.
+
+    The more often a job factors, the less it can spend each time.
+    """
+
+    ONCE = 8000, 2200
+    FIT = 2500, 2200
+    PROCESS_STEP = 1000, 2200  # in sampling one GP's hyperparameters
+    HELD = 1200, 1000  # factored once, but solved at every step of the sampler
+    SUBSET = 1000, 600
+    EACH_DRAW = 500, 800  # in predicting from sampled latents
+    PILOT = 600, 300
+    NETWORK_STEP = 450, 200
+    LATENT_STEP = 200, 200
+
+    def __init__(self, dense: int, rank: int) -> None:
+        self.dense, self.rank = dense, rank
+
+
 @dataclass(frozen=True)
 class SolverChoice:
     """The user's `solver` and `n_jobs`, and what the caller needs.
 
-    Under "auto", `dense_limit` bounds the rows times latents of the dense solver and `max_rank`
-    the features of the low-rank one. `latent_draws` asks for a solver that can factor, and
-    `states_only` keeps an open smoothness to those that the Markov solver takes.
+    `latent_draws` asks for a solver that can factor, and `states_only` keeps an open smoothness
+    to those that the Markov solver takes.
     """
 
     name: str = "auto"
     n_jobs: int | None = None
-    dense_limit: int = _AUTO_DENSE
-    max_rank: int = 2200
+    budget: Budget = Budget.FIT
     latent_draws: bool = False
     states_only: bool = False
+
+    def within(self, budget: Budget) -> "SolverChoice":
+        return replace(self, budget=budget)
 
     def check(self, latents: Latents, n_rows: int) -> None:
         """Refuse at once a solver that cannot serve these latents on all the rows."""
@@ -78,7 +99,7 @@ class SolverChoice:
                 not auto or _markov_cost(markov) < self._rival_cost(len(X), len(latents))
             ):
                 return markov
-        if auto and size <= self.dense_limit:
+        if auto and size <= self.budget.dense:
             return DenseSolver(latents, X)
         neighbors, tolerable = NeighborSolver(latents, X, x, self.n_jobs), np.inf * noise
         if self.name == "neighbors":
@@ -95,7 +116,7 @@ class SolverChoice:
         dense = size**3 / 60 + 8 * size * n_rows
         if self.latent_draws:
             return 5 * dense
-        if size <= self.dense_limit:
+        if size <= self.budget.dense:
             return dense
         return min(dense, 4 * n_rows * (2000 * n_latents + 150 * n_latents**3))
 
@@ -125,7 +146,9 @@ class SolverChoice:
         self, latents: Latents, X: Array, x: Array, noise: Array, tolerable: Array
     ) -> LowRankSolver | None:
         affordable = MAX_FEATURE_CELLS // (len(X) * len(latents))
-        max_rank = max(min(self.max_rank, affordable) // len(latents), 16)
+        # With no other solver to turn to, too few features would be fitted in place of the data.
+        wanted = max(self.budget.rank, 100 * len(latents) * (self.name == "low_rank"))
+        max_rank = max(min(wanted, affordable) // len(latents), 16)
         if np.isfinite(tolerable).all():
             max_rank = min(max_rank, len(X) // 4)
         candidates = X[np.random.default_rng(0).permutation(len(X))[: 4 * max_rank + 1000]]

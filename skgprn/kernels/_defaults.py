@@ -52,10 +52,10 @@ class Layout:
         """Return the calendar cycles that the data cover twice and sample often enough."""
         (span, gap), names = self.scales(column), self.names([column])
         return [
-            Periodic(1.0, period=np.timedelta64(round(days * 86_400), "s"), amplitude=amplitude,
+            Periodic(1.0, period=days(period), amplitude=amplitude,
                      columns=names, fixed=["period", "length_scale"])
-            for days in _CYCLES
-            if span >= 1.9 * days and gap <= days / 3.5
+            for period in _CYCLES
+            if span >= 1.9 * period and gap <= period / 3.5
         ]  # fmt: skip
 
     def joint(self, kernel: Kernel) -> Kernel:
