@@ -98,10 +98,13 @@ def safely(function: Callable[..., float], *arguments: Any) -> float:
 
 
 def log_prior(model: Model, x: Array, grad: Array) -> float:
-    """Return the log prior of the model's own entries of `x`."""
+    """Return the log prior of the model's own entries of `x`, which the table may have outgrown."""
     own, positions = model.table.centre.copy(), model.positions
     own[positions] = x[positions]
-    return model.table.log_prior(own, grad)
+    whole = np.zeros(len(own))
+    value = model.table.log_prior(own, whole)
+    grad += whole[: len(grad)]
+    return value
 
 
 def score(model: Model, x: Array, solver: Solver) -> float:

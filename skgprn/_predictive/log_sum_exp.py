@@ -9,7 +9,7 @@ from scipy.special import ndtri
 from skgprn._likelihoods.counts import draw_counts
 from skgprn._likelihoods.scaling import Scale
 from skgprn._predictive.base import LatentPredictor, Predictor, as_correlation, draw_sources
-from skgprn._predictive.mixtures import CountMixture, GaussianMixture, Mixture, PointMixture
+from skgprn._predictive.mixtures import CountMixture, Mixture, NoisyPoints, PointMixture
 from skgprn._runtime import Array
 from skgprn._solvers import Sites, Solver
 from skgprn._solvers.dense import DenseSolver
@@ -99,7 +99,7 @@ class LogSumExpPredictor(Predictor):
             return PointMixture((self.centre + self.unit * z)[:, :, None])
         assert spread is not None
         scale = Scale(np.array([self.centre]), np.array([abs(self.unit)]), {})
-        return GaussianMixture(np.sign(self.unit) * z[:, :, None], spread, scale)
+        return NoisyPoints(np.sign(self.unit) * z[:, :, None], spread, scale)
 
     def mixtures(
         self, X: Array, noise: bool, given: Array | None = None, spread: bool = True

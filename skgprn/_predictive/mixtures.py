@@ -16,10 +16,29 @@ from skgprn._roots import solve_increasing
 from skgprn._runtime import Array, chunks
 
 
+_IDENTITY = Scale(np.zeros(1), np.ones(1), {})
+
+
 @cache
 def _quadrature() -> tuple[Array, Array]:
     nodes, weights = np.polynomial.hermite_e.hermegauss(40)
     return nodes, weights / weights.sum()
+
+
+class _Strata:
+    """Many equally likely components, pooled by their means and finely in the tails.
+
+    A quantile takes many costly sums over the components, and those of like mean act as one.
+    """
+
+    def __init__(self, means: Array) -> None:
+        self.edges = np.unique(np.round(len(means) * ndtr(np.linspace(-4, 4, 65))).astype(int))
+        self.order = np.argsort(np.ascontiguousarray(means.T)).T
+        self.weights = np.diff(self.edges)[:, None, None] / len(means)
+
+    def average(self, values: Array) -> Array:
+        ordered = np.take_along_axis(np.broadcast_to(values, self.order.shape), self.order, 0)
+        return np.add.reduceat(ordered, self.edges[:-1]) / (len(ordered) * self.weights)
 
 
 class Mixture(ABC):
@@ -89,9 +108,15 @@ class GaussianMixture(Mixture):
     def quantiles(self, levels: Array) -> Array:
         if len(self.mean) == 1:
             return self.scale.inverse(self.mean + ndtri(levels)[:, None, None] * self._deviation)
-        return np.array([self._quantile(level) for level in levels])
+        mean, deviation = GaussianMixture(
+            self.mean, self.variance, _IDENTITY, self.weights
+        ).moments()
+        guesses = self.scale.inverse(mean + ndtri(levels)[:, None, None, None] * deviation).mean(
+            axis=1
+        )
+        return np.array([self._quantile(*pair) for pair in zip(levels, guesses, strict=True)])
 
-    def _quantile(self, level: float) -> Array:
+    def _quantile(self, level: float, guess: Array) -> Array:
         ends = self.scale.inverse(self.mean + ndtri(level) * self._deviation)
 
         def misfit(y: Array) -> tuple[Array, Array]:
@@ -99,7 +124,7 @@ class GaussianMixture(Mixture):
             density = np.exp(-0.5 * scores**2) * slopes / np.sqrt(2 * np.pi)
             return self._average(ndtr(scores)) - level, self._average(density)
 
-        return solve_increasing(misfit, ends.min(0), ends.max(0))
+        return solve_increasing(misfit, ends.min(0), ends.max(0), guess)
 
     def log_density(self, y: Array) -> Array:
         """Return the log density (n, p) of each cell, with equal weights."""
@@ -116,8 +141,7 @@ class GaussianMixture(Mixture):
         """
         if not self.scale.curves:
             return correlation
-        identity = Scale(np.zeros(1), np.ones(1), {})
-        mean, deviation = GaussianMixture(self.mean, self.variance, identity).moments()
+        mean, deviation = GaussianMixture(self.mean, self.variance, _IDENTITY).moments()
         nodes, weights = _quadrature()
         values = self.scale.inverse(mean + nodes[:, None, None, None] * deviation).mean(axis=1)
         basis = np.polynomial.hermite_e.hermevander(nodes, 16)[:, 1:]
@@ -129,6 +153,19 @@ class GaussianMixture(Mixture):
         for term in terms[::-1]:
             total = (total + np.einsum(paired, term, term)) * correlation
         return total
+
+
+class NoisyPoints(GaussianMixture):
+    """Thousands of equally likely values, each with about the same noise."""
+
+    def quantiles(self, levels: Array) -> Array:
+        strata, centre = _Strata(self.mean), self.mean.mean(axis=0)
+        offsets = self.mean - centre
+        mean = strata.average(offsets)
+        variance = strata.average(self.variance + offsets**2) - mean**2
+        return GaussianMixture(centre + mean, variance, self.scale, strata.weights).quantiles(
+            levels
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,22 +192,10 @@ class CountMixture(Mixture):
         excess = 0.0 if self.size is None else self.mean / self.size
         return self.mean, np.sqrt(self.mean) * np.sqrt(1 + excess)
 
-    def _strata(self) -> tuple[Array, Array | None, Array]:
-        """Pool components of similar rate, finely in the tails: each tail sum is costly."""
-        count = len(self.mean)
-        edges = np.unique(np.round(count * ndtr(np.linspace(-4, 4, 65))).astype(int))
-        order, sizes = np.argsort(self.mean, axis=0), np.diff(edges)[:, None, None]
-
-        def pooled(values: Array) -> Array:
-            return np.add.reduceat(np.take_along_axis(values, order, 0), edges[:-1]) / sizes
-
-        size = (
-            None if self.size is None else 1 / pooled(np.broadcast_to(1 / self.size, order.shape))
-        )
-        return pooled(self.mean), size, sizes / count
-
     def quantiles(self, levels: Array) -> Array:
-        summaries = *self._strata(), *self.moments()
+        strata = _Strata(self.mean)
+        size = None if self.size is None else 1 / strata.average(1 / self.size)
+        summaries = strata.average(self.mean), size, strata.weights, *self.moments()
         return np.array([self._quantile(level, *summaries) for level in levels])
 
     @staticmethod

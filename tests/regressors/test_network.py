@@ -228,3 +228,11 @@ def test_a_weak_node_does_not_hide_changing_weights():
     model = GPRNRegressor().fit(X, Y)
     weights = model.predict_weights([[0.1], [0.9]])[:, :, 0]
     assert_allclose(weights[:, 0] / weights[:, 1], [1.06 / 1.24, 1.54 / 0.76], rtol=0.05)
+
+
+def test_constant_weights_are_refined_beyond_the_rows_of_the_search():
+    X, Y = make_gprn(8500, n_features=2, n_outputs=1, n_nodes=1, node_length_scale=1.0,
+                     weight_length_scale=np.inf, node_noise=0, random_state=0)  # fmt: skip
+    model = GPRNRegressor(node_kernel=RBF()).fit(X, Y)
+    assert isinstance(model.weight_kernel_, Constant)
+    assert_allclose(model.predict(X[:50], return_std=True)[1], 0.1, rtol=0.05)
