@@ -64,6 +64,7 @@ def _setups():
         for solver in solvers:
             # Dense rows stay few, since ten times as many times the latents are factored.
             rows = (200 if prefix in ("gp", "gp_tanh") else 60) if solver == "dense" else 1000
+            rows = min(rows, 300) if "n_draws" in options else rows
             make_data = partial(make, n_features=inputs[solver])
             if solver == "low_rank":  # which is for smooth functions
                 name = "length_scale" if "LogSumExp" in estimator else "node_length_scale"

@@ -85,7 +85,7 @@ def search(bench):
 def _wall_seconds(name):
     setup = calls.SETUPS[name]
     return {
-        label: timed(call, clock=time.perf_counter)[1]
+        label: timed(call, clock=time.perf_counter, repeat_for=0.3)[1]
         for label, call in calls.public_calls(setup, setup.usual_rows)
     }
 
@@ -100,7 +100,7 @@ def threads(bench):
         report(title, every, {"one thread": one}, dict.fromkeys(one, "ratio >= 0.91"))
 
 
-def growth(bench):
+def growth(name, bench):
     def run(setup, n_rows):
         figures = {}
         for label, call in calls.public_calls(setup, n_rows, n_queries=n_rows, joint=False):
@@ -110,13 +110,13 @@ def growth(bench):
             figures |= {f"{label}, s": seconds, f"{label}, MB": peak / 1e6}
         return figures
 
-    for name, setup in calls.SETUPS.items():
-        rows = setup.usual_rows
-        small, large = run(setup, rows), run(setup, 10 * rows)
-        limits = {"s": 1200, "MB": 120} if name.endswith("dense") else {"s": 12, "MB": 12}
-        title = f"Growth from {rows:,} to {10 * rows:,} rows, fitted and predicted: {name}"
-        factors = {label: large[label] / small[label] for label in small}
-        report(title, factors, {}, {label: f"<= {limits[label.split()[-1]]}" for label in small})
+    setup = calls.SETUPS[name]
+    rows = setup.usual_rows
+    small, large = run(setup, rows), run(setup, 10 * rows)
+    limits = {"s": 1200, "MB": 120} if name.endswith("dense") else {"s": 12, "MB": 12}
+    title = f"Growth from {rows:,} to {10 * rows:,} rows, fitted and predicted: {name}"
+    factors = {label: large[label] / small[label] for label in small}
+    report(title, factors, {}, {label: f"<= {limits[label.split()[-1]]}" for label in small})
 
 
 def solve_random_problem(model, seed):
@@ -179,6 +179,7 @@ def random_log_sum_exp(bench):
 
 if __name__ == "__main__":
     main(
-        __doc__, importing, compiling, small_fit, search, threads, growth,
+        __doc__, importing, compiling, small_fit, search, threads,
         random_gp, random_gprn, random_log_sum_exp,
+        **{f"growth_{name}": partial(growth, name) for name in calls.SETUPS},
     )  # fmt: skip
