@@ -8,6 +8,7 @@ import tempfile
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
@@ -20,6 +21,7 @@ import skgprn
 from benchmarks import calls, peers, problems
 from benchmarks.harness import THREAD_VARIABLES, average, main, report, rmse, timed
 from skgprn.datasets import make_gprn
+from skgprn.kernels import RBF
 from skgprn.metrics import log_density_scorer
 
 
@@ -111,6 +113,8 @@ def growth(name, bench):
         return figures
 
     setup = calls.SETUPS[name]
+    if setup.estimator == "GPRNRegressor":  # or more rows would get a richer network
+        setup = replace(setup, options=setup.options | {"n_nodes": 2, "weight_kernel": RBF()})
     rows = setup.usual_rows
     small, large = run(setup, rows), run(setup, 10 * rows)
     limits = {"s": 1200, "MB": 120} if name.endswith("dense") else {"s": 12, "MB": 12}

@@ -15,7 +15,6 @@ from skgprn._likelihoods.scaling import Scale
 from skgprn._roots import solve_increasing
 from skgprn._runtime import Array, chunks
 
-
 _IDENTITY = Scale(np.zeros(1), np.ones(1), {})
 
 
