@@ -17,9 +17,6 @@ from skgprn._runtime import Array, single_threaded_blas
 
 MAX_STEPS = 64
 _ACCEPTANCE = 0.75
-_LONGEST_STEPS = (1.5, 0.4)  # an inner step must also survive events that warm-up did not see
-_INNER = 2  # inner trajectories in each iteration
-_INNER_DURATION = 3.0  # twice what a Gaussian needs, since events must come and go
 _INNER_COST = 0.2  # of an inner step, in gradients
 
 
@@ -76,8 +73,9 @@ def iterate(
     """Run the inner trajectories, if there are any, then an outer one, which is listed first."""
     transitions: list[hmc.Transition] = []
     if target.n_inner:
-        pace = Pace(steps[1], _INNER_DURATION, max_steps)
-        moved, transitions = hmc.move_inner(target, state, inner, pace, _INNER, rng)
+        plan = target.inner_plan
+        pace = Pace(steps[1], plan.duration, max_steps)
+        moved, transitions = hmc.move_inner(target, state, inner, pace, plan.n_trajectories, rng)
         if reached := hmc.evaluate(target, metric, moved, state.position):
             state, inner = reached, moved
     pace = Pace(steps[0], metric.duration, max_steps)
@@ -99,16 +97,18 @@ def advance(
     position = np.concatenate(
         [np.linalg.solve(metric.root, chain.hyper - metric.centre), chain.white]
     )
-    n_divergent, work = 0, 0.0
+    n_divergent, work, plan = 0, 0.0, target.inner_plan
     with single_threaded_blas(), np.errstate(all="ignore"):
         state, inner = _resume(target, metric, position, chain.fit)
         for i in range(count):
             # A new target may start far uphill; short trajectories shed that energy safely.
             most = min(max_steps, 2 ** min(i, 9)) if gain else max_steps
             state, inner, (outer, *others) = iterate(target, metric, state, inner, steps, most, rng)
-            rates = np.array([outer.acceptance, sum(t.acceptance for t in others) / _INNER])
+            rates = np.array(
+                [outer.acceptance, sum(t.acceptance for t in others) / plan.n_trajectories]
+            )
             steps = (steps * np.exp(gain * (rates - _ACCEPTANCE) / np.sqrt(1 + i / 3))).clip(
-                max=_LONGEST_STEPS
+                max=(hmc.LONGEST_STEP, plan.longest_step)
             )
             n_divergent += sum(t.divergent for t in (outer, *others))
             work += outer.n_steps + _INNER_COST * sum(t.n_steps for t in others)

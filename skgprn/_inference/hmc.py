@@ -20,6 +20,7 @@ from skgprn._jit import jit
 from skgprn._linalg import BREAKDOWNS
 from skgprn._runtime import Array
 
+LONGEST_STEP = 1.5
 _DIVERGENCE = 1000.0  # an energy error that shows the integrator has broken down
 _CAUTIOUS = 0.15  # the share of trajectories with short steps, which get out of stiff regions
 
@@ -46,6 +47,14 @@ class Root(NamedTuple):
 Excess = Callable[[Array], tuple[float, Array]]
 
 
+class InnerPlan(NamedTuple):
+    """The inner trajectories of one iteration; the defaults suit a nearly Gaussian posterior."""
+
+    n_trajectories: int = 1
+    duration: float = np.pi / 2
+    longest_step: float = LONGEST_STEP
+
+
 class Target(ABC):
     """A posterior over `x[free]`, and over `n_white` normals that it maps to latent values.
 
@@ -55,6 +64,7 @@ class Target(ABC):
     x: Array
     free: Array
     n_white = n_inner = 0
+    inner_plan = InnerPlan()
     cost: float  # rows times latents, which the sampling budget counts
 
     @property

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from skgprn._inference.diagnostics import monitored_rows
-from skgprn._inference.hmc import Density, Excess, Root, Target
+from skgprn._inference.hmc import Density, Excess, InnerPlan, Root, Target
 from skgprn._inference.log_sum_exp import LogSumExpModel, RowSites
 from skgprn._inference.optimise import safely
 from skgprn._inference.whitening import FeatureBlock, ProcessBlock
@@ -107,6 +107,9 @@ class LogSumExpTarget(Target):
     ) -> None:
         self.model, self.choice, self.x, self.free = model, choice, xs.mean(axis=0), model.free
         self.sites = sites
+        if len(model.components) > 1:
+            # Events must have time to come and go, and a step must survive one that is new.
+            self.inner_plan = InnerPlan(n_trajectories=2, duration=3.0, longest_step=0.4)
         self.rows, self.cost = monitored_rows(len(model.X)), sites.linear.size
         margin = np.where(model.table.free, np.clip(2.5 * xs.std(axis=0), 0.2, 1.2), 0.0)
         if len(xs) == 1:

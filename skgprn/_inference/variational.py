@@ -72,7 +72,9 @@ def fit_network(
             whole.on_rows(subset(X, outputs.y, size)),
             None if weights else fit.curvature(size),
         )
-        x = climb(larger, x, search, effort.rough(0.3, 25), metric).x
+        x = climb(
+            larger, x, search.within(Budget.NETWORK_REFINEMENT), effort.rough(0.3, 25), metric
+        ).x
     return replace(fit, model=whole, x=x)
 
 

@@ -50,7 +50,12 @@ class NeighborSolver(Solver):
     name = "neighbors"
 
     def __init__(
-        self, latents: Latents, X: Array, reference: Array, n_jobs: int | None = None
+        self,
+        latents: Latents,
+        X: Array,
+        reference: Array,
+        n_jobs: int | None = None,
+        wide: bool = False,
     ) -> None:
         super().__init__(latents, X)
         weights = column_weights(
@@ -62,7 +67,10 @@ class NeighborSolver(Solver):
         self.is_map = self.is_cheap = len(self.columns) <= MAX_MAP_COLUMNS
         self.block, self.n_neighbors = (16, 32) if len(latents) == 1 else (8, 16)
         if not self.is_map:
-            self.block, self.n_neighbors = 2 * self.block, 2 * self.n_neighbors
+            self.block, self.n_neighbors = (
+                (2 + wide) * self.block,
+                (2 + 2 * wide) * self.n_neighbors,
+            )
         # With many inputs the nearest rows miss much that distant ones say about the mean.
         self.has_exact_mean = not self.is_map and len(X) ** 2 * len(latents) <= _EXACT_MEAN_ENTRIES
         self._padded_X = np.vstack([X, X[:1]])

@@ -32,7 +32,8 @@ _TOLERABLE = 0.1  # beyond this share, neighbours serve better
 class Budget(Enum):
     """The most rows times latents for the dense solver under "auto", and the most features.
 
-    The more often a job factors, the less it can spend each time.
+    The more often a job factors, the less it can spend each time. `wide` doubles the neighbours
+    in a table.
     """
 
     ONCE = 8000, 2200
@@ -43,10 +44,11 @@ class Budget(Enum):
     EACH_DRAW = 500, 800  # in predicting from sampled latents
     PILOT = 600, 300
     NETWORK_STEP = 450, 200
+    NETWORK_REFINEMENT = 450, 200, True
     LATENT_STEP = 200, 200
 
-    def __init__(self, dense: int, rank: int) -> None:
-        self.dense, self.rank = dense, rank
+    def __init__(self, dense: int, rank: int, wide: bool = False) -> None:
+        self.dense, self.rank, self.wide = dense, rank, wide
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,10 @@ class SolverChoice:
                 return markov
         if auto and size <= self.budget.dense:
             return DenseSolver(latents, X)
-        neighbors, tolerable = NeighborSolver(latents, X, x, self.n_jobs), np.inf * noise
+        neighbors, tolerable = (
+            NeighborSolver(latents, X, x, self.n_jobs, self.budget.wide),
+            np.inf * noise,
+        )
         if self.name == "neighbors":
             return neighbors
         if auto and not self.latent_draws:

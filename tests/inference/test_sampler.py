@@ -8,9 +8,10 @@ from numpy.testing import assert_allclose
 
 from skgprn import GPRNRegressor, LogSumExpGPRegressor
 from skgprn._inference import hmc
-from skgprn._inference.chains import iterate
+from skgprn._inference.chains import Schedule, iterate
 from skgprn._inference.collapsed import CollapsedTarget, align_nodes, with_sampled_weights
 from skgprn._inference.diagnostics import diagnose
+from skgprn._inference.sampling import sample
 from skgprn._likelihoods.log_sum_exp import soft_maximum
 from skgprn.kernels import RBF, LogNormal, Matern, White
 from skgprn.kernels._terms import gram
@@ -134,6 +135,29 @@ def test_joint_distribution_notices_a_broken_acceptance(case, monkeypatch):
         hmc, "energy_error", lambda start, end, gained: gained + 2 * (start.value - end.value)
     )
     assert SCORES[case](n_sweeps=1000) > 4.5
+
+
+class Stiffening(hmc.Target):
+    """A normal so much narrower than the first metric that a short warm-up cannot tune to it."""
+
+    x, free, cost = np.zeros(1), np.arange(1), 1.0
+
+    def density(self, hyper, white):
+        return hmc.Density(-0.5e6 * hyper @ hyper, -1e6 * hyper, white, hyper)
+
+    def fitted(self, hyper, latents, rng):
+        return latents
+
+
+def test_stuck_chains_go_back_to_warm_up():
+    def run(n_draws):
+        schedule, metric = Schedule(2, 8, n_draws, None, int), hmc.Metric(np.zeros(1), np.eye(1))
+        return sample(Stiffening(), metric, schedule, np.random.default_rng(0), lambda h: {"h": h})
+
+    assert not run(200).report.passed
+    samples = run("auto")
+    assert samples.report.passed
+    assert_allclose(samples.hypers.std(), 1e-3, rtol=0.25)
 
 
 @pytest.mark.parametrize("solver", ["dense", "markov", "low_rank"])
