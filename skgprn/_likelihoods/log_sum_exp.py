@@ -22,7 +22,7 @@ _FLOOR = 1e-8  # the least noise variance, as a share of the output's
 @jit
 def _below_top(F: Array, eta: float) -> tuple[Array, Array]:
     """Return each row's maximum, and how far its components are below that, in units of η."""
-    top, depths = F[:, 0].copy(), np.empty(F.shape)
+    top, depths = F[:, 0].copy(), np.empty_like(F)
     for k in range(1, F.shape[1]):
         for i in range(len(F)):
             top[i] = max(top[i], F[i, k])

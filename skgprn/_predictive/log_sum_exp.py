@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy.special import ndtri
 
 from skgprn._likelihoods.counts import draw_counts
+from skgprn._likelihoods.log_sum_exp import soft_maximum
 from skgprn._likelihoods.scaling import Scale
 from skgprn._predictive.base import LatentPredictor, Predictor, as_correlation, draw_sources
 from skgprn._predictive.mixtures import CountMixture, Mixture, NoisyPoints, PointMixture
@@ -57,6 +59,7 @@ class LogSumExpPredictor(Predictor):
     spread: Array | None
     exposure: int | None
 
+    @cached_property
     def _points(self) -> Array:
         """Return stratified normal draws (K, S, J) that differ between the states."""
         n_components, n_states = self.means.shape
@@ -67,22 +70,18 @@ class LogSumExpPredictor(Predictor):
 
     def _batches(self, X: Array) -> Iterator[tuple[slice, Array, Array]]:
         """Yield rows with the components' means and deviations (K, S, n)."""
-        batches = (c.latent_batches(X, _POINTS * 2 * len(self.means)) for c in self.components)
+        batches = (c.latent_batches(X, _POINTS * 16 * len(self.means)) for c in self.components)
         for parts in zip(*batches, strict=True):
             means = np.array([mean[0] for _, mean, _ in parts]) + self.means[:, :, None]
             yield parts[0][0], means, np.sqrt(np.array([v[0, 0] for *_, v in parts]).clip(0))
 
-    def _combine(self, F: Array, eta: Array) -> tuple[Array, Array]:
-        """Return the function and the components' shares, for F with the components first."""
-        top = F.max(axis=0)
-        shares = np.exp((F - top) / eta)
-        mass = shares.sum(axis=0)
-        return top + eta * np.log(mass), shares / mass
-
     def _spread_out(self, means: Array, deviations: Array) -> tuple[Array, Array]:
         """Return the function (S, J, n) and the shares (K, S, J, n) at the quadrature points."""
-        F = means[:, :, None] + deviations[:, :, None] * self._points()[..., None]
-        return self._combine(F, self.eta[:, None, None])
+        eta = self.eta[:, None, None]
+        F = deviations[:, :, None] * (self._points[..., None] / eta)
+        F += means[:, :, None] / eta
+        z, shares = soft_maximum(F.reshape(len(F), -1).T, 1.0)
+        return eta * z.reshape(F.shape[1:]), shares.T.reshape(F.shape)
 
     def _rate(self, z: Array, X: Array) -> Array:
         exposure = 1.0 if self.exposure is None else X[:, self.exposure]
@@ -150,7 +149,8 @@ class LogSumExpPredictor(Predictor):
             F = np.array(
                 [c.latent_draws(state, X, len(which), rng)[:, :, 0] for c in self.components]
             )
-            z = self._combine(F + self.means[:, state, None, None], self.eta[state])[0]
+            F = F.reshape(len(F), -1).T + self.means[:, state]
+            z = soft_maximum(F, self.eta[state])[0].reshape(len(which), -1)
             spread = None if self.spread is None else self.spread[state]
             if self.counts:
                 out[which] = (

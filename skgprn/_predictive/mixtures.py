@@ -67,9 +67,10 @@ class Mixture(ABC):
         if len(means) == 1:
             return means[0], deviations[0]
         mean = self._average(means)
-        spreads = np.hypot(deviations, means - mean)
-        unit = spreads.max(axis=0) + 1e-300  # squares of y's units may overflow
-        return mean, unit * np.sqrt(self._average((spreads / unit) ** 2))
+        # Squares of y's units may overflow.
+        unit = means.max(axis=0) - means.min(axis=0) + deviations.max(axis=0) + 1e-300
+        variance = self._average(((means - mean) / unit) ** 2 + (deviations / unit) ** 2)
+        return mean, unit * np.sqrt(variance)
 
 
 @dataclass(frozen=True, eq=False)
