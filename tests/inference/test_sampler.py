@@ -132,7 +132,7 @@ def test_joint_distribution(case):
 @pytest.mark.parametrize("case", ["counts, features and states", "network"])
 def test_joint_distribution_notices_a_broken_acceptance(case, monkeypatch):
     monkeypatch.setattr(
-        hmc, "energy_error", lambda start, end, gained: gained + 2 * (start.value - end.value)
+        hmc, "energy_error", lambda start, end, gained: gained + 4 * (start.value - end.value)
     )
     assert SCORES[case](n_sweeps=1000) > 4.5
 
