@@ -37,7 +37,9 @@ def geweke_score(target, redraw, centre, spread, statistics, n_sweeps):
             standard = statistics(state)
             records.append(np.append(standard, standard**2 - 1))
     batches = np.reshape(records, (25, -1, len(records[0]))).mean(axis=1)
-    return np.abs(batches.mean(axis=0) / batches.std(axis=0, ddof=1) * 5).max()
+    # A chain that drifts away must not hide behind its own standard error.
+    errors = np.minimum(batches.std(axis=0, ddof=1) / 5, 0.1)
+    return np.abs(batches.mean(axis=0) / errors).max()
 
 
 def log_sum_exp_score(likelihood, solver, event=Matern, n_sweeps=2000):
@@ -131,10 +133,8 @@ def test_joint_distribution(case):
 
 @pytest.mark.parametrize("case", ["counts, features and states", "network"])
 def test_joint_distribution_notices_a_broken_acceptance(case, monkeypatch):
-    monkeypatch.setattr(
-        hmc, "energy_error", lambda start, end, gained: gained + 4 * (start.value - end.value)
-    )
-    assert SCORES[case](n_sweeps=1000) > 4.5
+    monkeypatch.setattr(hmc, "energy_error", lambda start, end, gained: start.value - end.value)
+    assert SCORES[case]() > 4.5
 
 
 class Stiffening(hmc.Target):
