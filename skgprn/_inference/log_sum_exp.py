@@ -43,16 +43,15 @@ class LogSumExpModel:
         positions = np.concatenate([*(component.positions for component in self.components), own])
         return positions[self.table.free[positions]]
 
-    def amplitudes(self, x: Array) -> list[float]:
-        """Return those of the events."""
+    def event_amplitudes(self, x: Array) -> list[float]:
         return [sum(term.variance(x) for term in c.terms) ** 0.5 for c in self.components[1:]]
 
     def means(self, x: Array) -> Array:
-        return x[self.levels] * [1.0, *(-amplitude for amplitude in self.amplitudes(x))]
+        return x[self.levels] * [1.0, *(-amplitude for amplitude in self.event_amplitudes(x))]
 
     def pull_means(self, x: Array, by_means: Array, grad: Array) -> None:
         grad[self.levels[0]] += by_means[0]
-        for k, amplitude in enumerate(self.amplitudes(x), 1):
+        for k, amplitude in enumerate(self.event_amplitudes(x), 1):
             level, by_mean = self.levels.item(k), by_means.item(k)
             grad[level] -= by_mean * amplitude
             by_variance = -0.5 * by_mean * x.item(level) / (amplitude + 1e-300)

@@ -60,7 +60,10 @@ class _Pilot:
         steps = (z - z[self.nearest].mean(axis=1)) ** 2 / 1.5 / 0.455  # the median of χ² is 0.455
         self.log_jitter = 0.5 * np.log(max(np.median(steps) - np.median(errors**2), 1e-12))
         # An event's amplitude is far above what shows of it, so the pilot scales it freely.
-        events, amplitudes = model.components[1:], np.array(model.amplitudes(model.table.start))
+        events, amplitudes = (
+            model.components[1:],
+            np.array(model.event_amplitudes(model.table.start)),
+        )
         self.sizes = model.table.add(
             np.log(0.1 * (z.std() or 1.0) / amplitudes), centre=-1.0, spread=2.0
         )
@@ -181,7 +184,7 @@ def _settle(start: Start, pilot: _Pilot) -> Start:
 def _event_depth(start: Start, component: int, noise: Array) -> float:
     """Estimate how many amplitudes below the data an event's mean is, as if from single rows."""
     rows, x = slice(None, None, len(noise) // 6000 + 1), start.x
-    eta, amplitude = np.exp(x[start.model.log_eta]), start.model.amplitudes(x)[component - 1]
+    eta, amplitude = np.exp(x[start.model.log_eta]), start.model.event_amplitudes(x)[component - 1]
     values, depths = np.linspace(-7, 4, 221), np.linspace(0, _OFF_DEPTH, 51)
     background = start.background[rows, None]
     rises = eta * np.logaddexp(background / eta, amplitude * values / eta) - background

@@ -67,7 +67,8 @@ def log_sum_exp_score(likelihood, solver, event=Matern, n_sweeps=2000):
 
     def latents(state):
         x = target.expand(state.hyper)
-        standard = (state.density.latents - model.means(x)) / model.amplitudes(x)
+        amplitudes = [component.terms[0].variance(x) ** 0.5 for component in model.components]
+        standard = (state.density.latents - model.means(x)) / amplitudes
         return np.append(state.position[: len(target.free)], standard[[0, 2]])
 
     return geweke_score(
