@@ -1,12 +1,15 @@
 """Cholesky factors of large matrices, and inverses of many small ones."""
 
+from functools import cached_property
+
 import numpy as np
 from scipy.linalg import blas, lapack
 
 from skgprn._jit import jit
-from skgprn._runtime import Array
+from skgprn._runtime import Array, chunks
 
 BREAKDOWNS = (np.linalg.LinAlgError, OverflowError)  # raised far from any sensible values
+_BLOCK = 400
 
 
 def cholesky(matrix: Array) -> Array:
@@ -24,7 +27,7 @@ def solve_lower(lower: Array, rows: Array, *, transpose: bool = False) -> Array:
     return blas.dtrsm(1.0, lower.T, rows.T, trans_a=not transpose).T
 
 
-def multiply_lower(lower: Array, rows: Array) -> Array:
+def _multiply_lower(lower: Array, rows: Array) -> Array:
     """Overwrite each row of `rows` with L times it."""
     return blas.dtrmm(1.0, lower.T, rows.T, trans_a=True, overwrite_b=True).T
 
@@ -67,6 +70,55 @@ def invert_lower(lower: Array) -> Array:
     corner = blas.dtrmm(-1.0, first.T, lower[half:, :half].T)
     lower[half:, :half] = blas.dtrmm(1.0, second.T, corner, side=1, overwrite_b=True).T
     return lower
+
+
+class Triangle:
+    """A Cholesky factor L that is solved against again and again."""
+
+    def __init__(self, lower: Array) -> None:
+        self.lower = lower
+
+    @cached_property
+    def _inverses(self) -> list[tuple[slice, Array]]:
+        blocks = chunks(len(self.lower), _BLOCK)
+        return [(block, invert_lower(self.lower[block, block].copy())) for block in blocks]
+
+    def whiten(self, rows: Array) -> Array:
+        """Apply L⁻¹ to each row, perhaps in place. For many rows, products beat a solve."""
+        if 4 * len(rows) <= min(len(self.lower), _BLOCK):
+            return solve_lower(self.lower, rows)
+        if len(self.lower) <= _BLOCK:
+            return _multiply_lower(self._inverses[0][1], rows)
+        for block, inverse in self._inverses:
+            known = rows[:, : block.start] @ self.lower[block, : block.start].T
+            rows[:, block] = _multiply_lower(inverse, np.subtract(rows[:, block], known, out=known))
+        return rows
+
+    @cached_property
+    def _inverse(self) -> Array:
+        return invert_lower(self.lower.copy())
+
+    def whiten_parts(self, parts: list[Array]) -> Array:
+        """Apply L⁻¹ to rows that are zero but for one of these consecutive ranges of columns.
+
+        The result is (rows, parts, size). With many rows, the whole inverse skips the zeros.
+        """
+        if len(parts) == 1:
+            return self.whiten(parts[0])[:, None]
+        out, stop = np.zeros((len(parts[0]), len(parts), len(self.lower))), 0
+        many = 4 * out.shape[0] * out.shape[1] > out.shape[2]
+        for k, part in enumerate(parts):
+            own = slice(stop, stop := stop + part.shape[1])
+            if many:
+                np.matmul(part, self._inverse[own.start :, own].T, out=out[:, k, own.start :])
+            else:
+                out[:, k, own] = part
+        return out if many else self.whiten(out.reshape(-1, out.shape[2])).reshape(out.shape)
+
+
+def row_products(roots: Array) -> Array:
+    """Return R Rᵀ for each row's R, given as (n, K, m)."""
+    return np.vecdot(roots[:, :, None], roots[:, None])
 
 
 def invert_factored(lower: Array) -> Array:

@@ -3,13 +3,11 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from skgprn._inputs import read_targets
 from skgprn._runtime import Array
 
 
-def weighted_cells(y: ArrayLike, sample_weight: ArrayLike | None) -> tuple[Array, Array]:
-    """Return the targets and their weights, both (n, p); an unmeasured cell weighs nothing."""
-    Y = read_targets(y)[0]
+def cell_weights(Y: Array, sample_weight: ArrayLike | None) -> Array:
+    """Return the weights of the targets (n, p); an unmeasured cell weighs nothing."""
     rows = np.ones(len(Y)) if sample_weight is None else np.asarray(sample_weight, float)
     if rows.shape != Y.shape[:1]:
         raise ValueError(
@@ -20,12 +18,12 @@ def weighted_cells(y: ArrayLike, sample_weight: ArrayLike | None) -> tuple[Array
     weights = ~np.isnan(Y) * rows[:, None]
     if not weights.any():
         raise ValueError("y has no measured value to score: every cell is NaN or has weight 0.")
-    return Y, weights
+    return weights
 
 
-def measured_r2(y: ArrayLike, predicted: ArrayLike, sample_weight: ArrayLike | None) -> float:
+def measured_r2(Y: Array, predicted: ArrayLike, sample_weight: ArrayLike | None) -> float:
     """Return R², averaged over the outputs with two measured cells or more."""
-    Y, weights = weighted_cells(y, sample_weight)
+    weights = cell_weights(Y, sample_weight)
     seen = weights > 0
     scored = seen.sum(axis=0) > 1
     if not scored.any():

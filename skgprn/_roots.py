@@ -16,7 +16,7 @@ def solve_increasing(
     """Return the root in each bracket, by Newton steps that fall back on halving.
 
     `function` returns values and slopes. A root stops moving once it has converged, so it does
-    not depend on the others.
+    not depend on the others; `function` is then given NaN in its place.
     """
     point, last_step = (low + high) / 2 if start is None else start.clip(low, high), high - low
     tolerance = 1e-11 * (high - low) + 4 * np.spacing(np.abs(point))
@@ -24,7 +24,7 @@ def solve_increasing(
         active = last_step > tolerance
         if not active.any():
             break
-        value, slope = function(point)
+        value, slope = function(np.where(active, point, np.nan))
         low, high = np.where(value <= 0, point, low), np.where(value >= 0, point, high)
         with np.errstate(all="ignore"):
             newton = point - value / slope

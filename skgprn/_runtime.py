@@ -4,8 +4,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
-from typing import Any, TypeAlias
+from functools import cache, cached_property
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from joblib import Parallel, delayed, effective_n_jobs
@@ -15,6 +15,19 @@ from threadpoolctl import ThreadpoolController
 
 Array: TypeAlias = NDArray[Any]
 Seed: TypeAlias = int | np.random.RandomState | np.random.Generator | None
+
+
+class Caching:
+    """Leaves its cached properties out of pickles and copies, which make them again on demand."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        cached = _cached_names(cast(type, type(self)))
+        return {name: value for name, value in vars(self).items() if name not in cached}
+
+
+@cache
+def _cached_names(cls: type) -> set[str]:
+    return {name for name in dir(cls) if isinstance(getattr(cls, name, None), cached_property)}
 
 
 def as_generator(random_state: Seed) -> np.random.Generator:
@@ -63,6 +76,8 @@ def single_threaded_blas(active: bool = True) -> Iterator[None]:
 
 def chunks(length: int, size: int) -> list[slice]:
     """Split `range(length)` into consecutive slices of at most `size`."""
+    if 0 < length <= size:  # as for a single row, where every microsecond shows
+        return [slice(0, length)]
     size = max(size, 1)
     return [slice(start, min(start + size, length)) for start in range(0, length, size)]
 

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils.metadata_routing import MetadataRequest
 
-from skgprn._measured import measured_r2, weighted_cells
+from skgprn._inputs import read_targets
+from skgprn._measured import cell_weights, measured_r2
 from skgprn._pipelines import final_step
 from skgprn._runtime import Array
 
@@ -73,7 +74,7 @@ def log_density_scorer(
     >>> cross_val_score(GPRegressor(), X, Y, scoring=log_density_scorer, cv=3).shape
     (3,)
     """
-    weights = weighted_cells(y, sample_weight)[1].max(axis=1)
+    weights = _weighted_cells(y, sample_weight)[1].max(axis=1)
     rows = weights > 0
     densities = _call_final_step(estimator, "log_density", X, y)
     return float(np.average(densities[rows], weights=weights[rows]))
@@ -109,7 +110,7 @@ def neg_crps_scorer(
     >>> round(neg_crps_scorer(GPRegressor().fit(X[::2], y[::2]), X[1::2], y[1::2]), 1)
     -0.1
     """
-    Y, weights = weighted_cells(y, sample_weight)
+    Y, weights = _weighted_cells(y, sample_weight)
     nodes, node_weights = _legendre(_N_CRPS_LEVELS)
     levels = (nodes + 1) / 2
     quantiles = _call_final_step(estimator, "predict_quantiles", X, levels)
@@ -144,7 +145,7 @@ def neg_mae_scorer(
     >>> neg_mae_scorer(model, [[0], [1], [2]], [1, float("nan"), 4])
     -1.5
     """
-    Y, weights = weighted_cells(y, sample_weight)
+    Y, weights = _weighted_cells(y, sample_weight)
     return -_mean_loss(np.abs(Y - np.reshape(estimator.predict(X), Y.shape)), weights)
 
 
@@ -174,7 +175,7 @@ def r2_scorer(
     >>> round(r2_scorer(model, [[0], [1], [2]], [1, float("nan"), 5]), 2)
     0.75
     """
-    return measured_r2(y, estimator.predict(X), sample_weight)
+    return measured_r2(read_targets(y)[0], estimator.predict(X), sample_weight)
 
 
 def interval_coverage(estimator: Any, X: Any, y: ArrayLike, level: float = 0.9) -> float:
@@ -205,10 +206,15 @@ def interval_coverage(estimator: Any, X: Any, y: ArrayLike, level: float = 0.9) 
     """
     if not 0 < level < 1:
         raise ValueError(f"level must be between 0 and 1, such as 0.9; got {level!r}.")
-    Y, weights = weighted_cells(y, None)
+    Y, weights = _weighted_cells(y, None)
     ends = _call_final_step(estimator, "predict_quantiles", X, [0.5 - level / 2, 0.5 + level / 2])
     ends = ends.reshape(*Y.shape, 2)
     return float(np.average((ends[..., 0] <= Y) & (Y <= ends[..., 1]), weights=weights))
+
+
+def _weighted_cells(y: ArrayLike, sample_weight: ArrayLike | None) -> tuple[Array, Array]:
+    Y = read_targets(y)[0]
+    return Y, cell_weights(Y, sample_weight)
 
 
 def _mean_loss(losses: Array, weights: Array) -> float:

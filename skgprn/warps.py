@@ -4,6 +4,8 @@ Give one as `warp`, or its name: ``"log"``, ``"boxcox"`` or ``"tanh"``. A fitted
 a copy with the learned values in `warp_`.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +17,7 @@ from sklearn.exceptions import NotFittedError
 from skgprn._parameters import Parameters
 from skgprn._roots import solve_increasing
 from skgprn._runtime import Array
+from skgprn._tabulated import Table
 
 __all__ = ["BoxCox", "Log", "Tanh", "Warp"]
 
@@ -77,6 +80,10 @@ class Warp(BaseEstimator):
 
     def _invert(self, theta: Array, z: Array) -> Array:
         raise NotImplementedError
+
+    def _quick_inverse(self, theta: Array, low: Array, high: Array) -> Callable[[Array], Array]:
+        """Return an inverse for integrals, which mostly meets values between these (S, 1)."""
+        return partial(self._invert, theta)
 
     def _derivatives(self, theta: Array, y: Array) -> tuple[Array, Array]:
         """Return the derivatives (len(theta), n) of the curve and of its slope."""
@@ -199,6 +206,20 @@ class Tanh(Warp):
         reach = np.exp(theta[: self.n_steps]).sum(axis=0)
         low, high = (self._centre + self._scale * (z + r) for r in (-reach, reach))
         return solve_increasing(misfit, low, high, np.interp(z, curve, grid))
+
+    def _quick_inverse(self, theta: Array, low: Array, high: Array) -> Callable[[Array], Array]:
+        grid = low + (high - low) * np.linspace(0, 1, 4097)
+        values = self._invert(theta, grid)
+        table = Table.through(grid, values, 1 / self._curve(theta, values)[1])
+
+        def inverse(z: Array) -> Array:
+            y = table(z)
+            if (beyond := np.isnan(y)).any():
+                own = [np.broadcast_to(entry, y.shape)[beyond] for entry in theta]
+                y[beyond] = self._invert(np.array(own), np.broadcast_to(z, y.shape)[beyond])
+            return y
+
+        return inverse
 
     def _derivatives(self, theta: Array, y: Array) -> tuple[Array, Array]:
         by_curve, by_slope = np.empty((2, 3, self.n_steps, len(y)))

@@ -111,6 +111,10 @@ class NetworkModel(Model):
         signal = np.array([diagonal(node.terms, x, rows)[0] for node in self.nodes])
         return (squares * signal).mean(axis=2), squares.mean(axis=2) * self._noise(x)[0]
 
+    def row_noise(self, x: Array) -> Array:
+        """Return each output's noise variance, that of the nodes included."""
+        return self.shares(x)[1].sum(axis=1) + self._noise(x)[1]
+
     def metric(self, x: Array) -> Any:
         """Weights and means are stiff one by one, but soft where the nodes can follow them."""
         constant, (p, q), n = self.weights.constant, self.weights.constant.shape, len(self.X)

@@ -20,15 +20,10 @@ _FIRST_CHANGE = 0.3  # the weights' changes start at this share of their size
 _SLOWER = 1.0  # in log length scales; quick changes could imitate any smooth node
 
 
-def row_noise(model: NetworkModel, x: Array) -> Array:
-    """Return each output's noise variance, that of the nodes included."""
-    return model.shares(x)[1].sum(axis=1) + np.exp(2 * x[model.log_noise])
-
-
 def with_noise_node(model: NetworkModel, x: Array, binder: Binder) -> tuple[NetworkModel, Array]:
     """Give half of the noise to a new node, which lets it change while the signal does not."""
     table, node = binder.table, binder.bind(White(), normalised=True)
-    column = table.add(np.sqrt(row_noise(model, x) / 2), centre=0.0, spread=WEIGHT_SPREAD)
+    column = table.add(np.sqrt(model.row_noise(x) / 2), centre=0.0, spread=WEIGHT_SPREAD)
     weights = replace(model.weights, constant=np.column_stack([model.weights.constant, column]))
     amplitudes = [term.amplitudes[0] for old in model.nodes for term in old.noise]
     x, others = table.extended(x), np.append(model.log_noise, amplitudes)
@@ -51,7 +46,7 @@ def with_free_weights(
     changes: Array | None = None,
 ) -> tuple[NetworkModel, Array]:
     """Let the weights vary, from these `changes` (p, q, m) at the inducing rows or from none."""
-    table, constant, noise = model.table, model.weights.constant, row_noise(model, x)
+    table, constant, noise = model.table, model.weights.constant, model.row_noise(x)
     size = _FIRST_CHANGE**2 * (x[constant] ** 2 + noise[:, None] / len(model.nodes))
     if changes is None:
         changes = np.zeros((*constant.shape, len(inducing)))
@@ -76,12 +71,12 @@ def trading_nodes_for_changes(
     model, x = fit.model, fit.model.table.extended(fit.x)
     W, noise, rows = (
         x[model.weights.constant],
-        row_noise(model, x),
+        model.row_noise(x),
         model.X[:: len(model.X) // 1000 + 1],
     )
     if W.shape[1] == 1:
         return None
-    nodes = fit.solver.posterior(x, model.collapse(x).sites).marginals(rows, spread=False)[0][0]
+    nodes = fit.solver.posterior(x, model.collapse(x).sites).means(rows)[0]
     order, inducing = np.argsort(-model.shares(x)[0].sum(axis=0)), inducing_rows(model, x, kernel)
     x = np.where(model.table.free, shortened([kernel.terms], x, by=-_SLOWER), x)
     basis = InducingBasis(kernel.terms, x, inducing)

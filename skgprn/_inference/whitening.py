@@ -25,7 +25,7 @@ from skgprn._linalg import (
     solve_inverted,
     symmetric_root,
 )
-from skgprn._runtime import Array
+from skgprn._runtime import Array, Caching
 from skgprn._solvers.contract import FactoringSolver, Factorisation
 from skgprn._solvers.expansions import Expansion
 
@@ -62,7 +62,7 @@ def _scaled_precision(gram: Array, scales: Array) -> Array:
     return matrix
 
 
-class ProcessBlock:
+class ProcessBlock(Caching):
     """GPs for the latents `members`, under sites of this precision (n, K, K) and linear term.
 
     If their kernels are `held` at `x`, one factorisation serves all steps.
@@ -98,9 +98,6 @@ class ProcessBlock:
     @cached_property
     def reference(self) -> Factorisation:
         return self.solver.factor(self.x, self.noise, differentiable=False)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "reference"}
 
     def marginalise(self, linear: Array) -> Array:
         """Return what is left of linear terms (c, n, K) once these GPs are integrated out."""

@@ -15,7 +15,7 @@ def read_targets(
     """Return a new (n, p) float array with NaN for gaps, the names, and whether y was 1-D."""
     if y is None:
         raise ValueError("This estimator requires y to be passed, but the target y is None.")
-    if nw.dependencies.is_into_series(y):
+    if not isinstance(y, np.ndarray) and nw.dependencies.is_into_series(y):
         y, flat = nw.from_native(y, series_only=True).to_frame().to_native(), True
     elif is_frame(y) or hasattr(y, "tocsr"):
         flat = False

@@ -3,16 +3,18 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.base import clone
 
 from skgprn._parameters import Parameters
-from skgprn._runtime import Array
+from skgprn._runtime import Array, Caching
 from skgprn.warps import BoxCox, Log, Tanh, Warp
 
 _NAMED = {"log": Log, "boxcox": BoxCox, "tanh": Tanh}
+_TABLE_REACH = 24.0  # in standard deviations of the warped data
 
 
 def resolve_warps(warp: Any, y: Array, names: list[Any]) -> list[Warp | None]:
@@ -53,7 +55,7 @@ def moments(values: Array) -> tuple[Array, Array]:
 
 
 @dataclass(frozen=True, eq=False)
-class Scale:
+class Scale(Caching):
     """`z = (curve(y) - shift) / spread` for arrays (S, n, p), with S parameter sets or one."""
 
     shift: Array  # (S, 1, p)
@@ -71,11 +73,20 @@ class Scale:
             slope[..., j] = np.where(outside, 0.0, steepness)
         return (curve - self.shift) / self.spread, slope / self.spread
 
-    def inverse(self, z: Array) -> Array:
+    def inverse(self, z: Array, *, exact: bool = True) -> Array:
+        """Return y. An integral need not be `exact`, which can be far slower."""
         y = self.shift + self.spread * z
         for j, (warp, theta) in self.curves.items():
-            y[..., j] = warp._invert(theta, y[..., j])
+            y[..., j] = warp._invert(theta, y[..., j]) if exact else self._quick[j](y[..., j])
         return y
+
+    @cached_property
+    def _quick(self) -> dict[int, Callable[[Array], Array]]:
+        low, high = self.shift - _TABLE_REACH * self.spread, self.shift + _TABLE_REACH * self.spread
+        return {
+            j: warp._quick_inverse(theta, low[..., j], high[..., j])
+            for j, (warp, theta) in self.curves.items()
+        }
 
     @staticmethod
     def stack(scales: list["Scale"]) -> "Scale":

@@ -2,17 +2,28 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from enum import IntEnum
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from skgprn._likelihoods.scaling import Scale
 from skgprn._predictive.mixtures import GaussianMixture, Mixture
-from skgprn._runtime import Array, chunks
+from skgprn._runtime import Array, Caching, chunks
 from skgprn._solvers import Posterior, Sites, Solver
-from skgprn._solvers.contract import check_joint_size
+from skgprn._solvers.contract import Means, check_joint_size
 
 CELLS = 2**21  # numbers in one working array
+_KEPT = 2**23  # numbers in the factors that a sampled model keeps between calls
+
+
+class Detail(IntEnum):
+    """How much of a distribution has to be right."""
+
+    MEAN = 0
+    MOMENTS = 1
+    SHAPE = 2
 
 
 class Predictor(ABC):
@@ -20,12 +31,9 @@ class Predictor(ABC):
 
     @abstractmethod
     def mixtures(
-        self, X: Array, noise: bool, given: Array | None = None, spread: bool = True
+        self, X: Array, noise: bool, given: Array | None = None, detail: Detail = Detail.SHAPE
     ) -> Iterator[Mixture]:
-        """Yield the distributions of consecutive batches of rows.
-
-        Without `spread`, only their means need be right.
-        """
+        """Yield the distributions of consecutive batches of rows."""
 
     @abstractmethod
     def correlation(self, X: Array, noise: bool) -> Array:
@@ -37,7 +45,8 @@ class Predictor(ABC):
 
     def covariance(self, X: Array, noise: bool) -> tuple[Array, Array]:
         """Return the means (n, p) and each output's covariance between the rows, (n, n, p)."""
-        mean, std = np.concatenate([mixture.moments() for mixture in self.mixtures(X, noise)], 1)
+        mixtures = self.mixtures(X, noise, detail=Detail.MOMENTS)
+        mean, std = np.concatenate([mixture.moments() for mixture in mixtures], 1)
         return mean, self.correlation(X, noise) * std[:, None] * std
 
     def log_density(self, X: Array, y: Array, given: Array | None = None) -> Array:
@@ -58,7 +67,7 @@ class ConstantPredictor(Predictor):
         self.values = values
 
     def mixtures(
-        self, X: Array, noise: bool, given: Array | None = None, spread: bool = True
+        self, X: Array, noise: bool, given: Array | None = None, detail: Detail = Detail.SHAPE
     ) -> Iterator[Mixture]:
         rounding = 1e-12 * np.where(self.values == 0, 1.0, np.abs(self.values))
         zeros = np.zeros((1, len(X), len(self.values)))
@@ -71,45 +80,59 @@ class ConstantPredictor(Predictor):
         return np.tile(self.values, (count, len(X), 1))
 
 
-class LatentPredictor(ABC):
+class LatentPredictor(Caching, ABC):
     """One optimum or several posterior draws of `x`, each with its sites, and their solver.
 
-    Only an optimum keeps its factors, and it makes them again after pickling.
+    The first states keep their factors for as long as those are small; the others at most what
+    their means need.
     """
 
     def __init__(self, solver: Solver, states: Array) -> None:
         self.solver, self.states = solver, states
-        self._kept: Posterior | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_kept": None}
+    @cached_property
+    def _posteriors(self) -> dict[int, Posterior]:
+        return {}
+
+    @cached_property
+    def _means(self) -> dict[int, Means | None]:
+        return {}
 
     @abstractmethod
     def sites(self, state: int) -> Sites:
         """Return the sites of one state."""
 
     def posterior(self, state: int) -> Posterior:
-        posterior = self._kept or self.solver.posterior(self.states[state], self.sites(state))
-        if len(self.states) == 1:
-            self._kept = posterior
+        if state in self._posteriors:
+            return self._posteriors[state]
+        posterior = self.solver.posterior(self.states[state], self.sites(state))
+        if state * self.solver.footprint < _KEPT:
+            self._posteriors[state] = posterior
+        else:
+            self._means[state] = posterior.for_means()
         return posterior
+
+    def latent_means(self, state: int, X: Array) -> Array:
+        """Return one state's means (K, n)."""
+        return (self._means.get(state) or self.posterior(state)).means(X)[0].T
 
     def latent_batches(
         self, X: Array, cells_per_row: int, spread: bool = True
     ) -> Iterator[tuple[slice, Array, Array]]:
         """Yield rows with the latents' means (K, S, n) and covariances (K, K, S, n).
 
-        Each state is factored once for many batches.
+        Each state is factored once for many batches. Without `spread` the covariances are zero.
         """
         n_states, n_latents = len(self.states), len(self.solver.latents)
         for outer in chunks(len(X), min(4 * CELLS // (n_states * n_latents**2), 2**18)):
             means = np.empty((n_latents, n_states, len(X[outer])))
             covariances = np.zeros((n_latents, *means.shape))
             for state in range(n_states):
-                mean, covariance = self.posterior(state).marginals(X[outer], spread)
-                means[:, state] = mean[0].T
-                if covariance is not None:
-                    covariances[:, :, state] = covariance.transpose(1, 2, 0)
+                if spread:
+                    mean, covariance = self.posterior(state).marginals(X[outer])
+                    means[:, state], covariances[:, :, state] = mean[0].T, covariance.T
+                else:
+                    means[:, state] = self.latent_means(state, X[outer])
             for inner in chunks(means.shape[2], CELLS // cells_per_row):
                 rows = slice(outer.start + inner.start, outer.start + inner.stop)
                 yield rows, means[..., inner], covariances[..., inner]

@@ -35,12 +35,12 @@ class Drift:
         rows = subset(model.X, model.outputs.y, _ROWS)
         X, seen = model.X[rows], ~np.isnan(model.outputs.y[rows])
         self.basis = InducingBasis(terms, values, choose_inducing(terms, values, X, 0.0, _RANK)[0])
-        nodes = posterior.marginals(X, spread=False)[0][0].T
-        signal, node_noise = model.shares(x)
+        nodes = posterior.means(X)[0].T
+        signal = model.shares(x)[0]
         self.sizes = np.sqrt(signal.sum(axis=0)[: len(nodes)] / (signal.sum() + 1e-300))
         self.sizes /= np.sqrt((nodes**2).mean(axis=1)) + 1e-3
         features = self._features(X, nodes)
-        noises = model.observation(x).output_noise + node_noise.sum(axis=1)
+        noises = model.row_noise(x)
         # In this basis the posterior for complete data is diagonal, whatever the noise.
         strengths, axes = np.linalg.eigh(features.T @ features)
         features = features @ axes

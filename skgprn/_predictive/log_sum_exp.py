@@ -7,12 +7,13 @@ from functools import cached_property
 import numpy as np
 from scipy.special import ndtri
 
+from skgprn._jit import jit
 from skgprn._likelihoods.counts import draw_counts
 from skgprn._likelihoods.log_sum_exp import soft_maximum
 from skgprn._likelihoods.scaling import Scale
-from skgprn._predictive.base import LatentPredictor, Predictor, as_correlation, draw_sources
+from skgprn._predictive.base import Detail, LatentPredictor, Predictor, as_correlation, draw_sources
 from skgprn._predictive.mixtures import CountMixture, Mixture, NoisyPoints, PointMixture
-from skgprn._runtime import Array
+from skgprn._runtime import Array, Caching
 from skgprn._solvers import Sites, Solver
 from skgprn._solvers.dense import DenseSolver
 from skgprn._solvers.low_rank import LowRankSolver
@@ -21,6 +22,19 @@ from skgprn.kernels._terms import Terms, diagonal
 
 _POINTS = 2048  # mixture components for each row
 _JITTER = 1e-8
+
+
+@jit
+def _at_points(means: Array, deviations: Array, points: Array, eta: Array) -> Array:
+    """Return the components (K, n, S, J) at the points, in units of η."""
+    out = np.empty((len(means), means.shape[2], *points.shape[1:]))
+    for k in range(len(means)):
+        for i in range(means.shape[2]):
+            for s in range(len(eta)):
+                mean, deviation = means[k, s, i] / eta[s], deviations[k, s, i] / eta[s]
+                for j in range(points.shape[2]):
+                    out[k, i, s, j] = mean + deviation * points[k, s, j]
+    return out
 
 
 class Component(LatentPredictor):
@@ -44,7 +58,7 @@ class Component(LatentPredictor):
 
 
 @dataclass(frozen=True, eq=False)
-class LogSumExpPredictor(Predictor):
+class LogSumExpPredictor(Caching, Predictor):
     """`centre + unit · η lse(F / η)` is the function, or the log rate for counts.
 
     `unit` is negative for dips. `spread` (S,) holds the noise variances or the sizes.
@@ -70,18 +84,24 @@ class LogSumExpPredictor(Predictor):
 
     def _batches(self, X: Array) -> Iterator[tuple[slice, Array, Array]]:
         """Yield rows with the components' means and deviations (K, S, n)."""
-        batches = (c.latent_batches(X, _POINTS * 16 * len(self.means)) for c in self.components)
+        batches = (c.latent_batches(X, _POINTS * 32 * len(self.means)) for c in self.components)
         for parts in zip(*batches, strict=True):
             means = np.array([mean[0] for _, mean, _ in parts]) + self.means[:, :, None]
             yield parts[0][0], means, np.sqrt(np.array([v[0, 0] for *_, v in parts]).clip(0))
 
     def _spread_out(self, means: Array, deviations: Array) -> tuple[Array, Array]:
-        """Return the function (S, J, n) and the shares (K, S, J, n) at the quadrature points."""
-        eta = self.eta[:, None, None]
-        F = deviations[:, :, None] * (self._points[..., None] / eta)
-        F += means[:, :, None] / eta
+        """Return the function (S, J, n) and the shares (K, S, J, n) at the quadrature points.
+
+        Each row's points are next to each other in memory, where sums and sorts want them.
+        """
+        F = _at_points(
+            np.ascontiguousarray(means), np.ascontiguousarray(deviations), self._points, self.eta
+        )
         z, shares = soft_maximum(F.reshape(len(F), -1).T, 1.0)
-        return eta * z.reshape(F.shape[1:]), shares.T.reshape(F.shape)
+        z = z.reshape(len(F[0]), -1) * np.repeat(self.eta, F.shape[3])
+        return z.reshape(F.shape[1:]).transpose(1, 2, 0), shares.T.reshape(F.shape).transpose(
+            0, 2, 3, 1
+        )
 
     def _rate(self, z: Array, X: Array) -> Array:
         exposure = 1.0 if self.exposure is None else X[:, self.exposure]
@@ -101,7 +121,7 @@ class LogSumExpPredictor(Predictor):
         return NoisyPoints(np.sign(self.unit) * z[:, :, None], spread, scale)
 
     def mixtures(
-        self, X: Array, noise: bool, given: Array | None = None, spread: bool = True
+        self, X: Array, noise: bool, given: Array | None = None, detail: Detail = Detail.SHAPE
     ) -> Iterator[Mixture]:
         for rows, means, deviations in self._batches(X):
             yield self._mixture(self._spread_out(means, deviations)[0], X[rows], noise)

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import logsumexp, softmax
+from scipy.special import softmax
 
 from skgprn._inference.model import Model, Observation
 from skgprn._inference.weights import VariationalWeights
@@ -22,6 +22,7 @@ from skgprn._likelihoods.scaling import Scale
 from skgprn._linalg import invert_lanes
 from skgprn._predictive.base import (
     CELLS,
+    Detail,
     LatentPredictor,
     Predictor,
     as_correlation,
@@ -29,7 +30,7 @@ from skgprn._predictive.base import (
     fixed_normals,
 )
 from skgprn._predictive.drift import Drift
-from skgprn._predictive.mixtures import GaussianMixture
+from skgprn._predictive.mixtures import GaussianMixture, log_sum
 from skgprn._runtime import Array, chunks
 from skgprn._solvers import Sites, Solver
 from skgprn.kernels._terms import diagonal
@@ -60,10 +61,16 @@ class NetworkPredictor(LatentPredictor, Predictor):
         *parts, scales = zip(*map(model.observation, states), strict=True)
         offsets, node_noise, output_noise = (np.array(part).T[:, :, None] for part in parts)
         self.observed = Observation(offsets, node_noise, output_noise, Scale.stack(list(scales)))
-        self.normals = np.zeros((self.p, self.q, 1, 1))
-        if isinstance(model.weights, VariationalWeights):
+
+    @cached_property
+    def _normals(self) -> dict[Detail, Array]:
+        """Fixed draws (p, q, J, 1) of the weights; 2 q of them already give exact moments."""
+        normals = dict.fromkeys(Detail, np.zeros((self.p, self.q, 1, 1)))
+        if isinstance(self.model.weights, VariationalWeights):
             count = _WEIGHT_DRAWS if self.p < 50 else _WEIGHT_DRAWS // 4
-            self.normals = fixed_normals(count, self.p, self.q)[..., None]
+            for detail, needed in (Detail.MOMENTS, 2 * self.q), (Detail.SHAPE, count):
+                normals[detail] = fixed_normals(needed, self.p, self.q)[..., None]
+        return normals
 
     def sites(self, state: int) -> Sites:
         return self.model.collapse(self.states[state]).sites
@@ -83,14 +90,14 @@ class NetworkPredictor(LatentPredictor, Predictor):
         return chunks(n_rows, CELLS // (self.p * self.q * (len(self.states) + 32)))
 
     def node_batches(
-        self, X: Array, spread: bool = True, width: int = 1
+        self, X: Array, detail: Detail, width: int = 1
     ) -> Iterator[tuple[slice, Array, Array]]:
         """`latent_batches`, with zeros for the nodes that are noise alone."""
-        lanes = len(self.states) * self.normals.shape[2]
+        lanes = len(self.states) * self._normals[detail].shape[2]
         cells = lanes * self.q * (self.p + self.q) + width
         if self.drift:
             cells += 3 * len(self.states) * len(self.drift.gaps[0][1])
-        for rows, mean, covariance in self.latent_batches(X, cells, spread):
+        for rows, mean, covariance in self.latent_batches(X, cells, detail > Detail.MEAN):
             if len(mean) < self.q:
                 pad, rest = (0, self.q - len(mean)), [(0, 0)] * 2
                 mean, covariance = np.pad(mean, [pad, *rest]), np.pad(covariance, [pad, pad, *rest])
@@ -108,16 +115,16 @@ class NetworkPredictor(LatentPredictor, Predictor):
         return doubt
 
     def _batches(
-        self, X: Array, given: Array | None, spread: bool
+        self, X: Array, given: Array | None, detail: Detail
     ) -> Iterator[tuple[slice, _Rows]]:
-        for rows, mean, covariance in self.node_batches(X, spread):
+        normals = self._normals[detail]
+        for rows, mean, covariance in self.node_batches(X, detail):
             W, variance = self.weight_moments(X[rows])
-            if self.normals.shape[2] > 1 and spread:
-                W = W + np.sqrt(variance) * self.normals
+            if normals.shape[2] > 1:
+                W = W + np.sqrt(variance) * normals
             total = covariance + diagonal_matrix(self.observed.node_noise)
-            batch = _Rows(
-                W, mean, covariance, mean, total, self._doubt(X[rows], mean) if spread else 0.0
-            )
+            doubt = self._doubt(X[rows], mean) if detail > Detail.MEAN else 0.0
+            batch = _Rows(W, mean, covariance, mean, total, doubt)
             yield rows, batch if given is None else self._given(batch, X[rows], given[rows])
 
     def _see(
@@ -140,13 +147,15 @@ class NetworkPredictor(LatentPredictor, Predictor):
         """Condition on measured cells. Those that the fit saw tell only about the node noise."""
         W, mean, spread = batch.W, batch.signal, batch.signal_spread
         counted, errors = self._counted(X, given)
-        node_noise = diagonal_matrix(self.observed.node_noise)
-        old, inverse_noise = self._see(
-            batch, mean, node_noise, np.where(counted, given, np.nan), errors.T[:, None]
-        )
-        carry = times(old.covariance, inverse_noise)
-        total, covary = mean + old.shift, times(carry, spread)
-        total_spread = times(covary, transposed(carry)) + old.covariance
+        total, total_spread, covary = mean, batch.total_spread, spread
+        if counted.any():
+            node_noise = diagonal_matrix(self.observed.node_noise)
+            old, inverse_noise = self._see(
+                batch, mean, node_noise, np.where(counted, given, np.nan), errors.T[:, None]
+            )
+            carry = times(old.covariance, inverse_noise)
+            total, covary = mean + old.shift, times(carry, spread)
+            total_spread = times(covary, transposed(carry)) + old.covariance
         new, precision = self._see(batch, total, total_spread, np.where(counted, np.nan, given))
         gain = transposed(times(precision, covary))
         learned = times(times(gain, total_spread - new.covariance), transposed(gain))
@@ -196,20 +205,19 @@ class NetworkPredictor(LatentPredictor, Predictor):
         )
 
     def mixtures(
-        self, X: Array, noise: bool, given: Array | None = None, spread: bool = True
+        self, X: Array, noise: bool, given: Array | None = None, detail: Detail = Detail.SHAPE
     ) -> Iterator[GaussianMixture]:
-        spread = spread or given is not None or bool(self.observed.scale.curves)
-        return (self._mixture(batch, noise) for _, batch in self._batches(X, given, spread))
+        if given is not None or self.observed.scale.curves:
+            detail = Detail.SHAPE
+        return (self._mixture(batch, noise) for _, batch in self._batches(X, given, detail))
 
     def log_density(self, X: Array, y: Array, given: Array | None = None) -> Array:
         densities = []
-        for rows, batch in self._batches(X, given, True):
+        for rows, batch in self._batches(X, given, Detail.SHAPE):
             terms = self._see(batch, batch.total, batch.total_spread, y[rows])[0].log_density
             if len(terms) > 1:
                 weights = np.zeros(terms.shape) if batch.log_weights is None else batch.log_weights
-                terms = logsumexp(terms + weights, axis=0, keepdims=True) - logsumexp(
-                    weights, axis=0
-                )
+                terms = (log_sum(terms + weights) - log_sum(weights))[None]
             densities.append(terms[0])
         return np.where(np.isnan(y).all(axis=1), 0.0, np.concatenate(densities))
 
@@ -219,12 +227,15 @@ class NetworkPredictor(LatentPredictor, Predictor):
         (mean, spread), weights = self.posterior(state).joint(X), self.model.weights.at(x, X)
         nodes, covariance = mean[0].T, np.zeros((self.p, len(X), len(X)))
         W = np.broadcast_to(weights.mean, (self.p, self.q, len(X)))
-        for j, k in np.ndindex(self.p, n_signal):
-            own = W[j, :n_signal]
-            covariance[j] += own[k, :, None] * np.einsum("iml,lm->im", spread[:, k], own)
-            if weights.variance is not None:
-                second = spread[:, k, :, k] + np.outer(nodes[k], nodes[k])
-                covariance[j] += self.model.weights.covariance(x, X, j, k) * second
+        for k in range(n_signal):
+            crosses = np.ascontiguousarray(spread[:, k].transpose(2, 0, 1))
+            for j in range(self.p):
+                covariance[j] += W[j, k, :, None] * np.einsum(
+                    "lim,lm->im", crosses, W[j, :n_signal]
+                )
+                if weights.variance is not None:
+                    second = crosses[k] + np.outer(nodes[k], nodes[k])
+                    covariance[j] += self.model.weights.covariance(x, X, j, k) * second
         for j, root in self._drift_roots(X, nodes):
             covariance[j] += root @ root.T
         offsets, node_noise, output_noise = (part[:, state] for part in self.observed[:3])
@@ -269,8 +280,7 @@ class NetworkPredictor(LatentPredictor, Predictor):
                 1, 2, 0
             )
             if self.drift:
-                means = self.posterior(state).marginals(X, spread=False)[0][0].T
-                for j, root in self.drift.roots(X, means):
+                for j, root in self.drift.roots(X, self.latent_means(state, X)):
                     z[:, :, j] += rng.standard_normal((len(which), root.shape[1])) @ root.T
             if noise:
                 z += np.sqrt(output_noise) * rng.standard_normal(z.shape)
@@ -281,7 +291,9 @@ class NetworkPredictor(LatentPredictor, Predictor):
         """Return (n, p, p) on the warped scale, or for "predictive" in the units of y."""
         out, identity = np.empty((len(X), self.p, self.p)), np.eye(self.p)
         node_noise = diagonal_matrix(self.observed.node_noise)
-        for rows, mean, spread in self.node_batches(X, part == "predictive", self.p**2):
+        detail = Detail.SHAPE if self.observed.scale.curves else Detail.MOMENTS
+        detail = detail if part == "predictive" else Detail.MEAN
+        for rows, mean, spread in self.node_batches(X, detail, self.p**2):
             W, variance = self.weight_moments(X[rows])
             W = np.broadcast_to(W, (*W.shape[:3], mean.shape[2]))
             if part == "signal":
@@ -302,7 +314,7 @@ class NetworkPredictor(LatentPredictor, Predictor):
                 centres = (self.observed.offsets + apply(W, mean)).transpose(2, 0, 1)
                 apart = centres - centres.mean(axis=2, keepdims=True)
                 covariance += apart @ apart.mT / len(self.states)
-                drawn = W + np.sqrt(variance) * self.normals
+                drawn = W + np.sqrt(variance) * self._normals[detail]
                 mixture = self._mixture(_Rows(drawn, mean, spread, mean, inner, doubt), noise=True)
                 deviation = mixture.moments()[1]
                 correlation = mixture.unwarp_correlation(as_correlation(covariance), "ni,nj->nij")

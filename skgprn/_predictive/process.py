@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.special import softmax
 
-from skgprn._predictive.base import CELLS, ConstantPredictor, Predictor
+from skgprn._predictive.base import CELLS, ConstantPredictor, Detail, Predictor
 from skgprn._predictive.mixtures import GaussianMixture
 from skgprn._predictive.network import NetworkPredictor
 from skgprn._runtime import Array, chunks
@@ -21,12 +21,11 @@ class ProcessPredictor(NetworkPredictor):
     log_density = Predictor.log_density
 
     def mixtures(
-        self, X: Array, noise: bool, given: Array | None = None, spread: bool = True
+        self, X: Array, noise: bool, given: Array | None = None, detail: Detail = Detail.SHAPE
     ) -> Iterator[GaussianMixture]:
         scale, added = self.observed.scale, self.observed.output_noise[0] if noise else 0.0
-        for _, mean, variance in self.latent_batches(
-            X, 8 * len(self.states), spread or bool(scale.curves)
-        ):
+        spread = detail > Detail.MEAN or bool(scale.curves)
+        for _, mean, variance in self.latent_batches(X, 8 * len(self.states), spread):
             total = np.maximum(variance[0, 0], 0) + added
             yield GaussianMixture(mean[0, :, :, None], total[:, :, None], scale)
 

@@ -19,7 +19,7 @@ from skgprn._inputs import Schema, canonical_order, read_errors, read_targets
 from skgprn._inputs.columns import is_frame
 from skgprn._likelihoods.scaling import check_domain
 from skgprn._measured import measured_r2
-from skgprn._predictive.base import LatentPredictor, Predictor
+from skgprn._predictive.base import Detail, LatentPredictor, Predictor
 from skgprn._predictive.mixtures import Mixture
 from skgprn._regressors.settings import check_integer, check_settings
 from skgprn._runtime import Array, Seed, as_generator
@@ -176,14 +176,14 @@ class Regressor(RegressorMixin, BaseEstimator):
         count: int,
         noise: bool,
         given: Array | None,
-        spread: bool = True,
+        detail: Detail,
     ) -> Array:
         """Return `count` summaries (count, n, p) of each cell's distribution."""
         out = np.empty((count, len(X), self.n_outputs_))
         with self._blas_limit():
             for outputs, predictor in self._groups:
                 start, own = 0, None if given is None else given[:, outputs]
-                for mixture in predictor.mixtures(X, noise, own, spread):
+                for mixture in predictor.mixtures(X, noise, own, detail):
                     rows = slice(start, start := start + mixture.n_rows)
                     out[:, rows, outputs if self._groups[1:] else slice(None)] = summary(mixture)
         return out
@@ -231,10 +231,13 @@ class Regressor(RegressorMixin, BaseEstimator):
             raise ValueError("return_cov cannot be combined with return_std or given.")
         if return_cov:
             return self._predict_jointly(inputs, noise)
-        mean, std = self._summarise(inputs, lambda m: m.moments(), 2, noise, known, return_std)
+        if return_std:
+            out = self._summarise(inputs, lambda m: m.moments(), 2, noise, known, Detail.MOMENTS)
+        else:
+            out = self._summarise(inputs, lambda m: m.expectation(), 1, noise, known, Detail.MEAN)
         if known is not None and noise:
-            mean, std = np.where(np.isnan(known), mean, known), np.where(np.isnan(known), std, 0.0)
-        return (self._shaped(mean), self._shaped(std)) if return_std else self._shaped(mean)
+            out = np.where(np.isnan(known), out, [known, 0 * known][: len(out)])
+        return tuple(self._shaped(out, 2)) if return_std else self._shaped(out[0])
 
     def _predict_jointly(self, X: Array, noise: bool) -> tuple[Array, Array]:
         check_joint_size(
@@ -287,7 +290,9 @@ class Regressor(RegressorMixin, BaseEstimator):
         if levels.ndim > 1 or not levels.size or not ((levels > 0) & (levels < 1)).all():
             raise ValueError(f"quantiles must list levels strictly between 0 and 1; got {levels}.")
         known = self._read_given(given, len(inputs))
-        out = self._summarise(inputs, lambda m: m.quantiles(levels), len(levels), noise, known)
+        out = self._summarise(
+            inputs, lambda m: m.quantiles(levels), len(levels), noise, known, Detail.SHAPE
+        )
         if known is not None and noise:
             out = np.where(np.isnan(known), out, known)
         return self._shaped(out.transpose(1, 2, 0))

@@ -14,7 +14,7 @@ from skgprn._inference.variational import NetworkSpec, fit_network
 from skgprn._inference.weights import VaryingWeights
 from skgprn._likelihoods.scaling import Outputs, resolve_warps
 from skgprn._parameters import Parameters
-from skgprn._predictive.base import ConstantPredictor, as_correlation
+from skgprn._predictive.base import ConstantPredictor, Detail, as_correlation
 from skgprn._predictive.drift import Drift
 from skgprn._predictive.network import NetworkPredictor
 from skgprn._regressors.base import Data, Regressor
@@ -345,9 +345,10 @@ class GPRNRegressor(Regressor):
         """
         inputs = self._encode(X)
         out = np.zeros((2, len(inputs), self.n_nodes_))
+        detail = Detail.MOMENTS if return_std else Detail.MEAN
         with self._blas_limit():
             for _, network in self._networks():
-                for rows, means, covariances in network.node_batches(inputs, return_std):
+                for rows, means, covariances in network.node_batches(inputs, detail):
                     out[:, rows] = _pooled(means, np.einsum("kk...->k...", covariances).clip(0))
         return tuple(out) if return_std else out[0]
 

@@ -37,14 +37,22 @@ class Evidence(NamedTuple):
     noise_gradient: Array | None = None
 
 
-class Posterior(ABC):
+class Means(ABC):
+    """The latents' means given c sets of site values."""
+
+    @abstractmethod
+    def means(self, X: Array) -> Array:
+        """Return the means (c, n, K)."""
+
+
+class Posterior(Means):
     """The latents given c sets of site values."""
 
     evidence: float  # of the one set that `Solver.posterior` was given
 
     @abstractmethod
-    def marginals(self, X: Array, spread: bool = True) -> tuple[Array, Array | None]:
-        """Return the means (c, n, K) and, if `spread`, the covariances (n, K, K) at each row."""
+    def marginals(self, X: Array) -> tuple[Array, Array]:
+        """Return the means, and the covariances (n, K, K) at each row."""
 
     @abstractmethod
     def covariance(self, X: Array) -> Array:
@@ -52,7 +60,11 @@ class Posterior(ABC):
 
     def joint(self, X: Array) -> tuple[Array, Array]:
         """Return the means and the joint covariance."""
-        return self.marginals(X, spread=False)[0], self.covariance(X)
+        return self.means(X), self.covariance(X)
+
+    def for_means(self) -> Means | None:
+        """Return something far smaller that gives the same means, if there is any."""
+        return None
 
 
 class Solver(ABC):
@@ -64,6 +76,11 @@ class Solver(ABC):
 
     def __init__(self, latents: Latents, X: Array) -> None:
         self.latents, self.X = latents, X
+
+    @property
+    @abstractmethod
+    def footprint(self) -> int:
+        """Roughly how many numbers a posterior holds."""
 
     @abstractmethod
     def evidence(self, x: Array, sites: Sites, grad: Array | None = None) -> Evidence:

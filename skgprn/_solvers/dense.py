@@ -5,21 +5,22 @@ from functools import cache, cached_property
 import numpy as np
 
 from skgprn._linalg import (
+    Triangle,
     cholesky,
     cholesky_adjoint,
     invert_factored,
-    invert_lower,
     jittered_cholesky,
     log_determinant,
-    multiply_lower,
+    row_products,
     solve_factored,
-    solve_lower,
 )
 from skgprn._runtime import Array, chunks
 from skgprn._solvers.contract import (
     DrawAdjoint,
     FactoringSolver,
     Factorisation,
+    Latents,
+    Means,
     Posterior,
     prior_blocks,
     prior_covariance,
@@ -27,12 +28,15 @@ from skgprn._solvers.contract import (
 from skgprn.kernels._terms import Adjoint, gram
 
 _JITTER = 1e-9
-_BLOCK = 400
 _TILE = 2**15  # Gram entries built at once, so that the temporaries stay in the cache
 
 
 class DenseSolver(FactoringSolver):
     name = "dense"
+
+    @property
+    def footprint(self) -> int:
+        return 2 * (len(self.X) * len(self.latents)) ** 2
 
     def factor(self, x: Array, noise: Array, *, differentiable: bool = True) -> "_Cholesky":
         return _Cholesky(self, x, noise, differentiable)
@@ -104,10 +108,17 @@ class _Cholesky(Factorisation):
         return _DensePosterior(self, alpha), np.vdot(alpha[0], vectors[0])
 
 
-class _DensePosterior(Posterior):
-    def __init__(self, factors: _Cholesky, alpha: Array) -> None:
-        self.latents, self.X, self.x = factors.latents, factors.X, factors.x
-        self.lower, self.alpha = factors.lower, alpha
+class DenseMeans(Means):
+    """`alpha` (c, n, K) is C⁻¹ times the site values at the rows X."""
+
+    def __init__(self, latents: Latents, X: Array, x: Array, alpha: Array) -> None:
+        self.latents, self.X, self.x, self.alpha = latents, X, x, alpha
+
+    def means(self, X: Array) -> Array:
+        mean = np.empty((len(self.alpha), len(X), len(self.latents)))
+        for rows in chunks(len(X), max(2 * _TILE // len(self.X), 32)):
+            self._cross(X[rows], mean[:, rows])
+        return mean
 
     def _cross(self, X: Array, mean: Array) -> list[Array]:
         """Return each latent's covariances with the training rows, and fill in the means."""
@@ -118,42 +129,21 @@ class _DensePosterior(Posterior):
             mean[:, :, k] = self.alpha[:, :, k] @ crosses[k].T
         return crosses
 
-    @cached_property
-    def _inverses(self) -> list[tuple[slice, Array]]:
-        blocks = chunks(len(self.lower), _BLOCK)
-        return [(block, invert_lower(self.lower[block, block].copy())) for block in blocks]
 
-    def _whiten(self, rows: Array) -> Array:
-        """Apply L⁻¹, perhaps in place. For many rows, products are faster than a solve."""
-        if len(rows) <= 8:
-            return solve_lower(self.lower, rows)
-        if len(self.lower) <= _BLOCK:
-            return multiply_lower(self._inverses[0][1], rows)
-        for block, inverse in self._inverses:
-            known = rows[:, : block.start] @ self.lower[block, : block.start].T
-            rows[:, block] = multiply_lower(inverse, np.subtract(rows[:, block], known, out=known))
-        return rows
+class _DensePosterior(DenseMeans, Posterior):
+    def __init__(self, factors: _Cholesky, alpha: Array) -> None:
+        super().__init__(factors.latents, factors.X, factors.x, alpha)
+        self.factor, self.size = Triangle(factors.lower), len(factors.lower)
 
-    def _explained(self, crosses: list[Array]) -> Array:
-        """Return L⁻¹ times the cross-covariances, as (rows, K, n K)."""
-        n_latents = len(crosses)
-        if n_latents == 1:
-            return self._whiten(crosses[0])[:, None]
-        padded = np.zeros((len(crosses[0]), n_latents, n_latents, len(self.X)))
-        for k, cross in enumerate(crosses):
-            padded[:, k, k] = cross
-        solved = self._whiten(padded.reshape(-1, len(self.lower)))
-        return solved.reshape(len(padded), n_latents, -1)
+    def for_means(self) -> DenseMeans:
+        return DenseMeans(self.latents, self.X, self.x, self.alpha)
 
-    def marginals(self, X: Array, spread: bool = True) -> tuple[Array, Array | None]:
+    def marginals(self, X: Array) -> tuple[Array, Array]:
         mean = np.empty((len(self.alpha), len(X), len(self.latents)))
-        covariance = prior_blocks(self.latents, self.x, X) if spread else None
-        batch = 2**20 // (len(self.lower) * len(self.latents)) if spread else 2**16 // len(self.X)
-        for rows in chunks(len(X), max(batch, 256 if spread else 64)):
-            crosses = self._cross(X[rows], mean[:, rows])
-            if covariance is not None:
-                explained = self._explained(crosses)
-                covariance[rows] -= np.einsum("ikm,ilm->ikl", explained, explained)
+        covariance = prior_blocks(self.latents, self.x, X)
+        for rows in chunks(len(X), max(2**20 // (self.size * len(self.latents)), 256)):
+            explained = self.factor.whiten_parts(self._cross(X[rows], mean[:, rows]))
+            covariance[rows] -= row_products(explained)
         return mean, covariance
 
     def covariance(self, X: Array) -> Array:
@@ -161,7 +151,7 @@ class _DensePosterior(Posterior):
 
     def joint(self, X: Array) -> tuple[Array, Array]:
         mean = np.empty((len(self.alpha), len(X), len(self.latents)))
-        explained = self._explained(self._cross(X, mean)).reshape(-1, len(self.lower))
+        explained = self.factor.whiten_parts(self._cross(X, mean)).reshape(-1, self.size)
         prior = prior_covariance(self.latents, self.x, X, X)
         prior -= (explained @ explained.T).reshape(prior.shape)
         return mean, prior

@@ -1,10 +1,12 @@
 """Features that span a kernel through a few of the rows."""
 
+from functools import cached_property
+
 import numpy as np
 from scipy.linalg import lapack
 
-from skgprn._linalg import cholesky_adjoint, jittered_cholesky, solve_lower
-from skgprn._runtime import Array, chunks
+from skgprn._linalg import Triangle, cholesky_adjoint, jittered_cholesky, solve_lower
+from skgprn._runtime import Array, Caching, chunks
 from skgprn.kernels._terms import Terms, diagonal, gram
 
 _JITTER = 1e-11
@@ -50,19 +52,23 @@ def choose_inducing(
     return X[chosen if len(chosen) else [0]], float(residual.mean())
 
 
-class InducingBasis:
+class InducingBasis(Caching):
     """The features `K(X, Z) L⁻ᵀ`, where `L Lᵀ = K(Z, Z)`, at one `x`."""
 
     def __init__(self, terms: Terms, x: Array, inducing: Array) -> None:
         self.terms, self.x, self.inducing = terms, x, inducing
         self.lower = jittered_cholesky(gram(terms, x, inducing, inducing)[0], _JITTER)
 
+    @cached_property
+    def _factor(self) -> Triangle:
+        return Triangle(self.lower)
+
     def features(self, X: Array) -> tuple[Array, Array]:
         """Return the features (n, m) and the variance (n,) that they leave unexplained."""
         features = np.empty((len(X), len(self.inducing)))
         for rows in self._batches(X):
             cross = gram(self.terms, self.x, X[rows], self.inducing)[0]
-            features[rows] = solve_lower(self.lower, cross)
+            features[rows] = self._factor.whiten(cross)
         variance = diagonal(self.terms, self.x, X)[0]
         rest = (1 + _JITTER) * variance - np.einsum("nm,nm->n", features, features)
         return features, np.maximum(rest, 1e-300)

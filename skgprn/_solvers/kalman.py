@@ -255,31 +255,3 @@ def propagate(
     for i in range(s):
         for j in range(s):
             by_drift[i, j] += sign * drift[i, j]
-
-
-@jit
-def carry_errors(
-    T: Array, gap: Array, H: Array, gains: Array, first: Array, last: Array, errors: Array
-) -> None:
-    """Take each `errors[i]` (s, s), from just before row `first[i]`, to just after `last[i]`."""
-    n_latents, s = gains.shape[1:]
-    moved, seen = np.empty(s), np.empty(n_latents)
-    for c in range(len(errors)):
-        for error in errors[c].T:
-            for t in range(first[c], last[c] + 1):
-                h = min(t, len(H) - 1)
-                for i in range(s):
-                    total = 0.0
-                    for j in range(max(i - 2, 0), min(i + 3, s)):
-                        total += T[gap[t], i, j] * error[j]
-                    moved[i] = error[i] if t == first[c] else total
-                for k in range(n_latents):
-                    total = 0.0
-                    for i in range(s):
-                        total += H[h, k, i] * moved[i]
-                    seen[k] = total
-                for i in range(s):
-                    total = moved[i]
-                    for k in range(n_latents):
-                        total -= gains[t, k, i] * seen[k]
-                    error[i] = total if abs(total) > 1e-100 else 0.0  # denormal numbers are slow

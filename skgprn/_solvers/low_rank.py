@@ -10,10 +10,12 @@ from functools import cached_property
 import numpy as np
 
 from skgprn._linalg import (
+    Triangle,
     cholesky,
     invert_blocks,
     log_determinant,
     multiply_blocks,
+    row_products,
     solve_factored,
     solve_lower,
 )
@@ -38,6 +40,10 @@ class LowRankSolver(FactoringSolver):
         super().__init__(latents, X)
         self.inducing = inducing
         self.size = sum(map(len, inducing.values()))
+
+    @property
+    def footprint(self) -> int:
+        return 4 * self.size**2
 
     def factor(self, x: Array, noise: Array, *, differentiable: bool = True) -> Factorisation:
         return Woodbury(Features(self.latents, x, self.inducing), self.X, noise, None)
@@ -187,20 +193,6 @@ class _WoodburyPosterior(Posterior):
     ) -> None:
         self.features, self.lower, self.weights, self.states = features, lower, weights, states
 
-    def _parts(
-        self, values: dict[int, Array], X: Array, spread: bool
-    ) -> tuple[Array, Array, Array]:
-        """Return the mean, the features that the states do not absorb, and the states' spread."""
-        mean, count = self.features.expand(values, self.weights), len(self.weights)
-        left = self.features.columns(values) if spread else np.zeros(0)
-        if self.states is None:
-            return mean, left, np.zeros(1)
-        absorbed, covariance = self.states.marginals(X, spread)
-        mean += absorbed[:count] - np.tensordot(self.weights, absorbed[count:], 1)
-        if covariance is None:
-            return mean, left, np.zeros(1)
-        return mean, left - absorbed[count:], covariance
-
     @cached_property
     def _loads(self) -> Array:
         """The weights (rank, c) of the kernel's own columns, which spare the mean a solve."""
@@ -209,25 +201,50 @@ class _WoodburyPosterior(Posterior):
             [solve_lower(b.lower, self.weights[:, s], transpose=True) for b, s in pairs]
         ).T
 
-    def _root(self, left: Array) -> Array:
-        solved = solve_lower(self.lower, left.reshape(len(left), -1).T)
-        return solved.reshape(*left.shape[1:], -1)
+    @cached_property
+    def _factor(self) -> Triangle:
+        return Triangle(self.lower)
 
-    def marginals(self, X: Array, spread: bool = True) -> tuple[Array, Array | None]:
-        n_latents = len(self.features.latents)
-        mean = np.zeros((len(self.weights), len(X), n_latents))
-        covariance = np.empty((len(X), n_latents, n_latents)) if spread else None
-        if not (spread or self.states):
-            for k, slot in self.features.slots.items():
-                mean[:, :, k] = self.features.bases[k].combination(X, self._loads[slot])
-            return mean, None
-        for rows in chunks(len(X), max(2**20 // (self.features.rank * n_latents), 64)):
+    def _state_means(self, absorbed: Array) -> Array:
+        """Return what the states add, given their means for the site values and for Φ."""
+        count = len(self.weights)
+        return absorbed[:count] - np.tensordot(self.weights, absorbed[count:], 1)
+
+    def _batches(self, X: Array) -> list[slice]:
+        return chunks(len(X), max(2**20 // (self.features.rank * len(self.features.latents)), 64))
+
+    def means(self, X: Array) -> Array:
+        mean = np.zeros((len(self.weights), len(X), len(self.features.latents)))
+        for k, slot in self.features.slots.items():
+            mean[:, :, k] = self.features.bases[k].combination(X, self._loads[slot])
+        if self.states:
+            for rows in self._batches(X):
+                mean[:, rows] += self._state_means(self.states.means(X[rows]))
+        return mean
+
+    def _root(self, values: dict[int, Array], absorbed: Array | None) -> Array:
+        """Return a root (n, K, rank) of the covariance that the features' weights cause."""
+        if absorbed is None:
+            none = next(iter(values.values()))[:, :0]
+            parts = [values.get(k, none) for k in range(len(self.features.latents))]
+            return self._factor.whiten_parts(parts)
+        left = (self.features.columns(values) - absorbed[len(self.weights) :]).transpose(1, 2, 0)
+        return self._factor.whiten(left.reshape(-1, self.features.rank)).reshape(left.shape)
+
+    def marginals(self, X: Array) -> tuple[Array, Array]:
+        n_latents, absorbed = len(self.features.latents), None
+        mean = np.empty((len(self.weights), len(X), n_latents))
+        covariance = np.empty((len(X), n_latents, n_latents))
+        for rows in self._batches(X):
             values, rest = self.features.at(X[rows])
-            mean[:, rows], left, base = self._parts(values, X[rows], spread)
-            if covariance is not None:
-                root = self._root(left)
-                own = rest[:, :, None] * np.eye(n_latents)
-                covariance[rows] = base + own + np.einsum("ikm,ilm->ikl", root, root)
+            mean[:, rows] = self.features.expand(values, self.weights)
+            covariance[rows] = rest[:, :, None] * np.eye(n_latents)
+            if self.states:
+                absorbed, spread = self.states.marginals(X[rows])
+                mean[:, rows] += self._state_means(absorbed)
+                covariance[rows] += spread
+            root = self._root(values, absorbed)
+            covariance[rows] += row_products(root)
         return mean, covariance
 
     def covariance(self, X: Array) -> Array:
@@ -235,6 +252,7 @@ class _WoodburyPosterior(Posterior):
         covariance = prior_covariance(self.features.latents, self.features.x, X, X)
         for k, features in values.items():
             covariance[:, k, :, k] -= features @ features.T
-        root = self._root(self._parts(values, X, True)[1]).reshape(-1, self.features.rank)
+        absorbed = self.states.means(X) if self.states else None
+        root = self._root(values, absorbed).reshape(-1, self.features.rank)
         covariance += (root @ root.T).reshape(covariance.shape)
         return covariance + self.states.covariance(X) if self.states else covariance

@@ -4,14 +4,14 @@ Matérn and quasi-periodic terms on that column are states of a Kalman filter. A
 (cycles, categories, covariates) are features that join them through `low_rank.Woodbury`.
 """
 
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 from functools import cached_property, partial
 
 import numpy as np
 
 from skgprn._linalg import multiply_blocks
-from skgprn._runtime import Array, chunks
-from skgprn._solvers import kalman
+from skgprn._runtime import Array, Caching, chunks
+from skgprn._solvers import interpolation, kalman
 from skgprn._solvers.contract import (
     DrawAdjoint,
     FactoringSolver,
@@ -24,6 +24,8 @@ from skgprn._solvers.low_rank import Features, Woodbury
 from skgprn._solvers.state_space import StateSpace, split_term
 from skgprn.kernels._terms import Term
 
+_FEW_DRAWN = 800  # rows times latents whose joint covariance is quicker to factor
+
 
 def split_latents(latents: Latents, column: int) -> tuple[list[list[Term]], list[list[Term]]]:
     """Return each latent's state-space terms, and its other terms."""
@@ -33,7 +35,7 @@ def split_latents(latents: Latents, column: int) -> tuple[list[list[Term]], list
     )
 
 
-class MarkovSolver(FactoringSolver):
+class MarkovSolver(Caching, FactoringSolver):
     """`inducing` spans each latent's other terms. `unroll` compiles for this state size."""
 
     name = "markov"
@@ -65,6 +67,11 @@ class MarkovSolver(FactoringSolver):
         sizes = (model.size, len(latents))
         self.sizes: list[Sized] = [(0,) * n if unroll else np.zeros(n) for n in sizes]
 
+    @property
+    def footprint(self) -> int:
+        states, features = self.model.size, self.size - self.model.size
+        return len(self.X) * states * (3 * states + 2 * features + 4) + 4 * features**2
+
     def sort(self, vectors: Array, axis: int = 1) -> Array:
         if self.order is None:
             return np.ascontiguousarray(vectors)
@@ -94,6 +101,8 @@ class MarkovSolver(FactoringSolver):
         rng: np.random.Generator,
     ) -> Array:
         """Correct prior draws by their misfit at the sites, which takes linear time."""
+        if len(X) * len(self.latents) <= _FEW_DRAWN:
+            return super().draws(x, sites, posterior, X, count, rng)
         n, rows = len(self.X), np.vstack([self.X, X])
         both = MarkovSolver(self.latents, rows, self.column, self.model, self.inducing, self.unroll)
         unit = np.tile(np.eye(len(self.latents)), (len(rows), 1, 1))
@@ -103,7 +112,7 @@ class MarkovSolver(FactoringSolver):
             white = rng.standard_normal((len(out[some]), prior.white_size))
             drawn = np.array([prior.colour(noise)[0] for noise in white])
             seen = drawn[:, :n] + multiply_blocks(root, rng.standard_normal(drawn[:, :n].shape))
-            correction = factors.condition(sites.values - seen)[0].marginals(X, spread=False)[0]
+            correction = factors.condition(sites.values - seen)[0].means(X)
             out[some] = drawn[:, n:] + correction
         return out
 
@@ -236,64 +245,42 @@ class _Smoother(Posterior):
     def _information(self) -> Array:
         return self.factors.look_back(keep_history=True)[0]
 
-    def marginals(self, X: Array, spread: bool = True) -> tuple[Array, Array | None]:
-        n_latents, (_, s, count) = len(self.solver.latents), self.past.shape
-        mean = np.empty((count, len(X), n_latents))
-        covariance = np.empty((len(X), n_latents, n_latents)) if spread else None
-        for rows in chunks(len(X), 2**19 // (s * (s + count))):
-            (left, into), (right, onward) = self._sides(X[rows, self.solver.column])
-            H = self.solver.model.observations(self.factors.x, X[rows])
-            state = into @ self.past[left] + onward.mT @ self.future[right]
-            mean[:, rows] = (H @ state).transpose(2, 0, 1)
-            if covariance is not None:
-                filtered, smoothed = self._loadings(H, left, into, right, onward)
-                covariance[rows] = smoothed @ filtered.mT
-        return mean, covariance
+    def _sides(self, X: Array) -> interpolation.Sides:
+        model, x = self.solver.model, self.factors.x
+        rows, gaps = interpolation.locate(self.solver.times, X[:, self.solver.column])
+        return interpolation.Sides(
+            model.observations(x, X), rows, model.transitions(x, gaps.ravel())
+        )
 
-    def _loadings(
-        self, H: Array, left: Array, into: Array, right: Array, onward: Array
-    ) -> tuple[Array, Array]:
-        """Return H P and H (I - P N): P is left by the earlier rows, N held by the later ones."""
-        information = self._information[right]  # first, as it makes the filter keep its history
-        filtered = H - H @ into @ self._explained_after(left) @ into.mT
-        return filtered, H - filtered @ onward.mT @ information @ onward
+    def _batches(self, X: Array) -> Iterator[interpolation.Sides]:
+        _, s, count = self.past.shape
+        return (
+            self._sides(X[rows]) for rows in chunks(len(X), max(2**15 // (s * (s + count)), 32))
+        )
 
-    def _sides(self, times: Array) -> list[tuple[Array, Array]]:
-        """Return the training row before and after each time, with the transition to it."""
-        known, sides = self.solver.times, []
-        after = np.searchsorted(known, times, side="right")
-        for row in (after - 1, after):
-            nearest = row.clip(0, len(known) - 1)
-            gaps = np.where(row == nearest, np.abs(times - known[nearest]), np.inf)
-            sides.append((nearest, self.solver.model.transitions(self.factors.x, gaps)))
-        return sides
+    def means(self, X: Array) -> Array:
+        return np.hstack([sides.means(self.past, self.future) for sides in self._batches(X)])
 
-    def _explained_after(self, rows: Array) -> Array:
-        factors = self.factors
-        H, explained = factors.H[rows.clip(max=len(factors.H) - 1)], factors.explained[rows]
-        return explained + factors.gains[rows].mT @ (H - H @ explained)
+    def _loadings(self, sides: interpolation.Sides) -> tuple[Array, Array]:
+        information = self._information  # first, as it makes the filter keep its history
+        return sides.loadings(
+            self.factors.H, self.factors.gains, self.factors.explained, information
+        )
+
+    def marginals(self, X: Array) -> tuple[Array, Array]:
+        means, covariances = [], []
+        for sides in self._batches(X):
+            means.append(sides.means(self.past, self.future))
+            covariances.append(np.einsum("ksn,lsn->kln", *self._loadings(sides)).T)
+        return np.hstack(means), np.vstack(covariances)
 
     def covariance(self, X: Array) -> Array:
         """In time order, the filter's error at one new row carries over to all later ones."""
         solver, factors, order = self.solver, self.factors, np.argsort(X[:, self.solver.column])
-        times, n_latents = X[order, solver.column], len(solver.latents)
-        (left, into), (right, onward) = self._sides(times)
-        H = solver.model.observations(factors.x, X[order])
-        filtered, smoothed = self._loadings(H, left, into, right, onward)
-        after, links = np.searchsorted(solver.times, times, side="right"), onward[:-1].copy()
-        kalman.carry_errors(
-            factors.T, solver.gap, factors.H, factors.gains, after[:-1], after[1:] - 1, links
-        )
-        direct = solver.model.transitions(factors.x, np.diff(times, prepend=times[0]))[1:]
-        links = np.where((after[1:] == after[:-1])[:, None, None], direct, into[1:] @ links)
-        lower = np.zeros((len(X) * n_latents,) * 2)
-        errors = filtered.reshape(len(lower), -1)
-        for i, own in enumerate(chunks(len(lower), n_latents)):
-            if i:
-                errors[: own.start] = errors[: own.start].dot(links[i - 1].T)
-            lower[own, : own.stop] = smoothed[i].dot(errors[: own.stop].T)
-        rank = (np.argsort(order)[:, None] * n_latents + np.arange(n_latents)).ravel()
-        covariance = (
-            np.where(np.tri(len(lower), dtype=bool), lower, lower.T).take(rank, 0).take(rank, 1)
-        )
-        return covariance.reshape(len(X), n_latents, len(X), n_latents)
+        times, sides = X[order, solver.column], self._sides(X[order])
+        return interpolation.covariance(
+            factors.T, solver.gap, factors.H, factors.gains,
+            np.searchsorted(solver.times, times, side="right"), *np.split(sides.steps, 2),
+            solver.model.transitions(factors.x, np.diff(times, prepend=times[0])),
+            *self._loadings(sides), order,
+        )  # fmt: skip

@@ -9,6 +9,8 @@ from scipy.spatial import KDTree
 from skgprn._runtime import Array, chunks, parallel_map
 
 _COARSER = 8  # how much sparser each further layer of a prediction's neighbours is
+_TILE_REACH = 0.75  # from a tile's centre to its corner, over the radius of its neighbours
+_SPARE_TILES = 30_000  # for closing in on the data from far outliers
 
 
 def _compact_order(points: Array, size: int) -> Array:
@@ -90,15 +92,15 @@ class NeighborSearch:
     `informative` marks rows that say more than most, which get a layer of their own.
     """
 
-    def __init__(self, points: Array, informative: Array, count: int) -> None:
-        self.n = len(points)
+    def __init__(self, points: Array, informative: Array, count: int, further: int) -> None:
+        self.n, self.low, self.high = len(points), points.min(axis=0), points.max(axis=0)
         shuffled = np.random.default_rng(0).permutation(self.n)
         layers = [(shuffled, count)]
         if 0 < informative.mean() < 0.7:
             layers.append((np.flatnonzero(informative), count // 2))
         for depth in range(1, 4):
-            if self.n // _COARSER**depth >= count // 2:
-                layers.append((shuffled[: self.n // _COARSER**depth], count // 3))
+            if self.n // _COARSER**depth >= further:
+                layers.append((shuffled[: self.n // _COARSER**depth], further))
         self.layers = [(rows, KDTree(points[rows]), min(k, len(rows))) for rows, k in layers]
         self.width = sum(k for _, _, k in self.layers)
 
@@ -107,3 +109,18 @@ class NeighborSearch:
         near = np.sort(np.hstack(found))
         near[:, 1:][near[:, 1:] == near[:, :-1]] = self.n
         return near
+
+    def tile_centres(self) -> Array:
+        """Halve the rows' bounding box until each part lies well inside its centre's neighbours."""
+        _, tree, count = self.layers[0]
+        centres, half = (self.low + self.high)[None] / 2, (self.high - self.low) / 2
+        done = centres[:0]
+        while tree.n > count and len(centres) and len(done) + len(centres) < self.n + _SPARE_TILES:
+            first, last = tree.query(centres, [1, count])[0].T
+            # Seen from a gap, the neighbours are a cap of the data, and this is its radius.
+            reach = np.maximum(np.sqrt(last**2 - first**2), 0.3 * first)
+            small = np.linalg.norm(half) <= _TILE_REACH * reach
+            done, centres = np.vstack([done, centres[small]]), centres[~small]
+            step = np.where(np.arange(len(half)) == half.argmax(), half / 2, 0.0)
+            centres, half = np.vstack([centres - step, centres + step]), half - step
+        return np.vstack([done, centres])

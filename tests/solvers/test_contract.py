@@ -5,7 +5,9 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.linalg import block_diag
 
-from skgprn._solvers import Sites
+from skgprn._solvers import Sites, markov
+from skgprn._solvers.dense import DenseSolver
+from skgprn._solvers.local import RowPosterior, TilePosterior
 from skgprn._solvers.neighbors import NeighborSolver
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels import (
@@ -81,9 +83,53 @@ def test_evidence_and_posterior(case):
     means, blocks = posterior.marginals(p.new)
     joint = posterior.covariance(p.new)
     assert_allclose(means.ravel(), mean, **p.tolerance)
-    assert_allclose(posterior.marginals(p.new, spread=False)[0], means, atol=1e-10)
+    assert_allclose(posterior.means(p.new), means, atol=1e-10)
     assert_allclose(joint.reshape(covariance.shape), covariance, **p.tolerance)
     assert_allclose(blocks, np.einsum("ikil->ikl", joint), **p.tolerance)
+
+
+@pytest.mark.parametrize("case", ["dense three", "low_rank", "markov two", "markov covariates"])
+def test_many_rows_at_once_get_the_answers_of_single_rows(case):
+    p = Problem(case)
+    posterior = p.solver.posterior(p.x, p.sites)
+    singles = [posterior.marginals(row[None]) for row in p.new]
+    means, blocks = posterior.marginals(np.tile(p.new, (500, 1)))
+    assert_allclose(means[:, -9:], np.hstack([mean for mean, _ in singles]), atol=1e-8)
+    assert_allclose(blocks[-9:], np.vstack([block for _, block in singles]), atol=1e-8)
+
+
+@pytest.mark.parametrize("case", ["neighbors one", "neighbors three"])
+def test_local_posteriors_are_exact_when_all_rows_are_neighbours(case):
+    p = Problem(case)
+    _, mean, covariance = textbook_posterior(p.kernels, p.X, p.sites, p.new)
+    given = p.solver, p.x, p.sites, p.solver.points, None
+    for posterior in TilePosterior(*given), RowPosterior(*given, None):
+        (means, blocks), joint = posterior.marginals(p.new), posterior.covariance(p.new)
+        assert_allclose([means.ravel(), posterior.means(p.new).ravel()], [mean, mean], atol=1e-7)
+        assert_allclose(joint.reshape(covariance.shape), covariance, atol=1e-7)
+        assert_allclose(blocks, np.einsum("ikil->ikl", joint), atol=1e-7)
+
+
+@pytest.mark.parametrize("layout", ["even", "hole", "repeats", "far outlier"])
+def test_tiles_are_close_to_the_dense_solver(layout):
+    rng = np.random.default_rng(0)
+    X, new = rng.random((1500, 2)), rng.uniform(-0.1, 1.1, (300, 2))
+    if layout == "hole":
+        X = X[np.linalg.norm(X - 0.5, axis=1) > 0.2]
+    elif layout == "repeats":
+        X[:400] = X[0]
+    elif layout == "far outlier":
+        X[0] = 1e9
+    kernel = OrnsteinUhlenbeck(0.2, amplitude=1.0)
+    latents, table = bind([kernel], X)
+    y = np.linalg.cholesky(kernel(X) + 0.01 * np.eye(len(X))) @ rng.normal(size=len(X))
+    sites, x = Sites(y[:, None], np.full((len(X), 1, 1), 0.01)), table.start
+    mean, variance = map(np.ravel, DenseSolver(latents, X).posterior(x, sites).marginals(new))
+    tiled = NeighborSolver(latents, X, x).posterior(x, sites)
+    first, (means, blocks) = tiled.means(new[:1]), tiled.marginals(new)
+    assert np.sqrt(np.mean((means.ravel() - mean) ** 2 / variance)) < 0.06
+    assert_allclose(np.median(blocks.ravel() / variance), 1, atol=0.01)
+    assert_allclose([first[0, 0], tiled.means(new)[0, 0]], [means[0, 0]] * 2, atol=1e-10)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -119,7 +165,8 @@ def test_colouring_is_a_root_of_the_prior_with_the_right_adjoint(case):
 
 
 @pytest.mark.parametrize("case", ["dense three", "markov two", "markov covariates"])
-def test_draws_have_the_posterior_moments(case):
+def test_draws_have_the_posterior_moments(case, monkeypatch):
+    monkeypatch.setattr(markov, "_FEW_DRAWN", 0)
     p, count = Problem(case), 3000
     _, mean, covariance = textbook_posterior(p.kernels, p.X, p.sites, p.new)
     posterior, rng = p.solver.posterior(p.x, p.sites), np.random.default_rng(0)

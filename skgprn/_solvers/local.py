@@ -1,0 +1,168 @@
+"""Posteriors that predict each new row from the training rows near it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import ClassVar
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from skgprn._linalg import invert_blocks, multiply_blocks
+from skgprn._runtime import Array, chunks, parallel_map
+from skgprn._solvers.blocks import factor_rows, padded
+from skgprn._solvers.contract import Means, Posterior, Sites, Solver
+from skgprn._solvers.dense import DenseMeans, DenseSolver
+from skgprn._solvers.ordering import NeighborSearch
+
+_JOINT_SUPPORT = 3000  # training rows times latents behind a joint covariance
+
+
+def _run_all(function: Callable[..., tuple], tasks: list[tuple]) -> list[tuple]:
+    return [function(*task) for task in tasks]
+
+
+@dataclass(eq=False)
+class LocalPosterior(Posterior):
+    """`points` scales rows so that the near ones are the well-correlated ones."""
+
+    solver: Solver
+    x: Array
+    sites: Sites
+    points: Callable[[Array], Array]
+    n_jobs: int | None
+
+    counts: ClassVar[tuple[int, int]]  # for one latent: the nearest rows, and of each sparser layer
+
+    @cached_property
+    def known(self) -> tuple[Array, Sites]:
+        """The training rows with their repeats merged, which would crowd out other neighbours."""
+        order = np.lexsort(self.solver.X.T)
+        X = self.solver.X[order]
+        firsts = np.flatnonzero(np.append(True, (X[1:] != X[:-1]).any(axis=1)))
+        if len(firsts) == len(X):
+            return self.solver.X, self.sites
+        precision = invert_blocks(self.sites.noise[order])[0]
+        linear = np.add.reduceat(
+            multiply_blocks(precision, self.sites.values[order][None])[0], firsts
+        )
+        noise = invert_blocks(np.add.reduceat(precision, firsts))[0]
+        return X[firsts], Sites(multiply_blocks(noise, linear[None])[0], noise)
+
+    @cached_property
+    def search(self) -> NeighborSearch:
+        thinning = min(int(np.sqrt(len(self.solver.latents)) + 0.5), 5)
+        X, sites = self.known
+        informative = np.einsum("nkk->n", sites.noise) < 1e3
+        counts = (count // thinning for count in self.counts)
+        return NeighborSearch(self.points(X), informative, *counts)
+
+    @cached_property
+    def evidence(self) -> float:  # type: ignore[override]
+        return self.solver.evidence(self.x, self.sites).value
+
+    def _exact_on(self, rows: Array) -> Posterior:
+        X, (values, noise) = self.known
+        solver = DenseSolver(self.solver.latents, X[rows])
+        return solver.posterior(self.x, Sites(values[rows], noise[rows]))
+
+    def _each(self, function: Callable[..., tuple], tasks: list[tuple]) -> list[Array]:
+        """Stack what `function` returns. Few jobs, since a cluster is sent `self` with each."""
+        jobs = [(function, tasks[some]) for some in chunks(len(tasks), len(tasks) // 16 + 4)]
+        results = chain(*parallel_map(_run_all, jobs, self.n_jobs, threads=True))
+        return [np.vstack(parts) for parts in zip(*results, strict=True)]
+
+    def covariance(self, X: Array) -> Array:
+        """Take the correlations from the dense solver on the nearest training rows."""
+        rows, tree, _ = self.search.layers[0]
+        depth = min(max(_JOINT_SUPPORT // len(X), 64), len(rows))
+        by_rank = rows[tree.query(self.points(X), range(1, depth + 1))[1]].T.ravel()
+        first = np.sort(np.unique(by_rank, return_index=True)[1])
+        support = by_rank[first[: max(_JOINT_SUPPORT // len(self.solver.latents), len(X))]]
+        joint, blocks = self._exact_on(support).covariance(X), self.marginals(X)[1]
+        ratio = np.einsum("nkk->nk", blocks).clip(0) / np.einsum("nknk->nk", joint).clip(1e-300)
+        return joint * np.multiply.outer(np.sqrt(ratio), np.sqrt(ratio))
+
+
+class TilePosterior(LocalPosterior):
+    """On a map, all new rows in one tile share their neighbours, and so one factorisation."""
+
+    counts = 224, 32
+
+    @cached_property
+    def _centres(self) -> KDTree:
+        return KDTree(self.search.tile_centres())
+
+    @cached_property
+    def _means(self) -> dict[int, Means | None]:
+        return {}
+
+    def _solve_tile(self, tile: int) -> Posterior:
+        near = self.search.find(self._centres.data[[tile]])[0]
+        local = self._exact_on(near[near < self.search.n])
+        self._means[tile] = local.for_means()
+        return local
+
+    def _by_tile(self, answer: Callable[[int, Array], tuple], X: Array) -> list[Array]:
+        """Gather the arrays, with rows first, that `answer` gives for each tile's rows."""
+        tiles = self._centres.query(self.points(X))[1]
+        order = np.argsort(tiles)
+        groups = np.split(order, np.flatnonzero(np.diff(tiles[order])) + 1)
+        tasks, back = [(tiles[rows[0]], X[rows]) for rows in groups], np.argsort(order)
+        return [stacked[back] for stacked in self._each(answer, tasks)]
+
+    def means(self, X: Array) -> Array:
+        def answer(tile: int, rows: Array) -> tuple[Array]:
+            return ((self._means.get(tile) or self._solve_tile(tile)).means(rows)[0],)
+
+        return self._by_tile(answer, X)[0][None]
+
+    def marginals(self, X: Array) -> tuple[Array, Array]:
+        def answer(tile: int, rows: Array) -> tuple[Array, Array]:
+            mean, covariance = self._solve_tile(tile).marginals(rows)
+            return mean[0], covariance
+
+        mean, covariance = self._by_tile(answer, X)
+        return mean[None], covariance
+
+
+@dataclass(eq=False)
+class RowPosterior(LocalPosterior):
+    """In a table, each new row has neighbours of its own.
+
+    `solve` returns the exact C⁻¹ values, where those are affordable; the means then use them.
+    """
+
+    solve: Callable[[], Array] | None
+
+    counts = 128, 42
+
+    @cached_property
+    def _exact_means(self) -> DenseMeans | None:
+        if self.solve is None:
+            return None
+        return DenseMeans(self.solver.latents, self.solver.X, self.x, self.solve()[None])
+
+    @cached_property
+    def _padded(self) -> tuple[Array, Sites]:
+        return padded(*self.known)
+
+    def means(self, X: Array) -> Array:
+        return self._exact_means.means(X) if self._exact_means else self.marginals(X)[0]
+
+    def marginals(self, X: Array) -> tuple[Array, Array]:
+        batches = chunks(len(X), 2**17 // self.search.width**2 + 1)
+        mean, covariance = self._each(self._krige, [(X[rows],) for rows in batches])
+        return self._exact_means.means(X) if self._exact_means else mean[None], covariance
+
+    def _krige(self, X: Array) -> tuple[Array, Array]:
+        """Treat each new row as a block of its own, with unit noise that is then taken off."""
+        unit, (known, sites) = np.eye(len(self.solver.latents)), self._padded
+        near = np.column_stack([self.search.find(self.points(X)), np.full(len(X), self.search.n)])
+        rows, noise, values = known[near], sites.noise[near], sites.values[near]
+        rows[:, -1], noise[:, -1] = X, unit
+        whiteners, _, _ = factor_rows(self.solver.latents, self.x, rows, noise, values, 1)
+        root = np.linalg.inv(whiteners[:, :, -len(unit) :])
+        mean = -root @ (whiteners @ values.reshape(len(X), -1, 1))
+        return mean[:, :, 0], root @ root.mT - unit

@@ -1,0 +1,52 @@
+"""Tabulated functions, and the mixtures' quantiles that rest on them, against plain formulas."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.stats import nbinom, norm, poisson
+
+from skgprn._likelihoods.scaling import Outputs, Scale
+from skgprn._parameters import Parameters
+from skgprn._predictive.mixtures import CountMixture, GaussianMixture
+from skgprn.warps import Tanh
+
+quick = settings(max_examples=25, deadline=None, derandomize=True)
+seeds = st.integers(0, 10**6)
+LEVELS = np.array([0.5, 1e-9, 0.03, 0.9, 0.9, 1 - 1e-6])
+
+
+@quick
+@given(seeds, st.floats(-3, 3), st.booleans())
+def test_quantiles_of_gaussian_mixtures(seed, log_apart, weighted):
+    rng = np.random.default_rng(seed)
+    mean, std = 10**log_apart * rng.normal(size=(7, 4, 2)), rng.lognormal(size=(7, 4, 2))
+    weights = rng.dirichlet(np.ones(7), 4).T[:, :, None] if weighted else None
+    scale = Scale(np.full((1, 1, 2), 5.0), np.full((1, 1, 2), 3.0), {})
+    quantiles = GaussianMixture(mean, std**2, scale, weights).quantiles(LEVELS)
+    below = norm.cdf(quantiles[:, None], 5 + 3 * mean, 3 * std) * (weights if weighted else 1 / 7)
+    assert_allclose(norm.ppf(below.sum(axis=1)).T - norm.ppf(LEVELS), 0, atol=1e-5)
+
+
+@quick
+@given(seeds, st.floats(-2, 3), st.sampled_from([None, 3.0]))
+def test_quantiles_of_count_mixtures(seed, log_rate, size):
+    rates = 10**log_rate * np.random.default_rng(seed).lognormal(0, 0.7, (6, 3, 1))
+    sizes = size and np.full((6, 1, 1), size)
+    quantiles = CountMixture(rates, sizes).quantiles(LEVELS)[:, None]
+    law = nbinom(size, size / (size + rates)) if size else poisson(rates)
+    assert (law.cdf(quantiles).mean(axis=1).T >= LEVELS).all()
+    assert (law.cdf(quantiles - 1).mean(axis=1).T < LEVELS).all()
+    assert_array_equal(quantiles, quantiles.round())
+
+
+@pytest.mark.parametrize("n_states", [1, 3])
+def test_the_tabulated_inverse_of_a_tanh_warp(n_states):
+    rng, table = np.random.default_rng(0), Parameters()
+    y = rng.lognormal(size=(200, 1))
+    outputs = Outputs(y, 0 * y, [Tanh()], table)
+    states = table.start + rng.normal(size=(n_states, len(table.start)))
+    scale = Scale.stack([outputs.standardise(x).scale for x in states])
+    z = rng.normal(size=(2, n_states, 500, 1)) * np.array([2, 40])[:, None, None, None]
+    assert_allclose(scale.inverse(z, exact=False), scale.inverse(z), atol=1e-5)
