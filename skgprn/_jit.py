@@ -5,6 +5,7 @@ edit to a callee elsewhere.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numba
@@ -15,9 +16,8 @@ _REORDER = {"reassoc", "contract", "nsz", "arcp"}
 
 def jit(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile on first call, release the GIL, and cache where a folder is writable."""
-    compiled = numba.njit(nogil=True, fastmath=_REORDER, error_model="numpy")(function)
+    compile_ = partial(numba.njit, nogil=True, fastmath=_REORDER, error_model="numpy")
     try:
-        compiled.enable_caching()
+        return compile_(cache=True)(function)
     except RuntimeError:  # read-only install and home folder
-        pass
-    return compiled
+        return compile_()(function)

@@ -80,6 +80,10 @@ class Parameters:
         other._groups = [group for group in other._groups if not np.isin(group[0], positions).any()]
         return other
 
+    def hold(self, positions: Array, x: Array) -> None:
+        """Stop learning these entries, which stay as they are in `x`."""
+        self.free[positions], self.centre[positions] = False, x[positions]
+
     def log_prior(self, x: Array, grad: Array) -> float:
         """Return the log prior up to a constant, and add its gradient."""
         offset = x - self.centre

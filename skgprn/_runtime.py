@@ -42,7 +42,7 @@ def _blas() -> list[Any]:
     return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
-_lock = threading.Lock()
+_lock = threading.RLock()  # the garbage collector may close an abandoned holder at any point
 _holders: list[list[tuple[Any, int]]] = []
 
 

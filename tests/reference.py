@@ -4,7 +4,12 @@ import numpy as np
 from scipy.linalg import block_diag
 from scipy.stats import multivariate_normal
 
-from skgprn._inference.log_sum_exp_fit import build_model, counted_response, measured_response
+from skgprn._inference.log_sum_exp_fit import (
+    LogSumExpSpec,
+    build_model,
+    counted_response,
+    measured_response,
+)
 from skgprn._inference.log_sum_exp_start import Start, first_target
 from skgprn._inputs import Schema
 from skgprn._parameters import Parameters
@@ -58,7 +63,7 @@ def log_sum_exp_target(X, y, kernels, likelihood, solver):
     if likelihood != "gaussian":
         response = counted_response(y, np.ones(len(y)))
     kernels, overdispersed = [as_kernel(k) for k in kernels], likelihood == "negative_binomial"
-    model = build_model(kernels, binder, response, overdispersed, "auto")
+    model = build_model(LogSumExpSpec(kernels, "auto", overdispersed, False), binder, response)
     choice = SolverChoice(solver, latent_draws=True)
     z, noise = response.z, np.full(len(y), 0.1)
     start = Start(model, 1.0, model.table.start, z, z, np.minimum(z, np.median(z)), noise)

@@ -1,55 +1,27 @@
 """Check the imputer's parameters, and the size of the model that they ask for."""
 
-from collections.abc import Mapping
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from skgprn._impute._tables import marks_with_nan
+from skgprn._inputs.numbers import marks_with_nan
+from skgprn._inputs.settings import AUTO, FLAG, JOBS, NOT_NEGATIVE, Rule, integer, one_of
 from skgprn._runtime import Array
 
 MAX_COLUMNS = 5_000
-
-
-def check_parameters(parameters: Mapping[str, Any]) -> None:
-    """Raise a `ValueError` that names the first parameter with an invalid value."""
-    flag = ("True or False", lambda value: isinstance(value, bool | np.bool_))
-    rules = {
-        "n_components": (
-            "'auto' or an integer of at least 1",
-            lambda value: _is(value, "auto") or _at_least(value, 1, Integral),
-        ),
-        "marginals": (
-            "'gaussian' or 'empirical'",
-            lambda value: _is(value, "gaussian", "empirical"),
-        ),
-        "shrinkage": (
-            "'auto' or a number of at least 0",
-            lambda value: _is(value, "auto") or _at_least(value, 0, Real),
-        ),
-        "missing_values": (
-            "a number, NaN, None or pandas.NA",
-            lambda value: marks_with_nan(value) or isinstance(value, Real),
-        ),
-        "max_iter": ("an integer of at least 1", lambda value: _at_least(value, 1, Integral)),
-        "tol": ("a number of at least 0", lambda value: _at_least(value, 0, Real)),
-        "n_jobs": (
-            "None or an integer other than 0",
-            lambda value: value is None or (isinstance(value, Integral) and value != 0),
-        ),
-    } | dict.fromkeys(["add_indicator", "keep_empty_features", "sample_posterior", "copy"], flag)
-    for name, (expected, accepts) in rules.items():
-        if not accepts(parameters[name]):
-            raise ValueError(f"{name} must be {expected}, not {parameters[name]!r}.")
-
-
-def _is(value: Any, *options: str) -> bool:
-    return isinstance(value, str) and value in options
-
-
-def _at_least(value: Any, minimum: int, kind: Any) -> bool:
-    return isinstance(value, kind) and minimum <= value < np.inf
+RULES = {
+    "n_components": AUTO | integer(1),
+    "marginals": one_of("gaussian", "empirical"),
+    "shrinkage": AUTO | NOT_NEGATIVE,
+    "missing_values": Rule(
+        "a number, NaN, None or pandas.NA",
+        lambda value: marks_with_nan(value) or isinstance(value, Real),
+    ),
+    "max_iter": integer(1),
+    "tol": NOT_NEGATIVE,
+    "n_jobs": JOBS,
+} | dict.fromkeys(["add_indicator", "keep_empty_features", "sample_posterior", "copy"], FLAG)
 
 
 def check_size(shape: tuple[int, ...], n_components: int) -> None:
@@ -71,7 +43,7 @@ def check_size(shape: tuple[int, ...], n_components: int) -> None:
 
 def read_bounds(min_value: Any, max_value: Any, minimum: Array) -> tuple[Array, Array]:
     """Return the (2, d) bounds as given, and with the floor that `"auto"` adds."""
-    automatic = _is(min_value, "auto")
+    automatic = AUTO.accepts(min_value)
     lower = _per_column("min_value", None if automatic else min_value, -np.inf, len(minimum))
     upper = _per_column("max_value", max_value, np.inf, len(minimum))
     if not (lower < upper).all():

@@ -2,24 +2,24 @@
 
 import warnings
 from collections.abc import Callable
-from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.impute import MissingIndicator
-from sklearn.utils import Tags, check_scalar
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from skgprn._impute._checks import check_parameters, check_size, read_bounds
+from skgprn._impute._checks import RULES, check_size, read_bounds
 from skgprn._impute._chunks import row_chunks
 from skgprn._impute._em import EM
 from skgprn._impute._marginals import Scaling
 from skgprn._impute._model import Model
 from skgprn._impute._posterior import draw_models
-from skgprn._impute._tables import marks_with_nan, read_table
 from skgprn._impute._training import fit_members
+from skgprn._inputs.numbers import marks_with_nan, read_numbers
+from skgprn._inputs.settings import check_settings, integer
 from skgprn._runtime import Array, Seed, as_generator, parallel_map, single_threaded_blas
 
 
@@ -141,8 +141,8 @@ class GaussianImputer(TransformerMixin, BaseEstimator):
         -------
         self : GaussianImputer
         """
-        check_parameters(vars(self))
-        values = read_table(X, self.missing_values)
+        check_settings(self, RULES)
+        values = read_numbers(X, self.missing_values)
         check_size(values.shape, 1 if self.n_components == "auto" else int(self.n_components))
         scaling = Scaling.fit(values)
         bounds, limits = read_bounds(self.min_value, self.max_value, scaling.minimum)
@@ -240,7 +240,7 @@ class GaussianImputer(TransformerMixin, BaseEstimator):
         tables : ndarray of shape (n_samples, n_rows, n_features_out)
         """
         values, rng = self._read(X), as_generator(random_state)
-        check_scalar(n_samples, "n_samples", Integral, min_val=1)
+        integer(1).check("n_samples", n_samples)
         models = draw_models(self._model, values, self.shrinkage_, self._em(), rng)
         with single_threaded_blas():
             return np.array(
@@ -287,7 +287,7 @@ class GaussianImputer(TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         if self.indicator_ is None:
             raise ValueError("inverse_transform needs indicators. Fit with add_indicator=True.")
-        values, marked = read_table(X, np.nan), self.indicator_.features_
+        values, marked = read_numbers(X, np.nan), self.indicator_.features_
         n_kept, n_out = len(self._kept), len(self._kept) + len(marked)
         if values.shape[1] != n_out:
             raise ValueError(f"X has {values.shape[1]} columns, but transform returns {n_out}.")
@@ -321,7 +321,7 @@ class GaussianImputer(TransformerMixin, BaseEstimator):
 
     def _read(self, X: Any) -> Array:
         check_is_fitted(self)
-        values = read_table(X, self.missing_values)
+        values = read_numbers(X, self.missing_values)
         validate_data(self, X, reset=False, skip_check_array=True)
         return values
 

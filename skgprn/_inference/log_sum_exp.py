@@ -14,11 +14,11 @@ _RIDGE = 1e-5
 
 
 class RowSites(NamedTuple):
-    """Gaussian stand-ins for the rows' likelihoods, as functions of `F + drift · (change of η)`."""
+    """Gaussian stand-ins for the rows' likelihoods, in `F + eta_slope · (change of η)`."""
 
     precision: Array  # (n, K, K)
     linear: Array  # (n, K)
-    drift: Array  # (n, K)
+    eta_slope: Array  # (n, K)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,9 +73,9 @@ class LogSumExpModel:
             squares += shares**2 / n_draws
         own = np.einsum("nkk->nk", precision)
         own += _RIDGE + 1e-6 * own
-        drift = np.linalg.solve(precision, by_eta[:, :, None])[:, :, 0]
+        eta_slope = np.linalg.solve(precision, by_eta[:, :, None])[:, :, 0]
         # A component that is on in only some of the draws must be free to leave: a weaker site.
         firmness = np.clip(1.1 * presence**2 / (squares + 1e-300), 0.4, 1.0)
         precision *= firmness[:, :, None] * firmness[:, None]
         linear = np.einsum("nkl,nl->nk", precision, latents.mean(axis=0)) + slopes
-        return RowSites(precision, linear, drift)
+        return RowSites(precision, linear, eta_slope)

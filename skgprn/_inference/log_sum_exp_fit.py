@@ -20,6 +20,15 @@ from skgprn.kernels._factors import MaternFactor, RationalFactor
 from skgprn.kernels._terms import column_weights
 
 
+class LogSumExpSpec(NamedTuple):
+    """`allow_outliers` lets the fit take the width out of the first kind of event."""
+
+    kernels: list[Kernel]
+    scale: Any
+    overdispersed: bool
+    allow_outliers: bool
+
+
 class Response(NamedTuple):
     """The output, and a stand-in `z ± errors` on the components' standardised scale.
 
@@ -112,9 +121,8 @@ def roughness(model: LogSumExpModel, x: Array) -> Array:
     return np.array(changes)
 
 
-def build_model(
-    kernels: list[Kernel], binder: Binder, response: Response, overdispersed: bool, scale: Any
-) -> LogSumExpModel:
+def build_model(spec: LogSumExpSpec, binder: Binder, response: Response) -> LogSumExpModel:
+    kernels, scale = spec.kernels, spec.scale
     table, counts = binder.table, response.log_exposure is not None
     components = [
         binder.bind(kernel, afresh=k == 0 or repr(kernel) != repr(kernels[0]))
@@ -135,7 +143,7 @@ def build_model(
         spread = int(table.add(np.log(0.2), spread=2.0, step=0.2))
         likelihood = Measurements(response.y, spread, response.errors**2)
     else:
-        size = int(table.add(np.log(20.0), spread=2.0)) if overdispersed else None
+        size = int(table.add(np.log(20.0), spread=2.0)) if spec.overdispersed else None
         likelihood = Counts(response.y, size, response.log_exposure)
     model = LogSumExpModel(table, binder.X, components, levels, log_eta, likelihood)
     steadiest = int(np.argmin(roughness(model, table.start)))
@@ -149,28 +157,26 @@ def build_model(
 
 
 def fit_log_sum_exp(
-    kernels: list[Kernel],
+    spec: LogSumExpSpec,
     binder: Binder,
     response: Response,
-    overdispersed: bool,
-    scale: Any,
     choice: SolverChoice,
     schedule: Schedule,
     rng: np.random.Generator,
 ) -> tuple[LogSumExpFit, Samples]:
-    model = build_model(kernels, binder, response, overdispersed, scale)
+    model = build_model(spec, binder, response)
     choice.check([component.terms for component in model.components], len(model.X))
-    signs = (
-        [1.0, -1.0]
-        if model.table.free[model.log_eta]
-        else [1.0 if scale == "auto" else np.sign(scale)]
-    )
+    signs = [1.0 if spec.scale == "auto" else np.sign(spec.scale)]
+    if model.table.free[model.log_eta]:
+        signs.append(-1.0)
     with single_threaded_blas():
-        start = find_start(model, response.z, response.errors, signs)
+        start = find_start(model, response.z, response.errors, signs, spec.allow_outliers)
         if choice.name == "auto":
             start = start._replace(model=hold_costly_terms(start.model, start.x))
         target, metric = first_target(start, choice)
-    fit = LogSumExpFit(target, start.sign * response.unit, response.centre, np.arange(len(kernels)))
+    fit = LogSumExpFit(
+        target, start.sign * response.unit, response.centre, np.arange(len(spec.kernels))
+    )
     samples = sample(target, metric, schedule, rng, fit.describe)
     typical = np.median(fit.relabel(samples.hypers[samples.kept])[0], axis=0)
     assert isinstance(samples.target, LogSumExpTarget)

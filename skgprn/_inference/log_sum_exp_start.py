@@ -4,6 +4,7 @@ Started from the prior, chains settle where the events count as noise. So ordina
 the rows into calm ones, which a smooth curve explains, and events that rise above it.
 """
 
+import copy
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,8 +15,9 @@ from scipy.special import softmax
 from skgprn._inference.hmc import Metric
 from skgprn._inference.log_sum_exp import LogSumExpModel
 from skgprn._inference.log_sum_exp_target import LogSumExpTarget, target_around
-from skgprn._inference.optimise import Effort, subset
+from skgprn._inference.optimise import Effort
 from skgprn._inference.process import ProcessModel, fit_process
+from skgprn._inference.subsets import subset
 from skgprn._likelihoods.log_sum_exp import Measurements
 from skgprn._likelihoods.scaling import Outputs
 from skgprn._runtime import Array
@@ -31,6 +33,9 @@ _OFF_DEPTH = 5.0  # amplitudes below the data, where an event no longer shows
 _CHANCE = 2.0  # nats that events must gain
 _ENOUGH_ROWS = 20  # in events, to learn their scales from
 _BOUNDARY_COST = 3.0  # nats for each row whose nearest neighbour is of the other kind
+_OUTLYING = 3.0  # noise deviations
+_CLUSTERED = 0.25  # the share of outlying rows with a raised neighbour, below which all stand alone
+_POINTLIKE = 1e-5  # of an event's usual length scale
 
 
 class Start(NamedTuple):
@@ -47,6 +52,11 @@ class Start(NamedTuple):
     @property
     def in_event(self) -> Array:
         return self.smooth - self.background > 2 * np.sqrt(self.noise)
+
+    @property
+    def rises(self) -> Array:
+        """How far each row is above the background, in deviations of its noise."""
+        return (self.data - self.background) / np.sqrt(self.noise)
 
 
 class _Pilot:
@@ -133,7 +143,9 @@ class _Pilot:
         return curve
 
 
-def find_start(model: LogSumExpModel, z: Array, errors: Array, signs: list[float]) -> Start:
+def find_start(
+    model: LogSumExpModel, z: Array, errors: Array, signs: list[float], allow_outliers: bool
+) -> Start:
     """Return the split into background and events with the best evidence."""
     table, (background, *events) = model.table, model.components
     pilot, everything = _Pilot(model, z, errors), np.arange(len(z))
@@ -152,7 +164,28 @@ def find_start(model: LogSumExpModel, z: Array, errors: Array, signs: list[float
         shortfall = pilot.shortfall(x).max(initial=0)
         shares = np.linspace(0, 1, min(int(1 + shortfall), 4))
         starts += [_split(pilot, model, summed, x, s, share) for share in shares for s in signs]
-    return _settle(max(starts, key=lambda scored: scored[0])[1], pilot)
+    start = _settle(max(starts, key=lambda scored: scored[0])[1], pilot)
+    return _without_width(start) if allow_outliers and _stand_alone(start, pilot) else start
+
+
+def _stand_alone(start: Start, pilot: _Pilot) -> bool:
+    """Say whether there are events, and their neighbours hardly ever share in them."""
+    levels, outlying = start.x[start.model.levels[1:]], start.rises > _OUTLYING
+    if not (outlying.any() and (levels < _OFF_DEPTH).any()):
+        return False
+    shared = (start.rises[pilot.nearest[outlying]] > _OUTLYING - 1).any(axis=1)
+    return shared.mean() < _CLUSTERED
+
+
+def _without_width(start: Start) -> Start:
+    """Make the shortest events outliers, which widen the tails but say nothing of other rows."""
+    (background, event, *others), x = start.model.components, start.x.copy()
+    table = copy.deepcopy(start.model.table)
+    lengths = np.concatenate([factor.lengths for term in event.terms for factor in term.factors])
+    x[lengths] += np.log(_POINTLIKE)
+    table.hold(lengths, x)
+    components = [background, event.with_smoothness(0.5), *others]
+    return start._replace(model=replace(start.model, table=table, components=components), x=x)
 
 
 def _settle(start: Start, pilot: _Pilot) -> Start:
@@ -242,7 +275,7 @@ def first_target(start: Start, choice: SolverChoice) -> tuple[LogSumExpTarget, M
     )
     eta, n_events = np.exp(x[model.log_eta]), len(model.components) - 1
     # Chains drop a false event far sooner than they find a true one.
-    outlying = start.data - background > 3 * deviation
+    outlying = start.rises > _OUTLYING
     smooth = np.where(outlying, np.maximum(start.smooth, start.data - deviation), start.smooth)
     on = start.in_event | outlying
     latents = np.repeat(background[:, None], n_events + 1, axis=1)

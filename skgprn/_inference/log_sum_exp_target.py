@@ -71,7 +71,7 @@ def hold_costly_terms(model: LogSumExpModel, x: Array) -> LogSumExpModel:
         costly = [term for terms in others for term in terms if not split_term(term, column)]
         held = [factor.positions for term in costly for factor in term.factors]
     for positions in held:
-        table.free[positions], table.centre[positions] = False, x[positions]
+        table.hold(positions, x)
     return model
 
 
@@ -162,7 +162,7 @@ class LogSumExpTarget(Target):
             value += first.correction
         F = first.latents if first else np.tile(means, (len(model.X), 1))
         if self.process:
-            shift = change * self.sites.drift if change else 0.0
+            shift = change * self.sites.eta_slope if change else 0.0
             second = self.process.draw(x, F + shift, white[-self.n_inner :])
             F, value = second.latents - shift, value + second.correction
         z, shares = soft_maximum(F, eta)
@@ -170,9 +170,9 @@ class LogSumExpTarget(Target):
         by_F, by_white = shares * by_z[:, None], np.empty(0)
         grad[model.log_eta] += by_z @ z - np.vdot(by_F, F)
         if second:
-            grad[model.log_eta] -= eta * np.vdot(by_F, self.sites.drift)
-            by_F = second.adjoint(by_F, grad)[0]
-            grad[model.log_eta] += eta * np.vdot(by_F, self.sites.drift)
+            grad[model.log_eta] -= eta * np.vdot(by_F, self.sites.eta_slope)
+            by_F = second.adjoint(by_F, grad)
+            grad[model.log_eta] += eta * np.vdot(by_F, self.sites.eta_slope)
         if first:
             by_means, by_white = first.adjoint(by_F, grad)
             grad[model.log_eta] += eta * by_means[-1]
@@ -181,13 +181,13 @@ class LogSumExpTarget(Target):
         return Density(value + likelihood, grad[self.free], outer, F, likelihood)
 
     def conditional(self, hyper: Array) -> tuple[Root, Excess]:
-        x, block, (precision, linear, drift) = (
+        x, block, (precision, linear, eta_slope) = (
             self.expand(hyper),
             self.process or self.features,
             self.sites,
         )
         (eta, change), unused = self._eta(x), np.zeros(len(x))
-        linear = linear - change * multiply_blocks(precision, drift[None])[0]
+        linear = linear - change * multiply_blocks(precision, eta_slope[None])[0]
 
         def excess(flat: Array) -> tuple[float, Array]:
             F = flat.reshape(linear.shape)
@@ -220,12 +220,12 @@ def target_around(
     made stronger, as in Levenberg and Marquardt's method.
     """
     x, centre, unit = xs.mean(axis=0), latents.mean(axis=0), np.eye(latents.shape[2])
-    precision, linear, drift = model.sites(x, latents)
+    precision, linear, eta_slope = model.sites(x, latents)
     z = soft_maximum(latents[-1], np.exp(x[model.log_eta]))[0]
     usual = model.likelihood.total(z, x, np.zeros(len(x)))[0]
     for damping in (0.0, 0.1, 1.0, 10.0, 1e3):
         pull = np.broadcast_to(hold + damping, centre.shape)
-        sites = RowSites(precision + pull[:, :, None] * unit, linear + pull * centre, drift)
+        sites = RowSites(precision + pull[:, :, None] * unit, linear + pull * centre, eta_slope)
         target = LogSumExpTarget(model, choice, xs, sites, earlier)
         if safely(target.central_fit) > usual - target.slack:
             break

@@ -111,6 +111,15 @@ class NetworkModel(Model):
         signal = np.array([diagonal(node.terms, x, rows)[0] for node in self.nodes])
         return (squares * signal).mean(axis=2), squares.mean(axis=2) * self._noise(x)[0]
 
+    def normalised(self, x: Array) -> Array:
+        """Return the same network with each node's leading amplitude moved into its weights."""
+        x = x.copy()
+        for k, node in enumerate(self.nodes):
+            amplitudes = [term.amplitudes[0] for term in [*node.terms, *node.noise]]
+            self.weights.stretch(x, k, x[amplitudes[0]])
+            x[amplitudes] -= x[amplitudes[0]]
+        return x
+
     def row_noise(self, x: Array) -> Array:
         """Return each output's noise variance, that of the nodes included."""
         return self.shares(x)[1].sum(axis=1) + self._noise(x)[1]

@@ -3,9 +3,11 @@
 import numpy as np
 
 from skgprn._inference.network import NetworkModel
-from skgprn._inference.optimise import Effort, climb, is_map, subset
+from skgprn._inference.optimise import Effort, climb
 from skgprn._inference.process import ProcessModel, fit_process
+from skgprn._inference.subsets import subset
 from skgprn._inference.weights import Weights
+from skgprn._inputs import is_map
 from skgprn._likelihoods.scaling import Outputs
 from skgprn._runtime import Array
 from skgprn._solvers.selection import SolverChoice

@@ -1,4 +1,4 @@
-"""The one optimiser loop, and the schedule of ever larger subsets that feeds it."""
+"""The one optimiser loop."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -12,7 +12,6 @@ from skgprn._linalg import BREAKDOWNS
 from skgprn._runtime import Array
 from skgprn._solvers import Solver
 from skgprn._solvers.selection import SolverChoice, blas_limit
-from skgprn.kernels._tails import MAX_MAP_COLUMNS
 
 M = TypeVar("M", bound=Model)
 _MAX_CURVATURE = 250  # parameters for which a dense inverse Hessian is carried along
@@ -172,7 +171,7 @@ def _run(
             history.append(total)
         return history[0] - total, -(transpose @ grad[free])
 
-    def check(_: Array) -> None:
+    def check(intermediate_result: Any) -> None:  # under this name, SciPy allows StopIteration
         history.append(best[0])
         effort.report()
         if len(history) > effort.patience:
@@ -199,40 +198,3 @@ _SINGULAR = (
     "The covariance matrix cannot be factored with the kernel values that were given. Repeated or "
     "very close rows need noise: raise the White amplitude, or leave it to be learned."
 )
-
-
-def ladder(n_rows: int, first: int) -> list[int]:
-    """Return subset sizes from about `first` up to all rows."""
-    if n_rows <= 2 * first:
-        return [n_rows]
-    # Up to a few thousand rows the cost is cubic, and closer steps pay.
-    steps = int(np.ceil(np.log(n_rows / first) / np.log(4.5 if n_rows < 3000 else 9)))
-    return [round(size) for size in np.geomspace(first, n_rows, steps + 1)]
-
-
-def is_map(X: Array) -> bool:
-    """Say whether so few columns vary that rows have close neighbours."""
-    return int((X != X[0]).any(axis=0).sum()) <= MAX_MAP_COLUMNS
-
-
-def subset(X: Array, y: Array, size: int) -> Array:
-    """Return about `size` rows: some scattered, for the long scales, and some in tight clusters.
-
-    Each output keeps a share of its measured cells, however sparse it is.
-    """
-    if size >= len(X):
-        return np.arange(len(X))
-    rng = np.random.default_rng(0)
-    shuffled, chosen = rng.permutation(len(X)), np.zeros(len(X), bool)
-    if is_map(X):
-        points = ((X - X[0]) / np.maximum((X - X[0]).std(axis=0), 1e-300)).T.copy()
-        for centre in shuffled[-6:]:
-            distances = ((points - points[:, [centre]]) ** 2).sum(axis=0)
-            # Rounding and the tilt make ties on a grid fall alike in any units.
-            distances *= 1 + 1e-9 * np.arange(len(X)) / len(X)
-            chosen[np.argpartition(distances, size // 12)[: size // 12]] = True
-    seen = ~np.isnan(y)
-    for column in seen.T[seen.mean(axis=0) < 0.5]:
-        chosen[shuffled[column[shuffled]][: size // (2 * y.shape[1]) + 2]] = True
-    chosen[shuffled[~chosen[shuffled]][: max(size - chosen.sum(), 0)]] = True
-    return np.flatnonzero(chosen)

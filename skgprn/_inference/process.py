@@ -6,8 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from skgprn._inference.model import Collapsed, Model, Observation
-from skgprn._inference.optimise import Effort, Optimum, climb, is_map, ladder, score, subset
+from skgprn._inference.optimise import Effort, Optimum, climb, score
+from skgprn._inference.subsets import ladder, subset
 from skgprn._inference.weights import Weights
+from skgprn._inputs import is_map
 from skgprn._likelihoods.scaling import Outputs
 from skgprn._parameters import Parameters
 from skgprn._runtime import Array, single_threaded_blas
@@ -18,6 +20,7 @@ from skgprn.kernels._bound import SMOOTHNESSES, BoundKernel
 NOISE_FLOOR = 1e-10  # the least learned noise variance, as a share of the output's
 _PILOT = 250
 _AMPLE = 6000  # rows beyond which only the cheap solvers, for series and maps, go on learning
+_WARP_SLACK = 50  # a warp has flat directions, where the last gains take long and change nothing
 _CLOSE = 2.0  # nats within which a subset leaves the choice of smoothness open
 
 
@@ -56,7 +59,12 @@ class ProcessModel(Model):
 def fit_process(
     model: ProcessModel, x: Array, choice: SolverChoice, effort: Effort, scan: bool = True
 ) -> Optimum[ProcessModel]:
-    """Learn on ever larger subsets, each starting from the last one's values and curvature."""
+    """Learn on ever larger subsets, each starting from the last one's values and curvature.
+
+    The optimum is that on the last subset, which need not hold all the rows.
+    """
+    if model.table.free[model.outputs.positions].any():
+        effort = replace(effort, tol=_WARP_SLACK * effort.tol)
     choice.check(model.latents, len(model.X))
     if not len(model.free):
         return climb(model, x, choice, effort)
@@ -81,7 +89,7 @@ def fit_process(
             fits = _explore_smoothness(fits, solvers, pace)
         fits = sorted(fits, key=lambda fit: -fit.score)
         fits = [fit for fit in fits[:2] if fit.score > fits[0].score - _CLOSE]
-    return replace(fits[0], model=model.changed(kernel=fits[0].model.kernel))
+    return fits[0]
 
 
 def _promote(

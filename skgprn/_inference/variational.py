@@ -12,7 +12,8 @@ import numpy as np
 
 from skgprn._inference.network import N_WEIGHT_DRAWS, NetworkModel
 from skgprn._inference.network_start import start_network
-from skgprn._inference.optimise import Effort, Optimum, climb, score, subset
+from skgprn._inference.optimise import Effort, Optimum, climb, score
+from skgprn._inference.subsets import subset
 from skgprn._inference.varying import (
     inducing_rows,
     trading_nodes_for_changes,
@@ -44,6 +45,7 @@ class NetworkSpec:
 def fit_network(
     spec: NetworkSpec, binder: Binder, outputs: Outputs, choice: SolverChoice, effort: Effort
 ) -> Fit:
+    """Return the optimum on the last subset, which need not hold all the rows."""
     X, p = binder.X, outputs.y.shape[1]
     search = replace(
         choice, budget=Budget.NETWORK_STEP, states_only=len(X) > 1000 and X.shape[1] == 1
@@ -62,20 +64,23 @@ def fit_network(
         fit = _prune(fit, search, effort)
     if spec.weight_kernel is not None:
         fit = _let_weights_vary(fit, spec, binder, search, effort)
-    x, whole = binder.table.extended(fit.x), fit.model.changed(X=X, outputs=outputs)
-    weights = whole.weights if isinstance(whole.weights, VariationalWeights) else None
-    size = min(affordable * (1 if weights else N_WEIGHT_DRAWS), 8 * len(part.X), len(X))
-    if size > 1.3 * len(part.X):
-        if weights:
-            x[weights.log_precisions] += np.log(size / len(part.X))
-        larger, metric = (
-            whole.on_rows(subset(X, outputs.y, size)),
-            None if weights else fit.curvature(size),
-        )
-        x = climb(
-            larger, x, search.within(Budget.NETWORK_REFINEMENT), effort.rough(0.3, 25), metric
-        ).x
-    return replace(fit, model=whole, x=x)
+    fit = replace(fit, x=binder.table.extended(fit.x))
+    varies = isinstance(fit.model.weights, VariationalWeights)
+    size = min(affordable * (1 if varies else N_WEIGHT_DRAWS), 8 * len(part.X), len(X))
+    if size <= 1.3 * len(part.X):
+        return fit
+    larger = fit.model.changed(X=X, outputs=outputs).on_rows(subset(X, outputs.y, size))
+    return _refine(fit, larger, search.within(Budget.NETWORK_REFINEMENT), effort.rough(0.3, 25))
+
+
+def _refine(fit: Fit, larger: NetworkModel, choice: SolverChoice, effort: Effort) -> Fit:
+    """Take a few more steps on more rows. Running out of them is no failure to converge."""
+    x, metric = fit.x.copy(), None
+    if isinstance(larger.weights, VariationalWeights):
+        x[larger.weights.log_precisions] += np.log(len(larger.X) / len(fit.model.X))
+    else:
+        metric = fit.curvature(len(larger.X))
+    return replace(climb(larger, x, choice, effort, metric), converged=fit.converged)
 
 
 def _node_price(model: NetworkModel) -> float:
@@ -113,8 +118,9 @@ def _let_weights_vary(
         model, x = with_noise_node(model, x, binder)
     kernel = binder.bind(spec.weight_kernel, normalised=True)
     x = binder.table.extended(x)
-    starts = [with_free_weights(model, x, kernel, inducing_rows(model, x, kernel))]
-    if spec.choose_nodes and (traded := trading_nodes_for_changes(constant, kernel)):
+    inducing = inducing_rows(model, x, kernel)
+    starts = [with_free_weights(model, x, kernel, inducing)]
+    if spec.choose_nodes and (traded := trading_nodes_for_changes(constant, kernel, inducing)):
         starts.insert(0, traded)
     best, record = constant, constant.score + _CHANCE - price * len(constant.model.nodes)
     if spec.must_vary:

@@ -18,6 +18,8 @@ from skgprn.kernels._terms import diagonal
 
 _FIRST_CHANGE = 0.3  # the weights' changes start at this share of their size
 _SLOWER = 1.0  # in log length scales; quick changes could imitate any smooth node
+_UNEXPLAINED = 0.35  # the share of the weak nodes' variance that changes may miss
+_WORTHWHILE = 0.3  # noise variances by which they must do better than that
 
 
 def with_noise_node(model: NetworkModel, x: Array, binder: Binder) -> tuple[NetworkModel, Array]:
@@ -33,9 +35,8 @@ def with_noise_node(model: NetworkModel, x: Array, binder: Binder) -> tuple[Netw
 
 def inducing_rows(model: NetworkModel, x: Array, kernel: BoundKernel) -> Array:
     rank = int(np.clip(min(len(model.X) // 6, 30_000 // model.weights.constant.size), 6, 30))
-    return choose_inducing(kernel.terms, shortened([kernel.terms], x, by=1.5), model.X, 0.0, rank)[
-        0
-    ]
+    roomy = shortened([kernel.terms], x, by=1.5)
+    return choose_inducing(kernel.terms, roomy, model.X, 0.0, rank)[0]
 
 
 def with_free_weights(
@@ -62,22 +63,18 @@ def with_free_weights(
 
 
 def trading_nodes_for_changes(
-    fit: Optimum[NetworkModel], kernel: BoundKernel
+    fit: Optimum[NetworkModel], kernel: BoundKernel, inducing: Array
 ) -> tuple[NetworkModel, Array] | None:
     """Replace as many weak nodes as slowly changing multiples of the strong ones can explain.
 
     With constant weights such nodes stand in for the changes, which then have nothing to gain.
     """
     model, x = fit.model, fit.model.table.extended(fit.x)
-    W, noise, rows = (
-        x[model.weights.constant],
-        model.row_noise(x),
-        model.X[:: len(model.X) // 1000 + 1],
-    )
-    if W.shape[1] == 1:
+    if len(model.nodes) == 1:
         return None
+    W, noise, (signal, node_noise) = x[model.weights.constant], model.row_noise(x), model.shares(x)
+    rows, order = model.X[:: len(model.X) // 1000 + 1], np.argsort(-signal.sum(axis=0))
     nodes = fit.solver.posterior(x, model.collapse(x).sites).means(rows)[0]
-    order, inducing = np.argsort(-model.shares(x)[0].sum(axis=0)), inducing_rows(model, x, kernel)
     x = np.where(model.table.free, shortened([kernel.terms], x, by=-_SLOWER), x)
     basis = InducingBasis(kernel.terms, x, inducing)
     slow = basis.features(rows)[0]
@@ -89,10 +86,10 @@ def trading_nodes_for_changes(
         )
         missed = np.einsum("pk,kl,pl->p", W[:, weak], errors.T @ errors / len(rows), W[:, weak])
         dropped = W[:, weak] ** 2 @ nodes[:, weak].var(axis=0)
-        if (missed / noise).sum() < 0.35 * (dropped / noise).sum() - 0.3:
+        if (missed / noise).sum() < _UNEXPLAINED * (dropped / noise).sum() - _WORTHWHILE:
             changes = (W[:, weak] @ loads.T).reshape(len(W), count, -1) @ basis.lower.T
             smaller = model.on_nodes(strong.tolist())
-            lost = model.shares(x)[1][:, weak].sum(axis=1) + missed
+            lost = node_noise[:, weak].sum(axis=1) + missed
             x[model.log_noise] = 0.5 * np.log(np.exp(2 * x[model.log_noise]) + lost)
             return with_free_weights(smaller, x, kernel, inducing, changes)
     return None

@@ -5,8 +5,8 @@ its values at a few inducing rows Z.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
-from typing import NamedTuple, Self
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -28,27 +28,28 @@ class WeightMoments(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Weights:
-    """Constant weights. Every array field holds positions in `x`, of shape (p, q, ...)."""
+    """Constant weights. The fields in `_per_weight` hold positions in `x`, as (p, q, ...)."""
 
     constant: Array
 
-    def _per_weight(self) -> dict[str, Array]:
-        names = [
-            f.name
-            for f in fields(self)
-            if f.name not in ("kernel", "inducing", "vagueness", "held")
-        ]
-        return {name: getattr(self, name) for name in names}
+    _per_weight: ClassVar[tuple[str, ...]] = ("constant",)
+
+    def _slots(self) -> dict[str, Array]:
+        return {name: getattr(self, name) for name in self._per_weight}
 
     @property
     def positions(self) -> Array:
-        return np.concatenate([slots.ravel() for slots in self._per_weight().values()])
+        return np.concatenate([slots.ravel() for slots in self._slots().values()])
 
     def of_node(self, node: int) -> Array:
-        return np.concatenate([slots[:, node].ravel() for slots in self._per_weight().values()])
+        return np.concatenate([slots[:, node].ravel() for slots in self._slots().values()])
 
     def on_nodes(self, nodes: list[int]) -> Self:
-        return replace(self, **{name: a[:, nodes] for name, a in self._per_weight().items()})
+        return replace(self, **{name: a[:, nodes] for name, a in self._slots().items()})
+
+    def stretch(self, x: Array, node: int, log_factor: float) -> None:
+        """Multiply one node's weights in `x`."""
+        x[self.constant[:, node]] *= np.exp(log_factor)
 
     def at(self, x: Array, X: Array) -> WeightMoments:
         def adjoint(by_mean: Array, by_variance: Array, grad: Array) -> None:
@@ -71,6 +72,8 @@ class VaryingWeights(Weights):
     kernel: BoundKernel
     inducing: Array
 
+    _per_weight: ClassVar[tuple[str, ...]] = ("constant", "log_scales")
+
     @property
     def positions(self) -> Array:
         return np.concatenate([super().positions, self.kernel.positions])
@@ -87,6 +90,8 @@ class SampledWeights(VaryingWeights):
     loads: Array
     vagueness: Array
     held: tuple[Array, Array] | None = None
+
+    _per_weight = (*VaryingWeights._per_weight, "loads")
 
     def features(self, x: Array, X: Array) -> Array:
         return InducingBasis(self.kernel.terms, x, self.inducing).features(X)[0]
@@ -119,6 +124,14 @@ class VariationalWeights(VaryingWeights):
 
     targets: Array
     log_precisions: Array
+
+    _per_weight = (*VaryingWeights._per_weight, "targets", "log_precisions")
+
+    def stretch(self, x: Array, node: int, log_factor: float) -> None:
+        super().stretch(x, node, log_factor)
+        x[self.log_scales[:, node]] += log_factor
+        x[self.targets[:, node]] *= np.exp(log_factor)
+        x[self.log_precisions[:, node]] -= 2 * log_factor
 
     def _regression(self, x: Array, prior: Array) -> tuple[Array, ...]:
         """Return the scales, and the noise, targets, C⁻¹, log |C| and C⁻¹ targets at unit scale."""

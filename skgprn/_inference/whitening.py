@@ -33,14 +33,14 @@ _SIGNS = np.array([1.0, -1.0, 1.0])
 
 
 class Drawn(NamedTuple):
-    """`adjoint(by_latents, grad)` returns the adjoints of the block's input and white noise.
+    """`adjoint(by_latents, grad)` returns the adjoint of the block's input.
 
-    The process is always moved by inner trajectories, which do not need the second.
+    For features that of the white noise follows; a process leaves its own to inner trajectories.
     """
 
     latents: Array
     correction: float
-    adjoint: Callable[[Array, Array], tuple[Array, Any]]
+    adjoint: Callable[[Array, Array], Any]
 
 
 def _apply(blocks: Array, vector: Array) -> Array:
@@ -118,7 +118,7 @@ class ProcessBlock(Caching):
         latents[:, self.own] += values - misfit
         correction = 0.5 * (np.vdot(misfit, weighted) - np.vdot(alpha, values) - factors.log_det)
 
-        def adjoint(by_latents: Array, grad: Array) -> tuple[Array, None]:
+        def adjoint(by_latents: Array, grad: Array) -> Array:
             by_own = by_latents[:, self.own]
             by_misfit = np.subtract(weighted, by_own, order="C")
             gamma = factors.solve(_apply(self.noise, by_misfit)[None])[0]
@@ -127,7 +127,7 @@ class ProcessBlock(Caching):
                 vectors = np.array([alpha, (gamma + beta) * 0.5**0.5, (gamma - beta) * 0.5**0.5])
                 factors.gradient(vectors, _SIGNS, grad)
             by_values = np.add(by_own, gamma - alpha, order="C")
-            return by_latents - _apply(self.gain_transposed, by_values), None
+            return by_latents - _apply(self.gain_transposed, by_values)
 
         return Drawn(latents, float(correction), adjoint)
 
@@ -167,7 +167,7 @@ class FeatureBlock:
     """The weights of all expansions, each given with its latent, drawn together.
 
     `marginalise` integrates the later block out of linear terms (c, n, K). The sites see the
-    latents plus `drift` times the entry that follows the K means in `draw`.
+    latents plus `eta_slope` times the entry that follows the K means in `draw`.
     """
 
     def __init__(
@@ -175,7 +175,7 @@ class FeatureBlock:
         expansions: list[tuple[int, Expansion]],
         precision: Array,
         linear: Array,
-        drift: Array,
+        eta_slope: Array,
         marginalise: Callable[[Array], Array],
         n_parameters: int,
     ) -> None:
@@ -200,7 +200,7 @@ class FeatureBlock:
         self.root = symmetric_root(self.gram)
         self.linear = projected(linear[None])[0]
         self.by_means = projected(
-            np.vstack([precision.transpose(1, 0, 2), [_apply(precision, drift)]])
+            np.vstack([precision.transpose(1, 0, 2), [_apply(precision, eta_slope)]])
         )
         self._last: Any = None
         self.n_white = self.size + self.root.shape[1]

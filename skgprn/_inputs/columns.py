@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import narwhals.stable.v2 as nw
 import numpy as np
-from narwhals.dependencies import is_pandas_dataframe, is_polars_dataframe
+from narwhals.stable.v2.dependencies import is_pandas_dataframe, is_polars_dataframe
 from sklearn.utils import check_array
 
 from skgprn._runtime import Array
@@ -49,6 +49,15 @@ def plain_numbers(table: Any) -> Array | None:
     return values if values.dtype.kind == "f" and values.ndim == 2 and values.size else None
 
 
+def as_array(table: Any, role: str) -> Array:
+    """Return what is no frame as a 2-D array of any dtype, with NaN in masked cells."""
+    if isinstance(table, list | tuple) and np.asarray(table).dtype.kind in "SU":
+        table = np.array(table, dtype=object)  # one text cell must not turn every column into text
+    if np.ma.isMaskedArray(table):
+        table = np.where(np.ma.getmaskarray(table), np.nan, table.data)
+    return check_array(table, dtype=None, ensure_all_finite=False, input_name=role)
+
+
 def read_table(table: Any, role: str) -> Array | list[Column]:
     """Return a 2-D float array where the table is a numeric array, else its columns."""
     if is_frame(table):
@@ -58,11 +67,7 @@ def read_table(table: Any, role: str) -> Array | list[Column]:
         return [_from_series(series, role) for series in frame.iter_columns()]
     if (values := plain_numbers(table)) is not None:
         return values.astype(float, copy=False)
-    if isinstance(table, list | tuple) and np.asarray(table).dtype.kind == "U":
-        table = np.array(table, dtype=object)  # NumPy would turn its numbers into text
-    if np.ma.isMaskedArray(table):
-        table = np.ma.filled(table.astype(float), np.nan)
-    array = check_array(table, dtype=None, ensure_all_finite=False, input_name=role)
+    array = as_array(table, role)
     if array.dtype.kind in "biuf":
         return np.asarray(array, float)
     return [_from_array(position, values, role) for position, values in enumerate(array.T)]

@@ -166,15 +166,3 @@ def _kmer_profile(texts: Array, k: int, vocabulary: dict[str, int]) -> Array:
         for kmer, count in zip(*np.unique(split(text), return_counts=True), strict=True):
             row[vocabulary.get(kmer, -1)] += count**2
     return np.sqrt(profile / np.maximum(profile.sum(axis=1, keepdims=True), 1))
-
-
-def canonical_order(X: Array, y: Array) -> Array:
-    """Return a row order that depends on neither the given order, the units nor column order."""
-    if X.shape[1] == 1 and (np.diff(X[:, 0]) > 0).all():
-        return np.arange(len(X))
-
-    def richness(values: Array) -> tuple[int, float]:
-        centred = (values - values.mean()) / (values.std() or 1.0)
-        return len(np.unique(values)), float(np.abs(centred).mean().round(5))
-
-    return np.lexsort([*y.T, *sorted(X.T, key=richness)])

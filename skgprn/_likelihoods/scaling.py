@@ -172,6 +172,9 @@ class Outputs:
         variances = np.where(seen, self.y_err * slopes, 0.0) ** 2
         return values, variances, float(np.log(slopes[seen]).sum()), scale
 
+    def named_draws(self, draws: Array) -> dict[str, Array]:
+        return {"warp": draws[..., self.positions]} if len(self.positions) else {}
+
     def fitted_warps(self, x: Array) -> list[Warp | None]:
         scale = self.standardise(x).scale
         fitted: list[Warp | None] = [None] * len(self.unit)

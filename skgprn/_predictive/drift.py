@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from skgprn._inference.network import NetworkModel
-from skgprn._inference.optimise import subset
+from skgprn._inference.subsets import subset
 from skgprn._linalg import symmetric_root
 from skgprn._runtime import Array
 from skgprn._solvers import Posterior

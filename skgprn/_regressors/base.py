@@ -5,10 +5,10 @@ import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
-from narwhals.dependencies import is_pyarrow_table
+from narwhals.stable.v2.dependencies import is_pyarrow_table
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
@@ -17,15 +17,15 @@ from sklearn.utils.validation import validate_data
 
 from skgprn._inputs import Schema, canonical_order, read_errors, read_targets
 from skgprn._inputs.columns import is_frame
+from skgprn._inputs.settings import AUTO, JOBS, Rule, check_settings, integer, one_of
 from skgprn._likelihoods.scaling import check_domain
 from skgprn._measured import measured_r2
 from skgprn._predictive.base import Detail, LatentPredictor, Predictor
 from skgprn._predictive.mixtures import Mixture
-from skgprn._regressors.settings import check_integer, check_settings
 from skgprn._runtime import Array, Seed, as_generator
 from skgprn._solvers import Solver
 from skgprn._solvers.contract import check_joint_size
-from skgprn._solvers.selection import blas_limit
+from skgprn._solvers.selection import SOLVERS, blas_limit
 from skgprn.kernels import Kernel
 
 
@@ -67,6 +67,13 @@ class Regressor(RegressorMixin, BaseEstimator):
     _warps: list[Any]
     _flat: bool  # y was 1-D
     _joint_outputs = False
+    _rules: ClassVar[dict[str, Rule]] = {
+        "solver": one_of(*SOLVERS),
+        "n_chains": integer(1),
+        "n_warmup": integer(0),
+        "n_draws": AUTO | integer(4),
+        "n_jobs": JOBS,
+    }
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -98,7 +105,7 @@ class Regressor(RegressorMixin, BaseEstimator):
         self
             The fitted estimator.
         """
-        check_settings(self.get_params(deep=False))
+        check_settings(self, self._rules)
         fresh = copy.copy(self)
         for name in [name for name in vars(fresh) if name.endswith("_") and name[0] != "_"]:
             delattr(fresh, name)
@@ -351,7 +358,7 @@ class Regressor(RegressorMixin, BaseEstimator):
             The draws.
         """
         inputs, rng = self._encode(X), as_generator(random_state)
-        check_integer("n_samples", n_samples, 1)
+        integer(1).check("n_samples", n_samples)
         out = np.empty((n_samples, len(inputs), self.n_outputs_))
         with self._blas_limit():
             for outputs, predictor in self._groups:

@@ -1,6 +1,5 @@
 """Neal's log-sum-exp of latent GPs."""
 
-import numbers
 import warnings
 from typing import Any
 
@@ -13,18 +12,20 @@ from skgprn._inference.chains import Schedule
 from skgprn._inference.diagnostics import Report
 from skgprn._inference.log_sum_exp_fit import (
     LogSumExpFit,
+    LogSumExpSpec,
     Response,
     counted_response,
     fit_log_sum_exp,
     measured_response,
 )
 from skgprn._inference.sampling import Samples
+from skgprn._inputs.settings import AUTO, NOT_ZERO, integer, one_of
 from skgprn._likelihoods.scaling import moments
 from skgprn._parameters import Parameters
 from skgprn._predictive.base import ConstantPredictor
 from skgprn._predictive.log_sum_exp import Component, LogSumExpPredictor
 from skgprn._regressors.base import Data, Regressor
-from skgprn._regressors.settings import progress
+from skgprn._regressors.reporting import progress
 from skgprn._runtime import Array, Seed, as_generator, single_threaded_blas
 from skgprn._solvers.selection import Budget, SolverChoice
 from skgprn.kernels import Kernel
@@ -101,6 +102,12 @@ class LogSumExpGPRegressor(Regressor):
     >>> events > background
     array([False,  True])
     """
+
+    _rules = Regressor._rules | {
+        "n_components": integer(1),
+        "likelihood": one_of("gaussian", "poisson", "negative_binomial"),
+        "scale": AUTO | NOT_ZERO,
+    }
 
     def __init__(
         self,
@@ -187,12 +194,8 @@ class LogSumExpGPRegressor(Regressor):
                 stacklevel=4,
             )
         self._flat, self._counts, self._exposure = True, self.likelihood != "gaussian", None
-        number = isinstance(self.scale, numbers.Real) and 0 < abs(float(self.scale)) < np.inf
-        if self.scale != "auto" and not (number and (float(self.scale) > 0 or not self._counts)):
-            raise ValueError(
-                'scale must be "auto" or a number other than 0, positive for counts; '
-                f"got {self.scale!r}."
-            )
+        if self._counts and self.scale != "auto" and float(self.scale) < 0:
+            raise ValueError(f"scale must be positive for counts; got {self.scale!r}.")
         if self.exposure is not None:
             if not self._counts:
                 raise ValueError('exposure applies to counts. Use likelihood="poisson" with it.')
@@ -233,12 +236,16 @@ class LogSumExpGPRegressor(Regressor):
             reserved=self._exposure,
         )
         choice = SolverChoice(self.solver, budget=Budget.LATENT_STEP, latent_draws=True)
-        overdispersed, rng = self.likelihood == "negative_binomial", as_generator(self.random_state)
+        spec = LogSumExpSpec(
+            kernels,
+            self.scale,
+            overdispersed=self.likelihood == "negative_binomial",
+            allow_outliers=self.kernels is None and not self._counts,
+        )
+        rng = as_generator(self.random_state)
         with progress(self.verbose, type(self).__name__) as tick:
             schedule = Schedule(self.n_chains, self.n_warmup, self.n_draws, self.n_jobs, tick)
-            fit, samples = fit_log_sum_exp(
-                kernels, binder, response, overdispersed, self.scale, choice, schedule, rng
-            )
+            fit, samples = fit_log_sum_exp(spec, binder, response, choice, schedule, rng)
         with single_threaded_blas():
             self._store(fit, samples)
         return samples.report.trouble()

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from skgprn._inference.amplitudes import with_wider_amplitudes
 from skgprn._inference.chains import Schedule
 from skgprn._inference.collapsed import CollapsedTarget, align_nodes, anchored, with_sampled_weights
 from skgprn._inference.network import NetworkModel
@@ -12,13 +13,14 @@ from skgprn._inference.optimise import Effort
 from skgprn._inference.sampling import sample
 from skgprn._inference.variational import NetworkSpec, fit_network
 from skgprn._inference.weights import VaryingWeights
+from skgprn._inputs.settings import AUTO, NOT_NEGATIVE, integer, one_of
 from skgprn._likelihoods.scaling import Outputs, resolve_warps
 from skgprn._parameters import Parameters
 from skgprn._predictive.base import ConstantPredictor, Detail, as_correlation
 from skgprn._predictive.drift import Drift
 from skgprn._predictive.network import NetworkPredictor
 from skgprn._regressors.base import Data, Regressor
-from skgprn._regressors.settings import check_choice, check_integer, iteration_trouble, progress
+from skgprn._regressors.reporting import iteration_trouble, progress
 from skgprn._runtime import Array, Seed, as_generator, single_threaded_blas
 from skgprn._solvers.selection import Budget, SolverChoice, blas_limit
 from skgprn.kernels import Constant, Kernel, White
@@ -123,6 +125,12 @@ class GPRNRegressor(Regressor):
     """
 
     _joint_outputs = True
+    _rules = Regressor._rules | {
+        "n_nodes": AUTO | integer(1),
+        "inference": one_of("vb", "mcmc"),
+        "max_iter": integer(1),
+        "tol": NOT_NEGATIVE,
+    }
     node_kernels_: list[Kernel]
 
     def __init__(
@@ -163,8 +171,6 @@ class GPRNRegressor(Regressor):
 
     def _spec(self, data: Data) -> NetworkSpec:
         automatic, listed = self.n_nodes == "auto", isinstance(self.node_kernel, list | tuple)
-        if not automatic:
-            check_integer("n_nodes", self.n_nodes, 1, '"auto" or ')
         layout = Layout(data.schema, data.X)
         nodes = [with_noise(k) for k in as_kernels(self.node_kernel) or [default_kernel(layout)]]
         if any(all(isinstance(leaf, White) for leaf in node._leaves()) for node in nodes):
@@ -181,7 +187,6 @@ class GPRNRegressor(Regressor):
         return NetworkSpec(nodes, automatic and not listed, None if constant else weights, given)
 
     def _fit(self, data: Data) -> str | None:
-        check_choice("inference", self.inference, ("vb", "mcmc"))
         self._warps = resolve_warps(self.warp, data.y, data.names)
         varying, constant = (np.flatnonzero(data.varies == v).tolist() for v in (True, False))
         self.mean_, self.noise_std_ = np.nanmax(data.y, axis=0), np.zeros(len(data.names))
@@ -205,9 +210,12 @@ class GPRNRegressor(Regressor):
         effort = Effort(self.max_iter, self.tol, patience=8, restart=100, report=tick)
         with single_threaded_blas():
             fit = fit_network(self._spec(data), binder, outputs, choice, effort)
-        relevance = fit.model.shares(fit.x)[0].sum(axis=0)
+        model, x = fit.model.changed(X=data.X, outputs=outputs), fit.x
+        if self.node_kernel is None and self.inference == "vb":
+            x = model.normalised(with_wider_amplitudes(fit))
+        relevance = model.shares(x)[0].sum(axis=0)
         order = np.argsort(-relevance, kind="stable")
-        model, x = fit.model.on_nodes(order.tolist()), fit.x
+        model = model.on_nodes(order.tolist())
         solver = model.solver(x, choice)
         predictor = NetworkPredictor(model, solver, x[None])
         with blas_limit(solver):
@@ -264,7 +272,7 @@ class GPRNRegressor(Regressor):
                 named["weight_scales"] = outputs.unit[:, None] * np.exp(
                     xs[..., model.weights.log_scales]
                 )
-            return named | ({"warp": xs[..., outputs.positions]} if len(outputs.positions) else {})
+            return named | outputs.named_draws(xs)
 
         schedule = Schedule(self.n_chains, self.n_warmup, self.n_draws, self.n_jobs, tick)
         samples = sample(
@@ -300,7 +308,7 @@ class GPRNRegressor(Regressor):
         return covariance[:, 0, 0] if self._flat else covariance
 
     def _output_covariance(self, X: ArrayLike, part: str) -> Array:
-        check_choice("part", part, ("predictive", "signal", "noise"))
+        one_of("predictive", "signal", "noise").check("part", part)
         inputs = self._encode(X)
         out = np.zeros((len(inputs), self.n_outputs_, self.n_outputs_))
         for outputs, network in self._networks():

@@ -6,19 +6,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from skgprn._inference.amplitudes import with_wider_amplitudes
 from skgprn._inference.chains import Schedule
 from skgprn._inference.collapsed import CollapsedTarget
 from skgprn._inference.diagnostics import Report, combine_reports
 from skgprn._inference.optimise import Effort
 from skgprn._inference.process import ProcessModel, fit_process
 from skgprn._inference.sampling import sample
+from skgprn._inputs.settings import FLAG, NOT_NEGATIVE, integer, one_of
 from skgprn._likelihoods.scaling import Outputs, resolve_warps
 from skgprn._parameters import Parameters
 from skgprn._predictive.base import ConstantPredictor, Predictor
 from skgprn._predictive.network import NetworkPredictor
 from skgprn._predictive.process import ProcessPredictor, leave_one_out, part_moments
 from skgprn._regressors.base import Data, Regressor
-from skgprn._regressors.settings import check_choice, iteration_trouble, progress
+from skgprn._regressors.reporting import iteration_trouble, progress
 from skgprn._runtime import Array, Seed, as_generator, parallel_map
 from skgprn._solvers.selection import Budget, SolverChoice, blas_limit
 from skgprn.kernels import Kernel, White
@@ -41,6 +43,21 @@ class _Fitted(NamedTuple):
     report: Report | None = None
 
 
+def _sample(
+    model: ProcessModel, x: Array, choice: SolverChoice, schedule: Schedule, rng: Any
+) -> tuple[Array, dict[str, Array], Report]:
+    """Return the states kept for prediction, all draws by name, and their diagnostics."""
+    target = CollapsedTarget(model, model.solver(x, choice.within(Budget.PROCESS_STEP)), x)
+
+    def describe(hypers: Array) -> dict[str, Array]:
+        xs = target.expand(hypers)
+        named = model.kernel.named_draws("kernel", xs, model.table.free)
+        return named | model.outputs.named_draws(xs)
+
+    samples = sample(target, target.initial_metric(), schedule, rng, describe)
+    return target.expand(samples.hypers[samples.kept]), describe(samples.hypers), samples.report
+
+
 class GPRegressor(Regressor):
     """Gaussian process regression, plain or warped, with learned noise and hyperparameters.
 
@@ -51,7 +68,8 @@ class GPRegressor(Regressor):
     kernel : kernel, default=None
         From :mod:`skgprn.kernels` or scikit-learn. Noise is added unless it has a `White` term.
         None is a Matérn kernel with one length scale per column and its smoothness chosen by the
-        evidence; a date column adds time scales and calendar cycles.
+        evidence; a date column adds time scales and calendar cycles. Its amplitudes allow for their
+        own uncertainty; see :ref:`amplitudes`.
     warp : {"log", "boxcox", "tanh"}, Warp, list or None, default=None
         Model this transformation of the output, or one for each output.
     inference : {"map", "mcmc"}, default="map"
@@ -114,6 +132,13 @@ class GPRegressor(Regressor):
     (array([1.]), array([0.1]))
     """
 
+    _rules = Regressor._rules | {
+        "inference": one_of("map", "mcmc"),
+        "optimize": FLAG,
+        "max_iter": integer(1),
+        "tol": NOT_NEGATIVE,
+    }
+
     def __init__(
         self,
         kernel: Any = None,
@@ -149,7 +174,6 @@ class GPRegressor(Regressor):
         return [] if self.kernel is None else [as_kernel(self.kernel)]
 
     def _fit(self, data: Data) -> str | None:
-        check_choice("inference", self.inference, ("map", "mcmc"))
         self._warps, p = resolve_warps(self.warp, data.y, data.names), len(data.names)
         sampled = self.inference == "mcmc"
         streams = as_generator(self.random_state).spawn(p) if sampled else [None] * p
@@ -193,33 +217,17 @@ class GPRegressor(Regressor):
         model = ProcessModel(table, data.X, outputs, binder.bind(with_noise(kernel)))
         choice, draws, report = SolverChoice(self.solver, self.n_jobs), None, None
         with progress(self.verbose, type(self).__name__) as tick:
-            # A warp has flat directions, along which the last gains take long and change nothing.
-            tol = self.tol * (50 if table.free[outputs.positions].any() else 1)
-            effort = Effort(self.max_iter, tol, report=tick)
+            effort = Effort(self.max_iter, self.tol, report=tick)
             fit = fit_process(model, table.start.copy(), choice, effort)
-            model, x, partial = fit.model, fit.x, len(fit.solver.X) < len(data.X)
-            solver = (
-                fit.solver
-                if fit.solver.name == "dense" and not partial
-                else model.solver(x, choice)
-            )
+            model, whole = model.changed(kernel=fit.model.kernel), len(fit.model.X) == len(data.X)
+            x = with_wider_amplitudes(fit) if self.kernel is None and rng is None else fit.x
+            solver = fit.solver if whole and fit.solver.name == "dense" else model.solver(x, choice)
             predictor = ProcessPredictor(model, solver, x[None])
             with blas_limit(solver):
-                evidence = predictor.objective() if partial else fit.value
+                evidence = fit.value if whole and x is fit.x else predictor.objective()
             if rng is not None and len(model.free):
-                target = CollapsedTarget(
-                    model, model.solver(x, choice.within(Budget.PROCESS_STEP)), x
-                )
-
-                def describe(hypers: Array) -> dict[str, Array]:
-                    xs = target.expand(hypers)
-                    warped = {"warp": xs[..., outputs.positions]} if len(outputs.positions) else {}
-                    return model.kernel.named_draws("kernel", xs, table.free) | warped
-
                 schedule = Schedule(self.n_chains, self.n_warmup, self.n_draws, self.n_jobs, tick)
-                samples = sample(target, target.initial_metric(), schedule, rng, describe)
-                draws, report = describe(samples.hypers), samples.report
-                states = target.expand(samples.hypers[samples.kept])
+                states, draws, report = _sample(model, x, choice, schedule, rng)
                 predictor, x = ProcessPredictor(model, solver, states), np.median(states, axis=0)
         return _Fitted(
             predictor, model.kernel.fitted(x), outputs.fitted_warps(x)[0],

@@ -11,6 +11,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, cg
 
+from skgprn._inputs import is_map
 from skgprn._linalg import multiply_blocks
 from skgprn._runtime import Array, chunks, parallel_map
 from skgprn._solvers.blocks import block_gradients, factor_rows, padded, whiten_blocks
@@ -18,7 +19,6 @@ from skgprn._solvers.contract import Evidence, Latents, Posterior, Sites, Solver
 from skgprn._solvers.dense import DenseSolver
 from skgprn._solvers.local import RowPosterior, TilePosterior
 from skgprn._solvers.ordering import conditioning_blocks
-from skgprn.kernels._tails import MAX_MAP_COLUMNS
 from skgprn.kernels._terms import column_weights, gram
 
 _EXACT_MEAN_ENTRIES = 10**8  # the Gram matrices that the exact mean may hold
@@ -45,7 +45,7 @@ class NeighborSolver(Solver):
         reach = weights * np.ptp(X, axis=0)
         self.columns = np.flatnonzero(reach >= 1e-9 * reach.max())
         self.weights, self.n_jobs = weights[self.columns], n_jobs
-        self.is_map = self.is_cheap = len(self.columns) <= MAX_MAP_COLUMNS
+        self.is_map = self.is_cheap = is_map(X[:, self.columns])
         self.block, self.n_neighbors = (16, 32) if len(latents) == 1 else (8, 16)
         if not self.is_map:
             self.block, self.n_neighbors = (

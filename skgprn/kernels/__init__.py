@@ -4,6 +4,7 @@ A value left as None is chosen from the data, a number is a starting value, and 
 :class:`LogNormal` is a prior. Kernels combine by ``+`` and ``*``.
 """
 
+from skgprn.kernels import _convert  # noqa: F401  (it registers itself)
 from skgprn.kernels._base import Kernel, Product, Sum
 from skgprn.kernels._binding import LogNormal
 from skgprn.kernels._library import (

@@ -1,6 +1,7 @@
 """What all kernels share: sums, products, printing and the Gram matrix."""
 
 from collections.abc import Iterator
+from functools import singledispatch
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -163,15 +164,17 @@ class Product(_Pair):
         return terms
 
 
+@singledispatch
 def as_kernel(kernel: Any) -> Kernel:
-    """Return a private copy made of skgprn kernels alone, with no part shared."""
+    """Return a private copy made of skgprn kernels alone, with no part shared.
+
+    `_convert` adds the case of scikit-learn's kernels.
+    """
     if isinstance(kernel, _Pair):
         return type(kernel)(as_kernel(kernel.k1), as_kernel(kernel.k2))
-    if isinstance(kernel, Kernel):
-        return clone(kernel)
-    from skgprn.kernels._convert import convert  # it needs the classes that derive from Kernel
-
-    return convert(kernel)
+    if not isinstance(kernel, Kernel):
+        raise ValueError(f"Expected a kernel from skgprn.kernels or scikit-learn; got {kernel!r}.")
+    return clone(kernel)
 
 
 def as_kernels(kernels: Any) -> list[Kernel]:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from sklearn.gaussian_process import kernels as theirs
 
-from skgprn.kernels._base import Kernel, Product, Sum
+from skgprn.kernels._base import Kernel, Product, Sum, as_kernel
 from skgprn.kernels._bound import SMOOTHNESSES
 from skgprn.kernels._library import (
     RBF,
@@ -25,6 +25,7 @@ _OUR_NAMES = {
 }
 
 
+@as_kernel.register(theirs.Kernel)
 def convert(kernel: Any, scaled: bool = False) -> Kernel:
     """Return the equal skgprn kernel. Of the bounds, only "fixed" is kept.
 
@@ -36,8 +37,6 @@ def convert(kernel: Any, scaled: bool = False) -> Kernel:
     if kind is theirs.Product:
         scaled = scaled or _has_constant(kernel)
         return Product(convert(kernel.k1, scaled), convert(kernel.k2, scaled))
-    if not isinstance(kernel, theirs.Kernel):
-        raise ValueError(f"Expected a kernel from skgprn.kernels or scikit-learn; got {kernel!r}.")
     if kind is theirs.Exponentiation and kernel.exponent in range(1, 5):
         power = convert(kernel.kernel)
         for _ in range(int(kernel.exponent) - 1):

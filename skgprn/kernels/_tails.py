@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from skgprn._inputs import is_map
 from skgprn._runtime import Array
 
 _LONG = 6.0  # widths from the median, which no Gaussian column reaches
-MAX_MAP_COLUMNS = 3  # with so few inputs rows have close neighbours, and distance has a meaning
 
 
 class Tails(NamedTuple):
@@ -24,7 +24,7 @@ class Tails(NamedTuple):
 
 def long_tails(values: Array) -> Tails | None:
     """Return the compression of the long-tailed columns that keeps their standard deviations."""
-    if np.count_nonzero(np.ptp(values, axis=0)) <= MAX_MAP_COLUMNS:
+    if is_map(values):
         return None
     low, centres, high = np.percentile(values, [15, 50, 85], axis=0)
     widths = (high - low) / 2

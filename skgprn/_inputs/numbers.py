@@ -1,4 +1,4 @@
-"""Read the user's table as a float array with NaN in the gaps."""
+"""Read a table that must be all numbers, as a float array with NaN in the gaps."""
 
 from collections.abc import Sequence
 from math import isnan
@@ -7,17 +7,17 @@ from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
-from narwhals.dependencies import get_pandas
+from narwhals.stable.v2.dependencies import get_pandas
 from scipy.sparse import issparse
 from sklearn.utils import check_array
 
-from skgprn._inputs.columns import plain_numbers
+from skgprn._inputs.columns import as_array, plain_numbers
 from skgprn._runtime import Array
 
 _NOT_NUMBERS = (str, bytes, np.datetime64, np.timedelta64)
 
 
-def read_table(X: Any, missing_values: Any) -> Array:
+def read_numbers(X: Any, missing_values: Any) -> Array:
     """Return float32 or float64 values, which may be a view of `X`."""
     if issparse(X):
         raise ValueError(
@@ -57,11 +57,7 @@ def _unwrap(X: Any) -> tuple[Array, Sequence[Any]]:
     frame = nw.from_native(X, pass_through=True)
     if isinstance(frame, nw.DataFrame):
         return _frame_values(frame), frame.columns
-    if np.ma.isMaskedArray(X):
-        X = np.where(np.ma.getmaskarray(X), np.nan, X.data)
-    if isinstance(X, list | tuple) and np.asarray(X).dtype.kind in "SU":
-        X = np.array(X, dtype=object)  # one text cell must not turn every column into text
-    values = check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
+    values = as_array(X, "X")
     return values, range(values.shape[1])
 
 

@@ -1,0 +1,38 @@
+"""The ever larger subsets of the rows on which hyperparameters are learned."""
+
+import numpy as np
+
+from skgprn._inputs import is_map
+from skgprn._runtime import Array
+
+
+def ladder(n_rows: int, first: int) -> list[int]:
+    """Return subset sizes from about `first` up to all rows."""
+    if n_rows <= 2 * first:
+        return [n_rows]
+    # Up to a few thousand rows the cost is cubic, and closer steps pay.
+    steps = int(np.ceil(np.log(n_rows / first) / np.log(4.5 if n_rows < 3000 else 9)))
+    return [round(size) for size in np.geomspace(first, n_rows, steps + 1)]
+
+
+def subset(X: Array, y: Array, size: int) -> Array:
+    """Return about `size` rows: some scattered, for the long scales, and some in tight clusters.
+
+    Each output keeps a share of its measured cells, however sparse it is.
+    """
+    if size >= len(X):
+        return np.arange(len(X))
+    rng = np.random.default_rng(0)
+    shuffled, chosen = rng.permutation(len(X)), np.zeros(len(X), bool)
+    if is_map(X):
+        points = ((X - X[0]) / np.maximum((X - X[0]).std(axis=0), 1e-300)).T.copy()
+        for centre in shuffled[-6:]:
+            distances = ((points - points[:, [centre]]) ** 2).sum(axis=0)
+            # Rounding and the tilt make ties on a grid fall alike in any units.
+            distances *= 1 + 1e-9 * np.arange(len(X)) / len(X)
+            chosen[np.argpartition(distances, size // 12)[: size // 12]] = True
+    seen = ~np.isnan(y)
+    for column in seen.T[seen.mean(axis=0) < 0.5]:
+        chosen[shuffled[column[shuffled]][: size // (2 * y.shape[1]) + 2]] = True
+    chosen[shuffled[~chosen[shuffled]][: max(size - chosen.sum(), 0)]] = True
+    return np.flatnonzero(chosen)

@@ -1,0 +1,25 @@
+"""Tell the user how a fit is going, and how it ended."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+def iteration_trouble(converged: bool, max_iter: int) -> str | None:
+    return None if converged else f"The optimiser stopped at max_iter={max_iter}. Raise it, or tol."
+
+
+def silent(count: int = 1) -> None:
+    """Report no progress."""
+
+
+@contextmanager
+def progress(verbose: Any, description: str) -> Iterator[Callable[..., Any]]:
+    """Yield a function that counts finished iterations, on a bar if `verbose`."""
+    if not verbose:
+        yield silent
+        return
+    from tqdm.auto import tqdm
+
+    with tqdm(desc=description, unit=" iterations") as bar:
+        yield bar.update
