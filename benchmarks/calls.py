@@ -1,4 +1,4 @@
-"""Time and peak memory of every public call, beside scikit-learn's nearest call or a floor."""
+"""Time and peak memory of every public call, beside scikit-learn's nearest call."""
 
 import pickle
 import warnings
@@ -23,7 +23,7 @@ from skgprn.datasets import make_gprn, make_log_sum_exp
 
 LEVELS = [0.05, 0.5, 0.95]
 JOINT_ROWS = 200  # covariances and joint draws are quadratic in the rows asked for
-PEER_CELLS = 2000  # rows times outputs; scikit-learn's GP is cubic
+OPTIMISED_ROWS = 2000  # on more, scikit-learn's GP only factors once, as a fit would take minutes
 
 
 @dataclass
@@ -121,6 +121,13 @@ def _imputer_calls(model, X):
     yield "transform, one row", partial(model.transform, X[:1])
 
 
+def _stored_calls(model, X, method):
+    """A loaded model has none of the factors that the repeated calls above reuse."""
+    yield "pickle", lambda: pickle.loads(pickle.dumps(model))
+    stored = pickle.dumps(model)
+    yield "load, first call", lambda: getattr(pickle.loads(stored), method)(X)
+
+
 def public_calls(setup, n_rows, n_queries=1000, joint=True, frame=np.asarray):
     """Yield each label and call. The first is the fit, which the others need to have run."""
     X, y, X_new, y_new = _split(setup, n_rows, n_queries)
@@ -133,7 +140,7 @@ def public_calls(setup, n_rows, n_queries=1000, joint=True, frame=np.asarray):
     else:
         yield from _regressor_calls(model, X_new, y_new, joint)
         yield from _own_regressor_calls(model, X_new, y_new)
-    yield "pickle", lambda: pickle.loads(pickle.dumps(model))
+    yield from _stored_calls(model, X_new, "transform" if y is None else "predict")
 
 
 def _peer_calls(setup, n_rows, frame):
@@ -148,10 +155,12 @@ def _peer_calls(setup, n_rows, frame):
         y, y_new = (values.reshape(len(values), -1)[:, 0] for values in (y, y_new))
         model = clone(peers.sklearn.pipeline(X.shape[1])[-1])  # the inputs need no scaling
         model.set_params(kernel__k1__k2__length_scale=np.full(X.shape[1], 0.3 * X.shape[1] ** 0.5))
+        if n_rows > OPTIMISED_ROWS:
+            model.set_params(optimizer=None)
         yield "fit", partial(_fit, model, X, y)
         yield from _regressor_calls(model, X_new, y_new, joint=True)
         yield "log_density", lambda: norm.logpdf(y_new, *model.predict(X_new, return_std=True))
-    yield "pickle", lambda: pickle.loads(pickle.dumps(model))
+    yield from _stored_calls(model, X_new, "transform" if y is None else "predict")
 
 
 def measure(call):
@@ -159,46 +168,43 @@ def measure(call):
     return *timed(call, repeat_for=0.3), traced_bytes(call)
 
 
-def _nearest(label, theirs):
+def _nearest(label, theirs, warped):
     """Name the peer's call that does the same, or else the one that ours has to include."""
+    of_means = label in ("predict", "score", "r2_scorer", "neg_mae_scorer")
+    if of_means and warped:  # such a mean depends on the variance
+        return "predict, std"
     if label in theirs:
         return label
     if "transform" in theirs:
         return "transform"
-    return (
-        "predict" if label in ("r2_scorer", "neg_mae_scorer", "predict, given") else "predict, std"
-    )
+    return "score" if of_means else "predict, std"
 
 
 def _print_table(bench, name, n_rows, frame=np.asarray, container="array"):
-    setup = SETUPS[name]
-    theirs, source, y = {}, "scikit-learn", setup.data(n_rows)[1]
-    if bench.peers and (y is None or y.size <= PEER_CELLS):
-        # One GP for each output, and for each draw of a sampled model, does the nearest job.
-        outputs = 1 if y is None else y.size // n_rows
-        draws = setup.options.get("n_chains", 1) * setup.options.get("n_draws", 1)
-        for label, call in _peer_calls(setup, n_rows, frame):
-            _, seconds, peak = measure(call)
-            theirs[label] = seconds * outputs * (1 if label == "fit" else draws), peak
-        source += f" x {outputs * draws}" if outputs * draws > 1 else ""
+    setup, y = SETUPS[name], SETUPS[name].data(n_rows)[1]
+    # One GP for each output, and for each draw of a sampled model, does the nearest job.
+    outputs = 1 if y is None else y.size // n_rows
+    copies = outputs * setup.options.get("n_chains", 1) * setup.options.get("n_draws", 1)
+    theirs, ours = (
+        {label: measure(call)[1:] for label, call in calls} if wanted else {}
+        for wanted, calls in [
+            (bench.peers, _peer_calls(setup, n_rows, frame)),
+            (bench.ours, public_calls(setup, n_rows, frame=frame)),
+        ]
+    )
     print(f"{name}, {n_rows:,} rows, 1,000 queries, {container}; target: ratio >= 1, usually >= 2")
-    ours = {}
-    for label, call in public_calls(setup, n_rows, frame=frame) if bench.ours else []:
-        ours[label] = measure(call)[1:]
-    if not theirs:  # with no peer at this size, our own simplest call is the floor
-        theirs, source = (
-            {k: ours[k] for k in ("predict", "predict, std", "transform") if k in ours},
-            "own",
-        )
     for label in ours or theirs:
         line = f"  {label:<20}"
         if ours:
             line += f" {1e3 * ours[label][0]:10.2f} ms {ours[label][1] / 1e6:8.2f} MB"
-        if source != "own" or label not in (*theirs, "fit", "pickle"):
-            nearest = _nearest(label, theirs)
-            seconds, peak = theirs[nearest]
-            line += f" | {source + ' ' + nearest:<37} {1e3 * seconds:10.2f} ms {peak / 1e6:8.2f} MB"
-            line += f" | ratio {seconds / ours[label][0]:.3g}" if ours else ""
+        if theirs:
+            nearest = _nearest(label, theirs, "warp" in setup.options)
+            (seconds, peak), count = theirs[nearest], outputs if label == "fit" else copies
+            if label == "fit" and y is not None and n_rows > OPTIMISED_ROWS:
+                nearest = "fit, no optimiser"
+            source = f"{count} x scikit-learn {nearest}"
+            line += f" | {source:<37} {1e3 * count * seconds:10.2f} ms {peak / 1e6:8.2f} MB"
+            line += f" | ratio {count * seconds / ours[label][0]:.3g}" if ours else ""
         print(line, flush=True)
 
 

@@ -10,12 +10,14 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
+from timeit import timeit
 from unittest.mock import patch
 
 import numpy as np
 from numba.core.event import install_timer
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import GridSearchCV
+from threadpoolctl import ThreadpoolController
 
 import skgprn
 from benchmarks import calls, peers, problems
@@ -84,21 +86,29 @@ def search(bench):
     bench.compare("GridSearchCV, n_jobs=2", lambda: run(2), {"n_jobs=1": lambda: run(1)}, targets)
 
 
-def _wall_seconds(name):
-    setup = calls.SETUPS[name]
-    return {
-        label: timed(call, clock=time.perf_counter, repeat_for=0.3)[1]
-        for label, call in calls.public_calls(setup, setup.usual_rows)
-    }
+def _wall_seconds(name, n_rows):
+    """Time each call with all threads and with one in turns, so that both meet the same noise."""
+    pools, every, one = ThreadpoolController(), {}, {}
+    for label, call in calls.public_calls(calls.SETUPS[name], n_rows):
+        call()
+        turns, stop = [], time.perf_counter() + 0.6
+        while len(turns) < 3 or time.perf_counter() < stop:
+            turns.append([timeit(call, number=1)])
+            with pools.limit(limits=1):
+                turns[-1].append(timeit(call, number=1))
+        every[label], one[label] = np.min(turns, axis=0)
+    return every, one
 
 
-def threads(bench):
-    for name in calls.SETUPS:
-        every, one = (
-            _in_new_process(dict.fromkeys(THREAD_VARIABLES, str(count)), _wall_seconds, name)
-            for count in (os.cpu_count(), 1)
-        )
-        title = f"Wall seconds with BLAS on every core, as by default: {name}"
+def threads(name, bench):
+    default, usual = (
+        dict.fromkeys(THREAD_VARIABLES, str(os.cpu_count())),
+        calls.SETUPS[name].usual_rows,
+    )
+    # BLAS keeps its threads only for large dense matrices.
+    for n_rows in [usual, 10 * usual][: 1 + (name == "gp_dense")]:
+        every, one = _in_new_process(default, _wall_seconds, name, n_rows)
+        title = f"Wall seconds with BLAS on every core, as by default: {name}, {n_rows:,} rows"
         report(title, every, {"one thread": one}, dict.fromkeys(one, "ratio >= 0.91"))
 
 
@@ -183,7 +193,8 @@ def random_log_sum_exp(bench):
 
 if __name__ == "__main__":
     main(
-        __doc__, importing, compiling, small_fit, search, threads,
+        __doc__, importing, compiling, small_fit, search,
         random_gp, random_gprn, random_log_sum_exp,
-        **{f"growth_{name}": partial(growth, name) for name in calls.SETUPS},
+        **{f"{case.__name__}_{name}": partial(case, name)
+           for case in (threads, growth) for name in calls.SETUPS},
     )  # fmt: skip

@@ -20,7 +20,7 @@ from skgprn.kernels._bound import SMOOTHNESSES, BoundKernel
 NOISE_FLOOR = 1e-10  # the least learned noise variance, as a share of the output's
 _PILOT = 250
 _AMPLE = 6000  # rows beyond which only the cheap solvers, for series and maps, go on learning
-_WARP_SLACK = 50  # a warp has flat directions, where the last gains take long and change nothing
+_WARP_SLACK = 300  # a warp has flat directions, whose last gains take long and change nothing
 _CLOSE = 2.0  # nats within which a subset leaves the choice of smoothness open
 
 

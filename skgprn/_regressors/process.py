@@ -81,7 +81,7 @@ class GPRegressor(Regressor):
     max_iter : int, default=500
         The most iterations in one run of the optimiser.
     tol : float, default=1e-3
-        A run ends when three iterations gain less than this, in nats per 1,000 rows; 50 times as
+        A run ends when three iterations gain less than this, in nats per 1,000 rows; 300 times as
         much with a learned warp.
     n_chains : int, default=4
         The number of chains under sampling.

@@ -17,6 +17,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from skgprn import GPRegressor
+from skgprn._predictive import base
 from skgprn.kernels import RBF
 from tests.models import MAKERS, OPTIMISED, related_outputs, short_chains, sine
 
@@ -359,3 +360,15 @@ def test_progress_bar(make, capsys):
 def test_bad_settings_are_named(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         GPRegressor(**option).fit(*sine())
+
+
+def test_kept_factors_change_neither_answers_nor_pickles(name, monkeypatch):
+    X, y = sine(30)
+    stored = pickle.dumps(MAKERS[name]().fit(X, y))
+    roomy, tight = pickle.loads(stored), pickle.loads(stored)
+    expected = roomy.predict(X + 0.01, return_std=True)
+    assert len(pickle.dumps(roomy)) < 1.05 * len(stored)
+    monkeypatch.setattr(base, "_KEPT", 1)
+    for _ in range(2):
+        assert_allclose(tight.predict(X + 0.01), expected[0], atol=1e-9)
+        assert_allclose(tight.predict(X + 0.01, return_std=True), expected, atol=1e-9)

@@ -146,3 +146,15 @@ def test_overdispersed_counts_are_calibrated():
 def test_bad_input_is_named(options, y, message):
     with pytest.raises(ValueError, match=message):
         quick(**options).fit(np.column_stack(sine()), y)
+
+
+def test_outliers_widen_the_tails_and_leave_their_surroundings_alone():
+    X, y = sine(150)
+    lone = [30, 75, 120]
+    y[lone] += 6
+    model = LogSumExpGPRegressor(random_state=0).fit(X, y)
+    beside = X[lone] + 2e-4
+    low, median, high = model.predict_quantiles(beside, [0.002, 0.5, 0.998]).T
+    assert_allclose(median, np.sin(7 * beside[:, 0]), atol=0.1)
+    assert_allclose(model.predict(beside), median, atol=0.2)
+    assert (high - median > 2 * (median - low)).all()

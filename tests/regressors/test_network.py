@@ -6,6 +6,7 @@ from scipy.stats import multivariate_normal, norm
 
 from benchmarks.problems import rotating_correlation
 from skgprn import GPRegressor, GPRNRegressor
+from skgprn._inference.network import NetworkModel
 from skgprn.datasets import make_gprn
 from skgprn.kernels import RBF, Constant, Matern, Periodic
 from tests.models import related_outputs, sine
@@ -236,3 +237,14 @@ def test_constant_weights_are_refined_beyond_the_rows_of_the_search():
     model = GPRNRegressor(node_kernel=RBF()).fit(X, Y)
     assert isinstance(model.weight_kernel_, Constant)
     assert_allclose(model.predict(X[:50], return_std=True)[1], 0.1, rtol=0.05)
+
+
+@pytest.mark.parametrize("weight_kernel", [Constant(), RBF()], ids=str)
+def test_moving_amplitudes_into_the_weights_changes_no_prediction(weight_kernel, monkeypatch):
+    X, Y = related_outputs(40)
+    model = GPRNRegressor(2, weight_kernel=weight_kernel).fit(X, Y)
+    assert_allclose([kernel.k1.amplitude for kernel in model.node_kernels_], 1)
+    monkeypatch.setattr(NetworkModel, "normalised", lambda self, x: x)
+    unmoved = GPRNRegressor(2, weight_kernel=weight_kernel).fit(X, Y)
+    assert all(kernel.k1.amplitude > 1 for kernel in unmoved.node_kernels_)
+    assert_allclose(model.predict(X + 0.3, True), unmoved.predict(X + 0.3, True), atol=1e-4)

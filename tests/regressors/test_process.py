@@ -7,6 +7,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as sk
 
 from skgprn import GPRegressor, warps
+from skgprn.datasets import make_gprn
 from skgprn.kernels import RBF, Linear, LogNormal, Matern, Periodic, Spectrum, White
 from tests.models import related_outputs, sine
 
@@ -232,3 +233,26 @@ def test_long_tails_are_drawn_in_only_where_that_helps(effect):
 def test_bad_tails_are_named(tails):
     with pytest.raises(ValueError, match="tails of Matern"):
         GPRegressor(Matern(tails=tails)).fit(*sine())
+
+
+def test_default_amplitudes_allow_for_their_uncertainty():
+    """At the optimum, which a given kernel gets, the intervals beyond the data are too narrow."""
+    covered, densities = np.zeros((2, 2, 30))
+    for seed in range(30):
+        X, Y = make_gprn(150, n_outputs=1, weight_length_scale=np.inf, random_state=seed)
+        y, beyond = Y[:, 0], X[:, 0] > 0.7
+        for i, kernel in enumerate([None, Matern(nu=None)]):
+            model = GPRegressor(kernel).fit(X[~beyond], y[~beyond])
+            mean, std = model.predict(X[beyond], return_std=True)
+            covered[i, seed] = np.mean(np.abs(y[beyond] - mean) < 1.645 * std)
+            densities[i, seed] = norm.logpdf(y[beyond], mean, std).mean()
+    assert covered[0].mean() > covered[1].mean() + 0.03
+    assert densities[0].mean() > densities[1].mean()
+
+
+def test_the_widened_amplitude_follows_the_degrees_of_freedom():
+    X, y = sine()
+    default, optimum = (GPRegressor(kernel).fit(X, y).kernel_ for kernel in (None, Matern(nu=None)))
+    freedom = np.trace(np.linalg.solve(optimum(X), optimum.k1(X)))
+    assert_allclose(default.k1(X), optimum.k1(X) * (1 + 5 / freedom), rtol=1e-6)
+    assert_allclose(default.k2.amplitude, optimum.k2.amplitude)
