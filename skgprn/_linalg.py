@@ -6,12 +6,14 @@ import numpy as np
 from scipy.linalg import blas, lapack
 
 from skgprn._jit import jit
-from skgprn._runtime import Array, chunks
+from skgprn._runtime import Array
+from skgprn._threads import threaded_if_large
 
 BREAKDOWNS = (np.linalg.LinAlgError, OverflowError)  # raised far from any sensible values
-_BLOCK = 400
+_MAX_INVERTED = 3000  # rows; beyond that an inverse takes longer than many predictions
 
 
+@threaded_if_large
 def cholesky(matrix: Array) -> Array:
     """Overwrite a C-ordered matrix, read from its lower triangle, with its lower factor."""
     upper, info = lapack.dpotrf(matrix.T, lower=False, overwrite_a=True)
@@ -24,9 +26,15 @@ def solve_lower(lower: Array, rows: Array, *, transpose: bool = False) -> Array:
     """Apply L⁻¹ (or L⁻ᵀ) to each row of `rows`."""
     if len(rows) <= 2:  # the matrix routine is slow for a vector or two
         return np.array([blas.dtrsv(lower.T, row, trans=not transpose) for row in rows])
+    return _solve_many(lower, rows, transpose)
+
+
+@threaded_if_large
+def _solve_many(lower: Array, rows: Array, transpose: bool) -> Array:
     return blas.dtrsm(1.0, lower.T, rows.T, trans_a=not transpose).T
 
 
+@threaded_if_large
 def _multiply_lower(lower: Array, rows: Array) -> Array:
     """Overwrite each row of `rows` with L times it."""
     return blas.dtrmm(1.0, lower.T, rows.T, trans_a=True, overwrite_b=True).T
@@ -79,24 +87,17 @@ class Triangle:
         self.lower = lower
 
     @cached_property
-    def _inverses(self) -> list[tuple[slice, Array]]:
-        blocks = chunks(len(self.lower), _BLOCK)
-        return [(block, invert_lower(self.lower[block, block].copy())) for block in blocks]
+    def _inverse(self) -> Array:
+        return threaded_if_large(invert_lower)(self.lower.copy())
+
+    def _pays_to_invert(self, n_rows: int) -> bool:
+        return min(len(self.lower) / 4, 100) < n_rows and len(self.lower) <= _MAX_INVERTED
 
     def whiten(self, rows: Array) -> Array:
-        """Apply L⁻¹ to each row, perhaps in place. For many rows, products beat a solve."""
-        if 4 * len(rows) <= min(len(self.lower), _BLOCK):
-            return solve_lower(self.lower, rows)
-        if len(self.lower) <= _BLOCK:
-            return _multiply_lower(self._inverses[0][1], rows)
-        for block, inverse in self._inverses:
-            known = rows[:, : block.start] @ self.lower[block, : block.start].T
-            rows[:, block] = _multiply_lower(inverse, np.subtract(rows[:, block], known, out=known))
-        return rows
-
-    @cached_property
-    def _inverse(self) -> Array:
-        return invert_lower(self.lower.copy())
+        """Apply L⁻¹ to each row, perhaps in place. For many rows, a product beats a solve."""
+        if self._pays_to_invert(len(rows)):
+            return _multiply_lower(self._inverse, rows)
+        return solve_lower(self.lower, rows)
 
     def whiten_parts(self, parts: list[Array]) -> Array:
         """Apply L⁻¹ to rows that are zero but for one of these consecutive ranges of columns.
@@ -106,7 +107,7 @@ class Triangle:
         if len(parts) == 1:
             return self.whiten(parts[0])[:, None]
         out, stop = np.zeros((len(parts[0]), len(parts), len(self.lower))), 0
-        many = 4 * out.shape[0] * out.shape[1] > out.shape[2]
+        many = self._pays_to_invert(len(out) * len(parts))
         for k, part in enumerate(parts):
             own = slice(stop, stop := stop + part.shape[1])
             if many:
@@ -121,6 +122,7 @@ def row_products(roots: Array) -> Array:
     return np.vecdot(roots[:, :, None], roots[:, None])
 
 
+@threaded_if_large
 def invert_factored(lower: Array) -> Array:
     """Overwrite L with the lower triangle of (L Lᵀ)⁻¹."""
     return lapack.dlauum(invert_lower(lower).T, overwrite_c=True)[0].T
@@ -131,6 +133,7 @@ def log_determinant(lower: Array) -> float:
     return 2.0 * float(np.log(lower.diagonal()).sum())
 
 
+@threaded_if_large
 def symmetric_root(covariance: Array) -> Array:
     """Return R with R Rᵀ = covariance, which may be singular; R has one column per rank."""
     scale = np.sqrt(np.maximum(covariance.diagonal(), 1e-300))

@@ -1,9 +1,8 @@
-"""Random streams, BLAS threads and parallel work, shared by every estimator."""
+"""Random streams, caches and parallel work, shared by every estimator."""
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import nullcontext
 from functools import cache, cached_property
 from typing import Any, TypeAlias, cast
 
@@ -11,7 +10,8 @@ import numpy as np
 from joblib import Parallel, delayed, effective_n_jobs
 from joblib.parallel import ThreadingBackend, get_active_backend
 from numpy.typing import NDArray
-from threadpoolctl import ThreadpoolController
+
+from skgprn._threads import single_threaded_blas
 
 Array: TypeAlias = NDArray[Any]
 Seed: TypeAlias = int | np.random.RandomState | np.random.Generator | None
@@ -37,43 +37,6 @@ def as_generator(random_state: Seed) -> np.random.Generator:
     return np.random.default_rng(random_state)
 
 
-@cache
-def _blas() -> list[Any]:
-    return ThreadpoolController().select(user_api="blas").lib_controllers
-
-
-_lock = threading.RLock()  # the garbage collector may close an abandoned holder at any point
-_holders: list[list[tuple[Any, int]]] = []
-
-
-def _limit_threads() -> list[tuple[Any, int]]:
-    """Return the libraries that had more than one thread; `limit` would outlast a prediction."""
-    threaded = [(blas, count) for blas in _blas() if (count := blas.get_num_threads()) != 1]
-    for blas, _ in threaded:
-        blas.set_num_threads(1)
-    return threaded
-
-
-@contextmanager
-def single_threaded_blas(active: bool = True) -> Iterator[None]:
-    """Keep BLAS on one thread: on small matrices NumPy's and SciPy's pools fight each other.
-
-    The limit is process-wide, so overlapping users share one, lifted when the last leaves.
-    """
-    if not active:
-        yield
-        return
-    with _lock:
-        _holders.append(_holders[0] if _holders else _limit_threads())
-    try:
-        yield
-    finally:
-        with _lock:
-            threaded = _holders.pop()
-            for blas, count in [] if _holders else threaded:
-                blas.set_num_threads(count)
-
-
 def chunks(length: int, size: int) -> list[slice]:
     """Split `range(length)` into consecutive slices of at most `size`."""
     if 0 < length <= size:  # as for a single row, where every microsecond shows
@@ -95,11 +58,12 @@ def parallel_map(
     """
     prefer, workers = "threads" if threads else None, effective_n_jobs(n_jobs) if tasks[1:] else 1
     if workers == 1:
-        with single_threaded_blas(threads and len(tasks) > 1):  # to round as the threads would
+        # The limit makes this round as the threads would.
+        with single_threaded_blas(strict=True) if threads and tasks[1:] else nullcontext():
             yield from (function(*task) for task in tasks)
     elif isinstance(get_active_backend(prefer)[0], ThreadingBackend):
         # joblib looks for results every 10 ms, which is as long as a whole evaluation may take.
-        with single_threaded_blas(), ThreadPoolExecutor(workers) as pool:
+        with single_threaded_blas(strict=True), ThreadPoolExecutor(workers) as pool:
             yield from pool.map(lambda task: function(*task), tasks)
     else:
         parallel = Parallel(n_jobs, prefer=prefer, return_as="generator")
@@ -107,5 +71,5 @@ def parallel_map(
 
 
 def _on_one_thread(function: Callable[..., Any], *task: Any) -> Any:
-    with single_threaded_blas():
+    with single_threaded_blas(strict=True):
         return function(*task)

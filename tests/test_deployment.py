@@ -15,10 +15,11 @@ import pytest
 from dask.distributed import Client, LocalCluster
 from numpy.testing import assert_allclose
 from sklearn.model_selection import GridSearchCV
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import skgprn
 from skgprn import GPRegressor, GPRNRegressor
+from skgprn._threads import single_threaded_blas, threaded_if_large
 from skgprn.kernels import Matern
 from tests.models import MAKERS, related_outputs, short_chains, sine
 
@@ -119,3 +120,16 @@ def test_pickles_open_in_a_process_with_no_writable_cache(tmp_path):
     assert_allclose(
         np.array(predictions, float), [model.predict(X)[3] for model in models], rtol=1e-7
     )
+
+
+def test_only_large_matrices_get_the_threads_back():
+    def counts():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    during = threaded_if_large(lambda matrix: counts())
+    with threadpool_limits(2, "blas"):
+        with single_threaded_blas():
+            assert [during(range(10)), during(range(5000)), counts()] == [{1}, {2}, {1}]
+            with single_threaded_blas(strict=True):
+                assert during(range(5000)) == {1}
+        assert counts() == {2}

@@ -20,7 +20,8 @@ from skgprn._impute._posterior import draw_models
 from skgprn._impute._training import fit_members
 from skgprn._inputs.numbers import marks_with_nan, read_numbers
 from skgprn._inputs.settings import check_settings, integer
-from skgprn._runtime import Array, Seed, as_generator, parallel_map, single_threaded_blas
+from skgprn._runtime import Array, Seed, as_generator, parallel_map
+from skgprn._threads import single_threaded_blas
 
 
 class GaussianImputer(TransformerMixin, BaseEstimator):

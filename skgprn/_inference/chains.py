@@ -13,7 +13,8 @@ import numpy as np
 
 from skgprn._inference import hmc
 from skgprn._inference.hmc import Metric, Pace, Target
-from skgprn._runtime import Array, single_threaded_blas
+from skgprn._runtime import Array
+from skgprn._threads import single_threaded_blas
 
 MAX_STEPS = 64
 _ACCEPTANCE = 0.75
@@ -98,7 +99,7 @@ def advance(
         [np.linalg.solve(metric.root, chain.hyper - metric.centre), chain.white]
     )
     n_divergent, work, plan = 0, 0.0, target.inner_plan
-    with single_threaded_blas(), np.errstate(all="ignore"):
+    with single_threaded_blas(strict=True), np.errstate(all="ignore"):
         state, inner = _resume(target, metric, position, chain.fit)
         for i in range(count):
             # A new target may start far uphill; short trajectories shed that energy safely.
@@ -125,7 +126,7 @@ def advance(
 def start_chains(
     target: Target, metric: Metric, rng: np.random.Generator, count: int
 ) -> list[Chain]:
-    with single_threaded_blas(), np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):
         origin = np.zeros(len(metric.centre) + target.n_white)
         fit = _resume(target, metric, origin, -np.inf)[0].density.fit
     chains = []

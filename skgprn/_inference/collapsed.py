@@ -15,7 +15,7 @@ from skgprn._inference.model import Model
 from skgprn._inference.network import NetworkModel
 from skgprn._inference.optimise import log_prior, whitening
 from skgprn._inference.weights import SampledWeights, VariationalWeights
-from skgprn._runtime import Array, single_threaded_blas
+from skgprn._runtime import Array
 from skgprn._solvers import Solver
 
 MAX_SAMPLED = 2000  # parameters, for which the metric is a dense matrix
@@ -73,8 +73,7 @@ class CollapsedTarget(Target):
         return rng.normal(mean, np.sqrt(variance)).ravel()[:N_FITTED]
 
     def initial_metric(self) -> Metric:
-        with single_threaded_blas():
-            return Metric(self.x[self.free], whitening(self.model, self.x, self.solver))
+        return Metric(self.x[self.free], whitening(self.model, self.x, self.solver))
 
 
 def with_sampled_weights(model: NetworkModel, x: Array) -> tuple[NetworkModel, Array]:

@@ -11,7 +11,7 @@ from skgprn._inference.log_sum_exp_start import find_start, first_target
 from skgprn._inference.log_sum_exp_target import LogSumExpTarget, hold_costly_terms
 from skgprn._inference.sampling import Samples, sample
 from skgprn._likelihoods.log_sum_exp import Counts, Likelihood, Measurements
-from skgprn._runtime import Array, single_threaded_blas
+from skgprn._runtime import Array
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels import Kernel
 from skgprn.kernels._binding import Binder
@@ -169,11 +169,10 @@ def fit_log_sum_exp(
     signs = [1.0 if spec.scale == "auto" else np.sign(spec.scale)]
     if model.table.free[model.log_eta]:
         signs.append(-1.0)
-    with single_threaded_blas():
-        start = find_start(model, response.z, response.errors, signs, spec.allow_outliers)
-        if choice.name == "auto":
-            start = start._replace(model=hold_costly_terms(start.model, start.x))
-        target, metric = first_target(start, choice)
+    start = find_start(model, response.z, response.errors, signs, spec.allow_outliers)
+    if choice.name == "auto":
+        start = start._replace(model=hold_costly_terms(start.model, start.x))
+    target, metric = first_target(start, choice)
     fit = LogSumExpFit(
         target, start.sign * response.unit, response.centre, np.arange(len(spec.kernels))
     )

@@ -10,7 +10,7 @@ import numpy as np
 from skgprn._inference.weights import Weights
 from skgprn._likelihoods.scaling import Outputs, Scale
 from skgprn._parameters import Parameters
-from skgprn._runtime import Array, single_threaded_blas
+from skgprn._runtime import Array
 from skgprn._solvers import Evidence, Latents, Sites, Solver
 from skgprn._solvers.selection import SolverChoice
 
@@ -78,9 +78,8 @@ class Model(ABC):
         return self.changed(X=self.X[rows], outputs=self.outputs.on_rows(rows))
 
     def solver(self, x: Array, choice: SolverChoice) -> Solver:
-        with single_threaded_blas():
-            noise = np.einsum("nkk->nk", self.collapse(x).sites.noise)
-            return choice.build(self.latents, self.X, x, 1 / (1 / noise).mean(axis=0))
+        noise = np.einsum("nkk->nk", self.collapse(x).sites.noise)
+        return choice.build(self.latents, self.X, x, 1 / (1 / noise).mean(axis=0))
 
     def objective(self, x: Array, solver: Solver, grad: Array | None = None) -> float:
         """Return the log evidence, or its bound, in the units of y; add its gradient."""

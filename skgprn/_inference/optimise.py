@@ -11,7 +11,7 @@ from skgprn._inference.model import Model
 from skgprn._linalg import BREAKDOWNS
 from skgprn._runtime import Array
 from skgprn._solvers import Solver
-from skgprn._solvers.selection import SolverChoice, blas_limit
+from skgprn._solvers.selection import SolverChoice
 
 M = TypeVar("M", bound=Model)
 _MAX_CURVATURE = 250  # parameters for which a dense inverse Hessian is carried along
@@ -53,8 +53,7 @@ class Optimum(Generic[M]):
         """Return a metric for the same parameters on `n_rows` rows."""
         growth = n_rows / len(self.model.X)
         if growth > 2 and len(self.model.free) <= _MAX_HESSIAN:  # cheap beside what comes next
-            with blas_limit(self.solver):
-                return whitening(self.model, self.x, self.solver, growth)
+            return whitening(self.model, self.x, self.solver, growth)
         if self.metric.shape[1] > _MAX_CURVATURE:
             return None
         root = self.metric @ np.eye(self.metric.shape[1])
@@ -124,15 +123,14 @@ def climb(
     """
     solver, left, rebuilds = model.solver(x, choice), effort.max_iter, 3
     while True:
-        with blas_limit(solver):
-            optimum = _run(
-                model,
-                x,
-                solver,
-                replace(effort, max_iter=min(left, effort.restart)),
-                metric,
-                target,
-            )
+        optimum = _run(
+            model,
+            x,
+            solver,
+            replace(effort, max_iter=min(left, effort.restart)),
+            metric,
+            target,
+        )
         x, left, metric = optimum.x, left - effort.restart, None
         if not optimum.converged and left > 0:
             solver = model.solver(x, choice)

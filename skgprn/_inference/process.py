@@ -1,6 +1,6 @@
 """The plain and the warped GP on one output, fitted by its evidence."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -12,12 +12,14 @@ from skgprn._inference.weights import Weights
 from skgprn._inputs import is_map
 from skgprn._likelihoods.scaling import Outputs
 from skgprn._parameters import Parameters
-from skgprn._runtime import Array, single_threaded_blas
+from skgprn._runtime import Array
 from skgprn._solvers import Evidence, Latents, Sites
-from skgprn._solvers.selection import Budget, SolverChoice
+from skgprn._solvers.selection import MAX_DENSE, Budget, SolverChoice
 from skgprn.kernels._bound import SMOOTHNESSES, BoundKernel
+from skgprn.kernels._terms import diagonal
 
 NOISE_FLOOR = 1e-10  # the least learned noise variance, as a share of the output's
+_ROUNDING = 5e-16  # a further least noise variance, per row, as a share of the signal's
 _PILOT = 250
 _AMPLE = 6000  # rows beyond which only the cheap solvers, for series and maps, go on learning
 _WARP_SLACK = 300  # a warp has flat directions, whose last gains take long and change nothing
@@ -39,20 +41,36 @@ class ProcessModel(Model):
     def positions(self) -> Array:
         return np.concatenate([self.kernel.positions, self.outputs.positions])
 
+    def _noise(self, x: Array) -> tuple[float, Callable[[float, Array], None]]:
+        """Return the noise variance and its adjoint.
+
+        Learned noise stays above the rounding error of the Gram matrix, which noise-free data would
+        otherwise drive it below, by way of a huge amplitude.
+        """
+        rows = self.X[:: len(self.X) // 16 + 1]
+        share = _ROUNDING * min(len(self.X), MAX_DENSE) * (self.floor > 0) / len(rows)
+        signal, pull_signal = diagonal(self.kernel.terms, x, rows)
+
+        def adjoint(by_noise: float, grad: Array) -> None:
+            self.kernel.pull_noise(x, by_noise, grad)
+            pull_signal(np.full(len(rows), share * by_noise), grad)
+
+        return self.kernel.noise_variance(x) + self.floor + share * signal.sum(), adjoint
+
     def collapse(self, x: Array) -> Collapsed:
-        data = self.outputs.standardise(x)
-        noise = data.variances + (self.kernel.noise_variance(x) + self.floor)
+        data, (learned, pull_noise) = self.outputs.standardise(x), self._noise(x)
+        noise = data.variances + learned
 
         def adjoint(evidence: Evidence, grad: Array) -> None:
             assert evidence.noise_gradient is not None
-            self.kernel.pull_noise(x, evidence.noise_gradient.sum(), grad)
+            pull_noise(evidence.noise_gradient.sum(), grad)
             if len(self.outputs.positions):
                 data.adjoint(-evidence.alpha, evidence.noise_gradient[:, 0], grad)
 
         return Collapsed(Sites(data.values, noise[:, :, None]), data.log_jacobian, adjoint)
 
     def observation(self, x: Array) -> Observation:
-        noise = np.array([self.kernel.noise_variance(x) + self.floor])
+        noise = np.array([self._noise(x)[0]])
         return Observation(np.zeros(1), np.zeros(1), noise, self.outputs.standardise(x).scale)
 
 
@@ -82,9 +100,8 @@ def fit_process(
         if fits:
             fits = _promote(fits, part, solvers, pace)
         else:
-            with single_threaded_blas():
-                fits = [climb(part, _scan(part, x, solvers) if scan else x, solvers, pace)]
-                fits = [_explore_tails(fits[0], solvers, pace)]
+            fits = [climb(part, _scan(part, x, solvers) if scan else x, solvers, pace)]
+            fits = [_explore_tails(fits[0], solvers, pace)]
         if size == sizes[0] or (not last and fits[0].solver.name != "dense" and size < 30_000):
             fits = _explore_smoothness(fits, solvers, pace)
         fits = sorted(fits, key=lambda fit: -fit.score)

@@ -6,7 +6,7 @@ import numpy as np
 
 from skgprn._inference.chains import MAX_STEPS, Chain, Schedule, advance
 from skgprn._inference.hmc import Metric, Target
-from skgprn._runtime import Array, parallel_map, single_threaded_blas
+from skgprn._runtime import Array, parallel_map
 
 
 def _matrix_power(matrix: Array, power: float) -> Array:
@@ -55,10 +55,9 @@ def warm_up(
             skip = count // 4  # the window's start still shows the last change of the target
             hypers = np.vstack([r.hypers[skip:] for r in rounds])
             gradients = np.vstack([r.gradients[skip:] for r in rounds])
-            with single_threaded_blas():
-                metric = _refit(metric, hypers, gradients)
-                latents = np.array([f for r in rounds for f in r.latents[skip // stride :]])
-                target = target.adapted(hypers, latents)
+            metric = _refit(metric, hypers, gradients)
+            latents = np.array([f for r in rounds for f in r.latents[skip // stride :]])
+            target = target.adapted(hypers, latents)
             if target.n_white != len(chains[0].white):
                 chains = [
                     replace(c, white=0.7 * c.rng.standard_normal(target.n_white)) for c in chains

@@ -3,7 +3,6 @@
 import copy
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -23,9 +22,9 @@ from skgprn._measured import measured_r2
 from skgprn._predictive.base import Detail, LatentPredictor, Predictor
 from skgprn._predictive.mixtures import Mixture
 from skgprn._runtime import Array, Seed, as_generator
-from skgprn._solvers import Solver
 from skgprn._solvers.contract import check_joint_size
-from skgprn._solvers.selection import SOLVERS, blas_limit
+from skgprn._solvers.selection import SOLVERS
+from skgprn._threads import single_threaded_blas
 from skgprn.kernels import Kernel
 
 
@@ -122,7 +121,9 @@ class Regressor(RegressorMixin, BaseEstimator):
         if all(isinstance(name, str) for name in names):
             fresh.output_names_ = np.array(names, dtype=object)
         fresh.n_outputs_ = len(names)
-        trouble = fresh._fit(Data(schema, inputs, values, read_errors(y_err, values, names), names))
+        data = Data(schema, inputs, values, read_errors(y_err, values, names), names)
+        with single_threaded_blas():
+            trouble = fresh._fit(data)
         self.__dict__ = dict(vars(fresh))  # one step, so no interrupt can split it
         if trouble:
             warnings.warn(trouble, ConvergenceWarning, stacklevel=2)
@@ -187,7 +188,7 @@ class Regressor(RegressorMixin, BaseEstimator):
     ) -> Array:
         """Return `count` summaries (count, n, p) of each cell's distribution."""
         out = np.empty((count, len(X), self.n_outputs_))
-        with self._blas_limit():
+        with single_threaded_blas():
             for outputs, predictor in self._groups:
                 start, own = 0, None if given is None else given[:, outputs]
                 for mixture in predictor.mixtures(X, noise, own, detail):
@@ -247,10 +248,9 @@ class Regressor(RegressorMixin, BaseEstimator):
         return tuple(self._shaped(out, 2)) if return_std else self._shaped(out[0])
 
     def _predict_jointly(self, X: Array, noise: bool) -> tuple[Array, Array]:
-        check_joint_size(
-            len(X), max((len(solver.latents) for solver in self._solvers()), default=1)
-        )
-        with self._blas_limit():
+        solvers = [group.solver for _, group in self._groups if isinstance(group, LatentPredictor)]
+        check_joint_size(len(X), max((len(solver.latents) for solver in solvers), default=1))
+        with single_threaded_blas():
             parts = [predictor.covariance(X, noise) for _, predictor in self._groups]
         mean, covariance = parts[0]
         if parts[1:]:
@@ -260,12 +260,6 @@ class Regressor(RegressorMixin, BaseEstimator):
                 1, 2, 0
             )
         return self._shaped(mean), self._shaped(covariance, 2)
-
-    def _solvers(self) -> list[Solver]:
-        return [group.solver for _, group in self._groups if isinstance(group, LatentPredictor)]
-
-    def _blas_limit(self) -> AbstractContextManager[None]:
-        return blas_limit(*self._solvers())
 
     def predict_quantiles(
         self,
@@ -327,7 +321,7 @@ class Regressor(RegressorMixin, BaseEstimator):
         if known is not None:
             values[~np.isnan(known)] = np.nan
         total = np.zeros(len(inputs))
-        with self._blas_limit():
+        with single_threaded_blas():
             for outputs, predictor in self._groups:
                 own = None if known is None else known[:, outputs]
                 total += predictor.log_density(inputs, values[:, outputs], own)
@@ -360,7 +354,7 @@ class Regressor(RegressorMixin, BaseEstimator):
         inputs, rng = self._encode(X), as_generator(random_state)
         integer(1).check("n_samples", n_samples)
         out = np.empty((n_samples, len(inputs), self.n_outputs_))
-        with self._blas_limit():
+        with single_threaded_blas():
             for outputs, predictor in self._groups:
                 out[:, :, outputs] = predictor.sample(inputs, n_samples, rng, noise)
         return self._shaped(out.transpose(1, 2, 0))

@@ -26,8 +26,9 @@ from skgprn._predictive.base import ConstantPredictor
 from skgprn._predictive.log_sum_exp import Component, LogSumExpPredictor
 from skgprn._regressors.base import Data, Regressor
 from skgprn._regressors.reporting import progress
-from skgprn._runtime import Array, Seed, as_generator, single_threaded_blas
+from skgprn._runtime import Array, Seed, as_generator
 from skgprn._solvers.selection import Budget, SolverChoice
+from skgprn._threads import single_threaded_blas
 from skgprn.kernels import Kernel
 from skgprn.kernels._base import as_kernel, as_kernels
 from skgprn.kernels._binding import Binder
@@ -246,8 +247,7 @@ class LogSumExpGPRegressor(Regressor):
         with progress(self.verbose, type(self).__name__) as tick:
             schedule = Schedule(self.n_chains, self.n_warmup, self.n_draws, self.n_jobs, tick)
             fit, samples = fit_log_sum_exp(spec, binder, response, choice, schedule, rng)
-        with single_threaded_blas():
-            self._store(fit, samples)
+        self._store(fit, samples)
         return samples.report.trouble()
 
     def _store(self, fit: LogSumExpFit, samples: Samples) -> None:

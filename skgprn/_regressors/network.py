@@ -21,8 +21,9 @@ from skgprn._predictive.drift import Drift
 from skgprn._predictive.network import NetworkPredictor
 from skgprn._regressors.base import Data, Regressor
 from skgprn._regressors.reporting import iteration_trouble, progress
-from skgprn._runtime import Array, Seed, as_generator, single_threaded_blas
-from skgprn._solvers.selection import Budget, SolverChoice, blas_limit
+from skgprn._runtime import Array, Seed, as_generator
+from skgprn._solvers.selection import Budget, SolverChoice
+from skgprn._threads import single_threaded_blas
 from skgprn.kernels import Constant, Kernel, White
 from skgprn.kernels._base import as_kernel, as_kernels
 from skgprn.kernels._binding import Binder
@@ -208,8 +209,7 @@ class GPRNRegressor(Regressor):
         outputs = Outputs(data.y, data.y_err, [self._warps[j] for j in varying], table)
         binder = Binder(data.schema, data.X, table, sampled=self.inference == "mcmc")
         effort = Effort(self.max_iter, self.tol, patience=8, restart=100, report=tick)
-        with single_threaded_blas():
-            fit = fit_network(self._spec(data), binder, outputs, choice, effort)
+        fit = fit_network(self._spec(data), binder, outputs, choice, effort)
         model, x = fit.model.changed(X=data.X, outputs=outputs), fit.x
         if self.node_kernel is None and self.inference == "vb":
             x = model.normalised(with_wider_amplitudes(fit))
@@ -218,9 +218,8 @@ class GPRNRegressor(Regressor):
         model = model.on_nodes(order.tolist())
         solver = model.solver(x, choice)
         predictor = NetworkPredictor(model, solver, x[None])
-        with blas_limit(solver):
-            self.elbo_ = predictor.objective()
-            drift = self._drift(data, model, x, predictor)
+        self.elbo_ = predictor.objective()
+        drift = self._drift(data, model, x, predictor)
         self.n_iter_, self.converged_ = sum(effort.counts), fit.converged
         trouble = iteration_trouble(self.converged_, self.max_iter)
         if self.inference == "mcmc":
@@ -312,7 +311,7 @@ class GPRNRegressor(Regressor):
         inputs = self._encode(X)
         out = np.zeros((len(inputs), self.n_outputs_, self.n_outputs_))
         for outputs, network in self._networks():
-            with self._blas_limit():
+            with single_threaded_blas():
                 out[:, outputs[:, None], outputs] = network.output_covariance(inputs, part)
         return out
 
@@ -354,7 +353,7 @@ class GPRNRegressor(Regressor):
         inputs = self._encode(X)
         out = np.zeros((2, len(inputs), self.n_nodes_))
         detail = Detail.MOMENTS if return_std else Detail.MEAN
-        with self._blas_limit():
+        with single_threaded_blas():
             for _, network in self._networks():
                 for rows, means, covariances in network.node_batches(inputs, detail):
                     out[:, rows] = _pooled(means, np.einsum("kk...->k...", covariances).clip(0))
@@ -381,7 +380,8 @@ class GPRNRegressor(Regressor):
         out = np.zeros((2, len(inputs), self.n_outputs_, self.n_nodes_))
         for outputs, network in self._networks():
             for rows in network.weight_batches(len(inputs)):
-                moments = _pooled(*network.weight_moments(inputs[rows]))
+                with single_threaded_blas():
+                    moments = _pooled(*network.weight_moments(inputs[rows]))
                 out[:, rows, outputs] = moments * network.model.outputs.unit[:, None]
         mean, std = self._shaped(out, 2)
         return (mean, std) if return_std else mean

@@ -22,7 +22,8 @@ from skgprn._predictive.process import ProcessPredictor, leave_one_out, part_mom
 from skgprn._regressors.base import Data, Regressor
 from skgprn._regressors.reporting import iteration_trouble, progress
 from skgprn._runtime import Array, Seed, as_generator, parallel_map
-from skgprn._solvers.selection import Budget, SolverChoice, blas_limit
+from skgprn._solvers.selection import Budget, SolverChoice
+from skgprn._threads import single_threaded_blas
 from skgprn.kernels import Kernel, White
 from skgprn.kernels._base import as_kernel
 from skgprn.kernels._binding import Binder
@@ -223,8 +224,7 @@ class GPRegressor(Regressor):
             x = with_wider_amplitudes(fit) if self.kernel is None and rng is None else fit.x
             solver = fit.solver if whole and fit.solver.name == "dense" else model.solver(x, choice)
             predictor = ProcessPredictor(model, solver, x[None])
-            with blas_limit(solver):
-                evidence = fit.value if whole and x is fit.x else predictor.objective()
+            evidence = fit.value if whole and x is fit.x else predictor.objective()
             if rng is not None and len(model.free):
                 schedule = Schedule(self.n_chains, self.n_warmup, self.n_draws, self.n_jobs, tick)
                 states, draws, report = _sample(model, x, choice, schedule, rng)
@@ -258,7 +258,7 @@ class GPRegressor(Regressor):
             if isinstance(predictor, NetworkPredictor):
                 x = np.median(predictor.states, axis=0)
                 grad = np.zeros(len(x))
-                with blas_limit(predictor.solver):
+                with single_threaded_blas():
                     total += predictor.model.objective(
                         x, predictor.solver, grad if eval_gradient else None
                     )
@@ -285,7 +285,7 @@ class GPRegressor(Regressor):
         processes, (n_rows, rows) = self._processes(), self._rows
         out = np.full((2, n_rows, self.n_outputs_), np.nan)
         for j, predictor in processes:
-            with self._blas_limit():
+            with single_threaded_blas():
                 out[:, rows[j], j] = leave_one_out(predictor)
         mean, std = self._shaped(out, 2)
         return (mean, std) if return_std else mean
@@ -312,7 +312,7 @@ class GPRegressor(Regressor):
             Only with `return_std`.
         """
         inputs = self._encode(X)
-        with self._blas_limit():
+        with single_threaded_blas():
             parts = {
                 j: part_moments(predictor, inputs, return_std)
                 for j, predictor in self._processes()

@@ -1,12 +1,11 @@
 """Choose and build a solver, and refuse what would not fit."""
 
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from enum import Enum
 
 import numpy as np
 
-from skgprn._runtime import Array, single_threaded_blas
+from skgprn._runtime import Array
 from skgprn._solvers.contract import Latents, Solver
 from skgprn._solvers.dense import DenseSolver
 from skgprn._solvers.inducing import choose_inducing
@@ -23,7 +22,6 @@ MAX_FEATURE_CELLS = 2**27  # rows times latents times features
 MAX_MARKOV_FEATURES = 400  # per latent
 MARKOV_TOLERANCE = 1e-7  # the share of their variance that features may miss beside states
 
-_THREADED = 1500
 _SMALL = 150  # below this many rows times latents nothing beats the dense solver
 _ENOUGH = 0.003  # a low rank is enough once it misses this share of the noise variance
 _TOLERABLE = 0.1  # beyond this share, neighbours serve better
@@ -168,12 +166,6 @@ class SolverChoice:
                 if missed > tolerable[k]:
                     return None
         return LowRankSolver(latents, X, inducing)
-
-
-def blas_limit(*solvers: Solver) -> AbstractContextManager[None]:
-    """Allow BLAS its threads only for a large dense matrix, the one case where they pay."""
-    dense = [solver for solver in solvers if solver.name == "dense"]
-    return single_threaded_blas(all(len(s.X) * len(s.latents) < _THREADED for s in dense))
 
 
 def time_column(latents: Latents) -> int | None:

@@ -256,3 +256,13 @@ def test_the_widened_amplitude_follows_the_degrees_of_freedom():
     freedom = np.trace(np.linalg.solve(optimum(X), optimum.k1(X)))
     assert_allclose(default.k1(X), optimum.k1(X) * (1 + 5 / freedom), rtol=1e-6)
     assert_allclose(default.k2.amplitude, optimum.k2.amplitude)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_noise_free_data_survive_the_step_to_more_rows(seed):
+    """A subset's optimum has a huge amplitude, whose Gram matrix is singular on all the rows."""
+    X, new = np.split(np.random.default_rng(seed).random((1000, 2)), [900])
+    model = GPRegressor(RBF()).fit(X, np.sin(3 * X[:, 0]) * X[:, 1])
+    mean, std = model.predict(new, return_std=True)
+    assert_allclose(mean, np.sin(3 * new[:, 0]) * new[:, 1], atol=1e-4)
+    assert 0 < std.min() < std.max() < 1e-4
