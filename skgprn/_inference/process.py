@@ -14,7 +14,7 @@ from skgprn._likelihoods.scaling import Outputs
 from skgprn._parameters import Parameters
 from skgprn._runtime import Array
 from skgprn._solvers import Evidence, Latents, Sites
-from skgprn._solvers.selection import MAX_DENSE, Budget, SolverChoice
+from skgprn._solvers.selection import MAX_DENSE, SMALL, Budget, SolverChoice
 from skgprn.kernels._bound import SMOOTHNESSES, BoundKernel
 from skgprn.kernels._terms import diagonal
 
@@ -94,9 +94,7 @@ def fit_process(
         part = model.on_rows(subset(model.X, model.outputs.y, size))
         last = size == sizes[-1]
         pace = effort if last else effort.rough(0.05)
-        solvers = choice if last else choice.within(Budget.SUBSET)
-        if not fits and choice.name not in ("auto", "markov") and not last:
-            solvers = SolverChoice("dense")
+        solvers = _solver_for(size, choice, first=not fits, last=last)
         if fits:
             fits = _promote(fits, part, solvers, pace)
         else:
@@ -107,6 +105,14 @@ def fit_process(
         fits = sorted(fits, key=lambda fit: -fit.score)
         fits = [fit for fit in fits[:2] if fit.score > fits[0].score - _CLOSE]
     return fits[0]
+
+
+def _solver_for(size: int, choice: SolverChoice, first: bool, last: bool) -> SolverChoice:
+    """On few rows, a solver that was asked for would only reach the dense optimum more slowly."""
+    markov = choice.name == "markov"
+    if choice.name != "auto" and (size <= SMALL or (first and not last and not markov)):
+        return SolverChoice("dense", states_only=markov)
+    return choice if last else choice.within(Budget.SUBSET)
 
 
 def _promote(

@@ -90,6 +90,10 @@ class LatentPredictor(Caching, ABC):
     def __init__(self, solver: Solver, states: Array) -> None:
         self.solver, self.states = solver, states
 
+    def __getstate__(self) -> dict[str, Any]:
+        """An optimum takes along what its means need, so that loading it factors nothing."""
+        return super().__getstate__() | ({"_means": self._means} if len(self.states) == 1 else {})
+
     @cached_property
     def _posteriors(self) -> dict[int, Posterior]:
         return {}
@@ -108,8 +112,7 @@ class LatentPredictor(Caching, ABC):
         posterior = self.solver.posterior(self.states[state], self.sites(state))
         if state * self.solver.footprint < _KEPT:
             self._posteriors[state] = posterior
-        else:
-            self._means[state] = posterior.for_means()
+        self._means[state] = posterior.for_means()
         return posterior
 
     def latent_means(self, state: int, X: Array) -> Array:

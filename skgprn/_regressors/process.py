@@ -222,9 +222,10 @@ class GPRegressor(Regressor):
             fit = fit_process(model, table.start.copy(), choice, effort)
             model, whole = model.changed(kernel=fit.model.kernel), len(fit.model.X) == len(data.X)
             x = with_wider_amplitudes(fit) if self.kernel is None and rng is None else fit.x
-            solver = fit.solver if whole and fit.solver.name == "dense" else model.solver(x, choice)
+            solver = model.solver(x, choice)
             predictor = ProcessPredictor(model, solver, x[None])
-            evidence = fit.value if whole and x is fit.x else predictor.objective()
+            known = whole and x is fit.x and solver.name == fit.solver.name
+            evidence = fit.value if known else predictor.objective()
             if rng is not None and len(model.free):
                 schedule = Schedule(self.n_chains, self.n_warmup, self.n_draws, self.n_jobs, tick)
                 states, draws, report = _sample(model, x, choice, schedule, rng)

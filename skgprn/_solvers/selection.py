@@ -22,7 +22,7 @@ MAX_FEATURE_CELLS = 2**27  # rows times latents times features
 MAX_MARKOV_FEATURES = 400  # per latent
 MARKOV_TOLERANCE = 1e-7  # the share of their variance that features may miss beside states
 
-_SMALL = 150  # below this many rows times latents nothing beats the dense solver
+SMALL = 150  # below this many rows times latents nothing beats the dense solver
 _ENOUGH = 0.003  # a low rank is enough once it misses this share of the noise variance
 _TOLERABLE = 0.1  # beyond this share, neighbours serve better
 
@@ -90,7 +90,7 @@ class SolverChoice:
         self.check(latents, len(X))
         size, auto = len(X) * len(latents), self.name == "auto"
         if self.name == "dense" or (
-            auto and size <= (_SMALL // 3 if self.latent_draws else _SMALL)
+            auto and size <= (SMALL // 3 if self.latent_draws else SMALL)
         ):
             return DenseSolver(latents, X)
         if self.name == "markov" or auto:
