@@ -112,25 +112,35 @@ def threads(name, bench):
         report(title, every, {"one thread": one}, dict.fromkeys(one, "ratio >= 0.91"))
 
 
+def _rank(model):
+    """Return the most features, or rows, that a low-rank model predicts from."""
+    predictor = model._groups[0][1]
+    solvers = [part.solver for part in getattr(predictor, "components", [predictor])]
+    return max(solver.size or len(solver.X) for solver in solvers)
+
+
 def growth(name, bench):
     def run(setup, n_rows):
         figures = {}
         for label, call in calls.public_calls(setup, n_rows, n_queries=n_rows, joint=False):
             result, seconds, peak = calls.measure(call)
             if label == "fit":  # sampled setups have a fixed number of iterations
-                label, seconds = "fit iteration", seconds / np.max(getattr(result, "n_iter_", 1))
+                model, count = result, 1 if "n_draws" in setup.options else result.n_iter_
+                label, seconds = "fit iteration", seconds / count
             figures |= {f"{label}, s": seconds, f"{label}, MB": peak / 1e6}
-        return figures
+        return figures, _rank(model) if name.endswith("low_rank") else 1
 
     setup = calls.SETUPS[name]
     if setup.estimator == "GPRNRegressor":  # or more rows would get a richer network
         setup = replace(setup, options=setup.options | {"n_nodes": 2, "weight_kernel": RBF()})
     rows = setup.usual_rows
-    small, large = run(setup, rows), run(setup, 10 * rows)
-    limits = {"s": 1200, "MB": 120} if name.endswith("dense") else {"s": 12, "MB": 12}
+    (small, rank), (large, larger_rank) = run(setup, rows), run(setup, 10 * rows)
+    # The documented orders are n³ and n² when dense, and else n rank² and n rank.
+    width = 10 if name.endswith("dense") else max(larger_rank / rank, 1)
+    limits = {"s": 12 * width**2, "MB": 12 * width}
     title = f"Growth from {rows:,} to {10 * rows:,} rows, fitted and predicted: {name}"
     factors = {label: large[label] / small[label] for label in small}
-    report(title, factors, {}, {label: f"<= {limits[label.split()[-1]]}" for label in small})
+    report(title, factors, {}, {label: f"<= {limits[label.split()[-1]]:.0f}" for label in small})
 
 
 def solve_random_problem(model, seed):

@@ -321,9 +321,13 @@ class GaussianImputer(TransformerMixin, BaseEstimator):
         return OneToOneFeatureMixin.get_feature_names_out(self, input_features)
 
     def _read(self, X: Any) -> Array:
-        check_is_fitted(self)
+        if not self.__sklearn_is_fitted__():
+            check_is_fitted(self)
         values = read_numbers(X, self.missing_values)
-        validate_data(self, X, reset=False, skip_check_array=True)
+        unnamed = isinstance(X, np.ndarray) and not hasattr(self, "feature_names_in_")
+        # scikit-learn's checks take as long as filling a row, so they run where they can object.
+        if not unnamed or values.shape[1] != self.n_features_in_:
+            validate_data(self, X, reset=False, skip_check_array=True)
         return values
 
     def _tabulate(

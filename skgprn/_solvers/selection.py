@@ -89,9 +89,7 @@ class SolverChoice:
         """Return a solver that is accurate at `x`; `noise` (K,) is the sites' typical variance."""
         self.check(latents, len(X))
         size, auto = len(X) * len(latents), self.name == "auto"
-        if self.name == "dense" or (
-            auto and size <= (SMALL // 3 if self.latent_draws else SMALL)
-        ):
+        if self.name == "dense" or (auto and size <= (SMALL // 3 if self.latent_draws else SMALL)):
             return DenseSolver(latents, X)
         if self.name == "markov" or auto:
             markov = self._markov(latents, X, x)
