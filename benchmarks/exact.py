@@ -1,5 +1,7 @@
 """GPRegressor against exact peers: evidence, fits, warps and Mauna Loa; and calibration."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 from scipy.linalg import lapack
@@ -12,12 +14,11 @@ from benchmarks import peers, problems
 from benchmarks.gprn import held_out_figures
 from benchmarks.harness import average, main, timed, traced_bytes
 from skgprn.datasets import make_gprn, make_log_sum_exp
+from skgprn.kernels import RBF, Matern
 from skgprn.metrics import interval_coverage
 
 
 def _rbf_regressor(**options):
-    from skgprn.kernels import RBF
-
     return skgprn.GPRegressor(RBF(), **options)
 
 
@@ -149,6 +150,31 @@ def mauna_loa(bench):
     )
 
 
+def extrapolation(bench):
+    def run(model, n_outputs):
+        runs = []
+        for seed in range(200, 260):
+            X, Y = make_gprn(200, n_outputs=n_outputs, random_state=seed)
+            beyond = X[:, 0] > 0.7
+            model.fit(X[~beyond], Y[~beyond])
+            runs.append({
+                "90% coverage": interval_coverage(model, X[beyond], Y[beyond]),
+                "neg. log density": -model.log_density(X[beyond], Y[beyond]).mean(),
+            })  # fmt: skip
+        return average(runs)
+
+    given = Matern(nu=None)  # the default kernel, which stays at its optimum when it is given
+    for default, optimum, n_outputs in [
+        (skgprn.GPRegressor(), skgprn.GPRegressor(given), 1),
+        (skgprn.GPRNRegressor(), skgprn.GPRNRegressor(node_kernel=given), 3),
+    ]:
+        bench.compare(
+            f"{type(default).__name__} on the last 30% of the range of 60 draws of make_gprn",
+            partial(run, default, n_outputs),
+            {"at the optimum": partial(run, optimum, n_outputs)},
+        )
+
+
 def calibration(bench):
     def run(model, make):
         def figures(X, y):
@@ -172,5 +198,5 @@ def calibration(bench):
 if __name__ == "__main__":
     main(
         __doc__, evidence, fit_200, fit_2000, abalone, ailerons, needless_warp,
-        mauna_loa, calibration,
+        mauna_loa, calibration, extrapolation,
     )  # fmt: skip

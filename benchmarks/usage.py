@@ -14,6 +14,7 @@ from timeit import timeit
 from unittest.mock import patch
 
 import numpy as np
+from joblib.externals.loky import get_reusable_executor
 from numba.core.event import install_timer
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import GridSearchCV
@@ -84,6 +85,7 @@ def search(bench):
 
     targets = {"wall seconds": "ratio >= 1.5"}
     bench.compare("GridSearchCV, n_jobs=2", lambda: run(2), {"n_jobs=1": lambda: run(1)}, targets)
+    get_reusable_executor(reuse=True).shutdown()  # or this process waits minutes for its workers
 
 
 def _wall_seconds(name, n_rows):

@@ -78,9 +78,12 @@ def _mix(
                 for s in range(means.shape[1]):
                     t, steps = 0 if shared else s, _NORMAL_STEPS * sharpness[cell, s]
                     place = centre + (z[i, cell, t] - means[cell, s]) * steps
-                    value, slope = _read(cubics, min(place, 2 * centre) if place > 0 else 0.0)
-                    total += own[s] * value
-                    rate += own[s] * slope * steps * slopes[i, cell, t]
+                    if place >= 2 * centre:
+                        total += own[s]
+                    elif place > 0:
+                        value, slope = _read(cubics, place)
+                        total += own[s] * value
+                        rate += own[s] * slope * steps * slopes[i, cell, t]
                 below[i, cell], density[i, cell] = total, rate
     return below, density
 

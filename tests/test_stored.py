@@ -29,10 +29,13 @@ def test_stored_models_predict_the_same(path):
         assert_allclose(answer(model, X), expected, rtol=1e-4, atol=1e-5)
 
 
-def store(version):
+def store(label):
     X, Y = related_outputs(14)
     brief, series = {"n_draws": 4}, Matern(columns=0) * Periodic(period=0.5, columns=0) + Linear()
+    gappy = np.where(X[:, :1] * [1, 0, 0] > 0.5, np.nan, Y)
     models = [
+        MAKERS["gp"]().fit(X, Y[:, 0]),
+        MAKERS["gprn"]().fit(X, gappy),
         MAKERS["gp"](RationalQuadratic(), warp=["log", "boxcox", "tanh"]).fit(X, np.exp(Y)),
         MAKERS["gp"](series, solver="markov").fit(X, Y[:, 0]),
         MAKERS["gp"](solver="neighbors").fit(X, Y[:, 0]),
@@ -44,8 +47,8 @@ def store(version):
         GaussianImputer(2, marginals="empirical", random_state=0).fit(X),
     ]
     pairs = [(model, answer(model, X + 0.1)) for model in models]
-    (FOLDER / f"format_{version}.gz").write_bytes(gzip.compress(pickle.dumps((X + 0.1, pairs))))
+    (FOLDER / f"format_{label}.gz").write_bytes(gzip.compress(pickle.dumps((X + 0.1, pairs))))
 
 
 if __name__ == "__main__":
-    store(int(sys.argv[1]))
+    store(sys.argv[1])

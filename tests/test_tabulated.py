@@ -29,6 +29,12 @@ def test_quantiles_of_gaussian_mixtures(seed, log_apart, weighted):
     assert_allclose(norm.ppf(below.sum(axis=1)).T - norm.ppf(LEVELS), 0, atol=1e-5)
 
 
+def test_components_without_variance_give_the_quantiles_of_points():
+    points = np.array([0.0, 1.0, 2.0, 10.0])[:, None, None]
+    mixture = GaussianMixture(points, 0 * points, Scale(np.zeros(1), np.ones(1), {}))
+    assert_allclose(mixture.quantiles(np.array([0.3, 0.6, 0.9])).ravel(), [1, 2, 10])
+
+
 @quick
 @given(seeds, st.floats(-2, 3), st.sampled_from([None, 3.0]))
 def test_quantiles_of_count_mixtures(seed, log_rate, size):

@@ -255,8 +255,8 @@ class NetworkPredictor(LatentPredictor, Predictor):
         total, means, unit = np.zeros((self.p, len(X), len(X))), [], None
         for state, x in enumerate(self.states):
             mean, covariance = self._joint(state, X, noise)
-            variance, scale = np.einsum("pii->ip", covariance), self.model.observation(x).scale
-            mixture = GaussianMixture(mean.T[None], variance[None], scale)
+            scale = self.model.observation(x).scale if self.states[1:].size else self.observed.scale
+            mixture = GaussianMixture(mean.T[None], np.einsum("pii->ip", covariance)[None], scale)
             correlation = mixture.unwarp_correlation(as_correlation(covariance), "ip,jp->pij")
             if len(self.states) == 1:
                 return correlation.transpose(1, 2, 0)

@@ -50,7 +50,8 @@ class GPRNRegressor(Regressor):
         and may add one of noise alone.
     node_kernel : kernel or list of kernels, default=None
         One kernel, copied for each node, or one per node. Its overall amplitude is held, since
-        the weights carry it. None is as for :class:`GPRegressor`.
+        the weights carry it. None is as for :class:`GPRegressor`, with its :ref:`allowance
+        <amplitudes>`.
     weight_kernel : kernel, default=None
         The kernel of the weights' deviations from a constant; ``Constant()`` allows none. None is
         a smooth kernel that is kept only if it raises the bound.
