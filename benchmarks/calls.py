@@ -163,9 +163,13 @@ def _peer_calls(setup, n_rows, frame):
     yield from _stored_calls(model, X_new, "transform" if y is None else "predict")
 
 
-def measure(call):
-    """Return the result, the CPU seconds and the peak bytes; tracing is slow, so it runs apart."""
-    return *timed(call, repeat_for=0.3), traced_bytes(call)
+def measure(label, call):
+    """Return the result, the CPU seconds and the peak bytes; tracing is slow, so it runs apart.
+
+    A slow call still runs twice if the first may leave factors behind.
+    """
+    least = 1 if label in ("fit", "load, first call") else 2
+    return *timed(call, repeat_for=0.3, least=least), traced_bytes(call)
 
 
 def _nearest(label, theirs, warped):
@@ -186,7 +190,7 @@ def _print_table(bench, name, n_rows, frame=np.asarray, container="array"):
     outputs = 1 if y is None else y.size // n_rows
     copies = outputs * setup.options.get("n_chains", 1) * setup.options.get("n_draws", 1)
     theirs, ours = (
-        {label: measure(call)[1:] for label, call in calls} if wanted else {}
+        {label: measure(label, call)[1:] for label, call in calls} if wanted else {}
         for wanted, calls in [
             (bench.peers, _peer_calls(setup, n_rows, frame)),
             (bench.ours, public_calls(setup, n_rows, frame=frame)),

@@ -54,14 +54,14 @@ def report(title, ours, peers=None, targets=None):
             print(line + (f" target: {targets[name]}" if name in targets else ""), flush=True)
 
 
-def timed(call, *, clock=time.process_time, repeat_for=1.0):
+def timed(call, *, clock=time.process_time, repeat_for=1.0, least=1):
     """Return the result of `call` and its least time, in CPU seconds unless `clock` differs.
 
     A run in which Numba spent over 2% of the time compiling or loading is only the warm-up.
-    Quick calls are repeated, up to 20 times, until `repeat_for` seconds are spent.
+    There are `least` runs, and quick calls get up to 20, until `repeat_for` seconds are spent.
     """
     times = []
-    while sum(times) < repeat_for and len(times) < 20:
+    while len(times) < least or (sum(times) < repeat_for and len(times) < 20):
         result, compiling = None, []  # frees the last result before the next is made
         with install_timer("numba:compiler_lock", compiling.append):
             start = clock()

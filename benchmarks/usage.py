@@ -125,7 +125,7 @@ def growth(name, bench):
     def run(setup, n_rows):
         figures = {}
         for label, call in calls.public_calls(setup, n_rows, n_queries=n_rows, joint=False):
-            result, seconds, peak = calls.measure(call)
+            result, seconds, peak = calls.measure(label, call)
             if label == "fit":  # sampled setups have a fixed number of iterations
                 model, count = result, 1 if "n_draws" in setup.options else result.n_iter_
                 label, seconds = "fit iteration", seconds / count

@@ -115,7 +115,8 @@ def neg_crps_scorer(
     levels = (nodes + 1) / 2
     quantiles = _call_final_step(estimator, "predict_quantiles", X, levels)
     errors = Y[..., None] - quantiles.reshape(*Y.shape, len(levels))
-    crps = (errors * (levels - (errors < 0))) @ node_weights
+    crps = np.einsum("npl,l->np", errors, levels * node_weights)
+    crps -= np.einsum("npl,l->np", np.minimum(errors, 0, out=errors), node_weights)
     return -_mean_loss(crps, weights)
 
 

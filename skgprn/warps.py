@@ -82,7 +82,7 @@ class Warp(BaseEstimator):
         raise NotImplementedError
 
     def _quick_inverse(self, theta: Array, low: Array, high: Array) -> Callable[[Array], Array]:
-        """Return an inverse for integrals, which mostly meets values between these (S, 1)."""
+        """Return an inverse for very many values, most of them between these (S, 1)."""
         return partial(self._invert, theta)
 
     def _derivatives(self, theta: Array, y: Array) -> tuple[Array, Array]:

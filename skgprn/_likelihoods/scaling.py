@@ -74,7 +74,7 @@ class Scale(Caching):
         return (curve - self.shift) / self.spread, slope / self.spread
 
     def inverse(self, z: Array, *, exact: bool = True) -> Array:
-        """Return y. An integral need not be `exact`, which can be far slower."""
+        """Return y. Unless `exact`, a costly inverse is read from a table, made on first use."""
         y = self.shift + self.spread * z
         for j, (warp, theta) in self.curves.items():
             y[..., j] = warp._invert(theta, y[..., j]) if exact else self._quick[j](y[..., j])

@@ -135,9 +135,9 @@ class GaussianMixture(Mixture):
     def quantiles(self, levels: Array) -> Array:
         scores = ndtri(levels)[:, None, None]
         if len(self.mean) == 1:
-            return self.scale.inverse(self.mean + scores * self._deviation)
+            return self.scale.inverse(self.mean + scores * self._deviation, exact=False)
         if len(self.scale.shift) == 1:  # one warp for all components keeps their quantiles
-            return self.scale.inverse(replace(self, scale=_IDENTITY)._solve(scores))
+            return self.scale.inverse(replace(self, scale=_IDENTITY)._solve(scores), exact=False)
         return np.concatenate([self._solve(scores[some]) for some in chunks(len(scores), 4)])
 
     def _solve(self, scores: Array) -> Array:
