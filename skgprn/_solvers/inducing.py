@@ -73,11 +73,6 @@ class InducingBasis(Caching):
         rest = (1 + _JITTER) * variance - np.einsum("nm,nm->n", features, features)
         return features, np.maximum(rest, 1e-300)
 
-    def combination(self, X: Array, loads: Array) -> Array:
-        """Return `(K(X, Z) loads)ᵀ`."""
-        crosses = (gram(self.terms, self.x, X[rows], self.inducing)[0] for rows in self._batches(X))
-        return np.vstack([cross @ loads for cross in crosses]).T
-
     def pull(
         self, X: Array, features: Array, by_features: Array, by_rest: Array, grad: Array
     ) -> None:

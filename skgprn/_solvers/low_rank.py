@@ -25,9 +25,11 @@ from skgprn._solvers.contract import (
     FactoringSolver,
     Factorisation,
     Latents,
+    Means,
     Posterior,
     prior_covariance,
 )
+from skgprn._solvers.dense import DenseMeans
 from skgprn._solvers.inducing import InducingBasis
 
 
@@ -185,6 +187,22 @@ class Woodbury(Factorisation):
         return posterior, np.vdot(self.solve(vectors[:1]), vectors[0])
 
 
+class _FeatureMeans(Means):
+    """The features' part of the means, as sums of kernels on the inducing rows: no solve."""
+
+    def __init__(self, features: Features, weights: Array) -> None:
+        self.shape, self.parts = (len(weights), len(features.latents)), {}
+        for k, basis in features.bases.items():
+            loads = solve_lower(basis.lower, weights[:, features.slots[k]], transpose=True)
+            self.parts[k] = DenseMeans([basis.terms], basis.inducing, features.x, loads[:, :, None])
+
+    def means(self, X: Array) -> Array:
+        mean = np.zeros((self.shape[0], len(X), self.shape[1]))
+        for k, part in self.parts.items():
+            mean[:, :, k] = part.means(X)[:, :, 0]
+        return mean
+
+
 class _WoodburyPosterior(Posterior):
     """`states` is conditioned on the site values, then on each column of Φ."""
 
@@ -194,12 +212,11 @@ class _WoodburyPosterior(Posterior):
         self.features, self.lower, self.weights, self.states = features, lower, weights, states
 
     @cached_property
-    def _loads(self) -> Array:
-        """The weights (rank, c) of the kernel's own columns, which spare the mean a solve."""
-        pairs = zip(self.features.bases.values(), self.features.slots.values(), strict=True)
-        return np.hstack(
-            [solve_lower(b.lower, self.weights[:, s], transpose=True) for b, s in pairs]
-        ).T
+    def _feature_means(self) -> _FeatureMeans:
+        return _FeatureMeans(self.features, self.weights)
+
+    def for_means(self) -> Means | None:
+        return None if self.states else self._feature_means
 
     @cached_property
     def _factor(self) -> Triangle:
@@ -214,9 +231,7 @@ class _WoodburyPosterior(Posterior):
         return chunks(len(X), max(2**20 // (self.features.rank * len(self.features.latents)), 64))
 
     def means(self, X: Array) -> Array:
-        mean = np.zeros((len(self.weights), len(X), len(self.features.latents)))
-        for k, slot in self.features.slots.items():
-            mean[:, :, k] = self.features.bases[k].combination(X, self._loads[slot])
+        mean = self._feature_means.means(X)
         if self.states:
             for rows in self._batches(X):
                 mean[:, rows] += self._state_means(self.states.means(X[rows]))

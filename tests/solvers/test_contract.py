@@ -84,6 +84,7 @@ def test_evidence_and_posterior(case):
     joint = posterior.covariance(p.new)
     assert_allclose(means.ravel(), mean, **p.tolerance)
     assert_allclose(posterior.means(p.new), means, atol=1e-10)
+    assert_allclose((posterior.for_means() or posterior).means(p.new), means, atol=1e-10)
     assert_allclose(joint.reshape(covariance.shape), covariance, **p.tolerance)
     assert_allclose(blocks, np.einsum("ikil->ikl", joint), **p.tolerance)
 
