@@ -181,11 +181,8 @@ class LogSumExpTarget(Target):
         return Density(value + likelihood, grad[self.free], outer, F, likelihood)
 
     def conditional(self, hyper: Array) -> tuple[Root, Excess]:
-        x, block, (precision, linear, eta_slope) = (
-            self.expand(hyper),
-            self.process or self.features,
-            self.sites,
-        )
+        x, block = self.expand(hyper), self.process or self.features
+        precision, linear, eta_slope = self.sites
         (eta, change), unused = self._eta(x), np.zeros(len(x))
         linear = linear - change * multiply_blocks(precision, eta_slope[None])[0]
 

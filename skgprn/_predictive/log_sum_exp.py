@@ -94,14 +94,11 @@ class LogSumExpPredictor(Caching, Predictor):
 
         Each row's points are next to each other in memory, where sums and sorts want them.
         """
-        F = _at_points(
-            np.ascontiguousarray(means), np.ascontiguousarray(deviations), self._points, self.eta
-        )
+        F = _at_points(*map(np.ascontiguousarray, (means, deviations)), self._points, self.eta)
         z, shares = soft_maximum(F.reshape(len(F), -1).T, 1.0)
         z = z.reshape(len(F[0]), -1) * np.repeat(self.eta, F.shape[3])
-        return z.reshape(F.shape[1:]).transpose(1, 2, 0), shares.T.reshape(F.shape).transpose(
-            0, 2, 3, 1
-        )
+        z, shares = z.reshape(F.shape[1:]), shares.T.reshape(F.shape)
+        return z.transpose(1, 2, 0), shares.transpose(0, 2, 3, 1)
 
     def _rate(self, z: Array, X: Array) -> Array:
         exposure = 1.0 if self.exposure is None else X[:, self.exposure]

@@ -148,14 +148,12 @@ class GaussianMixture(Mixture):
         weights = np.full((1, len(self.mean)), 1 / len(self.mean))
         if self.weights is not None:
             weights = _by_cell(np.broadcast_to(self.weights, self.mean.shape)).copy()
-        parts = (
-            _by_cell(self.mean),
-            _by_cell(np.broadcast_to(1 / deviation, self.mean.shape)).copy(),
-        )
+        sharpness = np.broadcast_to(1 / deviation, self.mean.shape)
+        parts = _by_cell(self.mean), _by_cell(sharpness).copy(), weights
 
         def misfit(y: Array) -> tuple[Array, Array]:
             z, slopes = map(_by_cell, self.scale.forward(y[:, None]))
-            below, density = (a.reshape(y.shape) for a in mixed_normal(z, slopes, *parts, weights))
+            below, density = (a.reshape(y.shape) for a in mixed_normal(z, slopes, *parts))
             reached = ndtri(below.clip(1e-300, 1 - 1e-16))
             return reached - scores, density * np.sqrt(2 * np.pi) * np.exp(0.5 * reached**2)
 

@@ -230,9 +230,8 @@ class NetworkPredictor(LatentPredictor, Predictor):
         for k in range(n_signal):
             crosses = np.ascontiguousarray(spread[:, k].transpose(2, 0, 1))
             for j in range(self.p):
-                covariance[j] += W[j, k, :, None] * np.einsum(
-                    "lim,lm->im", crosses, W[j, :n_signal]
-                )
+                mixed = np.einsum("lim,lm->im", crosses, W[j, :n_signal])
+                covariance[j] += W[j, k, :, None] * mixed
                 if weights.variance is not None:
                     second = crosses[k] + np.outer(nodes[k], nodes[k])
                     covariance[j] += self.model.weights.covariance(x, X, j, k) * second
