@@ -121,7 +121,7 @@ def _rank(model):
     return max(solver.size or len(solver.X) for solver in solvers)
 
 
-def growth(name, bench):
+def growth(name, bench, scale=1):
     def run(setup, n_rows):
         figures = {}
         for label, call in calls.public_calls(setup, n_rows, n_queries=n_rows, joint=False):
@@ -135,7 +135,7 @@ def growth(name, bench):
     setup = calls.SETUPS[name]
     if setup.estimator == "GPRNRegressor":  # or more rows would get a richer network
         setup = replace(setup, options=setup.options | {"n_nodes": 2, "weight_kernel": RBF()})
-    rows = setup.usual_rows
+    rows = scale * setup.usual_rows
     (small, rank), (large, larger_rank) = run(setup, rows), run(setup, 10 * rows)
     # The documented orders are n³ and n² when dense, and else n rank² and n rank.
     width = 10 if name.endswith("dense") else max(larger_rank / rank, 1)
@@ -209,4 +209,6 @@ if __name__ == "__main__":
         random_gp, random_gprn, random_log_sum_exp,
         **{f"{case.__name__}_{name}": partial(case, name)
            for case in (threads, growth) for name in calls.SETUPS},
+        **{f"further_growth_{name}": partial(growth, name, scale=10)
+           for name in ("gp_markov", "gp_neighbors")},
     )  # fmt: skip
