@@ -133,7 +133,7 @@ class DenseMeans(Means):
 class _DensePosterior(DenseMeans, Posterior):
     def __init__(self, factors: _Cholesky, alpha: Array) -> None:
         super().__init__(factors.latents, factors.X, factors.x, alpha)
-        self.factor, self.size = Triangle(factors.lower), len(factors.lower)
+        self.factor = Triangle(factors.lower)
 
     def for_means(self) -> DenseMeans:
         return DenseMeans(self.latents, self.X, self.x, self.alpha)
@@ -141,7 +141,7 @@ class _DensePosterior(DenseMeans, Posterior):
     def marginals(self, X: Array) -> tuple[Array, Array]:
         mean = np.empty((len(self.alpha), len(X), len(self.latents)))
         covariance = prior_blocks(self.latents, self.x, X)
-        for rows in chunks(len(X), max(2**20 // (self.size * len(self.latents)), 256)):
+        for rows in chunks(len(X), max(2**20 // (len(self.X) * len(self.latents) ** 2), 256)):
             explained = self.factor.whiten_parts(self._cross(X[rows], mean[:, rows]))
             covariance[rows] -= row_products(explained)
         return mean, covariance
@@ -151,7 +151,7 @@ class _DensePosterior(DenseMeans, Posterior):
 
     def joint(self, X: Array) -> tuple[Array, Array]:
         mean = np.empty((len(self.alpha), len(X), len(self.latents)))
-        explained = self.factor.whiten_parts(self._cross(X, mean)).reshape(-1, self.size)
+        explained = self.factor.whiten_parts(self._cross(X, mean)).reshape(-1, self.alpha[0].size)
         prior = prior_covariance(self.latents, self.x, X, X)
         prior -= (explained @ explained.T).reshape(prior.shape)
         return mean, prior

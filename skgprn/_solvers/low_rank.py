@@ -209,7 +209,8 @@ class _WoodburyPosterior(Posterior):
     def __init__(
         self, features: Features, lower: Array, weights: Array, states: Posterior | None
     ) -> None:
-        self.features, self.lower, self.weights, self.states = features, lower, weights, states
+        self.features, self.weights, self.states = features, weights, states
+        self.factor = Triangle(lower)
 
     @cached_property
     def _feature_means(self) -> _FeatureMeans:
@@ -217,10 +218,6 @@ class _WoodburyPosterior(Posterior):
 
     def for_means(self) -> Means | None:
         return None if self.states else self._feature_means
-
-    @cached_property
-    def _factor(self) -> Triangle:
-        return Triangle(self.lower)
 
     def _state_means(self, absorbed: Array) -> Array:
         """Return what the states add, given their means for the site values and for Φ."""
@@ -242,9 +239,9 @@ class _WoodburyPosterior(Posterior):
         if absorbed is None:
             none = next(iter(values.values()))[:, :0]
             parts = [values.get(k, none) for k in range(len(self.features.latents))]
-            return self._factor.whiten_parts(parts)
+            return self.factor.whiten_parts(parts)
         left = (self.features.columns(values) - absorbed[len(self.weights) :]).transpose(1, 2, 0)
-        return self._factor.whiten(left.reshape(-1, self.features.rank)).reshape(left.shape)
+        return self.factor.whiten(left.reshape(-1, self.features.rank)).reshape(left.shape)
 
     def marginals(self, X: Array) -> tuple[Array, Array]:
         n_latents, absorbed = len(self.features.latents), None

@@ -93,7 +93,7 @@ class NeighborSearch:
     """
 
     def __init__(self, points: Array, informative: Array, count: int, further: int) -> None:
-        self.n, self.low, self.high = len(points), points.min(axis=0), points.max(axis=0)
+        self.n = len(points)
         shuffled = np.random.default_rng(0).permutation(self.n)
         layers = [(shuffled, count)]
         if 0 < informative.mean() < 0.7:
@@ -113,7 +113,7 @@ class NeighborSearch:
     def tile_centres(self) -> Array:
         """Halve the rows' bounding box until each part lies well inside its centre's neighbours."""
         _, tree, count = self.layers[0]
-        centres, half = (self.low + self.high)[None] / 2, (self.high - self.low) / 2
+        centres, half = (tree.mins + tree.maxes)[None] / 2, (tree.maxes - tree.mins) / 2
         done = centres[:0]
         while tree.n > count and len(centres) and len(done) + len(centres) < self.n + _SPARE_TILES:
             first, last = tree.query(centres, [1, count])[0].T
