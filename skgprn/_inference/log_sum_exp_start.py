@@ -16,11 +16,12 @@ from skgprn._inference.hmc import Metric
 from skgprn._inference.log_sum_exp import LogSumExpModel
 from skgprn._inference.log_sum_exp_target import LogSumExpTarget, target_around
 from skgprn._inference.optimise import Effort
-from skgprn._inference.process import ProcessModel, fit_process
-from skgprn._inference.subsets import subset
+from skgprn._inference.process import ProcessModel
 from skgprn._likelihoods.log_sum_exp import Measurements
 from skgprn._likelihoods.scaling import Outputs
 from skgprn._runtime import Array
+from skgprn._search.process import fit_process
+from skgprn._search.subsets import subset
 from skgprn._solvers import Sites
 from skgprn._solvers.selection import Budget, SolverChoice, time_column
 from skgprn.kernels._bound import BoundKernel

@@ -4,12 +4,13 @@ import numpy as np
 
 from skgprn._inference.network import NetworkModel
 from skgprn._inference.optimise import Effort, climb
-from skgprn._inference.process import ProcessModel, fit_process
-from skgprn._inference.subsets import subset
+from skgprn._inference.process import ProcessModel
 from skgprn._inference.weights import Weights
 from skgprn._inputs import is_map
 from skgprn._likelihoods.scaling import Outputs
 from skgprn._runtime import Array
+from skgprn._search.process import fit_process
+from skgprn._search.subsets import subset
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels import Kernel
 from skgprn.kernels._base import as_kernel

@@ -13,7 +13,6 @@ import numpy as np
 from skgprn._inference.network import N_WEIGHT_DRAWS, NetworkModel
 from skgprn._inference.network_start import start_network
 from skgprn._inference.optimise import Effort, Optimum, climb, score
-from skgprn._inference.subsets import subset
 from skgprn._inference.varying import (
     inducing_rows,
     trading_nodes_for_changes,
@@ -22,6 +21,7 @@ from skgprn._inference.varying import (
 )
 from skgprn._inference.weights import VariationalWeights
 from skgprn._likelihoods.scaling import Outputs
+from skgprn._search.subsets import subset
 from skgprn._solvers.selection import Budget, SolverChoice, time_column
 from skgprn.kernels import Kernel
 from skgprn.kernels._binding import Binder

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from skgprn._inference.network import NetworkModel
-from skgprn._inference.subsets import subset
 from skgprn._linalg import symmetric_root
 from skgprn._runtime import Array
+from skgprn._search.subsets import subset
 from skgprn._solvers import Posterior
 from skgprn._solvers.inducing import InducingBasis, choose_inducing
 from skgprn.kernels._terms import Terms

@@ -11,7 +11,7 @@ from skgprn._inference.chains import Schedule
 from skgprn._inference.collapsed import CollapsedTarget
 from skgprn._inference.diagnostics import Report, combine_reports
 from skgprn._inference.optimise import Effort
-from skgprn._inference.process import ProcessModel, fit_process
+from skgprn._inference.process import ProcessModel
 from skgprn._inference.sampling import sample
 from skgprn._inputs.settings import FLAG, NOT_NEGATIVE, integer, one_of
 from skgprn._likelihoods.scaling import Outputs, resolve_warps
@@ -22,6 +22,7 @@ from skgprn._predictive.process import ProcessPredictor, leave_one_out, part_mom
 from skgprn._regressors.base import Data, Regressor
 from skgprn._regressors.reporting import iteration_trouble, progress
 from skgprn._runtime import Array, Seed, as_generator, parallel_map
+from skgprn._search.process import fit_process
 from skgprn._solvers.selection import Budget, SolverChoice
 from skgprn._threads import single_threaded_blas
 from skgprn.kernels import Kernel, White

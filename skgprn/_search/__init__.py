@@ -1,0 +1,1 @@
+"""Candidate models, their starts and their weights."""

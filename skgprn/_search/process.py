@@ -1,0 +1,151 @@
+"""One optimum of one Gaussian model: its start, its smoothness, and the ladder of subsets."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from skgprn._inference.optimise import Effort, Optimum, climb, score
+from skgprn._inference.process import ProcessModel
+from skgprn._inputs import is_map
+from skgprn._runtime import Array
+from skgprn._search.subsets import ladder, subset
+from skgprn._solvers.selection import SMALL, Budget, SolverChoice
+from skgprn.kernels._bound import SMOOTHNESSES
+
+_PILOT = 250
+_AMPLE = 6000  # rows beyond which only the cheap solvers, for series and maps, go on learning
+_WARP_SLACK = 300  # a warp has flat directions, whose last gains take long and change nothing
+_CLOSE = 2.0  # nats within which a subset leaves the choice of smoothness open
+
+
+def fit_process(
+    model: ProcessModel, x: Array, choice: SolverChoice, effort: Effort, scan: bool = True
+) -> Optimum[ProcessModel]:
+    """Learn on ever larger subsets, each starting from the last one's values and curvature.
+
+    The optimum is that on the last subset, which need not hold all the rows.
+    """
+    if model.table.free[model.outputs.positions].any():
+        effort = replace(effort, tol=_WARP_SLACK * effort.tol)
+    choice.check(model.latents, len(model.X))
+    if not len(model.free):
+        return climb(model, x, choice, effort)
+    sizes = ladder(len(model.X), _PILOT)
+    fits: list[Optimum[ProcessModel]] = []
+    for size in sizes:
+        if fits and len(fits[0].model.X) >= _AMPLE and not fits[0].solver.is_cheap:
+            break
+        part = model.on_rows(subset(model.X, model.outputs.y, size))
+        last = size == sizes[-1]
+        pace = effort if last else effort.rough(0.05)
+        solvers = _solver_for(size, choice, first=not fits, last=last)
+        if fits:
+            fits = _promote(fits, part, solvers, pace)
+        else:
+            fits = [climb(part, _scan(part, x, solvers) if scan else x, solvers, pace)]
+            fits = [_explore_tails(fits[0], solvers, pace)]
+        if size == sizes[0] or (not last and fits[0].solver.name != "dense" and size < 30_000):
+            fits = _explore_smoothness(fits, solvers, pace)
+        fits = sorted(fits, key=lambda fit: -fit.score)
+        fits = [fit for fit in fits[:2] if fit.score > fits[0].score - _CLOSE]
+    return fits[0]
+
+
+def _solver_for(size: int, choice: SolverChoice, first: bool, last: bool) -> SolverChoice:
+    """On few rows, a solver that was asked for would only reach the dense optimum more slowly."""
+    markov = choice.name == "markov"
+    if choice.name != "auto" and (size <= SMALL or (first and not last and not markov)):
+        return SolverChoice("dense", states_only=markov)
+    return choice if last else choice.within(Budget.SUBSET)
+
+
+def _promote(
+    fits: list[Optimum[ProcessModel]], part: ProcessModel, choice: SolverChoice, effort: Effort
+) -> list[Optimum[ProcessModel]]:
+    promoted: list[Optimum[ProcessModel]] = []
+    for fit in fits:
+        target = promoted[0].score if promoted else -np.inf
+        model, metric = part.changed(kernel=fit.model.kernel), fit.curvature(len(part.X))
+        promoted.append(climb(model, fit.x, choice, effort, metric, target))
+    return promoted
+
+
+def _starts(model: ProcessModel, x: Array) -> Iterator[Array]:
+    """Yield the given start, then the data's own at ever shorter length scales."""
+    typical, free, lengths = x.copy(), model.free, model.kernel.lengths
+    typical[free] = model.table.centre[free]
+    for term in model.kernel.terms:
+        for factor in term.factors:  # a period that was given stays
+            typical[getattr(factor, "periods", [])] = x[getattr(factor, "periods", [])]
+    if not np.array_equal(typical, x):
+        yield x
+    yield typical
+    if len(lengths):
+        n_columns = max(len(f.columns) for term in model.kernel.terms for f in term.factors)
+        for shrink in range(1, int(1.5 + np.log(len(model.X)) / n_columns / np.log(3))):
+            shorter = typical.copy()
+            shorter[lengths] -= shrink * np.log(3)
+            yield shorter
+
+
+def _scan(model: ProcessModel, x: Array, choice: SolverChoice) -> Array:
+    """Pick the best start, since a long length scale can mistake the signal for noise."""
+    solver = model.solver(x, choice)
+
+    def merit(start: Array) -> float:
+        return score(model, start, model.solver(start, choice) if solver.size else solver)
+
+    starts = list(_starts(model, x))
+    best = max(starts, key=merit)
+    if best is starts[0]:
+        return best
+    # Noise too looks like a short length scale, so each start is also tried with much more of it.
+    return max([best, *(_noisier(model, start) for start in starts)], key=merit)
+
+
+def _noisier(model: ProcessModel, start: Array) -> Array:
+    """Halve the signal's amplitude and triple the noise's."""
+    x, kernel, free = start.copy(), model.kernel, model.table.free
+    x[[term.amplitudes[-1] for term in kernel.terms if free[term.amplitudes[-1]]]] -= np.log(2)
+    for term in kernel.noise:
+        if free[term.amplitudes[0]]:
+            x[term.amplitudes[0]] += 0.5 * np.log(9 * term.variance(start) / term.variance(x))
+    return x
+
+
+def _explore_tails(
+    fit: Optimum[ProcessModel], choice: SolverChoice, effort: Effort
+) -> Optimum[ProcessModel]:
+    """Go back to the plain columns if they are clearly better, as for a linear effect."""
+    kernel, target = fit.model.kernel.without_open_tails(), fit.score + _CLOSE
+    if kernel is None:
+        return fit
+    model, metric = fit.model.changed(kernel=kernel), fit.curvature(len(fit.model.X))
+    plain = climb(model, fit.x, choice, effort, metric, target)
+    return plain if plain.score > target else fit
+
+
+def _explore_smoothness(
+    fits: list[Optimum[ProcessModel]], choice: SolverChoice, effort: Effort
+) -> list[Optimum[ProcessModel]]:
+    """Walk from the best fit to rougher and to smoother kernels while the evidence rises."""
+    if fits[0].model.kernel.smoothness is None:
+        return fits
+    options: tuple[float, ...] = (
+        SMOOTHNESSES[:-1] if choice.name == "markov" or choice.states_only else SMOOTHNESSES
+    )
+    if not is_map(fits[0].model.X):  # so few rows are close that the roughest only mimics noise
+        options = options[1:]
+    tried = {fit.model.kernel.smoothness: fit for fit in fits}
+    while True:
+        best = max(tried.values(), key=lambda fit: fit.score)
+        index = options.index(best.model.kernel.smoothness)
+        untried = [nu for nu in options[max(index - 1, 0) : index + 2] if nu not in tried]
+        if not untried:
+            return list(tried.values())
+        kernel, x = best.model.kernel.with_smoothness(untried[0]), best.x.copy()
+        # A rougher kernel needs a longer length scale to describe the same function.
+        x[kernel.lengths] += 0.4 if untried[0] < options[index] else -0.5
+        model, metric = best.model.changed(kernel=kernel), best.curvature(len(best.model.X))
+        tried[untried[0]] = climb(model, x, choice, effort, metric, best.score - _CLOSE)
