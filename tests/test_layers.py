@@ -12,6 +12,7 @@ LAYERS = [
     "kernels",
     "_solvers",
     "_likelihoods",
+    "_model",
     "_inference",
     "_predictive",
     "_regressors",

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import nbinom, norm, poisson
 
-from skgprn._likelihoods.scaling import Outputs, Scale
+from skgprn._model.outputs import Outputs, Scale
 from skgprn._parameters import Parameters
 from skgprn._predictive.mixtures import CountMixture, GaussianMixture
 from skgprn.warps import Tanh

@@ -16,9 +16,9 @@ from skgprn._inference.hmc import Metric
 from skgprn._inference.log_sum_exp import LogSumExpModel
 from skgprn._inference.log_sum_exp_target import LogSumExpTarget, target_around
 from skgprn._inference.optimise import Effort
-from skgprn._inference.process import ProcessModel
 from skgprn._likelihoods.log_sum_exp import Measurements
-from skgprn._likelihoods.scaling import Outputs
+from skgprn._model.outputs import Outputs
+from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
 from skgprn._search.process import fit_process
 from skgprn._search.subsets import subset

@@ -6,10 +6,10 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-from skgprn._inference.model import Collapsed, Model, Observation
-from skgprn._inference.weights import VariationalWeights, Weights
 from skgprn._likelihoods.network import NetworkRows
-from skgprn._likelihoods.scaling import Outputs
+from skgprn._model.base import Collapsed, Model, Observation
+from skgprn._model.outputs import Outputs
+from skgprn._model.weights import VariationalWeights, Weights
 from skgprn._parameters import Parameters
 from skgprn._runtime import Array
 from skgprn._solvers import Evidence, Latents

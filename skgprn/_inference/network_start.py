@@ -4,10 +4,10 @@ import numpy as np
 
 from skgprn._inference.network import NetworkModel
 from skgprn._inference.optimise import Effort, climb
-from skgprn._inference.process import ProcessModel
-from skgprn._inference.weights import Weights
 from skgprn._inputs import is_map
-from skgprn._likelihoods.scaling import Outputs
+from skgprn._model.outputs import Outputs
+from skgprn._model.process import ProcessModel
+from skgprn._model.weights import Weights
 from skgprn._runtime import Array
 from skgprn._search.process import fit_process
 from skgprn._search.subsets import subset

@@ -7,8 +7,8 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from scipy.optimize import minimize
 
-from skgprn._inference.model import Model
 from skgprn._linalg import BREAKDOWNS
+from skgprn._model.base import Model
 from skgprn._runtime import Array
 from skgprn._solvers import Solver
 from skgprn._solvers.selection import SolverChoice

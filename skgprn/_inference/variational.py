@@ -19,8 +19,8 @@ from skgprn._inference.varying import (
     with_free_weights,
     with_noise_node,
 )
-from skgprn._inference.weights import VariationalWeights
-from skgprn._likelihoods.scaling import Outputs
+from skgprn._model.outputs import Outputs
+from skgprn._model.weights import VariationalWeights
 from skgprn._search.subsets import subset
 from skgprn._solvers.selection import Budget, SolverChoice, time_column
 from skgprn.kernels import Kernel

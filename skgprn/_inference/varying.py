@@ -7,7 +7,7 @@ import numpy as np
 from skgprn._inference.network import NetworkModel
 from skgprn._inference.network_start import WEIGHT_SPREAD
 from skgprn._inference.optimise import Optimum
-from skgprn._inference.weights import VariationalWeights
+from skgprn._model.weights import VariationalWeights
 from skgprn._runtime import Array
 from skgprn._solvers.inducing import InducingBasis, choose_inducing
 from skgprn._solvers.selection import shortened

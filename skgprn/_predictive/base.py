@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from skgprn._likelihoods.scaling import Scale
+from skgprn._model.outputs import Scale
 from skgprn._predictive.mixtures import GaussianMixture, Mixture
 from skgprn._runtime import Array, Caching, chunks
 from skgprn._solvers import Posterior, Sites, Solver

@@ -10,7 +10,7 @@ from scipy.special import ndtri
 from skgprn._jit import jit
 from skgprn._likelihoods.counts import draw_counts
 from skgprn._likelihoods.log_sum_exp import soft_maximum
-from skgprn._likelihoods.scaling import Scale
+from skgprn._model.outputs import Scale
 from skgprn._predictive.base import Detail, LatentPredictor, Predictor, as_correlation, draw_sources
 from skgprn._predictive.mixtures import CountMixture, Mixture, NoisyPoints, PointMixture
 from skgprn._runtime import Array, Caching

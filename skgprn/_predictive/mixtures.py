@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import betainc, gammaincc, ndtr, ndtri
 
 from skgprn._likelihoods.counts import log_mass
-from skgprn._likelihoods.scaling import Scale
+from skgprn._model.outputs import Scale
 from skgprn._roots import solve_increasing
 from skgprn._runtime import Array, chunks
 from skgprn._tabulated import mixed_normal

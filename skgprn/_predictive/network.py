@@ -7,8 +7,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import softmax
 
-from skgprn._inference.model import Model, Observation
-from skgprn._inference.weights import VariationalWeights
 from skgprn._likelihoods.network import (
     Update,
     apply,
@@ -18,8 +16,10 @@ from skgprn._likelihoods.network import (
     times,
     transposed,
 )
-from skgprn._likelihoods.scaling import Scale
 from skgprn._linalg import invert_lanes
+from skgprn._model.base import Model, Observation
+from skgprn._model.outputs import Scale
+from skgprn._model.weights import VariationalWeights
 from skgprn._predictive.base import (
     CELLS,
     Detail,

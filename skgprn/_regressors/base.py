@@ -17,8 +17,8 @@ from sklearn.utils.validation import validate_data
 from skgprn._inputs import Schema, canonical_order, read_errors, read_targets
 from skgprn._inputs.columns import is_frame
 from skgprn._inputs.settings import AUTO, JOBS, Rule, check_settings, integer, one_of
-from skgprn._likelihoods.scaling import check_domain
 from skgprn._measured import measured_r2
+from skgprn._model.outputs import check_domain
 from skgprn._predictive.base import Detail, LatentPredictor, Predictor
 from skgprn._predictive.mixtures import Mixture
 from skgprn._runtime import Array, Seed, as_generator

@@ -20,7 +20,7 @@ from skgprn._inference.log_sum_exp_fit import (
 )
 from skgprn._inference.sampling import Samples
 from skgprn._inputs.settings import AUTO, NOT_ZERO, integer, one_of
-from skgprn._likelihoods.scaling import moments
+from skgprn._model.outputs import moments
 from skgprn._parameters import Parameters
 from skgprn._predictive.base import ConstantPredictor
 from skgprn._predictive.log_sum_exp import Component, LogSumExpPredictor

@@ -12,9 +12,9 @@ from skgprn._inference.network import NetworkModel
 from skgprn._inference.optimise import Effort
 from skgprn._inference.sampling import sample
 from skgprn._inference.variational import NetworkSpec, fit_network
-from skgprn._inference.weights import VaryingWeights
 from skgprn._inputs.settings import AUTO, NOT_NEGATIVE, integer, one_of
-from skgprn._likelihoods.scaling import Outputs, resolve_warps
+from skgprn._model.outputs import Outputs, resolve_warps
+from skgprn._model.weights import VaryingWeights
 from skgprn._parameters import Parameters
 from skgprn._predictive.base import ConstantPredictor, Detail, as_correlation
 from skgprn._predictive.drift import Drift

@@ -11,10 +11,10 @@ from skgprn._inference.chains import Schedule
 from skgprn._inference.collapsed import CollapsedTarget
 from skgprn._inference.diagnostics import Report, combine_reports
 from skgprn._inference.optimise import Effort
-from skgprn._inference.process import ProcessModel
 from skgprn._inference.sampling import sample
 from skgprn._inputs.settings import FLAG, NOT_NEGATIVE, integer, one_of
-from skgprn._likelihoods.scaling import Outputs, resolve_warps
+from skgprn._model.outputs import Outputs, resolve_warps
+from skgprn._model.process import ProcessModel
 from skgprn._parameters import Parameters
 from skgprn._predictive.base import ConstantPredictor, Predictor
 from skgprn._predictive.network import NetworkPredictor

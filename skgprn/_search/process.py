@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from skgprn._inference.optimise import Effort, Optimum, climb, score
-from skgprn._inference.process import ProcessModel
 from skgprn._inputs import is_map
+from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
 from skgprn._search.subsets import ladder, subset
 from skgprn._solvers.selection import SMALL, Budget, SolverChoice

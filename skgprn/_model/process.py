@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from skgprn._inference.model import Collapsed, Model, Observation
-from skgprn._inference.weights import Weights
-from skgprn._likelihoods.scaling import Outputs
+from skgprn._model.base import Collapsed, Model, Observation
+from skgprn._model.outputs import Outputs
+from skgprn._model.weights import Weights
 from skgprn._parameters import Parameters
 from skgprn._runtime import Array
 from skgprn._solvers import Evidence, Latents, Sites
