@@ -1,54 +1,50 @@
-"""Models pickled by earlier releases still predict the same."""
+"""Models pickled by earlier releases give their old answers."""
 
 import gzip
+import io
+import lzma
 import pickle
-import sys
-from pathlib import Path
 
+import joblib
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from skgprn import GaussianImputer
-from skgprn.kernels import RBF, Linear, Matern, Periodic, RationalQuadratic
-from tests.models import MAKERS, related_outputs
+from tests.stored.cases import PATH, answers, split, tables
 
-FOLDER = Path(__file__).parent / "stored"
-
-
-def answer(model, X):
-    if isinstance(model, GaussianImputer):
-        return model.transform(np.where(np.eye(*X.shape), np.nan, X))
-    return model.predict(X, return_std=True)
+MODELS, OTHERS = pickle.loads(lzma.decompress(PATH.read_bytes()))
+TABLES = tables()
 
 
-@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.gz")), ids=lambda path: path.name)
-def test_stored_models_predict_the_same(path):
+def assert_old_answers(model, name):
+    _, table, expected = MODELS[name]
+    _, asked = split(TABLES[table])
+    for question, found in answers(model, *asked).items():
+        assert_allclose(np.array(found), expected[question], 1e-6, 1e-6, err_msg=question)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_format_1_gives_its_old_answers(name):
+    assert_old_answers(pickle.loads(MODELS[name][0]), name)
+
+
+@pytest.mark.parametrize("path", sorted(PATH.parent.glob("*.gz")), ids=lambda path: path.name)
+def test_the_earliest_pickles_predict_the_same(path):
     X, pairs = pickle.loads(gzip.decompress(path.read_bytes()))
     for model, expected in pairs:
-        assert_allclose(answer(model, X), expected, rtol=1e-4, atol=1e-5)
+        if hasattr(model, "predict"):
+            assert_allclose(model.predict(X, return_std=True), expected, 1e-4, 1e-5)
+        else:
+            gappy = np.where(np.eye(*X.shape), np.nan, X)
+            assert_allclose(model.transform(gappy), expected, 1e-4, 1e-5)
 
 
-def store(label):
-    X, Y = related_outputs(14)
-    brief, series = {"n_draws": 4}, Matern(columns=0) * Periodic(period=0.5, columns=0) + Linear()
-    gappy = np.where(X[:, :1] * [1, 0, 0] > 0.5, np.nan, Y)
-    models = [
-        MAKERS["gp"]().fit(X, Y[:, 0]),
-        MAKERS["gprn"]().fit(X, gappy),
-        MAKERS["gp"](RationalQuadratic(), warp=["log", "boxcox", "tanh"]).fit(X, np.exp(Y)),
-        MAKERS["gp"](series, solver="markov").fit(X, Y[:, 0]),
-        MAKERS["gp"](solver="neighbors").fit(X, Y[:, 0]),
-        MAKERS["gprn"](2, weight_kernel=RBF(), solver="low_rank").fit(X, Y * [1, 1, 0]),
-        MAKERS["gprn_mcmc"](n_nodes=1, weight_kernel=RBF(), **brief).fit(X, Y),
-        MAKERS["log_sum_exp"](**brief).fit(X, Y[:, 0]),
-        MAKERS["log_sum_exp"](likelihood="negative_binomial", **brief).fit(X, np.arange(14)),
-        GaussianImputer().fit(X),
-        GaussianImputer(2, marginals="empirical", random_state=0).fit(X),
-    ]
-    pairs = [(model, answer(model, X + 0.1)) for model in models]
-    (FOLDER / f"format_{label}.gz").write_bytes(gzip.compress(pickle.dumps((X + 0.1, pairs))))
+def test_format_1_opens_with_joblib():
+    assert_old_answers(joblib.load(io.BytesIO(OTHERS["joblib"])), "gp warps")
 
 
-if __name__ == "__main__":
-    store(sys.argv[1])
+def test_format_1_kernels_and_warps():
+    stored, X, expected = OTHERS["kernel"]
+    assert_allclose(pickle.loads(stored)(X), expected)
+    stored, values, expected = OTHERS["warps"]
+    assert_allclose([warp.transform(values) for warp in pickle.loads(stored)], expected)
