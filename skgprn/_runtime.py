@@ -8,8 +8,9 @@ from typing import Any, TypeAlias, cast
 
 import numpy as np
 from joblib import Parallel, delayed, effective_n_jobs
-from joblib.parallel import ThreadingBackend, get_active_backend
+from joblib.parallel import MultiprocessingBackend, ThreadingBackend, get_active_backend
 from numpy.typing import NDArray
+from sklearn.utils import check_random_state
 
 from skgprn._threads import single_threaded_blas
 
@@ -31,9 +32,9 @@ def _cached_names(cls: type) -> set[str]:
 
 
 def as_generator(random_state: Seed) -> np.random.Generator:
-    """Return a generator that can `spawn`, from any form of `random_state`."""
-    if isinstance(random_state, np.random.RandomState):
-        return np.random.default_rng(random_state.randint(2**31, size=4))
+    """Return a generator that can `spawn`. None draws its seed from NumPy's global stream."""
+    if random_state is None or isinstance(random_state, np.random.RandomState):
+        return np.random.default_rng(check_random_state(random_state).randint(2**31, size=4))
     return np.random.default_rng(random_state)
 
 
@@ -61,12 +62,18 @@ def parallel_map(
         # The limit makes this round as the threads would.
         with single_threaded_blas(strict=True) if threads and tasks[1:] else nullcontext():
             yield from (function(*task) for task in tasks)
-    elif isinstance(get_active_backend(prefer)[0], ThreadingBackend):
+        return
+    backend = get_active_backend(prefer)[0]
+    # Work for threads may be closures, which the "multiprocessing" backend cannot send.
+    if isinstance(backend, ThreadingBackend) or (
+        threads and isinstance(backend, MultiprocessingBackend)
+    ):
         # joblib looks for results every 10 ms, which is as long as a whole evaluation may take.
         with single_threaded_blas(strict=True), ThreadPoolExecutor(workers) as pool:
             yield from pool.map(lambda task: function(*task), tasks)
     else:
-        parallel = Parallel(n_jobs, prefer=prefer, return_as="generator")
+        lazy = backend.supports_return_generator
+        parallel = Parallel(n_jobs, prefer=prefer, return_as="generator" if lazy else "list")
         yield from parallel(delayed(_on_one_thread)(function, *task) for task in tasks)
 
 

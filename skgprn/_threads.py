@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import cache, wraps
 from typing import Any, TypeVar
 
-from threadpoolctl import ThreadpoolController
+import threadpoolctl
 
 F = TypeVar("F", bound=Callable[..., Any])
 _LARGE = 1500  # rows of a square matrix
@@ -19,16 +19,23 @@ _lock = threading.RLock()  # the garbage collector may close an abandoned holder
 _holders: list[bool] = []  # whether each is strict
 _usual: list[tuple[Any, int]] = []  # the libraries that had more than one thread
 
+# Since version 3.8 threadpoolctl lets only the thread that set a limit change it. Ours is shared,
+# and lifted by whichever thread leaves last.
+_disown = getattr(threadpoolctl.OpenBLASController, "clear_controlling_thread", lambda force: None)
+
 
 @cache
 def _libraries() -> list[Any]:
-    return ThreadpoolController().select(user_api="blas").lib_controllers
+    return threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
 
 
 def _set(usual: bool) -> None:
     """threadpoolctl's own `limit` would take longer than predicting a row."""
     for library, count in _usual:
+        _disown(force=True)
         library.set_num_threads(count if usual else 1)
+    if _usual:
+        _disown(force=True)
 
 
 @contextmanager

@@ -26,6 +26,10 @@ from tests.models import MAKERS, related_outputs, short_chains, sine
 pytestmark = short_chains
 
 
+def counts():
+    return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+
 def chains(n_jobs):
     return MAKERS["log_sum_exp"](n_chains=2, n_jobs=n_jobs).fit(*sine(30)).predict([[0.5], [1.2]])
 
@@ -57,6 +61,13 @@ def serial():
 @pytest.mark.parametrize("job", JOBS)
 def test_two_jobs_give_the_serial_result(job, serial):
     assert_allclose(job(2), serial[job], rtol=1e-7)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_the_multiprocessing_backend_gives_the_serial_result(serial):
+    with joblib.parallel_config(backend="multiprocessing"):
+        for job in chains, outputs, blocks:
+            assert_allclose(job(2), serial[job], rtol=1e-7)
 
 
 def test_a_dask_cluster_gives_the_serial_result(serial):
@@ -122,10 +133,16 @@ def test_pickles_open_in_a_process_with_no_writable_cache(tmp_path):
     )
 
 
-def test_only_large_matrices_get_the_threads_back():
-    def counts():
-        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+def test_a_thread_lifts_the_limit_that_another_one_set():
+    limit = single_threaded_blas()
+    with threadpool_limits(2, "blas"), ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
+        one.submit(limit.__enter__).result()
+        assert counts() == {1}
+        other.submit(limit.__exit__, None, None, None).result()
+        assert counts() == {2}
 
+
+def test_only_large_matrices_get_the_threads_back():
     during = threaded_if_large(lambda matrix: counts())
     with threadpool_limits(2, "blas"):
         with single_threaded_blas():
