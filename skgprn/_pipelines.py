@@ -5,7 +5,7 @@ from typing import Any
 from sklearn.pipeline import Pipeline
 
 
-def final_step(estimator: Any, needs: str, X: Any = None) -> tuple[Any, Any]:
+def final_step(estimator: Any, needs: str | None, X: Any = None) -> tuple[Any, Any]:
     """Return the estimator inside any pipelines and searches, and X as it arrives there."""
     if hasattr(estimator, "best_estimator_"):
         return final_step(estimator.best_estimator_, needs, X)
@@ -13,7 +13,7 @@ def final_step(estimator: Any, needs: str, X: Any = None) -> tuple[Any, Any]:
         if X is not None and len(estimator) > 1:
             X = estimator[:-1].transform(X)
         return final_step(estimator[-1], needs, X)
-    if not hasattr(estimator, needs):
+    if needs and not hasattr(estimator, needs):
         raise TypeError(
             f"This needs a fitted estimator with {needs}, or a pipeline or refitted search that "
             f"ends in one; got {type(estimator).__name__}."

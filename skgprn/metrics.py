@@ -1,7 +1,8 @@
 """Scorers that value uncertainty, skip unmeasured cells, and reach through pipelines and searches.
 
 Pass one as ``scoring=``, or call it as ``scorer(estimator, X, y, sample_weight=None)``. Higher is
-better. NaN in `y` means not measured.
+better. NaN in `y` means not measured, and the columns of a frame are matched to the outputs of
+`fit` by name.
 """
 
 from functools import cache
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils.metadata_routing import MetadataRequest
 
-from skgprn._inputs import read_targets
+from skgprn._inputs import check_pairing, read_for
 from skgprn._measured import cell_weights, measured_r2
 from skgprn._pipelines import final_step
 from skgprn._runtime import Array
@@ -74,9 +75,10 @@ def log_density_scorer(
     >>> cross_val_score(GPRegressor(), X, Y, scoring=log_density_scorer, cv=3).shape
     (3,)
     """
-    weights = _weighted_cells(y, sample_weight)[1].max(axis=1)
+    Y, weights = _weighted_cells(estimator, X, y, sample_weight)
+    weights = weights.max(axis=1)
     rows = weights > 0
-    densities = _call_final_step(estimator, "log_density", X, y)
+    densities = _call_final_step(estimator, "log_density", X, Y if np.ndim(y) > 1 else Y[:, 0])
     return float(np.average(densities[rows], weights=weights[rows]))
 
 
@@ -110,7 +112,7 @@ def neg_crps_scorer(
     >>> round(neg_crps_scorer(GPRegressor().fit(X[::2], y[::2]), X[1::2], y[1::2]), 1)
     -0.1
     """
-    Y, weights = _weighted_cells(y, sample_weight)
+    Y, weights = _weighted_cells(estimator, X, y, sample_weight)
     nodes, node_weights = _legendre(_N_CRPS_LEVELS)
     levels = (nodes + 1) / 2
     quantiles = _call_final_step(estimator, "predict_quantiles", X, levels)
@@ -146,7 +148,7 @@ def neg_mae_scorer(
     >>> neg_mae_scorer(model, [[0], [1], [2]], [1, float("nan"), 4])
     -1.5
     """
-    Y, weights = _weighted_cells(y, sample_weight)
+    Y, weights = _weighted_cells(estimator, X, y, sample_weight)
     return -_mean_loss(np.abs(Y - np.reshape(estimator.predict(X), Y.shape)), weights)
 
 
@@ -176,7 +178,8 @@ def r2_scorer(
     >>> round(r2_scorer(model, [[0], [1], [2]], [1, float("nan"), 5]), 2)
     0.75
     """
-    return measured_r2(read_targets(y)[0], estimator.predict(X), sample_weight)
+    Y = _weighted_cells(estimator, X, y, sample_weight)[0]
+    return measured_r2(Y, estimator.predict(X), sample_weight)
 
 
 def interval_coverage(estimator: Any, X: Any, y: ArrayLike, level: float = 0.9) -> float:
@@ -207,14 +210,17 @@ def interval_coverage(estimator: Any, X: Any, y: ArrayLike, level: float = 0.9) 
     """
     if not 0 < level < 1:
         raise ValueError(f"level must be between 0 and 1, such as 0.9; got {level!r}.")
-    Y, weights = _weighted_cells(y, None)
+    Y, weights = _weighted_cells(estimator, X, y, None)
     ends = _call_final_step(estimator, "predict_quantiles", X, [0.5 - level / 2, 0.5 + level / 2])
     ends = ends.reshape(*Y.shape, 2)
     return float(np.average((ends[..., 0] <= Y) & (Y <= ends[..., 1]), weights=weights))
 
 
-def _weighted_cells(y: ArrayLike, sample_weight: ArrayLike | None) -> tuple[Array, Array]:
-    Y = read_targets(y)[0]
+def _weighted_cells(
+    estimator: Any, X: Any, y: ArrayLike, sample_weight: ArrayLike | None
+) -> tuple[Array, Array]:
+    Y = read_for(final_step(estimator, None)[0], X, y)
+    check_pairing(X, sample_weight=sample_weight)
     return Y, cell_weights(Y, sample_weight)
 
 

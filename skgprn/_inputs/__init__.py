@@ -2,6 +2,23 @@
 
 from skgprn._inputs.rows import canonical_order, is_map
 from skgprn._inputs.schema import Schema
-from skgprn._inputs.targets import read_errors, read_targets
+from skgprn._inputs.targets import (
+    check_pairing,
+    read_beside,
+    read_errors,
+    read_for,
+    read_like,
+    read_targets,
+)
 
-__all__ = ["Schema", "canonical_order", "is_map", "read_errors", "read_targets"]
+__all__ = [
+    "Schema",
+    "canonical_order",
+    "check_pairing",
+    "is_map",
+    "read_beside",
+    "read_errors",
+    "read_for",
+    "read_like",
+    "read_targets",
+]

@@ -5,9 +5,15 @@ from typing import Any, Literal, NamedTuple
 
 import narwhals.stable.v2 as nw
 import numpy as np
-from narwhals.stable.v2.dependencies import is_pandas_dataframe, is_polars_dataframe
+from narwhals.stable.v2.dependencies import (
+    get_pandas,
+    is_pandas_dataframe,
+    is_polars_dataframe,
+    is_pyarrow_table,
+)
 from sklearn.utils import check_array
 
+from skgprn._inputs.labels import as_labels
 from skgprn._runtime import Array
 
 Kind = Literal["number", "date", "category", "text"]
@@ -15,16 +21,25 @@ _MICROSECONDS_PER_DAY = 86_400e6
 
 
 class Column(NamedTuple):
-    """Numbers and dates (days since 1970, UTC) as floats with NaN; labels as strings."""
+    """Numbers and dates (days since 1970, UTC) as floats with NaN; labels as `as_labels`."""
 
     name: Any
     kind: Kind
     values: Array
     missing: Array
+    zones: tuple[datetime.tzinfo, ...] = ()  # of dates that have any
 
 
 def is_frame(table: Any) -> bool:
     return not isinstance(table, np.ndarray) and nw.dependencies.is_into_dataframe(table)
+
+
+def column_names(table: Any) -> list[Any] | None:
+    """Return the names of a frame's columns, and None for anything else."""
+    if not is_frame(table):
+        return None
+    names = table.column_names if is_pyarrow_table(table) else table.columns
+    return names.tolist() if hasattr(names, "tolist") else list(names)
 
 
 def plain_numbers(table: Any) -> Array | None:
@@ -79,6 +94,11 @@ def as_columns(table: Array | list[Column]) -> list[Column]:
     return [_numeric(position, "number", values) for position, values in enumerate(table.T)]
 
 
+def as_dates(days: Array) -> Array:
+    """Return days since 1970 as `datetime64`."""
+    return np.round(days * _MICROSECONDS_PER_DAY).astype("datetime64[us]")
+
+
 def _numeric(name: Any, kind: Kind, values: Array) -> Column:
     values = np.asarray(values, float)
     return Column(name, kind, values, np.isnan(values))
@@ -91,22 +111,21 @@ def _from_series(series: Any, role: str) -> Column:
     if dtype.is_numeric() or dtype == nw.Boolean:
         return _numeric(name, "number", series.cast(nw.Float64).to_numpy())
     missing = series.is_null().to_numpy()
-    if dtype == nw.Datetime and dtype.time_zone is not None:
-        series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
-    present = (series.drop_nulls() if missing.any() else series).to_numpy()
+    present = series.drop_nulls() if missing.any() else series
     if dtype == nw.Categorical or dtype == nw.Enum:
-        column = Column(name, "category", _labels(present), missing)
+        column = Column(name, "category", as_labels(present.to_numpy()), missing)
+    elif dtype == nw.Datetime and dtype.time_zone is not None and len(present):
+        instants = present.dt.convert_time_zone("UTC").dt.replace_time_zone(None).to_numpy()
+        column = _from_array(name, instants, role)._replace(zones=(present.item(0).tzinfo,))
+    elif dtype == nw.Unknown and str(getattr(series.to_native(), "dtype", "")).startswith("period"):
+        column = _from_array(name, present.to_native().dt.start_time.to_numpy(), role)
     else:
-        column = _from_array(name, present, role)
+        column = _from_array(name, present.to_numpy(), role)
     if not missing.any():
         return column
     values = np.full(len(missing), np.nan, dtype=column.values.dtype)
     values[~missing] = column.values
-    return Column(name, column.kind, values, missing)
-
-
-def _labels(values: Array) -> Array:
-    return np.array([str(value) for value in values], dtype=object)
+    return column._replace(values=values, missing=missing)
 
 
 def _from_array(name: Any, values: Array, role: str) -> Column:
@@ -120,10 +139,9 @@ def _from_array(name: Any, values: Array, role: str) -> Column:
     if values.dtype.kind in "biuf":
         return _numeric(name, "number", values)
     if any(isinstance(value, str | bytes) for value in values):
-        missing = np.array([value is None or value != value for value in values])
-        return Column(name, "text", _labels(values), missing)
-    if any(isinstance(value, datetime.date | np.datetime64) for value in values):
-        return _from_array(name, np.array([_utc(v) for v in values], "datetime64[us]"), role)
+        return Column(name, "text", as_labels(values), np.array([*map(_is_null, values)]))
+    if any(isinstance(v, datetime.date | np.datetime64) or _is_period(v) for v in values):
+        return _from_moments(name, values, role)
     try:
         return _numeric(name, "number", values.astype(float))
     except TypeError as error:
@@ -132,7 +150,25 @@ def _from_array(name: Any, values: Array, role: str) -> Column:
         ) from error
 
 
-def _utc(moment: Any) -> Any:
-    if getattr(moment, "tzinfo", None) is None:
-        return moment
-    return moment.astimezone(datetime.UTC).replace(tzinfo=None)
+def _is_null(value: Any) -> bool:
+    return value is None or value is getattr(get_pandas(), "NA", None) or bool(value != value)
+
+
+def _is_period(value: Any) -> bool:
+    return isinstance(value, getattr(get_pandas(), "Period", ()))
+
+
+def _from_moments(name: Any, values: Array, role: str) -> Column:
+    """Read objects such as `datetime.date`; a period counts as its start."""
+    moments = [None if _is_null(v) else v.start_time if _is_period(v) else v for v in values]
+    found: list[Any] = [getattr(moment, "tzinfo", None) for moment in moments if moment is not None]
+    zones = {str(zone): zone for zone in found}
+    plain = zones.pop("None", False) is None
+    if plain and zones:
+        raise ValueError(
+            f"Column {name!r} of {role} mixes times with and without a zone. Give all or none one."
+        )
+    if zones:
+        moments = [m and m.astimezone(datetime.UTC).replace(tzinfo=None) for m in moments]
+    column = _from_array(name, np.array(moments, "datetime64[us]"), role)
+    return column._replace(zones=tuple(zones.values()))

@@ -1,6 +1,7 @@
 """What the columns of X were in `fit`, and their encoding as one float matrix."""
 
-import re
+import datetime
+import warnings
 import zlib
 from collections.abc import Iterable
 from typing import Any
@@ -8,15 +9,12 @@ from typing import Any
 import numpy as np
 from sklearn.feature_extraction.text import CountVectorizer
 
-from skgprn._inputs.columns import Column, as_columns, plain_numbers, read_table
+from skgprn._inputs.clocks import Clock, clock_of
+from skgprn._inputs.columns import Column, as_columns, column_names, plain_numbers, read_table
+from skgprn._inputs.labels import as_labels, figures_among, sort_of
 from skgprn._runtime import Array
 
 MAX_KMER_CELLS = 2**27
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_NUMBER_OR_DATE = re.compile(
-    rf"(?=.*\d)(?:[\d\s.,'’:/+\-−%$€£()<>]|(?<=\d)(?:[te](?=[\d+-])|z$)|{_MONTH}|[ap]m$|utc$)+",
-    re.IGNORECASE,
-)
 
 
 class Schema:
@@ -25,14 +23,16 @@ class Schema:
     Column j of the encoded matrix is column j of X: a number, a date in days, or a label's code.
     The k-mer counts of sequence columns follow.
 
-    `sequences` lists (columns, k) for the text that a kernel reads as sequences.
+    `sequences` lists (columns, k) for the text that a kernel reads as sequences. `clocks` has the
+    clock of each date column with a zone, and None for one without.
     """
 
     def __init__(self, X: Any, sequences: Iterable[tuple[Any, int]] = ()) -> None:
         columns = as_columns(read_table(X, "X"))
         self.names = [column.name for column in columns]
         self.kinds = [column.kind for column in columns]
-        self.levels: dict[int, dict[str, int]] = {}
+        self.levels: dict[int, dict[Any, int]] = {}
+        self.clocks = {j: _clock(c) for j, c in enumerate(columns) if c.kind == "date"}
         self.kmers: dict[tuple[int, int], tuple[Array, dict[str, int]]] = {}
         self.width = len(columns)
         for wanted, k in sequences:
@@ -40,16 +40,28 @@ class Schema:
                 self._add_kmers(position, k, columns[position])
         for position, column in enumerate(columns):
             if column.kind in ("text", "category"):
-                labels = sorted(set(column.values[~column.missing]))
+                labels = sorted(
+                    set(column.values[~column.missing]), key=lambda v: (str(v), sort_of(v))
+                )
                 if not self.is_sequence(position):
                     _check_labels(column, labels)
                 self.levels[position] = {label: code for code, label in enumerate(labels)}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Version 0.1.0 kept no clocks, and labels as text."""
+        vars(self).update({"clocks": {}} | state)
+        if "clocks" not in state:
+            for levels in self.levels.values():
+                for text, code in list(levels.items()):
+                    flags = {"True": True, "False": False}
+                    levels[int(text) if text.isdigit() else flags.get(text, text)] = code
+                    levels[text.replace(".0", "")] = code
+
     def _add_kmers(self, position: int, k: int, column: Column) -> None:
         _check_complete(column)
-        if max(map(len, column.values)) < k:
+        if max(len(str(text)) for text in column.values) < k:
             raise ValueError(f"Every text in column {column.name!r} is shorter than k={k}.")
-        vocabulary = _kmer_counter(k).fit(column.values).vocabulary_
+        vocabulary = _kmer_counter(k).fit(map(str, column.values)).vocabulary_
         if len(vocabulary) * len(column.values) > MAX_KMER_CELLS:
             raise ValueError(
                 f"Column {column.name!r} has {len(vocabulary):,} different {k}-mers; rows times "
@@ -60,6 +72,11 @@ class Schema:
 
     def is_sequence(self, position: int) -> bool:
         return any(position == source for source, _ in self.kmers)
+
+    def wall_times(self, X: Array, position: int) -> Array:
+        """Return a column of encoded rows; one with a zone as the times that its clock shows."""
+        clock = self.clocks.get(position)
+        return X[..., position] if clock is None else clock.read(X[..., position])
 
     def locate(self, column: Any) -> int:
         """Return the position of a column given by name or position."""
@@ -88,6 +105,7 @@ class Schema:
 
     def encode(self, X: Any, reader: str = "the kernel") -> Array:
         """Return X as a new finite float matrix."""
+        self._check_names(column_names(X))
         values = plain_numbers(X) if set(self.kinds) == {"number"} else None
         if values is not None and values.shape[1] == self.width and np.isfinite(values).all():
             return np.array(values, float, order="C")
@@ -107,21 +125,55 @@ class Schema:
             encoded[:, slots] = _kmer_profile(columns[position].values, k, vocabulary)
         return encoded
 
+    def _check_names(self, names: list[Any] | None) -> None:
+        """scikit-learn checks only names that are text. Positions as names count as none."""
+        if names is None or names == self.names or len(names) != len(self.names):
+            return
+        if set(names) == set(self.names) or list(range(len(names))) not in (names, self.names):
+            raise ValueError(f"X has the columns {names}, but needs {self.names}, in that order.")
+
     def _encode_column(self, position: int, column: Column) -> Array:
         levels = self.levels.get(position)
-        if levels is not None and column.kind in ("text", "category"):
-            # An unseen label gets a code of its own, whatever else is in the batch.
-            code = {
-                label: levels.get(label, -1 - zlib.crc32(label.encode()))
-                for label in set(column.values)
-            }
-            return np.array([code[label] for label in column.values])
+        if levels is not None and column.kind != "date":
+            return _encode_labels(column, levels)
         if column.kind != self.kinds[position]:
             raise ValueError(
                 f"Column {column.name!r} of X was a {self.kinds[position]} column in fit and is "
                 f"a {column.kind} column now. Give it the same type."
             )
+        if position in self.clocks and bool(column.zones) != bool(self.clocks[position]):
+            then, now, zone = ("no", "one", "None") if column.zones else ("a", "none", "zone")
+            raise ValueError(
+                f"Column {column.name!r} of X had {then} time zone in fit and has {now} now. Say "
+                f"which times are meant, as with pandas' .dt.tz_localize({zone})."
+            )
         return column.values
+
+
+def _clock(column: Column) -> Clock | None:
+    if column.zones[1:]:
+        warnings.warn(
+            f"Column {column.name!r} of X holds times of several zones or offsets, so its cycles "
+            "follow UTC. Convert it to the zone whose clock they follow.",
+            stacklevel=2,
+        )
+        return clock_of(datetime.UTC)
+    return clock_of(column.zones[0]) if column.zones else None
+
+
+def _encode_labels(column: Column, levels: dict[Any, int]) -> Array:
+    labels = as_labels(column.values) if column.kind == "number" else column.values
+    unseen = set(labels).difference(levels)
+    sorts = set(map(sort_of, levels)) if unseen else set()
+    for label in unseen:
+        if sort_of(label) not in sorts:
+            raise ValueError(
+                f"Column {column.name!r} of X had {' and '.join(sorted(sorts))} as labels in fit "
+                f"and has {sort_of(label)} now, such as {label!r}. Give it the same type."
+            )
+    # An unseen label gets a code of its own, whatever else is in the batch.
+    codes = {label: -1 - zlib.crc32(repr(label).encode()) for label in unseen}
+    return np.array([codes[label] if label in codes else levels[label] for label in labels])
 
 
 def _check_complete(column: Column) -> None:
@@ -137,15 +189,15 @@ def _check_complete(column: Column) -> None:
         )
 
 
-def _check_labels(column: Column, labels: list[str]) -> None:
+def _check_labels(column: Column, labels: list[Any]) -> None:
     """Refuse text that would silently lose its meaning as categories."""
     if column.kind == "text":
-        figures = [label for label in labels if _NUMBER_OR_DATE.fullmatch(label.strip())]
+        figures = figures_among(labels)
         if 2 * len(figures) > len(labels):
             raise ValueError(
                 f"Column {column.name!r} of X holds numbers or dates as text, such as "
-                f"{figures[0]!r}. Convert it (pandas.to_numeric, pandas.to_datetime), or give it "
-                "a categorical dtype if these are labels."
+                f"{figures[0]!r}. Convert it (pandas.to_numeric, pandas.to_datetime, "
+                "pandas.PeriodIndex), or give it a categorical dtype if these are labels."
             )
     if len(labels) >= 10 and len(labels) > 0.9 * len(column.values):
         raise ValueError(
@@ -163,6 +215,6 @@ def _kmer_profile(texts: Array, k: int, vocabulary: dict[str, int]) -> Array:
     profile = np.zeros((len(texts), len(vocabulary) + 1))
     split = _kmer_counter(k).build_analyzer()
     for row, text in zip(profile, texts, strict=True):
-        for kmer, count in zip(*np.unique(split(text), return_counts=True), strict=True):
+        for kmer, count in zip(*np.unique(split(str(text)), return_counts=True), strict=True):
             row[vocabulary.get(kmer, -1)] += count**2
     return np.sqrt(profile / np.maximum(profile.sum(axis=1, keepdims=True), 1))

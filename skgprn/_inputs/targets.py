@@ -1,9 +1,12 @@
 """Read y and the arrays shaped like it."""
 
+import re
+import warnings
 from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
+from narwhals.stable.v2.dependencies import get_pandas
 
 from skgprn._inputs.columns import as_columns, is_frame, read_table
 from skgprn._runtime import Array
@@ -32,7 +35,7 @@ def read_targets(
                     "numbers, with NaN for values that were not measured."
                 )
         values = np.column_stack([column.values for column in as_columns(table)])
-        names = [column.name or position for position, column in enumerate(table)]
+        names = [j if column.name in (None, "") else column.name for j, column in enumerate(table)]
     else:
         values, names = np.array(table, order="C"), list(range(table.shape[1]))
     if n_rows not in (None, len(values)):
@@ -47,17 +50,68 @@ def read_targets(
     return values, names, flat
 
 
+def read_like(y: Any, expected: list[Any], n_rows: int | None = None, role: str = "y") -> Array:
+    """Return (n, p) with the outputs of `fit` in their order, by name where there are names."""
+    values, names, flat = read_targets(y, n_rows, role)
+    if len(names) != len(expected):
+        raise ValueError(f"{role} has {len(names)} outputs, but y had {len(expected)} in fit.")
+    if flat or names == expected:
+        return values
+    order = _order(names, expected)
+    if order is None:
+        raise ValueError(f"{role} has the outputs {names}, but y had {expected} in fit.")
+    return values[:, order]
+
+
+def read_for(estimator: Any, X: Any, y: Any, role: str = "y") -> Array:
+    """Return the y of these rows in the order of a fitted estimator's outputs, if it names them."""
+    check_pairing(X, **{role: y})
+    n_rows = X.shape[0] if hasattr(X, "shape") else len(X) if isinstance(X, list) else None
+    expected = getattr(estimator, "_output_names", None)
+    return read_like(y, expected, n_rows, role) if expected else read_targets(y, n_rows, role)[0]
+
+
+def read_beside(table: Any, y: Array, names: list[Any], role: str) -> Array:
+    """Return what accompanies each cell of y, from one value or a table of that shape.
+
+    The columns of a frame have the outputs' names, or those with one affix, as "mass_err" has.
+    """
+    values, own, _ = read_targets(
+        np.full(y.shape, table) if np.isscalar(table) else table, len(y), role
+    )
+    if values.shape != y.shape:
+        raise ValueError(f"{role} has {values.shape[1]} columns and y has {y.shape[1]}.")
+    spellings = [names]
+    if isinstance(names[0], str):
+        affixes = (
+            (text[: found.start()], text[found.start() + len(names[0]) :])
+            for text in map(str, own)
+            for found in re.finditer(f"(?={re.escape(names[0])})", text)
+        )
+        spellings += [[f"{before}{name}{after}" for name in names] for before, after in affixes]
+    for spelling in spellings:
+        if order := _order(own, spelling) if names[1:] else [0]:
+            return values[:, order]
+    raise ValueError(
+        f"{role} has the columns {own}, which do not name the outputs {names}. Rename them, or "
+        "pass an array in the order of y."
+    )
+
+
+def _order(names: list[Any], expected: list[Any]) -> list[int] | None:
+    """Return where each expected name is. Positions as names count as none."""
+    positions = list(range(len(names)))
+    if set(names) == set(expected):
+        places = dict(zip(names, positions, strict=True))
+        return [places[name] for name in expected]
+    return positions if positions in (names, expected) else None
+
+
 def read_errors(y_err: Any, y: Array, names: list[Any]) -> Array:
     """Return the standard errors in the shape of y, with 0 where y was not measured."""
     if y_err is None:
         return np.zeros_like(y)
-    if np.isscalar(y_err):
-        y_err = np.full(y.shape, y_err)
-    errors, error_names, _ = read_targets(y_err, len(y), "y_err")
-    if errors.shape != y.shape:
-        raise ValueError(f"y_err has {errors.shape[1]} columns and y has {y.shape[1]}.")
-    if set(error_names) == set(names) and all(isinstance(name, str) for name in names):
-        errors = errors[:, [error_names.index(name) for name in names]]
+    errors = read_beside(y_err, y, names, "y_err")
     errors[np.isnan(y)] = 0.0
     for position in np.flatnonzero(~(errors >= 0).all(axis=0)):
         raise ValueError(
@@ -65,3 +119,19 @@ def read_errors(y_err: Any, y: Array, names: list[Any]) -> Array:
             "where the error is not known."
         )
     return errors
+
+
+def check_pairing(X: Any, **others: Any) -> None:
+    """Warn where pandas would pair the rows by label, and in another way than by position."""
+    kinds = getattr(get_pandas(), "DataFrame", ()), getattr(get_pandas(), "Series", ())
+    indexes = [(role, t.index) for role, t in ({"X": X} | others).items() if isinstance(t, kinds)]
+    for role, index in indexes[1:]:
+        first, reference = indexes[0]
+        if len(index) != len(reference) or index.equals(reference):
+            continue
+        if set(index) == set(reference):
+            warnings.warn(
+                f"The indexes of {first} and {role} hold the same labels in another order, but "
+                f"rows are paired by position. To pair by label, pass {role}.loc[{first}.index].",
+                stacklevel=3,
+            )

@@ -14,7 +14,14 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.utils import Tags
 from sklearn.utils.validation import validate_data
 
-from skgprn._inputs import Schema, canonical_order, read_errors, read_targets
+from skgprn._inputs import (
+    Schema,
+    canonical_order,
+    check_pairing,
+    read_errors,
+    read_like,
+    read_targets,
+)
 from skgprn._inputs.columns import is_frame
 from skgprn._inputs.settings import AUTO, JOBS, Rule, check_settings, integer, one_of
 from skgprn._measured import measured_r2
@@ -105,6 +112,7 @@ class Regressor(RegressorMixin, BaseEstimator):
             The fitted estimator.
         """
         check_settings(self, self._rules)
+        check_pairing(X, y=y, y_err=y_err)
         fresh = copy.copy(self)
         for name in [name for name in vars(fresh) if name.endswith("_") and name[0] != "_"]:
             delattr(fresh, name)
@@ -151,19 +159,7 @@ class Regressor(RegressorMixin, BaseEstimator):
         return self._schema.encode(X, type(self).__name__)
 
     def _like_y(self, y: Any, n_rows: int, role: str) -> Array:
-        values, names, flat = read_targets(y, n_rows, role)
-        expected = self._output_names
-        if len(names) != len(expected):
-            raise ValueError(f"{role} has {len(names)} outputs, but y had {len(expected)} in fit.")
-        if (
-            not flat
-            and all(isinstance(name, str) for name in names + expected)
-            and names != expected
-        ):
-            if set(names) != set(expected):
-                raise ValueError(f"{role} has the outputs {names}, but y had {expected} in fit.")
-            values = values[:, [names.index(name) for name in expected]]
-        return values
+        return read_like(y, self._output_names, n_rows, role)
 
     def _read_given(self, given: Any, n_rows: int) -> Array | None:
         if given is None:
@@ -316,6 +312,7 @@ class Regressor(RegressorMixin, BaseEstimator):
             The log densities; 0 for a row with nothing to score.
         """
         inputs = self._encode(X)
+        check_pairing(X, y=y, given=given)
         values, known = self._like_y(y, len(inputs), "y"), self._read_given(given, len(inputs))
         self._check_outputs(values)
         if known is not None:
@@ -376,5 +373,6 @@ class Regressor(RegressorMixin, BaseEstimator):
         float
             The coefficient of determination.
         """
+        check_pairing(X, y=y, sample_weight=sample_weight)
         predicted = self.predict(X).reshape(-1, self.n_outputs_)
         return measured_r2(self._like_y(y, len(predicted), "y"), predicted, sample_weight)

@@ -27,7 +27,7 @@ _OUR_NAMES = {
 
 @as_kernel.register(theirs.Kernel)
 def convert(kernel: Any, scaled: bool = False) -> Kernel:
-    """Return the equal skgprn kernel. Of the bounds, only "fixed" is kept.
+    """Return the equal skgprn kernel. Of the bounds, only those that fix a value are kept.
 
     Their stationary kernels have amplitude 1. Ours learn it, unless a constant has `scaled` them.
     """
@@ -38,11 +38,11 @@ def convert(kernel: Any, scaled: bool = False) -> Kernel:
         scaled = scaled or _has_constant(kernel)
         return Product(convert(kernel.k1, scaled), convert(kernel.k2, scaled))
     if kind is theirs.Exponentiation and kernel.exponent in range(1, 5):
-        power = convert(kernel.kernel)
+        power = convert(kernel.kernel, scaled)
         for _ in range(int(kernel.exponent) - 1):
-            power = power * convert(kernel.kernel)
+            power = power * convert(kernel.kernel, scaled)
         return power
-    fixed = [_OUR_NAMES.get(h.name, h.name) for h in kernel.hyperparameters if h.fixed]
+    fixed = [_OUR_NAMES.get(h.name, h.name) for h in kernel.hyperparameters if _is_fixed(h)]
     if kind is theirs.ConstantKernel:
         return Constant(np.sqrt(kernel.constant_value), fixed=fixed or ())
     if kind is theirs.WhiteKernel:
@@ -66,7 +66,13 @@ def convert(kernel: Any, scaled: bool = False) -> Kernel:
     )
 
 
+def _is_fixed(hyperparameter: Any) -> bool:
+    return hyperparameter.fixed or not np.ptp(hyperparameter.bounds, axis=1).any()
+
+
 def _has_constant(kernel: Any) -> bool:
-    if type(kernel) is theirs.Product:
+    if type(kernel) is theirs.Exponentiation:
+        return _has_constant(kernel.kernel)
+    if type(kernel) in (theirs.Product, theirs.Sum):
         return _has_constant(kernel.k1) or _has_constant(kernel.k2)
     return type(kernel) is theirs.ConstantKernel

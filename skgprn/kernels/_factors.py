@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from skgprn._inputs.clocks import Clock
 from skgprn._jit import jit
 from skgprn._runtime import Array
 from skgprn.kernels._tails import Tails
@@ -187,10 +188,17 @@ class PeriodicFactor(Factor):
     """A squared exponential on the circle of each column."""
 
     periods: Array
+    clocks: tuple[tuple[int, Clock], ...] = ()  # by place in `columns`, for those with a time zone
 
     @property
     def positions(self) -> Array:
         return np.append(self.lengths, self.periods)
+
+    def _centred(self, X: Array) -> Array:
+        centred = super()._centred(X)
+        for place, clock in self.clocks:
+            centred[..., place] = clock.read(X[..., self.columns[place]]) - self.origin[place]
+        return centred
 
     def phases(self, x: Array, X: Array) -> Array:
         return self._centred(X) * (2 * np.pi * np.exp(-x[self.periods]))

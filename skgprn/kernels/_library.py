@@ -199,7 +199,8 @@ class RationalQuadratic(_Stationary):
 class Periodic(_Stationary):
     """Periodic kernel, ``amplitude² exp(-2 sin²(π d / period) / length_scale²)``.
 
-    On several columns it is the product of one such kernel per column.
+    On several columns it is the product of one such kernel per column. On times with a zone, d is
+    read from that zone's clock; convert them to UTC for a cycle that ignores summer time.
 
     Parameters
     ----------
@@ -231,12 +232,15 @@ class Periodic(_Stationary):
         typical = spreads
         if self.period is None and binder.measured is not None:
             rows, y = binder.measured
-            typical = np.array([strongest_period(rows[:, j], y) for j in columns])
+            typical = np.array(
+                [strongest_period(binder.schema.wall_times(rows, j), y) for j in columns]
+            )
         periods = binder.value(self, "period", Default(typical, 1.0), columns)
         # Over many cycles the evidence is sharp in the period, and a long step leaves its peak.
         cycles = spreads * np.exp(-binder.table.start[periods])
         binder.table.step[periods] = 0.05 / np.maximum(cycles, 0.2)
-        return (PeriodicFactor(columns, lengths, inputs.mean(axis=0), periods),)
+        clocks = tuple((i, c) for i, j in enumerate(columns) if (c := binder.schema.clocks.get(j)))
+        return (PeriodicFactor(columns, lengths, inputs.mean(axis=0), periods, clocks),)
 
 
 @_documented

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-import narwhals.stable.v2 as nw
 import numpy as np
-from sklearn.utils import check_array, check_consistent_length
 from sklearn.utils.validation import check_is_fitted
 
 from skgprn import _pipelines
+from skgprn._inputs import read_for
+from skgprn._inputs.columns import Column, as_columns, as_dates, is_frame, read_table
+from skgprn._inputs.labels import sort_of
 from skgprn._runtime import Array
 
 
@@ -31,12 +32,10 @@ def locate(key: Any, names: list[str], kind: str) -> int:
 
 def input_columns(X: Any, features: Any, most: int = 1) -> tuple[list[Array], list[str]]:
     """Return the values and names of the columns that go on the axes; None means all."""
-    if nw.dependencies.is_into_dataframe(X):
-        frame = nw.from_native(X, eager_only=True)
-        names = [str(name) for name in frame.columns]
-        columns = [series.to_numpy() for series in frame.iter_columns()]
+    columns = as_columns(read_table(X, "X"))
+    if is_frame(X):
+        names = [str(column.name) for column in columns]
     else:
-        columns = list(check_array(X, dtype=None, ensure_all_finite=False, input_name="X").T)
         names = ["x"] if len(columns) == 1 else [f"x{j}" for j in range(len(columns))]
     chosen = [
         locate(key, names, "column") for key in as_list(names if features is None else features)
@@ -47,14 +46,12 @@ def input_columns(X: Any, features: Any, most: int = 1) -> tuple[list[Array], li
     return [_axis_values(columns[j], names[j]) for j in chosen], [names[j] for j in chosen]
 
 
-def _axis_values(values: Array, name: str) -> Array:
-    if any(isinstance(value, str) for value in values):
+def _axis_values(column: Column, name: str) -> Array:
+    if column.kind == "date":
+        return as_dates(column.values)
+    if column.kind != "number" and set(map(sort_of, column.values)) != {"numbers"}:
         raise ValueError(f"Column {name!r} holds labels. An axis needs numbers or dates.")
-    if values.dtype.kind == "m":
-        return values / np.timedelta64(1, "D")
-    if values.dtype.kind == "M" or hasattr(values[0], "toordinal"):
-        return values.astype("datetime64[us]")
-    return values.astype(float)
+    return column.values.astype(float)
 
 
 def output_names(model: Any) -> list[str]:
@@ -73,18 +70,7 @@ def select_outputs(model: Any, outputs: Any) -> tuple[list[int], list[str]]:
 
 def measured(model: Any, X: Any, y: Any) -> Array:
     """Return y as (n, p), in the order that the model's outputs had in `fit`."""
-    names = output_names(model)
-    if nw.dependencies.is_into_dataframe(y):
-        frame = nw.from_native(y, eager_only=True)
-        y = frame.select(names).to_native() if set(frame.columns) == set(names) else y
-    values = check_array(
-        y, ensure_2d=False, dtype=float, ensure_all_finite="allow-nan", input_name="y"
-    )
-    check_consistent_length(X, values)
-    values = values.reshape(len(values), -1)
-    if values.shape[1] != len(names):
-        raise ValueError(f"y has {values.shape[1]} outputs, but it had {len(names)} in fit.")
-    return values
+    return read_for(model, X, y)
 
 
 def central_intervals(

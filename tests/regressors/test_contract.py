@@ -211,7 +211,6 @@ def test_date_types_agree(make):
         dates.as_unit("ns"),
         dates.as_unit("s"),
         dates.date,
-        dates.tz_localize("UTC").tz_convert("Asia/Tokyo"),
     ]
     frames = [pd.DataFrame({"day": form, "other": other}) for form in forms]
     frames.append(

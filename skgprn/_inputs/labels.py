@@ -1,0 +1,77 @@
+"""Labels, compared by value, and text that only looks like labels."""
+
+import datetime
+import re
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from skgprn._runtime import Array
+
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+_YEAR = r"(?:1[6-9]|2[01])\d\d"
+_DATE_WORD = (
+    rf"{_MONTH}(?:uary|ruary|ch|il|e|y|ust|t?ember|t|ober)?|(?<=\d)(?:st|nd|rd|th)(?= \w)"
+    r"|(?:mon|tue|wed|thu|fri|sat|sun)(?:s|nes|rs|ur)?(?:day)?|[ap]m$|utc|gmt|[年月日]"
+    r"|(?<=:\d\d) [a-z]{2,4}t$"  # a zone such as CEST
+)
+_FIGURES = r"[\d\s.,'’:/+\-−–%$€£()<>]"
+_PART = r"(?:[qthsmwp]|qtr|quarter|month|wk|week|[kc]w)"  # of a year, as in 2010Q1 or 2020-W10
+_GAP = r"[\s.,'’/_:\-]"
+_NUMBER_OR_DATE = re.compile(
+    rf"(?=.*\d)(?:{_FIGURES}|(?<=\d)(?:[te](?=[\d+-])|z$)|{_DATE_WORD})+"
+    rf"|(?=.*{_YEAR}){_FIGURES}*(?:{_MONTH}|mär|mai|okt|dez)[^\W\d]*{_FIGURES}*"
+    rf"|(?:fy ?)?{_YEAR}{_GAP}*{_PART}{_GAP}*\d\d?(?:-\d)?"
+    rf"|(?:{_PART}{_GAP}*\d\d?{_GAP}+|q[1-4]|[1-4](?:st|nd|rd|th)? ?{_PART}{_GAP}*)(?:fy ?)?{_YEAR}"
+    rf"|(?:q[1-4]{_GAP}+(?:fy)?|[1-4]q|fy ?)\d\d|(?:fy)?\d\d{_GAP}?q[1-4]|fy ?{_YEAR}(?:[/-]\d+)?",
+    re.IGNORECASE,
+)
+
+
+def as_labels(values: Array) -> Array:
+    """Return objects that are equal where the values are, whatever their types."""
+    labels = np.empty(len(values), object)
+    labels[:] = [value if type(value) is str else as_label(value) for value in values]
+    return labels
+
+
+def as_label(value: Any) -> Any:
+    """Return text, a flag, a Python number, a `datetime` or a `timedelta`."""
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        return value.astype(f"{value.dtype.kind}8[us]").item()
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    if isinstance(value, int | np.integer):
+        return int(value)
+    if isinstance(value, Number):
+        number = float(str(value) if isinstance(value, np.floating) else value)  # type: ignore[arg-type]
+        return int(number) if number.is_integer() else number
+    if isinstance(value, datetime.datetime) and value.tzinfo:
+        return datetime.datetime.fromtimestamp(value.timestamp(), datetime.UTC)
+    if isinstance(value, datetime.date | datetime.timedelta) and value == value:
+        return np.array(value, "M8[us]" if isinstance(value, datetime.date) else "m8[us]").item()
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return str(value) if isinstance(value, str) else without_zero_decimals(str(value))
+
+
+def without_zero_decimals(text: str) -> str:
+    """Spell alike such equal objects as the intervals (0, 1] and (0.0, 1.0]."""
+    return re.sub(r"(?<=\d)\.0(?!\d)", "", text)
+
+
+def sort_of(label: Any) -> str:
+    """Name what a label is. Labels of two sorts are never equal."""
+    if isinstance(label, datetime.datetime):
+        return "zoned times" if label.tzinfo else "dates"
+    return {str: "text", datetime.timedelta: "durations"}.get(type(label), "numbers")
+
+
+def figures_among(labels: list[Any]) -> list[Any]:
+    """Return the labels that are numbers, dates or periods, as they are or spelt out."""
+    return [
+        label
+        for label in labels
+        if not isinstance(label, str) or _NUMBER_OR_DATE.fullmatch(label.strip())
+    ]
