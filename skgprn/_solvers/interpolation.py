@@ -41,13 +41,6 @@ def _dense(A: Array, matrices: Array, rows: Array, transposed: bool = False) -> 
     return _times(A, _gather(matrices, rows), transposed, max(matrices.shape[1:]))
 
 
-def locate(known: Array, times: Array) -> tuple[Array, Array]:
-    """Return the rows (2, n) before and after each time, and the gaps; endless where none is."""
-    wanted = np.searchsorted(known, times, side="right") - np.array([[1], [0]])
-    rows = np.minimum(np.maximum(wanted, 0), len(known) - 1)
-    return rows, np.where(rows == wanted, np.abs(times - known[rows]), np.inf)
-
-
 class Sides:
     """New rows with their H, the training `rows` on their two sides, and the `steps` between."""
 
@@ -57,11 +50,10 @@ class Sides:
         self.into, self.onward = _gather(steps, own), _gather(steps, own + len(own))
         self.from_left = _times(self.H, self.into, False, _BAND)
 
-    def means(self, past: Array, future: Array) -> Array:
-        """Return (c, n, K), given what earlier and later rows say of the states (rows, s, c)."""
-        from_right = _times(self.H, self.onward, True, _BAND)
-        total = _dense(self.from_left, past, self.left) + _dense(from_right, future, self.right)
-        return total.transpose(1, 2, 0)
+    @property
+    def from_right(self) -> Array:
+        """H T, for a state that was carried backwards in time as if forwards."""
+        return _times(self.H, self.onward, False, _BAND)
 
     def loadings(
         self, H: Array, gains: Array, explained: Array, information: Array

@@ -4,47 +4,30 @@ Row t sees `H[t] state`; H has one entry in all where it does not change. The st
 `T[gap[t]]`, whose blocks are at most 3 wide. The filter tracks M, the part of the states'
 covariance that earlier rows explain, so it needs no process noise and tiny gaps do no harm.
 
-`states` and `latents` only carry their lengths. A tuple's length is known to the compiler, which
-then unrolls the loops; an array's is not, so one compiled version serves every size.
+The processes are reversible: `Tᵀ = D T D`, where D has alternating signs, and H reads only the
+first state of each block. So one recursion serves both directions of time.
+
+Vectors are (n, K, c), and the loops run over packs of their c columns. `states` and `latents` only
+carry their lengths. A tuple's length is known to the compiler, which then unrolls the loops; an
+array's is not, so one compiled version serves every size.
 """
 
 from collections.abc import Sized
-from typing import Any
 
 import numpy as np
-from numba import carray, types
-from numba.core import cgutils
-from numba.extending import intrinsic, overload
 
 from skgprn._jit import jit
 from skgprn._runtime import Array
+from skgprn._solvers.simd import WIDTH, add_up, fma, get, load, put, store, zeros
 
 
-@intrinsic
-def _on_stack(context: Any, rows: Any, columns: Any) -> Any:
-    def allocate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        memory = cgutils.alloca_once(
-            builder, context.get_data_type(types.float64), len(rows) * len(columns)
-        )
-        cgutils.memset(
-            builder, memory, context.get_constant(types.intp, 8 * len(rows) * len(columns)), 0
-        )
-        return memory
-
-    return types.CPointer(types.float64)(rows, columns), allocate
-
-
-def _scratch(rows: Any, columns: Any) -> Any:
-    """Return zeros; for tuples on the stack, from where the compiler moves them to registers."""
-    return np.zeros((len(rows), len(columns)))
-
-
-@overload(_scratch, inline="always")
-def _choose_scratch(rows: Any, columns: Any) -> Any:
-    def on_stack(rows: Any, columns: Any) -> Any:
-        return carray(_on_stack(rows, columns), (len(rows), len(columns)))  # type: ignore
-
-    return on_stack if isinstance(columns, types.BaseTuple) else _scratch
+@jit
+def _scratch(rows: int, columns: int) -> Array:
+    """Return zeros, with rows padded to whole packs and aligned so that none spans cache lines."""
+    width = -(-columns // WIDTH) * WIDTH
+    flat = np.zeros(rows * width + WIDTH)
+    first = -np.intp(flat.ctypes.data // 8) % WIDTH
+    return flat[first : first + rows * width].reshape(rows, width)
 
 
 @jit
@@ -54,33 +37,37 @@ def run_filter(
 ) -> None:  # fmt: skip
     """Fill in M before each row, the gains, and the innovations' inverses and determinants."""
     s, K = len(states), len(latents)
-    M, half = _scratch(states, states), _scratch(states, states)
-    V, F = _scratch(latents, states), _scratch(latents, latents)
+    M, half, V, F = _scratch(s, s), _scratch(s, s), _scratch(K, s), _scratch(K, K)
+    signs = _scratch(1, s)
+    for i in range(s):
+        signs[0, i] = 1 - 2 * (i % 2)
     for t in range(len(gap)):
         g, h, e = gap[t], min(t, len(H) - 1), min(t, len(explained) - 1)
-        for i in range(s):
-            for j in range(s):
-                total = 0.0
-                for m in range(max(i - 2, 0), min(i + 3, s)):
-                    total += T[g, i, m] * M[m, j]
-                half[i, j] = total
-        for i in range(s):
-            for j in range(i + 1):
-                total = 0.0
-                for m in range(max(j - 2, 0), min(j + 3, s)):
-                    total += half[i, m] * T[g, j, m]
-                M[i, j] = M[j, i] = explained[e, i, j] = explained[e, j, i] = total
-        for k in range(K):
+        for c in range(0, s, WIDTH):
             for i in range(s):
-                total = H[h, k, i]
+                pack = zeros()
+                for m in range(max(i - 2, 0), min(i + 3, s)):
+                    pack = fma(T[g, i, m], get(M, (m, c)), pack)
+                put(half, (i, c), fma(pack, get(signs, (0, c)), 0.0))
+        for c in range(0, s, WIDTH):
+            for i in range(s):
+                pack = zeros()
+                for m in range(max(c - 2, 0), min(c + WIDTH + 2, s)):
+                    pack = fma(half[i, m], load(T, (g, m, c)), pack)
+                pack = fma(pack, get(signs, (0, c)), 0.0)
+                put(M, (i, c), pack)
+                store(explained, (e, i, c), pack)
+        for k in range(K):
+            for c in range(0, s, WIDTH):
+                pack = load(H, (h, k, c))
                 for j in range(s):
-                    total -= M[i, j] * H[h, k, j]
-                V[k, i] = total
+                    pack = fma(-H[h, k, j], get(M, (j, c)), pack)
+                put(V, (k, c), pack)
             for m in range(k + 1):
-                total = noise[t, k, m]
-                for i in range(s):
-                    total += H[h, m, i] * V[k, i]
-                F[k, m] = F[m, k] = total
+                pack = zeros()
+                for c in range(0, s, WIDTH):
+                    pack = fma(load(H, (h, m, c)), get(V, (k, c)), pack)
+                F[k, m] = F[m, k] = noise[t, k, m] + add_up(pack)
         determinant = 1.0
         for k in range(K):  # Gauss-Jordan inversion in place
             determinant *= max(F[k, k], 0.0)
@@ -96,13 +83,13 @@ def run_filter(
         for k in range(K):
             for m in range(K):
                 inverses[t, k, m] = F[k, m]
-            for i in range(s):
-                total = 0.0
+            for c in range(0, s, WIDTH):
+                pack = zeros()
                 for m in range(K):
-                    total += F[k, m] * V[m, i]
-                gains[t, k, i] = total
-                for j in range(s):
-                    M[i, j] += total * V[k, j]
+                    pack = fma(F[k, m], get(V, (m, c)), pack)
+                store(gains, (t, k, c), pack)
+                for i in range(s):
+                    put(M, (i, c), fma(V[k, i], pack, get(M, (i, c))))
 
 
 @jit
@@ -111,53 +98,52 @@ def solve(
     vectors: Array, out: Array,
 ) -> None:  # fmt: skip
     """Write C⁻¹ vectors: innovations forwards, then smoothed disturbances backwards."""
-    s, K = len(states), len(latents)
-    state, moved = _scratch((0,), states)[0], _scratch((0,), states)[0]
-    innovation = _scratch((0,), latents)[0]
-    for c in range(len(vectors)):
-        for i in range(s):
-            moved[i] = 0.0
-        for t in range(len(gap)):
-            g, h = gap[t], min(t, len(H) - 1)
+    s, K, width = len(states), len(latents), vectors.shape[2]
+    state, moved, innovation = _scratch(s, width), _scratch(s, width), _scratch(K, width)
+    for t in range(len(gap)):
+        g, h = gap[t], min(t, len(H) - 1)
+        for c in range(0, width, WIDTH):
             for i in range(s):
-                total = 0.0
+                pack = zeros()
                 for j in range(max(i - 2, 0), min(i + 3, s)):
-                    total += T[g, i, j] * moved[j]
-                state[i] = total
+                    pack = fma(T[g, i, j], get(moved, (j, c)), pack)
+                put(state, (i, c), pack)
             for k in range(K):
-                total = vectors[c, t, k]
+                pack = load(vectors, (t, k, c))
                 for i in range(s):
-                    total -= H[h, k, i] * state[i]
-                innovation[k] = total
+                    pack = fma(-H[h, k, i], get(state, (i, c)), pack)
+                put(innovation, (k, c), pack)
             for i in range(s):
-                total = state[i]
+                pack = get(state, (i, c))
                 for k in range(K):
-                    total += gains[t, k, i] * innovation[k]
-                moved[i] = total
+                    pack = fma(gains[t, k, i], get(innovation, (k, c)), pack)
+                put(moved, (i, c), pack)
             for k in range(K):
-                total = 0.0
+                pack = zeros()
                 for m in range(K):
-                    total += inverses[t, k, m] * innovation[m]
-                out[c, t, k] = total
-        for i in range(s):
-            moved[i] = 0.0
-        for t in range(len(gap) - 1, -1, -1):
-            g, h = gap[t], min(t, len(H) - 1)
+                    pack = fma(inverses[t, k, m], get(innovation, (m, c)), pack)
+                store(out, (t, k, c), pack)
+    moved = _scratch(s, width)
+    for t in range(len(gap) - 1, -1, -1):
+        g, h = gap[t], min(t, len(H) - 1)
+        for c in range(0, width, WIDTH):
             for k in range(K):
-                total = out[c, t, k]
+                pack = load(out, (t, k, c))
                 for i in range(s):
-                    total -= gains[t, k, i] * moved[i]
-                out[c, t, k] = innovation[k] = total
+                    pack = fma(-gains[t, k, i], get(moved, (i, c)), pack)
+                put(innovation, (k, c), pack)
+            for k in range(K):
+                store(out, (t, k, c), get(innovation, (k, c)))
             for i in range(s):
-                total = moved[i]
+                pack = get(moved, (i, c))
                 for k in range(K):
-                    total += H[h, k, i] * innovation[k]
-                state[i] = total
+                    pack = fma(H[h, k, i], get(innovation, (k, c)), pack)
+                put(state, (i, c), pack)
             for i in range(s):
-                total = 0.0
+                pack = zeros()
                 for j in range(max(i - 2, 0), min(i + 3, s)):
-                    total += T[g, j, i] * state[j]
-                moved[i] = total
+                    pack = fma(T[g, j, i], get(state, (j, c)), pack)
+                put(moved, (i, c), pack)
 
 
 @jit
@@ -172,62 +158,157 @@ def run_information(
     Adds the gradients in H and in the tridiagonal drift matrix, for changes that commute with it.
     """
     s, K = len(states), len(latents)
-    N, half = _scratch(states, states), _scratch(states, states)
-    NG, E = _scratch(latents, states), _scratch(latents, states)
+    N, half, NG, E = _scratch(s, s), _scratch(s, s), _scratch(K, s), _scratch(K, s)
+    drift, loads = _scratch(3 * s, WIDTH), _scratch(K, s)
     for t in range(len(gap) - 1, -1, -1):
         g, h, e = gap[t], min(t, len(H) - 1), min(t, len(information) - 1)
         for k in range(K):
-            for i in range(s):
-                total = 0.0
+            for c in range(0, s, WIDTH):
+                pack = zeros()
                 for j in range(s):
-                    total += N[i, j] * gains[t, k, j]
-                NG[k, i], E[k, i] = total, -total
+                    pack = fma(gains[t, k, j], get(N, (j, c)), pack)
+                put(NG, (k, c), pack)
+                put(E, (k, c), fma(-1.0, pack, 0.0))
             for m in range(K):
-                total = inverses[t, k, m]
-                for i in range(s):
-                    total += gains[t, m, i] * NG[k, i]
-                precision[t, k, m] = total
-                for i in range(s):
-                    E[k, i] += total * H[h, m, i]
+                pack = zeros()
+                for c in range(0, s, WIDTH):
+                    pack = fma(load(gains, (t, m, c)), get(NG, (k, c)), pack)
+                precision[t, k, m] = total = inverses[t, k, m] + add_up(pack)
+                for c in range(0, s, WIDTH):
+                    put(E, (k, c), fma(total, load(H, (h, m, c)), get(E, (k, c))))
         for k in range(K):
+            for c in range(0, s, WIDTH):
+                own, seen = get(E, (k, c)), load(H, (h, k, c))
+                pack = fma(-1.0, own, get(loads, (k, c)))
+                for i in range(s):
+                    pack = fma(E[k, i], load(explained, (t, i, c)), pack)
+                    put(N, (i, c), fma(-NG[k, i], seen, fma(H[h, k, i], own, get(N, (i, c)))))
+                if t == h:
+                    store(by_H, (h, k, c), pack)
+                else:
+                    put(loads, (k, c), pack)
+        for c in range(0, s, WIDTH):
             for i in range(s):
-                total = -E[k, i]
-                for j in range(s):
-                    total += E[k, j] * explained[t, i, j]
-                    N[i, j] += H[h, k, i] * E[k, j] - NG[k, i] * H[h, k, j]
-                by_H[h, k, i] += total
-        for i in range(s):
-            for j in range(max(i - 1, 0), min(i + 2, s)):
-                total = 0.0
-                for m in range(s):
-                    total += N[i, m] * explained[t, j, m]
-                by_drift[i, j] += steps[t] * total
-            for j in range(s):
-                information[e, i, j] = N[i, j]
-                total = 0.0
+                store(information, (e, i, c), get(N, (i, c)))
+                own = fma(steps[t], get(N, (i, c)), 0.0)
+                for j in range(max(i - 1, 0), min(i + 2, s)):
+                    place = 2 * i + j, 0
+                    put(drift, place, fma(own, load(explained, (t, j, c)), get(drift, place)))
+                pack = zeros()
                 for m in range(max(i - 2, 0), min(i + 3, s)):
-                    total += T[g, m, i] * N[m, j]
-                half[i, j] = total
-        for i in range(s):
-            for j in range(i + 1):
-                total = 0.0
-                for m in range(max(j - 2, 0), min(j + 3, s)):
-                    total += half[i, m] * T[g, m, j]
-                N[i, j] = N[j, i] = total
+                    pack = fma(T[g, m, i], get(N, (m, c)), pack)
+                put(half, (i, c), pack)
+        for c in range(0, s, WIDTH):
+            for i in range(s):
+                pack = zeros()
+                for m in range(max(c - 2, 0), min(c + WIDTH + 2, s)):
+                    pack = fma(half[i, m], load(T, (g, m, c)), pack)
+                put(N, (i, c), pack)
+    for i in range(s):
+        for j in range(max(i - 1, 0), min(i + 2, s)):
+            by_drift[i, j] += add_up(get(drift, (2 * i + j, 0)))
+
+
+@jit
+def quadratic_gradient(
+    T: Array, gap: Array, steps: Array, H: Array, states: Sized, latents: Sized,
+    vectors: Array, weight: float, backward: bool, by_H: Array, by_drift: Array,
+) -> None:  # fmt: skip
+    """Add `weight` times half the gradients of `Σ vᵀ C v`, from the rows on one side of each row.
+
+    `state` sums what those rows say, and `lagged` weighs each by how long ago it was.
+    """
+    s, K, n, width = len(states), len(latents), len(gap), vectors.shape[2]
+    state, lagged = _scratch(s, width), _scratch(s, width)
+    moved, later = _scratch(s, WIDTH), _scratch(s, WIDTH)
+    drift, loads = _scratch(3 * s, WIDTH), _scratch(K * s, WIDTH)
+    for count in range(n):
+        t = n - 1 - count if backward else count
+        step = min(t + 1, n - 1) if backward else t
+        g, h = gap[step], min(t, len(H) - 1)
+        for c in range(0, width, WIDTH):
+            for i in range(s):
+                pack, lag = zeros(), zeros()
+                for j in range(max(i - 2, 0), min(i + 3, s)):
+                    pack = fma(T[g, i, j], get(state, (j, c)), pack)
+                    lag = fma(T[g, i, j], get(lagged, (j, c)), lag)
+                put(moved, (i, 0), pack)
+                put(later, (i, 0), fma(steps[step], pack, lag))
+            for i in range(s):
+                pack = zeros()
+                for k in range(K):
+                    pack = fma(H[h, k, i], load(vectors, (t, k, c)), pack)
+                put(state, (i, c), fma(1.0, pack, get(moved, (i, 0))))
+                put(lagged, (i, c), get(later, (i, 0)))
+                for j in range(max(i - 1, 0), min(i + 2, s)):
+                    place = 2 * i + j, 0
+                    put(drift, place, fma(pack, get(later, (j, 0)), get(drift, place)))
+                pack = fma(0.5, pack, get(moved, (i, 0)))  # each side counts half of the own row
+                for k in range(K):
+                    place = k * s + i, 0
+                    put(loads, place, fma(load(vectors, (t, k, c)), pack, get(loads, place)))
+        if len(H) > 1 or count == n - 1:
+            for k in range(K):
+                for i in range(s):
+                    by_H[h, k, i] += weight * add_up(get(loads, (k * s + i, 0)))
+                    put(loads, (k * s + i, 0), zeros())
+    for i in range(s):
+        for j in range(max(i - 1, 0), min(i + 2, s)):
+            by_drift[i, j] += 0.5 * weight * add_up(get(drift, (2 * i + j, 0)))
+
+
+@jit
+def carry(
+    T: Array, gap: Array, H: Array, vectors: Array, backward: bool, saved: Array, stride: int,
+    counts: Array, loads: Array, out: Array,
+) -> None:  # fmt: skip
+    """Add `loads[:, :, q]` times the state that sums `Hᵀ vectors` over `counts[q]` rows to out[q].
+
+    The rows are the first, or the last if `backward`. `saved[b]` is that state for `b stride` rows.
+    """
+    (n, K, width), s, done = vectors.shape, T.shape[1], -1
+    state, moved = _scratch(s, width), _scratch(s, WIDTH)
+    for q in range(len(counts)):
+        if not done <= counts[q] < done + stride or done < 0:
+            b = min(counts[q] // stride, len(saved) - 1)
+            done = b * stride
+            for i in range(s):
+                for c in range(0, width, WIDTH):
+                    put(state, (i, c), load(saved, (b, i, c)))
+        for count in range(done, counts[q]):
+            t = n - 1 - count if backward else count
+            g, h = gap[min(t + 1, n - 1) if backward else t], min(t, len(H) - 1)
+            for c in range(0, width, WIDTH):
+                for i in range(s):
+                    pack = zeros()
+                    for k in range(K):
+                        pack = fma(H[h, k, i], load(vectors, (t, k, c)), pack)
+                    for j in range(max(i - 2, 0), min(i + 3, s)):
+                        pack = fma(T[g, i, j], get(state, (j, c)), pack)
+                    put(moved, (i, 0), pack)
+                for i in range(s):
+                    put(state, (i, c), get(moved, (i, 0)))
+        done, own = counts[q], min(q, loads.shape[2] - 1)
+        for c in range(0, width, WIDTH):
+            for k in range(len(loads)):
+                pack = load(out, (q, k, c))
+                for i in range(s):
+                    pack = fma(loads[k, i, own], get(state, (i, c)), pack)
+                store(out, (q, k, c), pack)
 
 
 @jit
 def propagate(
     T: Array, gap: Array, steps: Array, H: Array, states: Sized, latents: Sized,
-    inputs: Array, vector: Array, sign: float, before: Array, after: Array, by_drift: Array,
+    inputs: Array, vector: Array, before: Array, after: Array, by_drift: Array,
 ) -> None:  # fmt: skip
-    """Carry `inputs` (n, s) forwards and `Hᵀ vector` backwards through the transitions.
+    """Carry `inputs` (n, s) forwards and `Hᵀ vector` (n, K) backwards through the transitions.
 
     `before[t]` sums the inputs of earlier rows; `after[t]` sums row t and the later ones. Adds
-    `sign` times the gradient of `vectorᵀ H (before + inputs)` in the drift matrix.
+    the gradient of `vectorᵀ H (before + inputs)` in the drift matrix.
     """
     s, K = len(states), len(latents)
-    state, drift = _scratch((0,), states)[0], _scratch(states, states)
+    state = np.zeros(s)
     for t in range(len(gap)):
         for i in range(s):
             total = 0.0
@@ -236,8 +317,7 @@ def propagate(
             before[t, i] = total
         for i in range(s):
             state[i] = before[t, i] + inputs[t, i]
-    for i in range(s):
-        state[i] = 0.0
+    state = np.zeros(s)
     for t in range(len(gap) - 1, -1, -1):
         h = min(t, len(H) - 1)
         for i in range(s):
@@ -246,12 +326,9 @@ def propagate(
                 total += H[h, k, i] * vector[t, k]
             after[t, i] = total
             for j in range(max(i - 1, 0), min(i + 2, s)):
-                drift[i, j] += steps[t] * total * before[t, j]
+                by_drift[i, j] += steps[t] * total * before[t, j]
         for i in range(s):
             total = 0.0
             for j in range(max(i - 2, 0), min(i + 3, s)):
                 total += T[gap[t], j, i] * after[t, j]
             state[i] = total
-    for i in range(s):
-        for j in range(s):
-            by_drift[i, j] += sign * drift[i, j]

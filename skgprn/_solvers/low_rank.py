@@ -1,10 +1,9 @@
-"""Inducing-point features on top of a base covariance, joined by Woodbury's identity.
+"""The FITC approximation: inducing-point features, joined to the noise by Woodbury's identity.
 
-`C = C₀ + Φ Φᵀ`. Here the base C₀ is the sites' noise; the Markov solver adds its states to it.
+`C = C₀ + Φ Φᵀ`, where C₀ is the sites' noise.
 The variance that the features miss joins each row's noise, so the prior variance stays exact.
 """
 
-from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -48,7 +47,7 @@ class LowRankSolver(FactoringSolver):
         return 4 * self.size**2
 
     def factor(self, x: Array, noise: Array, *, differentiable: bool = True) -> Factorisation:
-        return Woodbury(Features(self.latents, x, self.inducing), self.X, noise, None)
+        return Woodbury(Features(self.latents, x, self.inducing), self.X, noise)
 
 
 class Features:
@@ -81,39 +80,16 @@ class Features:
             out[:, :, k] = weights[:, slot] @ values[k].T
         return out
 
-    def columns(self, values: dict[int, Array]) -> Array:
-        """Return the columns of Φ as vectors (rank, n, K)."""
-        out = np.zeros((self.rank, len(next(iter(values.values()))), len(self.latents)))
-        for k, slot in self.slots.items():
-            out[slot, :, k] = values[k].T
-        return out
-
 
 class Woodbury(Factorisation):
-    """`states` factors the base covariance for a given noise; None means the noise alone."""
-
-    def __init__(
-        self,
-        features: Features,
-        X: Array,
-        noise: Array,
-        states: Callable[[Array], Factorisation] | None,
-    ) -> None:
+    def __init__(self, features: Features, X: Array, noise: Array) -> None:
         self.features, self.X = features, X
         self.values, self.rest = features.at(X)
         noise = noise + self.rest[:, :, None] * np.eye(noise.shape[1])
-        self.states = states(noise) if states else None
-        if self.states:
-            self.log_det, self._solve_base = self.states.log_det, self.states.solve
-            inner = features.project(self.values, self._solve_base(features.columns(self.values)))
-        else:
-            self.blocks, log_dets = invert_blocks(noise)
-            self.log_det, self._solve_base = float(log_dets.sum()), self._solve_noise
-            inner = self._weighted_gram()
-        self.lower = cholesky(inner + np.eye(features.rank))
-        self.log_det += log_determinant(self.lower)
-        self._own_white = features.rank + self.rest.size
-        self.white_size = self._own_white + (self.states.white_size if self.states else 0)
+        self.blocks, log_dets = invert_blocks(noise)
+        self.lower = cholesky(self._weighted_gram() + np.eye(features.rank))
+        self.log_det = float(log_dets.sum()) + log_determinant(self.lower)
+        self.white_size = features.rank + self.rest.size
 
     def _solve_noise(self, vectors: Array) -> Array:
         return multiply_blocks(self.blocks, np.ascontiguousarray(vectors))
@@ -132,24 +108,21 @@ class Woodbury(Factorisation):
         return inner
 
     def _weights(self, vectors: Array) -> Array:
-        projected = self.features.project(self.values, self._solve_base(vectors))
+        projected = self.features.project(self.values, self._solve_noise(vectors))
         return solve_factored(self.lower, projected)
 
     def solve(self, vectors: Array) -> Array:
-        return self._solve_base(vectors - self.features.expand(self.values, self._weights(vectors)))
+        return self._solve_noise(
+            vectors - self.features.expand(self.values, self._weights(vectors))
+        )
 
     def gradient(self, vectors: Array, signs: Array, grad: Array) -> Array:
         features = self.features
         # C⁻¹ = C₀⁻¹ - Σ u uᵀ over these corrections u.
         inverse = solve_lower(self.lower, np.eye(features.rank)).T
-        corrections = self._solve_base(features.expand(self.values, inverse))
-        if self.states:
-            both = np.concatenate([vectors, corrections])
-            blocks = self.states.gradient(both, np.append(signs, np.ones(features.rank)), grad)
-        else:
-            blocks = self.blocks
+        corrections = self._solve_noise(features.expand(self.values, inverse))
         by_latent = np.ascontiguousarray(corrections.transpose(2, 0, 1))
-        precision = blocks - np.einsum("kmn,lmn->nkl", by_latent, by_latent)
+        precision = self.blocks - np.einsum("kmn,lmn->nkl", by_latent, by_latent)
         by_rest = 0.5 * (np.tensordot(signs, vectors**2, 1) - np.einsum("nkk->nk", precision))
         projected = features.project(self.values, vectors) * signs[:, None]
         for k, slot in features.slots.items():
@@ -159,12 +132,9 @@ class Woodbury(Factorisation):
 
     def colour(self, white: Array) -> tuple[Array, DrawAdjoint]:
         features = self.features
-        weights, rough, others = np.split(white, [features.rank, self._own_white])
+        weights, rough = np.split(white, [features.rank])
         rough, scale = rough.reshape(self.rest.shape), np.sqrt(self.rest)
         draw = features.expand(self.values, weights[None])[0] + scale * rough
-        if self.states:
-            state_draw, state_adjoint = self.states.colour(others)
-            draw += state_draw
 
         def adjoint(by_draw: Array, grad: Array | None) -> Array:
             for k, slot in features.slots.items():
@@ -173,17 +143,12 @@ class Woodbury(Factorisation):
                 by_rest = 0.5 * by_draw[:, k] * rough[:, k] / np.maximum(scale[:, k], 1e-10)
                 by_values = np.outer(by_draw[:, k], weights[slot])
                 features.bases[k].pull(self.X, self.values[k], by_values, by_rest, grad)
-            parts = [features.project(self.values, by_draw[None])[0], (scale * by_draw).ravel()]
-            return np.concatenate(parts + ([state_adjoint(by_draw, grad)] if self.states else []))
+            return np.append(features.project(self.values, by_draw[None]), scale * by_draw)
 
         return draw, adjoint
 
     def condition(self, vectors: Array) -> tuple[Posterior, float]:
-        states = None
-        if self.states:
-            columns = self.features.columns(self.values)
-            states = self.states.condition(np.concatenate([vectors, columns]))[0]
-        posterior = _WoodburyPosterior(self.features, self.lower, self._weights(vectors), states)
+        posterior = _WoodburyPosterior(self.features, self.lower, self._weights(vectors))
         return posterior, np.vdot(self.solve(vectors[:1]), vectors[0])
 
 
@@ -204,59 +169,34 @@ class _FeatureMeans(Means):
 
 
 class _WoodburyPosterior(Posterior):
-    """`states` is conditioned on the site values, then on each column of Φ."""
-
-    def __init__(
-        self, features: Features, lower: Array, weights: Array, states: Posterior | None
-    ) -> None:
-        self.features, self.weights, self.states = features, weights, states
-        self.factor = Triangle(lower)
+    def __init__(self, features: Features, lower: Array, weights: Array) -> None:
+        self.features, self.weights, self.factor = features, weights, Triangle(lower)
 
     @cached_property
     def _feature_means(self) -> _FeatureMeans:
         return _FeatureMeans(self.features, self.weights)
 
-    def for_means(self) -> Means | None:
-        return None if self.states else self._feature_means
-
-    def _state_means(self, absorbed: Array) -> Array:
-        """Return what the states add, given their means for the site values and for Φ."""
-        count = len(self.weights)
-        return absorbed[:count] - np.tensordot(self.weights, absorbed[count:], 1)
-
-    def _batches(self, X: Array) -> list[slice]:
-        return chunks(len(X), max(2**20 // (self.features.rank * len(self.features.latents)), 64))
+    def for_means(self) -> Means:
+        return self._feature_means
 
     def means(self, X: Array) -> Array:
-        mean = self._feature_means.means(X)
-        if self.states:
-            for rows in self._batches(X):
-                mean[:, rows] += self._state_means(self.states.means(X[rows]))
-        return mean
+        return self._feature_means.means(X)
 
-    def _root(self, values: dict[int, Array], absorbed: Array | None) -> Array:
+    def _root(self, values: dict[int, Array]) -> Array:
         """Return a root (n, K, rank) of the covariance that the features' weights cause."""
-        if absorbed is None:
-            none = next(iter(values.values()))[:, :0]
-            parts = [values.get(k, none) for k in range(len(self.features.latents))]
-            return self.factor.whiten_parts(parts)
-        left = (self.features.columns(values) - absorbed[len(self.weights) :]).transpose(1, 2, 0)
-        return self.factor.whiten(left.reshape(-1, self.features.rank)).reshape(left.shape)
+        none = next(iter(values.values()))[:, :0]
+        parts = [values.get(k, none) for k in range(len(self.features.latents))]
+        return self.factor.whiten_parts(parts)
 
     def marginals(self, X: Array) -> tuple[Array, Array]:
-        n_latents, absorbed = len(self.features.latents), None
+        n_latents = len(self.features.latents)
         mean = np.empty((len(self.weights), len(X), n_latents))
         covariance = np.empty((len(X), n_latents, n_latents))
-        for rows in self._batches(X):
+        for rows in chunks(len(X), max(2**20 // (self.features.rank * n_latents), 64)):
             values, rest = self.features.at(X[rows])
             mean[:, rows] = self.features.expand(values, self.weights)
-            covariance[rows] = rest[:, :, None] * np.eye(n_latents)
-            if self.states:
-                absorbed, spread = self.states.marginals(X[rows])
-                mean[:, rows] += self._state_means(absorbed)
-                covariance[rows] += spread
-            root = self._root(values, absorbed)
-            covariance[rows] += row_products(root)
+            missed = rest[:, :, None] * np.eye(n_latents)
+            covariance[rows] = missed + row_products(self._root(values))
         return mean, covariance
 
     def covariance(self, X: Array) -> Array:
@@ -264,7 +204,5 @@ class _WoodburyPosterior(Posterior):
         covariance = prior_covariance(self.features.latents, self.features.x, X, X)
         for k, features in values.items():
             covariance[:, k, :, k] -= features @ features.T
-        absorbed = self.states.means(X) if self.states else None
-        root = self._root(values, absorbed).reshape(-1, self.features.rank)
-        covariance += (root @ root.T).reshape(covariance.shape)
-        return covariance + self.states.covariance(X) if self.states else covariance
+        root = self._root(values).reshape(-1, self.features.rank)
+        return covariance + (root @ root.T).reshape(covariance.shape)

@@ -8,11 +8,12 @@ import numpy as np
 from skgprn._runtime import Array
 from skgprn._solvers.contract import Latents, Solver
 from skgprn._solvers.dense import DenseSolver
+from skgprn._solvers.features import distinct_rows, spanned_terms
 from skgprn._solvers.inducing import choose_inducing
 from skgprn._solvers.low_rank import LowRankSolver
-from skgprn._solvers.markov import MarkovSolver, split_latents
+from skgprn._solvers.markov import MarkovSolver
 from skgprn._solvers.neighbors import NeighborSolver
-from skgprn._solvers.state_space import StateSpace, split_term
+from skgprn._solvers.plan import Plan, assign_roles, time_column, within_series
 from skgprn.kernels._terms import diagonal
 
 SOLVERS = ("auto", "dense", "markov", "neighbors", "low_rank")
@@ -25,6 +26,12 @@ MARKOV_TOLERANCE = 1e-7  # the share of their variance that features may miss be
 SMALL = 150  # below this many rows times latents nothing beats the dense solver
 _ENOUGH = 0.003  # a low rank is enough once it misses this share of the noise variance
 _TOLERABLE = 0.1  # beyond this share, neighbours serve better
+_PANEL_WORK = 1e8  # rows times squared features at which those cost about as much as the states
+_PANEL_RANK = 64  # the least cap on the features of a panel's rough terms
+_NO_STATES = (
+    'solver="markov" needs a Matern (nu ≤ 2.5) or OrnsteinUhlenbeck term on one column, alone or '
+    'times one Periodic or Linear, and perhaps Categorical(0). Use such a kernel, or solver="auto".'
+)
 
 
 class Budget(Enum):
@@ -79,11 +86,11 @@ class SolverChoice:
                 'solver="neighbors" cannot sample the latent functions of a log-sum-exp model. '
                 'Use solver="auto" or "low_rank".'
             )
-        if self.name == "markov" and time_column(latents) is None:
-            raise ValueError(
-                'solver="markov" needs a Matern (nu ≤ 2.5) or OrnsteinUhlenbeck term on one '
-                'column, alone or times one Periodic. Use such a kernel, or solver="auto".'
-            )
+        if (
+            self.name == "markov"
+            and time_column([[*map(within_series, t)] for t in latents]) is None
+        ):
+            raise ValueError(_NO_STATES)
 
     def build(self, latents: Latents, X: Array, x: Array, noise: Array) -> Solver:
         """Return a solver that is accurate at `x`; `noise` (K,) is the sites' typical variance."""
@@ -92,7 +99,7 @@ class SolverChoice:
         if self.name == "dense" or (auto and size <= (SMALL // 3 if self.latent_draws else SMALL)):
             return DenseSolver(latents, X)
         if self.name == "markov" or auto:
-            markov = self._markov(latents, X, x)
+            markov = self._markov(latents, X, x, noise)
             if markov and (
                 not auto or _markov_cost(markov) < self._rival_cost(len(X), len(latents))
             ):
@@ -121,27 +128,28 @@ class SolverChoice:
             return dense
         return min(dense, 4 * n_rows * (2000 * n_latents + 150 * n_latents**3))
 
-    def _markov(self, latents: Latents, X: Array, x: Array) -> MarkovSolver | None:
-        column = time_column(latents)
-        if column is None:
-            return None
-        dynamic, static = split_latents(latents, column)
-        roomy = shortened(latents, x)
-        model, inducing, problem = StateSpace(dynamic, column, roomy), {}, None
-        max_rank = min(MAX_MARKOV_FEATURES, MAX_FEATURE_CELLS // (len(X) * len(latents) ** 2))
-        for k, terms in enumerate(static):
-            if terms:
-                tolerance = MARKOV_TOLERANCE * diagonal(terms, x, X)[0].mean()
-                inducing[k], missed = choose_inducing(terms, roomy, X, tolerance, max_rank)
-                if missed > 2 * tolerance:
-                    problem = f"the terms beside the states need more than {max_rank} features"
-        if len(X) * model.size**2 > MAX_MARKOV_CELLS:
-            most = MAX_MARKOV_CELLS // model.size**2
-            problem = f"with {model.size} states it is limited to {most:,} rows"
-        if problem and self.name == "markov":
-            raise ValueError(f'solver="markov" cannot be used: {problem}. Use solver="auto".')
-        unroll = model.size <= 6 and len(X) >= (2000 if self.latent_draws else 200_000)
-        return None if problem else MarkovSolver(latents, X, column, model, inducing, unroll)
+    def _markov(self, latents: Latents, X: Array, x: Array, noise: Array) -> MarkovSolver | None:
+        roomy, problem = shortened(latents, x), _NO_STATES
+        for plan in assign_roles(latents, x, roomy)[:1]:
+            max_rank = min(MAX_MARKOV_FEATURES, MAX_FEATURE_CELLS // (len(X) * len(latents) ** 2))
+            if plan.labels:
+                max_rank = min(max_rank, max(int((_PANEL_WORK / len(X)) ** 0.5), _PANEL_RANK))
+            missed = _span(plan, latents, X, roomy, max_rank, noise)
+            solver = MarkovSolver(latents, X, plan)
+            states = solver.model.size
+            if len(X) * states**2 > MAX_MARKOV_CELLS:
+                reason = (
+                    f"with {states} states it is limited to {MAX_MARKOV_CELLS // states**2:,} rows"
+                )
+            elif missed and not plan.labels:
+                reason = f"the terms beside the states need more than {max_rank} features"
+            else:
+                solver.unroll = states <= 6 and len(X) >= (2000 if self.latent_draws else 200_000)
+                return solver
+            problem = f'solver="markov" cannot be used: {reason}. Use solver="auto".'
+        if self.name == "markov":
+            raise ValueError(problem)
+        return None
 
     def _low_rank(
         self, latents: Latents, X: Array, x: Array, noise: Array, tolerable: Array
@@ -166,12 +174,19 @@ class SolverChoice:
         return LowRankSolver(latents, X, inducing)
 
 
-def time_column(latents: Latents) -> int | None:
-    """Return the column on which the most terms are state-space models, if there is one."""
-    terms = [term for terms in latents for term in terms if term.factors]
-    firsts = [int(term.factors[0].columns[0]) for term in terms if len(term.factors[0].columns)]
-    columns = [c for c in firsts for term in terms if split_term(term, c)]
-    return max(columns, key=columns.count) if columns else None
+def _span(plan: Plan, latents: Latents, X: Array, x: Array, max_rank: int, noise: Array) -> bool:
+    """Fill in the plan's inducing rows, and say whether they miss more than they should."""
+    misses = False
+    for role, inducing in ("shared", plan.inducing), ("private", plan.private_inducing):
+        for k, terms in enumerate(spanned_terms(plan.terms(latents, role))):
+            if terms:
+                rows = distinct_rows(terms, X)[0] if plan.labels else X
+                tolerance = MARKOV_TOLERANCE * diagonal(terms, x, rows)[0].mean()
+                if plan.labels:  # what the series share is seen through all their noises at once
+                    tolerance = max(tolerance, _ENOUGH * noise[k] * len(rows) / len(X))
+                inducing[k], missed = choose_inducing(terms, x, rows, tolerance, max_rank)
+                misses |= missed > 2 * tolerance
+    return misses
 
 
 def shortened(latents: Latents, x: Array, by: float = 0.3) -> Array:

@@ -1,8 +1,8 @@
 """Matérn and quasi-periodic terms on one column, as linear stochastic differential equations.
 
 Each Matérn process has 1 to 3 states, scaled so that their stationary covariance is the identity.
-A quasi-periodic term has one such process for each sine and cosine of its Fourier series, and the
-waves go into the observation matrix H.
+A Matérn times a cycle or a line has one such process for each feature of that factor, and the
+features go into the observation matrix H.
 """
 
 import math
@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
-from scipy.special import gammainc, ive
+from scipy.special import gammainc
 
 from skgprn._runtime import Array
-from skgprn.kernels._factors import MaternFactor, PeriodicFactor
+from skgprn._solvers.finite import FiniteBasis, is_finite
+from skgprn.kernels._factors import Factor, MaternFactor
 from skgprn.kernels._terms import Term
 
-HARMONIC_TOLERANCE = 1e-6  # the share of a periodic factor's variance that its series may drop
 _FORGOTTEN = 100.0  # a scaled gap after which the state is independent
 
 # The drift matrices at unit rate: their only eigenvalue is -1, and noise drives the last state.
@@ -45,29 +45,14 @@ def _noise_series(order: int) -> Array:
     return order * series.reshape(len(series), -1)
 
 
-def split_term(term: Term, column: int) -> tuple[MaternFactor, PeriodicFactor | None] | None:
-    """Return the factors of a term that is a state-space model on `column`, else None."""
-    materns = [
-        f for f in term.factors if isinstance(f, MaternFactor) and f.nu < np.inf and not f.tails
-    ]
-    cycles = [f for f in term.factors if isinstance(f, PeriodicFactor)]
-    fits = len(materns) == 1 and len(cycles) == len(term.factors) - 1 <= 1
-    if fits and all(list(factor.columns) == [column] for factor in term.factors):
-        return materns[0], cycles[0] if cycles else None
+def split_term(term: Term, column: int) -> tuple[MaternFactor, tuple[Factor, ...]] | None:
+    """Return the Matérn and the other factors of a state-space model on `column`, else None."""
+    for matern in term.factors:
+        if isinstance(matern, MaternFactor) and matern.nu < np.inf and not matern.tails:
+            others = tuple(factor for factor in term.factors if factor is not matern)
+            if list(matern.columns) == [column] and is_finite(others):
+                return matern, others
     return None
-
-
-def harmonic_variances(log_length: float, count: int) -> tuple[Array, Array]:
-    """Return the variances of harmonics 0 to count - 1, and their log derivatives."""
-    z, orders = math.exp(-2 * np.clip(log_length, -8, 8)), np.arange(count + 1)
-    bessel = np.maximum(ive(orders, z), 1e-200)
-    slopes = -2 * (z * bessel[1:] / bessel[:-1] + orders[:-1] - z)
-    return np.where(orders[:-1], 2, 1) * bessel[:-1], slopes
-
-
-def count_harmonics(log_length: float) -> int:
-    variances, _ = harmonic_variances(log_length, 500)
-    return 1 + int(np.searchsorted(np.cumsum(variances), 1 - HARMONIC_TOLERANCE).clip(1, 499))
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,31 +60,36 @@ class _Process:
     latent: int
     term: Term
     matern: MaternFactor
-    cycle: PeriodicFactor | None
+    others: tuple[Factor, ...]
     order: int
-    starts: Array  # the first state of each copy: the constant, the cosines, then the sines
+    starts: range  # the first state of each copy
 
     def rate(self, x: Array) -> float:
         return math.sqrt(2 * self.matern.nu) * math.exp(min(-x[self.matern.lengths[0]], 200.0))
 
+    def basis(self, x: Array) -> FiniteBasis:
+        return FiniteBasis(self.term, self.others, len(self.starts), x)
+
+    @property
+    def firsts(self) -> slice:
+        return slice(self.starts.start, self.starts.stop, self.order)
+
 
 class StateSpace:
-    """The states of all latents. `reference` is the `x` that fixes the number of harmonics."""
+    """The states of all latents. Each term comes with its number of copies."""
 
-    def __init__(self, latents: list[list[Term]], column: int, reference: Array) -> None:
+    def __init__(self, latents: list[list[tuple[Term, int]]], column: int) -> None:
         self.n_latents, self.size = len(latents), 0
         self.processes = []
         for latent, terms in enumerate(latents):
-            for term in terms:
+            for term, copies in terms:
                 parts = split_term(term, column)
                 assert parts is not None
-                matern, cycle = parts
-                order = int(matern.nu + 0.5)
-                copies = 2 * count_harmonics(reference[cycle.lengths[0]]) - 1 if cycle else 1
-                starts = self.size + order * np.arange(copies)
-                self.processes.append(_Process(latent, term, matern, cycle, order, starts))
-                self.size += order * copies
-        self.rotates = any(process.cycle for process in self.processes)
+                order = int(parts[0].nu + 0.5)
+                starts = range(self.size, self.size + order * copies, order)
+                self.processes.append(_Process(latent, term, *parts, order, starts))
+                self.size = starts.stop
+        self.varies = any(process.others for process in self.processes)
 
     def _assemble(self, blocks: list[Array]) -> Array:
         out = np.zeros((len(blocks[0]), self.size, self.size))
@@ -137,47 +127,24 @@ class StateSpace:
 
     def observations(self, x: Array, X: Array) -> Array:
         """Return H (n, K, s), with n = 1 where it is the same for all rows."""
-        H = np.zeros((len(X) if self.rotates else 1, self.n_latents, self.size))
+        X = X if self.varies else X[:1]
+        H = np.zeros((len(X), self.n_latents, self.size))
         for process in self.processes:
-            loading = math.sqrt(process.term.variance(x))
-            if process.cycle:
-                count = len(process.starts) // 2 + 1
-                scale = np.sqrt(harmonic_variances(x[process.cycle.lengths[0]], count)[0])
-                angles = process.cycle.phases(x, X) * np.arange(count)
-                waves = [scale * np.cos(angles), (scale * np.sin(angles))[:, 1:]]
-                H[:, process.latent, process.starts] = loading * np.hstack(waves)
-            else:
-                H[:, process.latent, process.starts[0]] = loading
+            H[:, process.latent, process.firsts] = process.basis(x).features(X)
         return H
 
-    def pull(
-        self,
-        x: Array,
-        X: Array,
-        H: Array,
-        by_H: Array,
-        by_drift: Array,
-        by_rate: Array,
-        grad: Array,
-    ) -> None:
-        """Add the gradient in `x`, given those in H, the drift and each state's log rate."""
+    def pull(self, x: Array, X: Array, H: Array, by_H: Array, by_drift: Array, grad: Array) -> None:
+        """Add the gradient in `x`, given those in H and the drift."""
         for process in self.processes:
-            through = 0.0
-            for start in process.starts:
-                own = slice(start, start + process.order)
-                through += process.rate(x) * np.vdot(_DRIFTS[process.order], by_drift[own, own])
-                through += by_rate[own].sum()
-            grad[process.matern.lengths[0]] -= through
-            loads, by_loads = (a[:, process.latent, process.starts] for a in (H, by_H))
-            by_log_scale = (loads * by_loads).sum(axis=0)
-            process.term.pull_variance(0.5 * by_log_scale.sum(), grad)
-            if process.cycle:
-                count = len(process.starts) // 2 + 1
-                slopes = harmonic_variances(x[process.cycle.lengths[0]], count)[1]
-                grad[process.cycle.lengths[0]] += 0.5 * by_log_scale @ np.append(slopes, slopes[1:])
-                turn = (
-                    by_loads[:, 1:count] * loads[:, count:]
-                    - by_loads[:, count:] * loads[:, 1:count]
-                )
-                phases = process.cycle.phases(x, X)[:, 0]
-                grad[process.cycle.periods[0]] += phases @ turn @ np.arange(1, count)
+            own = slice(process.starts.start, process.starts.stop)
+            blocks = by_drift[own, own].reshape((len(process.starts), process.order) * 2)
+            through = np.einsum("cicj,ij->", blocks, _DRIFTS[process.order])
+            grad[process.matern.lengths[0]] -= process.rate(x) * through
+            loads, by_loads = (a[:, process.latent, process.firsts] for a in (H, by_H))
+            process.basis(x).pull(X, loads, by_loads, grad)
+
+    def pull_rates(self, by_log_rates: Array, grad: Array) -> None:
+        """Add the gradient in `x`, given that in each state's log rate."""
+        for process in self.processes:
+            own = slice(process.starts.start, process.starts.stop)
+            grad[process.matern.lengths[0]] -= by_log_rates[own].sum()

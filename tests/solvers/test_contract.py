@@ -29,6 +29,8 @@ GENERAL = [
     RationalQuadratic(1.5, alpha=0.8, amplitude=1.0) * Categorical(2.0, columns=2, amplitude=1.0),
     Matern([1.0, 2.0, 3.0], nu=2.5, amplitude=1.1) + OrnsteinUhlenbeck(2.0, amplitude=0.4),
 ]
+OWN, BOTH = (Categorical(columns=c, amplitude=1.0) for c in (2, [2, 3]))
+LINE = Linear(2.0, origin=0.5, amplitude=0.3, columns=[0, 1])
 CASES = {
     "dense one": ("dense", GENERAL[:1]),
     "dense three": ("dense", GENERAL),
@@ -49,6 +51,21 @@ CASES = {
             RBF(4.0, columns=1, amplitude=1.0),
         ],
     ),
+    "markov slopes": ("markov", [Matern(2.0, **TIME) * LINE + LINE + Constant(0.5)]),
+    "panel states": ("markov", [Matern(0.8, nu=2.5, **TIME) * OWN]),
+    "panel": (
+        "markov",
+        [
+            (OrnsteinUhlenbeck(0.7, **TIME) + CYCLE + LINE + RBF(3.0, **TIME) + Constant(0.5))
+            * BOTH
+            + RBF(2.0, **TIME) * OWN
+            + CYCLE
+        ],
+    ),
+    "panel two": (
+        "markov",
+        [(Matern(4.0, **TIME) * CYCLE + LINE) * OWN, Matern(1.0, **TIME) * OWN + LINE],
+    ),
 }
 FACTORING = [name for name in CASES if not name.startswith("neighbors")]
 
@@ -61,6 +78,10 @@ class Problem:
         rows[1, 0], rows[2, 0], rows[-1, 0] = rows[0, 0], rows[0, 0] + 1e-9, rows[5, 0]
         if name != "low_rank":
             rows[-3:-1, 0] = -1.0, 7.0
+        if case.startswith("panel"):  # unequal series, one of a single row, and two unseen ones
+            rows = np.column_stack([rows, rng.random(n + 9) < 0.3])
+            rows[3, 2], rows[n : n + 4, 2] = 3, [-7, -7, -9, 3]
+            rows[n : n + 2, 3] = 0
         self.X, self.new = rows[:n], rows[n:]
         latents, table = bind(self.kernels, self.X)
         self.x, self.free = table.start, table.free
@@ -89,7 +110,7 @@ def test_evidence_and_posterior(case):
     assert_allclose(blocks, np.einsum("ikil->ikl", joint), **p.tolerance)
 
 
-@pytest.mark.parametrize("case", ["dense three", "low_rank", "markov two", "markov covariates"])
+@pytest.mark.parametrize("case", ["dense three", "low_rank", "markov two", "panel", "panel two"])
 def test_many_rows_at_once_get_the_answers_of_single_rows(case):
     p = Problem(case)
     posterior = p.solver.posterior(p.x, p.sites)
@@ -165,7 +186,7 @@ def test_colouring_is_a_root_of_the_prior_with_the_right_adjoint(case):
     assert_allclose(grad * p.free, numerical_gradient(projected, p.x, p.free, 1e-4), atol=2e-3)
 
 
-@pytest.mark.parametrize("case", ["dense three", "markov two", "markov covariates"])
+@pytest.mark.parametrize("case", ["dense three", "markov covariates", "panel two"])
 def test_draws_have_the_posterior_moments(case, monkeypatch):
     monkeypatch.setattr(markov, "_FEW_DRAWN", 0)
     p, count = Problem(case), 3000

@@ -1,0 +1,97 @@
+"""The features beside the Markov solver's states: exact ones first, then those of inducing rows."""
+
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from skgprn._runtime import Array, Caching, chunks
+from skgprn._solvers.finite import FiniteBasis
+from skgprn._solvers.inducing import InducingBasis
+from skgprn._solvers.panel import row_keys
+from skgprn.kernels._terms import Term, Terms
+
+
+def spanned_terms(latents: list[list[tuple[Term, int]]]) -> list[list[Term]]:
+    return [[term for term, width in terms if not width] for terms in latents]
+
+
+def distinct_rows(terms: Terms, X: Array) -> tuple[Array, Array]:
+    """Return the rows that differ in the columns that these terms read, and each row's place."""
+    columns = tuple({int(c) for term in terms for factor in term.factors for c in factor.columns})
+    _, firsts, places = np.unique(row_keys(X, columns), return_index=True, return_inverse=True)
+    return X[firsts], places
+
+
+class FeatureSet(Caching):
+    """Terms with their widths, as `Plan.terms` gives them, at the training rows X."""
+
+    def __init__(
+        self, latents: list[list[tuple[Term, int]]], inducing: dict[int, Array], X: Array
+    ) -> None:
+        self.inducing, self.X, self.spanned = inducing, X, spanned_terms(latents)
+        self.finite, self.slots, self.rank = [], {}, 0
+        for k, terms in enumerate(latents):
+            for term, width in terms:
+                if width:
+                    self.finite.append((k, term, self._next(width)))
+        self.n_finite = self.rank
+        self.slots = {k: self._next(len(rows)) for k, rows in inducing.items()}
+
+    def _next(self, width: int) -> slice:
+        self.rank += width
+        return slice(self.rank - width, self.rank)
+
+    @cached_property
+    def distinct(self) -> dict[int, tuple[Array, Array, sparse.csr_array]]:
+        """In a panel the dates repeat, so each is worked out once. The matrix sums over repeats."""
+        found = {k: distinct_rows(self.spanned[k], self.X) for k in self.inducing}
+        ones, own = np.ones(len(self.X)), np.arange(len(self.X))
+        return {k: (*pair, sparse.csr_array((ones, (pair[1], own)))) for k, pair in found.items()}
+
+
+class Features:
+    """A set of features at one `x`. Values are (n, K, rank), and zero outside their own latent."""
+
+    def __init__(self, features: FeatureSet, x: Array) -> None:
+        self.set, self.x = features, x
+        self.finite = [
+            (k, FiniteBasis(term, term.factors, slot.stop - slot.start, x), slot)
+            for k, term, slot in features.finite
+        ]
+        self.bases = {
+            k: InducingBasis(features.spanned[k], x, rows) for k, rows in features.inducing.items()
+        }
+
+    def _exact(self, X: Array) -> tuple[Array, Array]:
+        shape = len(X), len(self.set.spanned)
+        values = (np.zeros if shape[1] > 1 else np.empty)((*shape, self.set.rank))
+        for rows in chunks(len(X), 8192):
+            for k, basis, slot in self.finite:
+                values[rows, k, slot] = basis.features(X[rows])
+        return values, np.zeros(shape)
+
+    def at(self, X: Array) -> tuple[Array, Array]:
+        """Return the values, and the variance (n, K) that they miss."""
+        values, rest = self._exact(X)
+        for k, basis in self.bases.items():
+            values[:, k, self.set.slots[k]], rest[:, k] = basis.features(X)
+        return values, rest
+
+    def at_training_rows(self) -> tuple[Array, Array]:
+        values, rest = self._exact(self.set.X)
+        self._once = {k: basis.features(self.set.distinct[k][0]) for k, basis in self.bases.items()}
+        for k, (features, missed) in self._once.items():
+            places = self.set.distinct[k][1]
+            values[:, k, self.set.slots[k]], rest[:, k] = features[places], missed[places]
+        return values, rest
+
+    def pull(self, values: Array, by_values: Array, by_rest: Array | None, grad: Array) -> None:
+        """Add the gradient in `x`, given those in the two results of `at_training_rows`."""
+        for k, exact, slot in self.finite:
+            exact.pull(self.set.X, values[:, k, slot], by_values[:, k, slot], grad)
+        for k, basis in self.bases.items():
+            assert by_rest is not None
+            rows, _, total = self.set.distinct[k]
+            by_features = (total @ by_values[:, k])[:, self.set.slots[k]]
+            basis.pull(rows, self._once[k][0], by_features, total @ by_rest[:, k], grad)

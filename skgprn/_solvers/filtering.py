@@ -1,0 +1,165 @@
+"""The Kalman filter and smoother as the lowest layer of the Markov solver."""
+
+from collections.abc import Sized
+from functools import cached_property
+
+import numpy as np
+
+from skgprn._linalg import multiply_blocks
+from skgprn._runtime import Array
+from skgprn._solvers import interpolation, kalman
+from skgprn._solvers.contract import DrawAdjoint
+from skgprn._solvers.layers import Layer, Reader
+from skgprn._solvers.panel import Panel, row_keys
+from skgprn._solvers.state_space import StateSpace
+
+_SAVED = 2**22  # numbers; beyond that, only the state at every `_STRIDE`-th row is kept
+_STRIDE = 16
+
+
+class Filter(Layer):
+    """`sizes` has the `states` and `latents` of `kalman`."""
+
+    def __init__(
+        self,
+        model: StateSpace,
+        panel: Panel,
+        sizes: list[Sized],
+        x: Array,
+        keep_history: bool,
+        noise: Array,
+    ) -> None:
+        self.model, self.panel, self.sizes, self.x, self.noise = model, panel, sizes, x, noise
+        self.T, self.H = model.transitions(x, panel.gaps), model.observations(x, panel.rows)
+        self.white_size = len(noise) * model.size
+        self._last: tuple = (None,)
+        self._filter(keep_history)
+
+    def _filter(self, keep_history: bool) -> None:
+        n, n_latents, _ = self.noise.shape
+        s, determinants = self.model.size, np.empty(n)
+        explained = np.empty((n if keep_history else 1, s, s))
+        gains, inverses = np.empty((n, n_latents, s)), np.empty(self.noise.shape)
+        kalman.run_filter(
+            self.T, self.panel.gap, self.H, self.noise, *self.sizes,
+            explained, gains, inverses, determinants,
+        )  # fmt: skip
+        if not determinants.min() > 0:
+            raise np.linalg.LinAlgError("the matrix is not positive definite")
+        self.gains, self.inverses, self.explained = gains, inverses, explained
+        self.log_det = float(np.log(determinants, out=determinants).sum())
+
+    def solve(self, vectors: Array) -> Array:
+        out = np.empty(vectors.shape)
+        kalman.solve(
+            self.T, self.panel.gap, self.H, self.gains, self.inverses, *self.sizes, vectors, out
+        )
+        return out
+
+    def _look_back(self, keep_history: bool) -> tuple[Array, Array, Array, Array]:
+        """Return the information, the blocks of C⁻¹, and the gradients in H and the drift."""
+        panel, s = self.panel, self.model.size
+        if len(self.explained) < len(self.noise):
+            self._filter(keep_history=True)
+        information = np.empty((len(self.noise) if keep_history else 1, s, s))
+        results = information, np.empty(self.noise.shape), np.empty(self.H.shape), np.zeros((s, s))
+        kalman.run_information(
+            self.T, panel.gap, panel.steps, self.H, self.explained, self.gains, self.inverses,
+            *self.sizes, *results,
+        )  # fmt: skip
+        return results
+
+    def gradient(self, signed: list[tuple[Array, float]], grad: Array) -> Array:
+        panel, (_, precision, by_H, by_drift) = self.panel, self._look_back(keep_history=False)
+        # With a constant H, only sums over all rows count, and both directions give the same.
+        directions = (False, True) if len(self.H) > 1 else (False,)
+        for vectors, sign in signed:
+            for backward in directions:
+                kalman.quadratic_gradient(
+                    self.T, panel.gap, panel.steps, self.H, *self.sizes,
+                    vectors, 2 * sign / len(directions), backward, by_H, by_drift,
+                )  # fmt: skip
+        self.model.pull(self.x, panel.rows, self.H, by_H, by_drift, grad)
+        return precision
+
+    @cached_property
+    def _roots(self) -> list[Array]:
+        pair = self.model.noise_roots(self.x, self.panel.gaps)
+        return [matrices.take(self.panel.gap, 0) for matrices in pair]
+
+    def _propagate(self, inputs: Array, vector: Array) -> tuple[Array, Array, Array]:
+        results = np.empty(inputs.shape), np.empty(inputs.shape), np.zeros(self.T.shape[1:])
+        kalman.propagate(
+            self.T, self.panel.gap, self.panel.steps, self.H, *self.sizes, inputs, vector, *results
+        )
+        return results
+
+    def colour(self, white: Array) -> tuple[Array, DrawAdjoint]:
+        (roots, slopes), H = self._roots, self.H
+        white = np.ascontiguousarray(white).reshape(1, -1, self.model.size)
+        inputs = multiply_blocks(roots, white)[0]
+        states = inputs + self._propagate(inputs, np.zeros(self.noise.shape[:2]))[0]
+
+        def adjoint(by_draw: Array, grad: Array | None) -> Array:
+            _, after, by_drift = self._propagate(inputs, by_draw)
+            if grad is not None:
+                by_rates = np.einsum("ns,ns->s", after, multiply_blocks(slopes, white)[0])
+                self.model.pull_rates(by_rates, grad)
+                by_H = by_draw[:, :, None] * states[:, None] if H[1:].size else by_draw.T @ states
+                self.model.pull(self.x, self.panel.rows, H, by_H.reshape(H.shape), by_drift, grad)
+            return multiply_blocks(np.ascontiguousarray(roots.mT), after[None]).ravel()
+
+        draw = np.einsum("nks,ns->nk", H, states) if H[1:].size else np.dot(states, H[0].T)
+        return draw, adjoint
+
+    def _sides(self, X: Array) -> tuple[Array, interpolation.Sides]:
+        """Return how many rows come before each new one, and its links to its neighbours.
+
+        Every layer asks about the same batch of rows in turn.
+        """
+        if (last := self._last)[0] is not X:
+            before, rows, gaps = self.panel.locate(X)
+            steps = self.model.transitions(self.x, gaps.ravel())
+            last = X, before, interpolation.Sides(self.model.observations(self.x, X), rows, steps)
+            self._last = last
+        return last[1:]
+
+    def cross(self, vectors: Array) -> Reader:
+        """A new row needs only what the rows on either side of it say of the states."""
+        (n, n_latents, width), s = vectors.shape, self.model.size
+        stride = _STRIDE if width > 1 and n * s * width > _SAVED else 1
+        given, counts = (self.T, self.panel.gap, self.H, vectors), np.arange(0, n + 1, stride)
+        saved, start = np.zeros((2, len(counts), s, width)), np.zeros((1, s, width))
+        for backward, out in zip((False, True), saved, strict=True):
+            kalman.carry(*given, backward, start, n + 1, counts, np.eye(s)[:, :, None], out)
+
+        def read(X: Array) -> Array:
+            (before, sides), out = self._sides(X), np.zeros((len(X), n_latents, width))
+            kalman.carry(*given, False, saved[0], stride, before, sides.from_left, out)
+            kalman.carry(*given, True, saved[1], stride, n - before, sides.from_right, out)
+            return out
+
+        return read
+
+    @cached_property
+    def _information(self) -> Array:
+        return self._look_back(keep_history=True)[0]
+
+    def _loadings(self, sides: interpolation.Sides) -> tuple[Array, Array]:
+        information = self._information  # first, as it makes the filter keep its history
+        return sides.loadings(self.H, self.gains, self.explained, information)
+
+    def blocks(self, X: Array) -> Array:
+        return np.einsum("ksn,lsn->kln", *self._loadings(self._sides(X)[1])).T
+
+    def covariance(self, X: Array) -> Array:
+        """In time order, the filter's error at one new row carries over to all later ones."""
+        panel = self.panel
+        keys = np.unique(row_keys(X, panel.labels), return_inverse=True)[1]
+        order = np.lexsort((X[:, panel.column], keys, panel.series(X)))
+        times, (before, sides) = X[order, panel.column], self._sides(X[order])
+        gaps = np.where(np.diff(keys[order], prepend=-1), np.inf, np.diff(times, prepend=0))
+        return interpolation.covariance(
+            self.T, panel.gap, self.H, self.gains, before, *np.split(sides.steps, 2),
+            self.model.transitions(self.x, gaps), *self._loadings(sides), order,
+        )  # fmt: skip

@@ -1,0 +1,93 @@
+"""Rows as series: one after another, each in time order. A series is a combination of labels."""
+
+from functools import cached_property
+
+import numpy as np
+
+from skgprn._runtime import Array, Caching, chunks
+
+_SPAN = 4096  # rows whose features fit in the cache
+
+
+def row_keys(X: Array, columns: tuple[int, ...]) -> Array:
+    """Return one sortable value for each row, equal where these columns are."""
+    if len(columns) <= 1:
+        return X[:, columns[0]] if columns else np.zeros(len(X))
+    return np.ascontiguousarray(X[:, columns] + 0.0).view(f"V{8 * len(columns)}")[:, 0]
+
+
+def spans(bounds: Array) -> list[tuple[int, slice]]:
+    """Cut groups of consecutive rows into short runs, each with its group's number."""
+    return [
+        (group, slice(start + run.start, start + run.stop))
+        for group, (start, stop) in enumerate(
+            zip(bounds.tolist(), bounds[1:].tolist(), strict=False)
+        )
+        for run in chunks(stop - start, _SPAN)
+    ]
+
+
+class Panel(Caching):
+    """Series g starts at row `bounds[g]`. The step into row t is `gaps[gap[t]]`."""
+
+    def __init__(self, X: Array, column: int, labels: tuple[int, ...]) -> None:
+        self.column, self.labels = column, labels
+        self.keys, self.order = np.zeros(1), None
+        series = np.zeros(len(X), int)
+        if labels:
+            self.keys, series = np.unique(row_keys(X, labels), return_inverse=True)
+        if labels or (np.diff(X[:, column]) < 0).any():
+            self.order = np.lexsort((X[:, column], series))
+        self.rows = self.sort(X)
+        self.times = np.ascontiguousarray(self.rows[:, column])
+        self.bounds = np.append(0, np.cumsum(np.bincount(series)))
+        self.steps = np.diff(self.times, prepend=self.times[0])
+        # An endless first gap starts the state from its stationary distribution.
+        self.gaps, self.gap = self.steps.copy(), np.arange(len(X))
+        self.steps[self.bounds[:-1]], self.gaps[self.bounds[:-1]] = 0.0, np.inf
+        if labels or len(np.unique(self.gaps[:1000])) < min(len(X), 1000) / 4:
+            self.gaps, self.gap = np.unique(self.gaps, return_inverse=True)
+        self.gap = self.gap.astype(np.uint32)  # unsigned, so that indexing skips a sign check
+
+    def sort(self, rows: Array) -> Array:
+        return np.ascontiguousarray(rows) if self.order is None else rows.take(self.order, 0)
+
+    def unsort(self, rows: Array) -> Array:
+        return rows if self.order is None else rows.take(self._ranks, 0)
+
+    @cached_property
+    def _ranks(self) -> Array:
+        assert self.order is not None
+        return np.argsort(self.order)
+
+    @cached_property
+    def spans(self) -> list[tuple[int, slice]]:
+        return spans(self.bounds)
+
+    @cached_property
+    def _places(self) -> Array:
+        """Complex numbers sort by their real part first."""
+        return np.repeat(np.arange(len(self.keys)), np.diff(self.bounds)) + 1j * self.times
+
+    def series(self, X: Array) -> Array:
+        """Return each row's series; one past the last for those that are new."""
+        keys = row_keys(X, self.labels)
+        found = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
+        return np.where(self.keys[found] == keys, found, len(self.keys))
+
+    def locate(self, X: Array) -> tuple[Array, Array, Array]:
+        """Return how many rows come before each new one, and the rows and gaps (2, n) beside it.
+
+        A gap is endless where the series has no row on that side.
+        """
+        times, first, last = X[:, self.column], 0, len(self.times) - 1
+        if self.labels:
+            series = self.series(X)
+            before = np.searchsorted(self._places, series + 1j * times, side="right")
+            first, last = self.bounds[series], self.bounds.take(series + 1, mode="clip") - 1
+        else:
+            before = np.searchsorted(self.times, times, side="right")
+        wanted = before - np.array([[1], [0]])
+        rows = np.minimum(np.maximum(wanted, 0), len(self.times) - 1)
+        inside = (first <= wanted) & (wanted <= last)
+        return before, rows, np.where(inside, np.abs(times - self.times[rows]), np.inf)

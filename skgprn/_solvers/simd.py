@@ -1,0 +1,121 @@
+"""Packs of eight numbers, for jitted loops that are too short for the compiler to vectorise.
+
+An index is a tuple whose last entry is the pack's first column, in a C-ordered array of floats.
+`load` and `store` stop at the end of the row. `get` and `put` are quicker, and need padded rows.
+Numba's cache does not notice an edit here: delete it by hand.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import extending, types
+from numba.core import cgutils
+from numba.extending import models, register_model
+
+intrinsic: Any = extending.intrinsic  # its stubs count the typing context as an argument
+
+WIDTH = 8
+_VECTOR = ir.VectorType(ir.DoubleType(), WIDTH)
+_INT = ir.IntType(32)
+_FLAGS = ("contract", "nsz")
+
+
+class _Pack(types.Type):
+    pass
+
+
+@register_model(_Pack)
+class _PackModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, _VECTOR)
+
+
+_pack = _Pack("pack")
+
+
+def _broadcast(builder: Any, value: Any) -> Any:
+    if value.type == _VECTOR:
+        return value
+    first = builder.insert_element(ir.VectorType(value.type, WIDTH)(None), value, _INT(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INT, WIDTH)(None))
+
+
+def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> tuple[Any, Any]:
+    """Return a pack's address, and the mask of its entries that lie within the row."""
+    kind, index_kinds = signature.args[:2]
+    assert kind.layout == "C" and kind.dtype == types.float64
+    array = context.make_array(kind)(context, builder, arguments[0])
+    pairs = zip(cgutils.unpack_tuple(builder, arguments[1]), index_kinds, strict=True)
+    index = [context.cast(builder, value, own, types.intp) for value, own in pairs]
+    first = cgutils.get_item_pointer(context, builder, kind, array, index)
+    left = builder.sub(builder.extract_value(array.shape, kind.ndim - 1), index[-1])
+    places = ir.VectorType(left.type, WIDTH)([left.type(i) for i in range(WIDTH)])
+    mask = builder.icmp_signed("<", places, _broadcast(builder, left))
+    return builder.bitcast(first, _VECTOR.as_pointer()), mask
+
+
+def _call(builder: Any, name: str, result: Any, *arguments: Any, **options: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}")
+    return builder.call(function, arguments, **options)
+
+
+@intrinsic
+def load(typing: Any, array: Any, index: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address, mask = _address(context, builder, signature, arguments)
+        name = f"masked.load.v{WIDTH}f64.p0"
+        return _call(builder, name, _VECTOR, address, _INT(8), mask, _VECTOR(None))
+
+    return _pack(array, index), build
+
+
+@intrinsic
+def store(typing: Any, array: Any, index: Any, pack: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address, mask = _address(context, builder, signature, arguments)
+        name = f"masked.store.v{WIDTH}f64.p0"
+        _call(builder, name, ir.VoidType(), arguments[2], address, _INT(8), mask)
+
+    return types.void(array, index, pack), build
+
+
+@intrinsic
+def get(typing: Any, array: Any, index: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(_address(context, builder, signature, arguments)[0], align=8)
+
+    return _pack(array, index), build
+
+
+@intrinsic
+def put(typing: Any, array: Any, index: Any, pack: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.store(arguments[2], _address(context, builder, signature, arguments)[0], align=8)
+
+    return types.void(array, index, pack), build
+
+
+@intrinsic
+def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
+    """Return the pack `a b + c`. Each argument is a pack or a float."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        a, b, c = (_broadcast(builder, argument) for argument in arguments)
+        return builder.fadd(builder.fmul(a, b, flags=_FLAGS), c, flags=_FLAGS)
+
+    return _pack(a, b, c), build
+
+
+@intrinsic
+def zeros(typing: Any) -> Any:
+    return _pack(), lambda *_: _VECTOR(None)
+
+
+@intrinsic
+def add_up(typing: Any, pack: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        name, zero = f"vector.reduce.fadd.v{WIDTH}f64", ir.DoubleType()(0.0)
+        return _call(builder, name, zero.type, zero, arguments[0], fastmath=("reassoc", "nsz"))
+
+    return types.float64(pack), build
