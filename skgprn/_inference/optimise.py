@@ -16,6 +16,10 @@ from skgprn._solvers.selection import SolverChoice
 M = TypeVar("M", bound=Model)
 _MAX_CURVATURE = 250  # parameters for which a dense inverse Hessian is carried along
 _MAX_HESSIAN = 60  # parameters for which one is computed afresh
+_OUT_OF_ITERATIONS, _LINE_SEARCH_FAILED = 1, 2  # the statuses of L-BFGS-B
+_ATTEMPTS = 4  # after a failed line search the run goes on from its best point, with no memory
+_ROUNDINGS = 10  # a line search needs a gain of several rounding errors
+_COARSEST = 1.0  # nats of rounding error, beyond which the objective says nothing of the optimum
 
 
 @dataclass
@@ -149,7 +153,7 @@ def _run(
 ) -> Optimum[M]:
     free, metric = model.free, model.metric(start) if metric is None else metric
     transpose = metric.T
-    best: list[Any] = [-np.inf, -np.inf, start]
+    best: list[Any] = [-np.inf, -np.inf, start, np.zeros(metric.shape[1])]  # score, value, x, step
     history: list[float] = []
     # The sampling error of the estimates is far above any fixed tolerance on many values.
     tol = effort.tol * max(1.0, model.outputs.y.size / 1000, len(free) / 100)
@@ -164,7 +168,7 @@ def _run(
             return history[0] - best[0] + 1e3, np.zeros(len(step))  # sends the line search back
         total = value + log_prior(model, x, grad)
         if total > best[0]:
-            best[:] = total, value, x
+            best[:] = total, value, x, step.copy()
         if not history:
             history.append(total)
         return history[0] - total, -(transpose @ grad[free])
@@ -181,15 +185,39 @@ def _run(
         negative(np.zeros(metric.shape[1]))
         return Optimum(model, best[2], best[1], best[0], True, solver, metric)
     size = metric.shape[1]
-    options = {"maxiter": effort.max_iter, "maxcor": 40 if size < 2000 else 12, "ftol": 0.0}
-    options["gtol"] = np.sqrt(tol / size)
-    result = minimize(
-        negative, np.zeros(size), jac=True, method="L-BFGS-B", callback=check, options=options
-    )
-    effort.counts.append(max(result.nit, 1))
-    return Optimum(
-        model, best[2], best[1], best[0], result.status != 1, solver, metric, result.hess_inv
-    )
+    options = {"maxcor": 40 if size < 2000 else 12, "ftol": 0.0, "gtol": np.sqrt(tol / size)}
+    n_iter, inverse_hessian = 0, None
+    for attempt in range(_ATTEMPTS):
+        before, options["maxiter"] = best[0], effort.max_iter - n_iter
+        result = minimize(
+            negative, best[3], jac=True, method="L-BFGS-B", callback=check, options=options
+        )
+        n_iter, inverse_hessian = n_iter + max(result.nit, 1), inverse_hessian or result.hess_inv
+        converged = result.status not in (_OUT_OF_ITERATIONS, _LINE_SEARCH_FAILED)
+        if result.status != _LINE_SEARCH_FAILED or n_iter >= effort.max_iter:
+            break
+        converged = _is_lost_in_rounding(negative, best[3], tol)
+        if converged or (attempt and best[0] < before + tol):
+            break
+    effort.counts.append(n_iter)
+    return Optimum(model, best[2], best[1], best[0], converged, solver, metric, inverse_hessian)
+
+
+def _is_lost_in_rounding(
+    loss: Callable[[Array], tuple[float, Array]], step: Array, tol: float
+) -> bool:
+    """Say whether a line search failed only as nothing is left to gain that can be computed.
+
+    That is how fits to noise-free data end. The gain is that of a parabola along the gradient.
+    """
+    value, gradient = loss(step)
+    slope = float(np.linalg.norm(gradient)) + 1e-300
+    ahead, *nearby = (loss(step - t * gradient / slope) for t in (1, 1e-8, -1e-8, 1e-7))
+    rounding = np.ptp([value, *(probe[0] for probe in nearby)])
+    # Where the arithmetic breaks down there is no gradient, and the metric's curvature stands in.
+    curvature = 2 * (ahead[0] - value + slope) if ahead[1].any() else 1.0
+    gain = slope**2 / (2 * max(curvature, 1e-300))
+    return bool(gain < max(tol, _ROUNDINGS * rounding) and rounding < _COARSEST)
 
 
 _SINGULAR = (

@@ -6,7 +6,12 @@ from typing import Any
 
 
 def iteration_trouble(converged: bool, max_iter: int) -> str | None:
-    return None if converged else f"The optimiser stopped at max_iter={max_iter}. Raise it, or tol."
+    if converged:
+        return None
+    return (
+        f"The optimiser did not converge: it reached max_iter={max_iter}, or its line search "
+        "failed. Raise max_iter or tol; on noise-free data, fix a larger White amplitude."
+    )
 
 
 def silent(count: int = 1) -> None:

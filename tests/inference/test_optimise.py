@@ -1,0 +1,43 @@
+"""A failed line search is no convergence."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from sklearn.exceptions import ConvergenceWarning
+
+from skgprn import GPRegressor
+from skgprn._inference import optimise
+from skgprn.kernels import RBF, White
+from tests.models import sine
+
+
+def failing(monkeypatch, times):
+    """Make the first runs of L-BFGS-B fail, by turning their gradients round."""
+    minimize, runs = optimise.minimize, iter(range(times))
+
+    def misled(loss, start, **options):
+        sign = 1 if next(runs, None) is None else -1
+        return minimize(lambda x: ((pair := loss(x))[0], sign * pair[1]), start, **options)
+
+    monkeypatch.setattr(optimise, "minimize", misled)
+
+
+def test_a_fit_recovers_from_a_failed_line_search(monkeypatch):
+    expected = GPRegressor(RBF()).fit(*sine()).log_marginal_likelihood_
+    failing(monkeypatch, 1)
+    model = GPRegressor(RBF()).fit(*sine())
+    assert model.converged_
+    assert_allclose(model.log_marginal_likelihood_, expected, atol=0.01)
+
+
+def test_a_fit_that_cannot_recover_says_so(monkeypatch):
+    failing(monkeypatch, 100)
+    with pytest.warns(ConvergenceWarning, match="line search"):
+        assert not GPRegressor(RBF()).fit(*sine()).converged_
+
+
+def test_rounding_ends_a_noise_free_fit_but_a_singular_matrix_does_not():
+    X = np.random.default_rng(0).uniform(size=(150, 3))
+    assert GPRegressor(RBF()).fit(X, X.sum(axis=1)).converged_
+    with pytest.warns(ConvergenceWarning, match="line search"):
+        GPRegressor(RBF() + White(1e-7, fixed="amplitude")).fit(X, X.sum(axis=1))
