@@ -7,6 +7,7 @@ A value left as None is chosen from the data, a number is a starting value, and 
 from skgprn.kernels import _convert  # noqa: F401  (it registers itself)
 from skgprn.kernels._base import Kernel, Product, Sum
 from skgprn.kernels._binding import LogNormal
+from skgprn.kernels._custom import Custom
 from skgprn.kernels._library import (
     RBF,
     Categorical,
@@ -24,6 +25,7 @@ __all__ = [
     "RBF",
     "Categorical",
     "Constant",
+    "Custom",
     "Kernel",
     "Linear",
     "LogNormal",

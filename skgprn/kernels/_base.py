@@ -60,7 +60,7 @@ class Kernel(BaseEstimator):
     def __repr__(self, N_CHAR_MAX: int = 700) -> str:
         defaults = type(self)().get_params()
         changed = (
-            f"{name}={_format(value)}"
+            f"{name}={format_value(value)}"
             for name, value in self.get_params().items()
             if repr(value) != repr(defaults[name])
         )
@@ -183,13 +183,15 @@ def as_kernels(kernels: Any) -> list[Kernel]:
     return [as_kernel(kernel) for kernel in listed]
 
 
-def _format(value: Any) -> str:
+def format_value(value: Any) -> str:
     if isinstance(value, list | tuple | np.ndarray):
-        return f"[{', '.join(_format(entry) for entry in value)}]"
+        return f"[{', '.join(format_value(entry) for entry in value)}]"
     if isinstance(value, dict):
-        return f"{{{', '.join(f'{key!r}: {_format(entry)}' for key, entry in value.items())}}}"
+        return f"{{{', '.join(f'{key!r}: {format_value(entry)}' for key, entry in value.items())}}}"
     if isinstance(value, LogNormal):
-        return f"LogNormal(median={_format(value.median)}, spread={_format(value.spread)})"
+        return (
+            f"LogNormal(median={format_value(value.median)}, spread={format_value(value.spread)})"
+        )
     if hasattr(value, "total_seconds"):
         return f"timedelta(days={value.total_seconds() / 86_400:.4g})"
     return f"{value:.4g}" if isinstance(value, float) else repr(value)

@@ -3,6 +3,7 @@
 import datetime
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from skgprn._inputs import Schema
 from skgprn._parameters import Parameters
 from skgprn._runtime import Array
 from skgprn.kernels._bound import OFF, BoundKernel, Slot
+from skgprn.kernels._tails import bulk_spreads
 
 _FLAT = 30.0  # the prior spread of a plain starting value: it only stops a drift to infinity
 _SAMPLED = 1.5  # the same under sampling, which needs a proper prior
@@ -117,7 +119,11 @@ class Binder:
 
     def spreads(self, columns: Array) -> Array:
         """Return the columns' standard deviations, exactly 0 for a constant one."""
-        return (self.X[:, columns] - self.X[0, columns]).std(axis=0)
+        return self._spreads[columns]
+
+    @cached_property
+    def _spreads(self) -> Array:
+        return bulk_spreads(self.X)
 
     def value(
         self,
@@ -163,6 +169,25 @@ class Binder:
             if not any(isinstance(entry, LogNormal) for entry in entries):
                 self._lengths.extend(chosen)
         return np.broadcast_to(positions, size).copy()
+
+    def angles(self, kernel: Any, count: int) -> Array:
+        """Register a kernel's angles, which are given in degrees."""
+        given = kernel.angles is not None
+        degrees = np.ravel(kernel.angles) if given else np.zeros(count)
+        if (
+            len(degrees) != count
+            or degrees.dtype.kind not in "if"
+            or not np.isfinite(degrees).all()
+        ):
+            raise ValueError(
+                f"angles of {type(kernel).__name__} must be None or {count} number(s) in degrees; "
+                f"got {kernel.angles!r}."
+            )
+        free = "angles" not in kernel._fixed_names() and not (self.hold and given)
+        # A quarter turn only swaps two length scales, so this prior hardly favours any grain.
+        positions = self.table.add(np.radians(degrees), spread=np.pi / 2, step=0.2, free=free)
+        self._slots.append(Slot(kernel, "angles", positions, [False] * count))
+        return positions
 
     def _dated(self, columns: Array) -> list[bool]:
         return [self.schema.kinds[j] == "date" for j in columns]

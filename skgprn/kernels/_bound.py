@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from skgprn._runtime import Array
-from skgprn.kernels._factors import Factor, MaternFactor
+from skgprn.kernels._factors import Factor, MaternFactor, RadialFactor
 from skgprn.kernels._terms import Term
 
 OFF = 650.0  # a log length scale that switches a column off
@@ -26,7 +26,7 @@ class Slot(NamedTuple):
 
 
 def _is_open(factor: Factor) -> bool:
-    return isinstance(factor, MaternFactor) and factor.open_nu
+    return isinstance(factor, RadialFactor) and factor.open_nu
 
 
 def _has_open_tails(factor: Any) -> bool:
@@ -117,6 +117,8 @@ class BoundKernel:
         result = copy.deepcopy(self.kernel, copies)
         for leaf, name, positions, dated in self.slots:
             values = [_as_value(*pair) for pair in zip(x[positions], dated, strict=True)]
+            if _is_angle(leaf, name):
+                values = np.degrees(x[positions]).tolist()
             setattr(copies[id(leaf)], name, values if values[1:] else values[0])
             if name == "length_scale" and getattr(leaf, "tails", None) == "auto":
                 copies[id(leaf)].tails = self._chosen_tails(positions[0])
@@ -139,9 +141,15 @@ class BoundKernel:
         named = {}
         for leaf, name, positions, _ in self.slots:
             if free[positions].any():
-                values = np.exp(draws[..., positions if len(positions) > 1 else positions[0]])
-                named[f"{prefix}__{paths[id(leaf)]}{name}"] = values
+                values = draws[..., positions if len(positions) > 1 else positions[0]]
+                to_public = np.degrees if _is_angle(leaf, name) else np.exp
+                named[f"{prefix}__{paths[id(leaf)]}{name}"] = to_public(values)
         return named
+
+
+def _is_angle(leaf: Any, name: str) -> bool:
+    """Angles stand in `x` as radians, and all other values as logarithms."""
+    return name == "angles" and hasattr(leaf, "_radial")
 
 
 def _as_value(log_value: float, dated: bool) -> Any:

@@ -69,7 +69,7 @@ def _contract(A: Array, Bt: Array, G: Array, slope: Array, out: Array) -> None:
                 out[column] += total
 
 
-class _Distances:
+class Distances:
     """Distances between two sets of scaled coordinates."""
 
     def __init__(self, A: Array, B: Array) -> None:
@@ -122,11 +122,41 @@ class Factor:
 
 
 @dataclass(frozen=True, eq=False)
-class MaternFactor(Factor):
-    """Matérn correlation; `nu = inf` is the squared exponential."""
+class RadialFactor(Factor):
+    """Matérn correlation of some distance; `nu = inf` is the squared exponential."""
 
     nu: float
-    open_nu: bool = False  # the fit may choose another
+    open_nu: bool  # the fit may choose another
+
+    @property
+    def _stretch(self) -> float:
+        return (2 * self.nu) ** 0.5 if self.nu < np.inf else 1.0
+
+    def _profile(self, distances: Distances) -> tuple[Array, Array]:
+        """Return the correlations k and their slopes -2 ∂k/∂r²."""
+        rough = self.nu < np.inf
+        slope = distances.exponents(root=rough)
+        value = np.exp(slope, out=None if rough else slope)
+        if rough:
+            _matern(int(self.nu), slope.reshape(-1), value.reshape(-1))
+        return value, slope
+
+    def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
+        scaled = self._scaled(x, A, self._stretch)
+        distances = Distances(scaled, scaled if A is B else self._scaled(x, B, self._stretch))
+        value, slope = self._profile(distances)
+
+        def pullback(G: Array, scale: float, grad: Array) -> None:
+            np.add.at(grad, self.lengths, scale * distances.contract(G, slope))
+
+        return value, pullback
+
+
+@dataclass(frozen=True, eq=False)
+class MaternFactor(RadialFactor):
+    """Distances along the columns, each in its own length scale."""
+
+    open_nu: bool = False
     tails: Tails | None = None
     open_tails: bool = False  # the fit may do without them
 
@@ -142,21 +172,6 @@ class MaternFactor(Factor):
             centred[..., self.tails.places] = self.tails.compress(X[..., self.columns])
         return centred
 
-    def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
-        rough = self.nu < np.inf
-        stretch = (2 * self.nu) ** 0.5 if rough else 1.0
-        scaled = self._scaled(x, A, stretch)
-        distances = _Distances(scaled, scaled if A is B else self._scaled(x, B, stretch))
-        slope = distances.exponents(root=rough)
-        value = np.exp(slope, out=None if rough else slope)
-        if rough:
-            _matern(int(self.nu), slope.reshape(-1), value.reshape(-1))
-
-        def pullback(G: Array, scale: float, grad: Array) -> None:
-            np.add.at(grad, self.lengths, scale * distances.contract(G, slope))
-
-        return value, pullback
-
 
 @dataclass(frozen=True, eq=False)
 class RationalFactor(Factor):
@@ -170,7 +185,7 @@ class RationalFactor(Factor):
 
     def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
         alpha = np.exp(x[self.alpha[0]])
-        distances = _Distances(self._scaled(x, A), self._scaled(x, B))
+        distances = Distances(self._scaled(x, A), self._scaled(x, B))
         ratio = distances.exponents(root=False, floor=-np.inf) / -alpha
         log_base = np.log1p(ratio)
         value = _exp(-alpha * log_base)
@@ -207,7 +222,7 @@ class PeriodicFactor(Factor):
         radius = np.tile(np.exp(-x[self.lengths]), 2)
         phase_a, phase_b = self.phases(x, A), self.phases(x, B)
         a, b = (np.concatenate([np.cos(p), np.sin(p)], -1) * radius for p in (phase_a, phase_b))
-        distances = _Distances(a, b)
+        distances = Distances(a, b)
         value = np.exp(distances.exponents(root=False))
 
         def pullback(G: Array, scale: float, grad: Array) -> None:

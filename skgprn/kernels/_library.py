@@ -1,5 +1,6 @@
 """The public kernels."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from skgprn.kernels._factors import (
     PeriodicFactor,
     RationalFactor,
 )
+from skgprn.kernels._maps import bind_rotated, bind_sphere
 from skgprn.kernels._period import strongest_period
 from skgprn.kernels._tails import Tails, long_tails
 from skgprn.kernels._terms import Term
@@ -34,6 +36,17 @@ _SHARED_DOCS = {
         Names or positions of the columns to read; None means all that this kernel can read.""",
     "fixed": """fixed : str or list of str, default=()
         Names of the values not to learn.""",
+    "geometry": """rotate : bool, default=False
+        On two or three columns, let the grain run at an angle to them. The length scales then lie
+        along the turned axes.
+    angles : float, list or None, default=None
+        Starts for the angles of `rotate`, in degrees from the first column towards the second.
+        Three columns have two more: from the first, and from the second, towards the third.
+    units : list or None, default=None
+        Under `rotate`, divide each column by this first. Columns in unlike units need it.
+    metric : {"euclidean", "haversine"}, default="euclidean"
+        "haversine" reads latitude and longitude, in this order and in degrees. There is then one
+        length scale, in km, and distances are chords through the Earth.""",
 }
 
 
@@ -62,8 +75,53 @@ class _Stationary(Kernel):
         return columns, lengths, binder.X[:, columns].mean(axis=0)
 
 
+class _Radial(_Stationary):
+    """A Matérn kernel of any smoothness, on a plane that may be turned or on the Earth."""
+
+    # What a kernel stored by 0.1.0 lacks.
+    rotate: bool = False
+    angles: Any = None
+    units: Any = None
+    metric: str = "euclidean"
+
+    def __init__(
+        self,
+        length_scale: Any = None,
+        *,
+        amplitude: Any = None,
+        columns: Any = None,
+        fixed: Any = (),
+        rotate: bool = False,
+        angles: Any = None,
+        units: Any = None,
+        metric: str = "euclidean",
+    ) -> None:
+        super().__init__(length_scale, amplitude=amplitude, columns=columns, fixed=fixed)
+        self.rotate = rotate
+        self.angles = angles
+        self.units = units
+        self.metric = metric
+
+    def _radial(self, binder: Binder, nu: float, open_nu: bool = False) -> Factor:
+        name = type(self).__name__
+        if self.metric not in ("euclidean", "haversine") or self.rotate not in (False, True):
+            raise ValueError(
+                f'{name} takes rotate=True or False, and metric="euclidean" or "haversine"; got '
+                f"{self.rotate!r} and {self.metric!r}."
+            )
+        if self.rotate and self.metric == "haversine":
+            raise ValueError(f'{name} cannot rotate under metric="haversine". Project the map.')
+        if not self.rotate and not (self.angles is None and self.units is None):
+            raise ValueError(f"angles and units of {name} need rotate=True.")
+        if self.metric == "haversine":
+            return bind_sphere(self, binder, nu, open_nu)
+        if self.rotate:
+            return bind_rotated(self, binder, nu, open_nu)
+        return MaternFactor(*self._geometry(binder), nu, open_nu)
+
+
 @_documented
-class RBF(_Stationary):
+class RBF(_Radial):
     """Squared exponential kernel, ``amplitude² exp(-r² / 2)``: very smooth functions.
 
     Here and in the other kernels r is the distance in length scales.
@@ -74,6 +132,7 @@ class RBF(_Stationary):
     {amplitude}
     {columns}
     {fixed}
+    {geometry}
 
     Examples
     --------
@@ -84,11 +143,11 @@ class RBF(_Stationary):
     """
 
     def _factors(self, binder: Binder) -> tuple[Factor, ...]:
-        return (MaternFactor(*self._geometry(binder), np.inf),)
+        return (self._radial(binder, np.inf),)
 
 
 @_documented
-class OrnsteinUhlenbeck(_Stationary):
+class OrnsteinUhlenbeck(_Radial):
     """Exponential kernel, ``amplitude² exp(-r)``: rough functions, like a random walk.
 
     Parameters
@@ -97,14 +156,15 @@ class OrnsteinUhlenbeck(_Stationary):
     {amplitude}
     {columns}
     {fixed}
+    {geometry}
     """
 
     def _factors(self, binder: Binder) -> tuple[Factor, ...]:
-        return (MaternFactor(*self._geometry(binder), 0.5),)
+        return (self._radial(binder, 0.5),)
 
 
 @_documented
-class Matern(_Stationary):
+class Matern(_Radial):
     """Matérn kernel: functions of a chosen smoothness.
 
     Parameters
@@ -120,6 +180,7 @@ class Matern(_Stationary):
         Maps columns to ``(centre, width, stretch)``. Distances along them are taken between the
         values of ``stretch * asinh((x - centre) / width)``. Where the kernel reads more than three
         columns, "auto" does so for those with long tails, unless the evidence speaks against it.
+    {geometry}
     """
 
     tails: Any = None
@@ -133,8 +194,15 @@ class Matern(_Stationary):
         columns: Any = None,
         fixed: Any = (),
         tails: Any = None,
+        rotate: bool = False,
+        angles: Any = None,
+        units: Any = None,
+        metric: str = "euclidean",
     ) -> None:
-        super().__init__(length_scale, amplitude=amplitude, columns=columns, fixed=fixed)
+        super().__init__(
+            length_scale, amplitude=amplitude, columns=columns, fixed=fixed,
+            rotate=rotate, angles=angles, units=units, metric=metric,
+        )  # fmt: skip
         self.nu = nu
         self.tails = tails
 
@@ -159,9 +227,13 @@ class Matern(_Stationary):
         nu = 2.5 if self.nu is None else self.nu
         if nu not in SMOOTHNESSES:
             raise ValueError(f"nu of Matern must be 0.5, 1.5, 2.5, inf or None; got {nu!r}.")
-        columns, lengths, origin = self._geometry(binder)
-        tails, choose = self._tails(binder, columns), self.tails == "auto"
-        return (MaternFactor(columns, lengths, origin, float(nu), self.nu is None, tails, choose),)
+        factor = self._radial(binder, float(nu), self.nu is None)
+        tails = self._tails(binder, factor.columns)
+        if isinstance(factor, MaternFactor):
+            return (replace(factor, tails=tails, open_tails=self.tails == "auto"),)
+        if tails:
+            raise ValueError('Matern cannot have tails with rotate=True or metric="haversine".')
+        return (factor,)
 
 
 @_documented

@@ -6,14 +6,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from scipy.spatial.distance import cdist
 from sklearn.base import clone
 from sklearn.gaussian_process import kernels as sk
+from sklearn.metrics.pairwise import haversine_distances
 
+from skgprn import GPRegressor
 from skgprn._solvers.expansions import expand
 from skgprn.kernels import (
     RBF,
     Categorical,
     Constant,
+    Custom,
     Linear,
     LogNormal,
     Matern,
@@ -24,7 +28,8 @@ from skgprn.kernels import (
     White,
 )
 from skgprn.kernels._base import as_kernel
-from tests.reference import bind
+from skgprn.kernels._terms import diagonal, gram
+from tests.reference import bind, numerical_gradient
 
 X, Z = np.random.default_rng(0).normal(size=(2, 7, 2))
 
@@ -34,6 +39,8 @@ X, Z = np.random.default_rng(0).normal(size=(2, 7, 2))
     [
         (RBF([0.5, 2.0], amplitude=3.0), 9 * sk.RBF([0.5, 2.0])),
         (OrnsteinUhlenbeck(0.7), sk.Matern(0.7, nu=0.5)),
+        (Custom(lambda A, B: A @ B.T, amplitude=3.0), 9 * sk.DotProduct(1e-9)),
+        (Custom(lambda A, B, amplitude: amplitude + A @ B.T, amplitude=4.0), sk.DotProduct(2.0)),
         (Matern(0.7), sk.Matern(0.7)),
         (
             Matern([0.7, 1.0], nu=2.5) + White(0.5),
@@ -98,6 +105,18 @@ def test_values_are_reached_and_printed():
         (RBF() + sk.PairwiseKernel(), "PairwiseKernel"),
         (RBF() + sk.Matern(nu=1.0), "Matern"),
         (RBF() + "rbf", "'rbf'"),
+        (RBF(rotate=True, columns=0), "two or three columns"),
+        (RBF(rotate=True, angles=[1, 2]), "1 number"),
+        (RBF(rotate=True, units=[1, 0]), "2 positive numbers"),
+        (RBF(angles=30), "need rotate=True"),
+        (RBF(metric="manhattan"), "manhattan"),
+        (RBF(metric="haversine", columns=0), "latitude"),
+        (RBF([1.0, 2.0], metric="haversine"), "one length_scale"),
+        (RBF(metric="haversine", rotate=True), "cannot rotate"),
+        (Custom(lambda A, B: A), "shape"),
+        (Custom(lambda A, B: cdist(A, B)), "no covariance"),
+        (Custom(lambda A, B, width: A @ B.T), "width"),
+        (Custom(lambda A, B, width: A @ B.T, width=-1.0), "width of Custom must be a positive"),
     ],
 )
 def test_bad_kernels_are_named(kernel, message):
@@ -122,3 +141,72 @@ def test_spectral_expansion_holds_its_tolerance(d, length, margin, place):
     offsets, slopes, decays = expansion.log_scale_form(len(x))
     features = expansion.features * np.exp(offsets + slopes @ x - decays @ np.exp(2 * x))
     assert_allclose(features @ features.T, RBF(length * np.exp(place * margin))(points), atol=2e-3)
+
+
+@given(angle=st.floats(-180, 180), nu=st.sampled_from([0.5, 1.5, np.inf]))
+def test_rotation_turns_the_axes_from_the_first_column_to_the_second(angle, nu):
+    cos, sin = np.cos(np.radians(angle)), np.sin(np.radians(angle))
+    along, across = X @ [cos, sin], X @ [-sin, cos]
+    kernel = Matern([3.0, 0.5], nu=nu, rotate=True, angles=angle, units=[2.0, 100.0])
+    expected = sk.Matern([3.0, 0.5], nu=nu)(np.column_stack([along, across]))
+    assert_allclose(kernel(X * [2.0, 100.0]), expected, atol=1e-7)
+
+
+def test_haversine_is_the_chord_across_the_date_line_and_the_pole():
+    places = np.array([[0.0, 179.5], [0.0, -179.5], [89.0, 10.0], [89.0, 190.0], [-33.9, 18.4]])
+    chords = 2 * 6371.0088 * np.sin(haversine_distances(np.radians(places)) / 2)
+    kernel = OrnsteinUhlenbeck(3000.0, metric="haversine")
+    assert_allclose(kernel(places), np.exp(-chords / 3000), atol=1e-9)
+
+
+def bell(A, B, widths, power):
+    return np.exp(-(cdist(A / widths, B / widths) ** power))
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        Matern([1.0, 2.0], nu=0.5, rotate=True, angles=20, columns=[0, 2], units=[1, 3]),
+        RBF([1.0, 2.0, 0.7], rotate=True, angles=[20, -50, 70]) * Linear(),
+        Matern(150.0, metric="haversine", columns=[1, 0]),
+        Custom(bell, widths=[1.0, 2.0, 0.5], power=LogNormal(1.5)) * RBF(2.0),
+        Custom(lambda A, B, amplitude: amplitude + A @ B.T, amplitude=4.0),
+    ],
+    ids=str,
+)
+def test_gradients_match_differences(kernel):
+    rng = np.random.default_rng(0)
+    rows, weights = rng.normal(size=(2, 6, 3)), rng.normal(size=(2, 6, 6))
+    (terms,), table = bind([kernel], rows[0])
+
+    def total(x, grad):
+        (values, back), (own, back_own) = gram(terms, x, rows, rows), diagonal(terms, x, rows[1])
+        back(weights, grad), back_own(weights[0, 0], grad)
+        return np.vdot(values, weights) + own @ weights[0, 0]
+
+    grad = np.zeros(len(table.start))
+    total(table.start, grad)
+    assert_allclose(grad, numerical_gradient(lambda x: total(x, 0 * x), table.start), atol=1e-6)
+
+
+@pytest.mark.parametrize("solver", ["dense", "neighbors", "low_rank"])
+def test_custom_fits_like_the_kernel_it_imitates(solver):
+    rng = np.random.default_rng(0)
+    rows = rng.uniform(size=(200, 2))
+    y = 50 * np.sin(4 * rows[:, 0]) * rows[:, 1] + rng.normal(size=200)
+    kernel = clone(Custom(bell, widths=[9.0, 9.0], power=2.0, fixed="power"))
+    ours = GPRegressor(kernel.set_params(widths=[0.5, 0.5]), solver=solver).fit(rows, y)
+    theirs = GPRegressor(RBF([0.5, 0.5], amplitude=1.0), solver="dense").fit(rows, y)
+    assert_allclose(ours.predict(rows), theirs.predict(rows), atol=0.2)
+    assert_allclose(ours.kernel_.k1.widths[0], 2**0.5 * theirs.kernel_.k1.length_scale[0], 0.1)
+    assert repr(kernel) == "Custom(bell, fixed='power', widths=[0.5, 0.5], power=2)"
+
+
+def test_a_grain_is_learned():
+    rng, truth = np.random.default_rng(0), Matern([5.0, 0.8], rotate=True, angles=30)
+    rows = rng.uniform(0, 10, (200, 2))
+    y = rng.multivariate_normal(np.zeros(200), (truth + White(0.05))(rows))
+    fitted = GPRegressor(Matern(rotate=True)).fit(rows, y).kernel_.k1
+    major = fitted.angles + 90 * np.argmax(fitted.length_scale)
+    assert abs((major - 30 + 90) % 180 - 90) < 4
+    assert 4 < max(fitted.length_scale) / min(fitted.length_scale) < 10

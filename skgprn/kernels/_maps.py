@@ -1,0 +1,127 @@
+"""Matérn correlations on maps: geometric anisotropy, and chordal distance on the Earth."""
+
+import functools
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from skgprn._runtime import Array
+from skgprn.kernels._binding import Binder, Default
+from skgprn.kernels._factors import Distances, Pullback, RadialFactor
+
+EARTH_RADIUS = 6371.0088  # km, the mean radius
+
+
+def planes(n_columns: int) -> list[tuple[int, int]]:
+    """Return the pairs of columns that the angles turn, in order."""
+    return list(combinations(range(n_columns), 2))
+
+
+@dataclass(frozen=True, eq=False)
+class RotatedFactor(RadialFactor):
+    """Distances between `diag(1 / ℓ) R (x / units)`, where R is a product of Givens rotations.
+
+    `angles` are the positions in `x` of their angles, in radians.
+    """
+
+    angles: Array
+    units: Array
+
+    @property
+    def positions(self) -> Array:
+        return np.append(self.lengths, self.angles)
+
+    def _rotation(self, angles: Array) -> Array:
+        """Return the matrix whose columns are the principal axes."""
+        steps = np.tile(np.eye(len(self.columns), dtype=angles.dtype), (len(angles), 1, 1))
+        for step, angle, plane in zip(steps, angles, planes(len(self.columns)), strict=True):
+            cos, sin = np.cos(angle), np.sin(angle)
+            step[np.ix_(plane, plane)] = [[cos, -sin], [sin, cos]]
+        return functools.reduce(np.matmul, steps)
+
+    def _centred(self, X: Array) -> Array:
+        return super()._centred(X) / self.units
+
+    def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
+        rates = self._stretch * np.exp(-x[self.lengths])
+        linear = self._rotation(x[self.angles]) * rates
+        a, b = self._centred(A), self._centred(B)
+        distances = Distances(a @ linear, b @ linear)
+        value, slope = self._profile(distances)
+
+        def pullback(G: Array, scale: float, grad: Array) -> None:
+            np.add.at(grad, self.lengths, scale * distances.contract(G, slope))
+            nudged = x[self.angles] + 1e-30j * np.eye(len(self.angles))  # complex-step derivatives
+            for position, angles in zip(self.angles, nudged, strict=True):
+                turn = self._rotation(angles).imag * 1e30 * rates
+                # 4 u·du = |u + du|² - |u - du|², which are sums that `contract` can form.
+                more, less = (
+                    Distances(a @ m, b @ m).contract(G, slope).sum()
+                    for m in (linear + turn, linear - turn)
+                )
+                grad[position] -= scale * (more - less) / 4
+
+        return value, pullback
+
+    def inverse_lengths(self, x: Array) -> Array:
+        linear = self._rotation(x[self.angles]) * np.exp(-x[self.lengths])
+        return np.linalg.norm(linear, axis=1) / self.units
+
+
+@dataclass(frozen=True, eq=False)
+class SphereFactor(RadialFactor):
+    """Distances along the chord, between latitudes and longitudes in degrees.
+
+    The chord keeps every smoothness positive definite, which the great circle does not.
+    """
+
+    def _centred(self, X: Array) -> Array:
+        latitude, longitude = np.moveaxis(np.radians(X.take(self.columns, -1)), -1, 0)
+        ring = np.cos(latitude)
+        points = [ring * np.cos(longitude), ring * np.sin(longitude), np.sin(latitude)]
+        return EARTH_RADIUS * np.stack(points, axis=-1)
+
+    def inverse_lengths(self, x: Array) -> Array:
+        per_degree = np.radians(EARTH_RADIUS) * np.exp(-x[self.lengths[0]])
+        return per_degree * np.array([1.0, np.cos(np.radians(self.origin[0]))])
+
+
+def bind_rotated(kernel: Any, binder: Binder, nu: float, open_nu: bool) -> RotatedFactor:
+    name, columns = type(kernel).__name__, binder.columns(kernel, ("number", "date"))
+    if len(columns) not in (2, 3):
+        raise ValueError(
+            f"{name}(rotate=True) needs two or three columns; got {len(columns)}. Name them in "
+            "`columns`."
+        )
+    units = np.ones(len(columns)) if kernel.units is None else np.asarray(kernel.units)
+    if units.shape != columns.shape or units.dtype.kind not in "if" or not (units > 0).all():
+        raise ValueError(
+            f"units of {name} must be {len(columns)} positive numbers; got {kernel.units!r}."
+        )
+    typical = np.linalg.norm(binder.spreads(columns) / units)
+    default = Default(np.full(len(columns), typical), 2.0, 2.0)
+    lengths = binder.value(kernel, "length_scale", default)
+    angles, origin = binder.angles(kernel, len(planes(len(columns)))), binder.X[0, columns]
+    return RotatedFactor(columns, lengths, origin, nu, open_nu, angles, units)
+
+
+def bind_sphere(kernel: Any, binder: Binder, nu: float, open_nu: bool) -> SphereFactor:
+    columns = binder.columns(kernel, ("number",))
+    degrees = binder.X[:, columns]
+    if len(columns) != 2 or (np.abs(degrees) > [90, 360]).any():
+        raise ValueError(
+            f'{type(kernel).__name__}(metric="haversine") reads two columns: latitude from -90 to '
+            "90, then longitude, in degrees. The columns "
+            f"{[binder.schema.names[j] for j in columns]} are not that; name them in `columns`."
+        )
+    if np.size(kernel.length_scale) != 1:
+        raise ValueError(
+            f'{type(kernel).__name__}(metric="haversine") has one length_scale, in km.'
+        )
+    factor = SphereFactor(columns, np.empty(0, int), degrees.mean(axis=0), nu, open_nu)
+    points = factor._centred(binder.X)
+    typical = np.linalg.norm((points - points[0]).std(axis=0))
+    length = binder.value(kernel, "length_scale", Default(np.array([typical]), 2.0, 2.0))
+    return replace(factor, lengths=length.repeat(3))
