@@ -130,6 +130,25 @@ def test_other_text_is_a_label(text):
     assert Schema(column([text])).kinds == ["text"]
 
 
+def test_numbers_as_text_are_refused_with_the_cell_at_fault():
+    with pytest.raises(ValueError, match="and also '#DIV/0!'"):
+        Schema(column(["1.5", "#DIV/0!", "2.5"]))
+    weights = [f"{number / 2} kg" for number in range(12)] * 3
+    with pytest.raises(ValueError, match="numbers or dates as text"):
+        Schema(column(weights))
+    assert Schema(column(weights[:3])).kinds == ["text"]
+
+
+@pytest.mark.parametrize("other", ["köln", " Köln ", "Köln.", "Ko\u0308ln", "\uff2böln"])
+def test_labels_that_look_alike_get_a_warning(other):
+    with pytest.warns(UserWarning, match="different labels"):
+        Schema(column(["Köln", other]))
+    with pytest.warns(UserWarning, match="different labels"):
+        assert encoded(column(["Köln", "Bonn"]), column([other])) < 0
+    with warnings.catch_warnings(action="error"):
+        Schema(column(pd.Categorical(["Köln", other])))
+
+
 @pytest.mark.parametrize("frequency", ["Y", "Q", "M", "W", "h"])
 def test_periods_are_the_dates_on_which_they_start(frequency):
     periods = pd.period_range("2015-01-01", periods=5, freq=frequency)

@@ -2,6 +2,8 @@
 
 import datetime
 import re
+import unicodedata
+from collections.abc import Iterable
 from numbers import Number
 from typing import Any
 
@@ -27,6 +29,8 @@ _NUMBER_OR_DATE = re.compile(
     rf"|(?:q[1-4]{_GAP}+(?:fy)?|[1-4]q|fy ?)\d\d|(?:fy)?\d\d{_GAP}?q[1-4]|fy ?{_YEAR}(?:[/-]\d+)?",
     re.IGNORECASE,
 )
+_MEASURE = re.compile(r"\s*[+\-−]?\d[\d.,]*\s*([^\d\s.,]{1,6})\s*")  # a number with its unit
+_MANY_MEASURES = 10  # fewer, such as a trial's doses, may well be meant as labels
 
 
 def as_labels(values: Array) -> Array:
@@ -68,8 +72,24 @@ def sort_of(label: Any) -> str:
     return {str: "text", datetime.timedelta: "durations"}.get(type(label), "numbers")
 
 
+def lookalike(labels: Iterable[Any], known: Iterable[Any] = ()) -> tuple[str, str] | None:
+    """Find a label that differs from another only in case, spaces, a full stop or its encoding."""
+
+    def plain(text: str) -> str:
+        return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".")
+
+    seen = {plain(label): label for label in known if isinstance(label, str)}
+    for label in labels:
+        if isinstance(label, str) and (other := seen.setdefault(plain(label), label)) != label:
+            return label, other
+    return None
+
+
 def figures_among(labels: list[Any]) -> list[Any]:
     """Return the labels that are numbers, dates or periods, as they are or spelt out."""
+    units = {found and found[1] for found in (_MEASURE.fullmatch(str(label)) for label in labels)}
+    if len(labels) >= _MANY_MEASURES and len(units) == 1 and None not in units:
+        return labels
     return [
         label
         for label in labels

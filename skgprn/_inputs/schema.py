@@ -11,7 +11,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 
 from skgprn._inputs.clocks import Clock, clock_of
 from skgprn._inputs.columns import Column, as_columns, column_names, plain_numbers, read_table
-from skgprn._inputs.labels import as_labels, figures_among, sort_of
+from skgprn._inputs.labels import as_labels, figures_among, lookalike, sort_of
 from skgprn._runtime import Array
 
 MAX_KMER_CELLS = 2**27
@@ -171,9 +171,21 @@ def _encode_labels(column: Column, levels: dict[Any, int]) -> Array:
                 f"Column {column.name!r} of X had {' and '.join(sorted(sorts))} as labels in fit "
                 f"and has {sort_of(label)} now, such as {label!r}. Give it the same type."
             )
+    if unseen and column.kind == "text":
+        _warn_of_lookalike(column, lookalike(sorted(unseen, key=str), levels))
     # An unseen label gets a code of its own, whatever else is in the batch.
     codes = {label: -1 - zlib.crc32(repr(label).encode()) for label in unseen}
     return np.array([codes[label] if label in codes else levels[label] for label in labels])
+
+
+def _warn_of_lookalike(column: Column, pair: tuple[str, str] | None) -> None:
+    if pair:
+        warnings.warn(
+            f"Column {column.name!r} of X has {pair[0]!a} beside {pair[1]!a}, which count as "
+            "different labels. Spell them alike, or give the column a categorical dtype if they "
+            "do differ.",
+            stacklevel=2,
+        )
 
 
 def _check_complete(column: Column) -> None:
@@ -194,11 +206,15 @@ def _check_labels(column: Column, labels: list[Any]) -> None:
     if column.kind == "text":
         figures = figures_among(labels)
         if 2 * len(figures) > len(labels):
+            # One bad cell makes a CSV reader give the whole column as text: show that cell.
+            odd = sorted(set(labels).difference(figures))
             raise ValueError(
                 f"Column {column.name!r} of X holds numbers or dates as text, such as "
-                f"{figures[0]!r}. Convert it (pandas.to_numeric, pandas.to_datetime, "
+                f"{figures[0]!r}{f', and also {odd[0]!r}' if odd else ''}. Convert it "
+                "(pandas.to_numeric, pandas.to_datetime, "
                 "pandas.PeriodIndex), or give it a categorical dtype if these are labels."
             )
+        _warn_of_lookalike(column, lookalike(labels))
     if len(labels) >= 10 and len(labels) > 0.9 * len(column.values):
         raise ValueError(
             f"Column {column.name!r} of X has a new label in nearly every row, like an ID. Drop "
