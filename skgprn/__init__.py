@@ -1,9 +1,16 @@
 """scikit-learn estimators for what an ordinary Gaussian process cannot model."""
 
 from skgprn._impute import GaussianImputer
+from skgprn._regressors.latent import LatentGPRegressor
 from skgprn._regressors.log_sum_exp import LogSumExpGPRegressor
 from skgprn._regressors.network import GPRNRegressor
 from skgprn._regressors.process import GPRegressor
 
 __version__ = "0.1.0"
-__all__ = ["GPRNRegressor", "GPRegressor", "GaussianImputer", "LogSumExpGPRegressor"]
+__all__ = [
+    "GPRNRegressor",
+    "GPRegressor",
+    "GaussianImputer",
+    "LatentGPRegressor",
+    "LogSumExpGPRegressor",
+]

@@ -6,6 +6,7 @@ better. NaN in `y` means not measured, and the columns of a frame are matched to
 """
 
 from functools import cache
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,8 @@ def _scorer(function: Any) -> Any:
 
     def get_metadata_routing() -> MetadataRequest:
         request = MetadataRequest(owner=function.__name__)
-        request.score.add_request(param="sample_weight", alias=True)
+        for name in list(signature(function).parameters)[3:]:
+            request.score.add_request(param=name, alias=True)
         return request
 
     function.get_metadata_routing = get_metadata_routing
@@ -45,7 +47,12 @@ def _scorer(function: Any) -> Any:
 
 @_scorer
 def log_density_scorer(
-    estimator: Any, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None
+    estimator: Any,
+    X: Any,
+    y: ArrayLike,
+    sample_weight: ArrayLike | None = None,
+    *,
+    censored: ArrayLike | None = None,
 ) -> float:
     """Score by the mean joint log density (or mass) of each row's measured cells.
 
@@ -59,6 +66,9 @@ def log_density_scorer(
         The targets. Rows with no measured cell are left out.
     sample_weight : array-like of shape (n_samples,), default=None
         The weight of each row.
+    censored : array-like of the shape of y, default=None
+        -1 or 1 where the true value lies below or above y. With metadata routing on, a search
+        passes it here as it does to ``fit``.
 
     Returns
     -------
@@ -78,7 +88,9 @@ def log_density_scorer(
     Y, weights = _weighted_cells(estimator, X, y, sample_weight)
     weights = weights.max(axis=1)
     rows = weights > 0
-    densities = _call_final_step(estimator, "log_density", X, Y if np.ndim(y) > 1 else Y[:, 0])
+    sides = {} if censored is None else {"censored": censored}
+    values = Y if np.ndim(y) > 1 else Y[:, 0]
+    densities = _call_final_step(estimator, "log_density", X, values, **sides)
     return float(np.average(densities[rows], weights=weights[rows]))
 
 
@@ -231,6 +243,6 @@ def _mean_loss(losses: Array, weights: Array) -> float:
     return float(np.mean(sums[totals > 0] / totals[totals > 0]))
 
 
-def _call_final_step(estimator: Any, method: str, X: Any, argument: Any) -> Array:
+def _call_final_step(estimator: Any, method: str, X: Any, argument: Any, **options: Any) -> Array:
     estimator, X = final_step(estimator, method, X)
-    return getattr(estimator, method)(X, argument)
+    return getattr(estimator, method)(X, argument, **options)

@@ -13,7 +13,7 @@ MAKERS = {
     "gprn": GPRNRegressor,
     "gp_mcmc": lambda **options: GPRegressor(inference="mcmc", **SHORT | options),
     "gprn_mcmc": lambda **options: GPRNRegressor(inference="mcmc", **SHORT | options),
-    "log_sum_exp": lambda **options: LogSumExpGPRegressor(**SHORT | options),
+    "log_sum_exp": LogSumExpGPRegressor,
 }
 OPTIMISED = ["gp", "gprn"]
 

@@ -9,6 +9,7 @@ from scipy.optimize import minimize
 
 from skgprn._linalg import BREAKDOWNS
 from skgprn._model.base import Model
+from skgprn._model.latent import LatentModel
 from skgprn._runtime import Array
 from skgprn._solvers import Solver
 from skgprn._solvers.selection import SolverChoice
@@ -99,7 +100,7 @@ def safely(function: Callable[..., float], *arguments: Any) -> float:
     return value if np.isfinite(value) else -np.inf
 
 
-def log_prior(model: Model, x: Array, grad: Array) -> float:
+def log_prior(model: Model | LatentModel, x: Array, grad: Array) -> float:
     """Return the log prior of the model's own entries of `x`, which the table may have outgrown."""
     own, positions = model.table.centre.copy(), model.positions
     own[positions] = x[positions]

@@ -5,6 +5,7 @@ from skgprn._inputs.schema import Schema
 from skgprn._inputs.targets import (
     check_pairing,
     read_beside,
+    read_censoring,
     read_errors,
     read_for,
     read_like,
@@ -17,6 +18,7 @@ __all__ = [
     "check_pairing",
     "is_map",
     "read_beside",
+    "read_censoring",
     "read_errors",
     "read_for",
     "read_like",

@@ -121,6 +121,22 @@ def read_errors(y_err: Any, y: Array, names: list[Any]) -> Array:
     return errors
 
 
+def read_censoring(censored: Any, y: Array, names: list[Any]) -> Array | None:
+    """Return -1, 0 or 1 in the shape of y, or None if every value was measured."""
+    if censored is None:
+        return None
+    cure = (
+        "Use -1 where the true value is at or below y, 1 at or above, and 0 where it was measured."
+    )
+    if np.asarray(censored).dtype == bool and np.any(censored):
+        raise ValueError(f"censored holds True and False, which do not give the side. {cure}")
+    sides = read_beside(censored, y, names, "censored")
+    sides[np.isnan(y)] = 0.0
+    for position in np.flatnonzero(~np.isin(sides, (-1, 0, 1)).all(axis=0)):
+        raise ValueError(f"censored has other values for output {names[position]!r}. {cure}")
+    return sides if sides.any() else None
+
+
 def check_pairing(X: Any, **others: Any) -> None:
     """Warn where pandas would pair the rows by label, and in another way than by position."""
     kinds = getattr(get_pandas(), "DataFrame", ()), getattr(get_pandas(), "Series", ())

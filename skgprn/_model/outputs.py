@@ -88,6 +88,13 @@ class Scale(Caching):
             for j, (warp, theta) in self.curves.items()
         }
 
+    def repeated(self, count: int) -> "Scale":
+        """Return each parameter set `count` times in a row."""
+        if len(self.shift) == 1 or count == 1:
+            return self
+        curves = {j: (warp, theta.repeat(count, 1)) for j, (warp, theta) in self.curves.items()}
+        return Scale(self.shift.repeat(count, 0), self.spread.repeat(count, 0), curves)
+
     @staticmethod
     def stack(scales: list["Scale"]) -> "Scale":
         if len(scales) == 1 or not any(len(theta) for _, theta in scales[0].curves.values()):
@@ -113,8 +120,11 @@ class Standardised(NamedTuple):
 class Outputs:
     """The measured outputs, their known errors and their warps.
 
-    `centre` and `unit` are the mean and spread on the warped scale that users see.
+    `centre` and `unit` are the mean and spread on the warped scale that users see. `censored` is
+    -1 or 1 where the true value lies below or above y, or None if all were measured.
     """
+
+    censored: Array | None = None
 
     def __init__(self, y: Array, y_err: Array, warps: list[Warp | None], table: Parameters) -> None:
         self.y, self.y_err = y, y_err
@@ -129,9 +139,19 @@ class Outputs:
         self._fixed: tuple[Array, Array, float, Scale] | None = None
 
     def on_rows(self, rows: Array) -> "Outputs":
-        subset = copy.copy(self)
-        subset.y, subset.y_err, subset._fixed = self.y[rows], self.y_err[rows], None
-        return subset
+        censored = None if self.censored is None else self.censored[rows]
+        return self.with_values(self.y[rows], self.y_err[rows], censored)
+
+    def with_values(self, y: Array, y_err: Array, censored: Array | None = None) -> "Outputs":
+        """Return other values under the same warps, centre and unit."""
+        other = copy.copy(self)
+        other.y, other.y_err, other.censored, other._fixed = y, y_err, censored, None
+        return other
+
+    @property
+    def measured(self) -> Array:
+        """The cells with a density, and so with a Jacobian."""
+        return ~np.isnan(self.y) & (True if self.censored is None else self.censored == 0)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_fixed": None}
@@ -148,7 +168,7 @@ class Outputs:
                     warp, y, z = self.warps[j], self.y[seen, j], values[seen, j]
                     by_z, by_log_slope = (
                         by_values[seen, j],
-                        1 + 2 * (by_variances * variances)[seen, j],
+                        (self.measured + 2 * by_variances * variances)[seen, j],
                     )
                     # The mean and spread of the warped values move with the parameters too.
                     by_curve = by_z - by_z.mean() - z * (by_z @ z + by_log_slope.sum()) / len(z)
@@ -170,7 +190,7 @@ class Outputs:
         (values,), (slopes,) = scale.forward(self.y)
         seen = ~np.isnan(self.y)
         variances = np.where(seen, self.y_err * slopes, 0.0) ** 2
-        return values, variances, float(np.log(slopes[seen]).sum()), scale
+        return values, variances, float(np.log(slopes[self.measured]).sum()), scale
 
     def named_draws(self, draws: Array) -> dict[str, Array]:
         return {"warp": draws[..., self.positions]} if len(self.positions) else {}

@@ -1,10 +1,11 @@
-"""The plain and the warped GP on one output, fitted by its evidence."""
+"""The plain and the warped GP: the latent model whose sites are exact, as its noise is Gaussian."""
 
 from collections.abc import Callable
 
 import numpy as np
 
 from skgprn._model.base import Collapsed, Model, Observation
+from skgprn._model.latent import NOISE_FLOOR, LatentModel
 from skgprn._model.outputs import Outputs
 from skgprn._model.weights import Weights
 from skgprn._parameters import Parameters
@@ -13,17 +14,38 @@ from skgprn._solvers import Evidence, Latents, Sites
 from skgprn._solvers.selection import MAX_DENSE
 from skgprn.kernels._bound import BoundKernel
 from skgprn.kernels._terms import diagonal
+from skgprn.likelihoods import Gaussian
+from skgprn.links import Sum
 
-NOISE_FLOOR = 1e-10  # the least learned noise variance, as a share of the output's
 _ROUNDING = 5e-16  # a further least noise variance, per row, as a share of the signal's
 
 
-class ProcessModel(Model):
+class ProcessModel(Model, LatentModel):
+    """Its prior mean is the mean of the output."""
+
+    likelihood, exposure = Gaussian(), None
+    means = link_slots = likelihood_slots = np.empty(0, int)
+
     def __init__(self, table: Parameters, X: Array, outputs: Outputs, kernel: BoundKernel) -> None:
         self.table, self.X, self.outputs, self.kernel = table, X, outputs, kernel
+        self.link = Sum()._bind(1, outputs.centre[0], outputs.unit[0])
         self.weights = Weights(table.add([[1.0]], free=False))
         learned = any(table.free[list(term.amplitudes)].any() for term in kernel.noise)
         self.floor = NOISE_FLOOR * learned
+
+    @property
+    def kernels(self) -> list[BoundKernel]:  # type: ignore[override]
+        return [self.kernel]
+
+    @property
+    def noise(self) -> BoundKernel:  # type: ignore[override]
+        return self.kernel
+
+    def latent_means(self, x: Array) -> Array:
+        return np.zeros(1)
+
+    def noise_variance(self, x: Array) -> float:
+        return self._noise(x)[0]
 
     @property
     def latents(self) -> Latents:

@@ -1,7 +1,7 @@
 """What a regressor asks of a fitted group of outputs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from functools import cached_property
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 
 from skgprn._model.outputs import Scale
 from skgprn._predictive.mixtures import GaussianMixture, Mixture
+from skgprn._quadrature.convolution import gaussian
 from skgprn._runtime import Array, Caching, chunks
 from skgprn._solvers import Posterior, Sites, Solver
 from skgprn._solvers.contract import Means, check_joint_size
@@ -29,6 +30,11 @@ class Detail(IntEnum):
 class Predictor(ABC):
     """Encoded rows in, the units of y out."""
 
+    @property
+    def n_latents(self) -> int:
+        """The most latents that one joint covariance spans."""
+        return 1
+
     @abstractmethod
     def mixtures(
         self, X: Array, noise: bool, given: Array | None = None, detail: Detail = Detail.SHAPE
@@ -43,21 +49,21 @@ class Predictor(ABC):
     def sample(self, X: Array, count: int, rng: np.random.Generator, noise: bool) -> Array:
         """Return joint draws (count, n, p)."""
 
+    def moments(self, X: Array, noise: bool) -> Array:
+        """Return the means and standard deviations (2, n, p)."""
+        mixtures = self.mixtures(X, noise, detail=Detail.MOMENTS)
+        return np.concatenate([mixture.moments() for mixture in mixtures], 1)
+
     def covariance(self, X: Array, noise: bool) -> tuple[Array, Array]:
         """Return the means (n, p) and each output's covariance between the rows, (n, n, p)."""
-        mixtures = self.mixtures(X, noise, detail=Detail.MOMENTS)
-        mean, std = np.concatenate([mixture.moments() for mixture in mixtures], 1)
+        mean, std = self.moments(X, noise)
         return mean, self.correlation(X, noise) * std[:, None] * std
 
-    def log_density(self, X: Array, y: Array, given: Array | None = None) -> Array:
-        """Return each row's log density. This default serves independent outputs."""
-        densities, start, seen = [], 0, ~np.isnan(y)
-        mixture: Any
-        for mixture in self.mixtures(X, True):
-            stop = start + mixture.n_rows
-            densities.append(mixture.log_density(np.where(seen, y, 0.0)[start:stop]))
-            start = stop
-        return np.where(seen, np.concatenate(densities), 0.0).sum(axis=1)
+    @abstractmethod
+    def log_density(
+        self, X: Array, y: Array, given: Array | None = None, censored: Array | None = None
+    ) -> Array:
+        """Return the joint log density (n,) of each row's measured cells."""
 
 
 class ConstantPredictor(Predictor):
@@ -66,12 +72,23 @@ class ConstantPredictor(Predictor):
     def __init__(self, values: Array) -> None:
         self.values = values
 
+    @property
+    def _rounding(self) -> Array:
+        return 1e-12 * np.where(self.values == 0, 1.0, np.abs(self.values))
+
     def mixtures(
         self, X: Array, noise: bool, given: Array | None = None, detail: Detail = Detail.SHAPE
     ) -> Iterator[Mixture]:
-        rounding = 1e-12 * np.where(self.values == 0, 1.0, np.abs(self.values))
         zeros = np.zeros((1, len(X), len(self.values)))
-        yield GaussianMixture(zeros, zeros + 1, Scale(self.values, rounding, {}))
+        yield GaussianMixture(zeros, zeros + 1, Scale(self.values, self._rounding, {}))
+
+    def log_density(
+        self, X: Array, y: Array, given: Array | None = None, censored: Array | None = None
+    ) -> Array:
+        with np.errstate(over="ignore", invalid="ignore"):
+            terms = gaussian((y - self.values) / self._rounding, np.ones(y.shape), censored).log_z
+        terms -= np.log(self._rounding) * (1 if censored is None else censored == 0)
+        return np.nansum(terms, axis=1)
 
     def correlation(self, X: Array, noise: bool) -> Array:
         return np.eye(len(X))[:, :, None] * np.ones(len(self.values))
@@ -80,7 +97,7 @@ class ConstantPredictor(Predictor):
         return np.tile(self.values, (count, len(X), 1))
 
 
-class LatentPredictor(Caching, ABC):
+class Conditioned(Caching, ABC):
     """One optimum or several posterior draws of `x`, each with its sites, and their solver.
 
     The first states keep their factors for as long as those are small; the others at most what
@@ -149,11 +166,25 @@ class LatentPredictor(Caching, ABC):
 
 
 def draw_sources(
-    n_states: int, count: int, rng: np.random.Generator
+    weights: Array, count: int, rng: np.random.Generator
 ) -> Iterator[tuple[int, Array]]:
-    """Share `count` draws evenly among the states; yield each state with its draws' indices."""
-    source = rng.permutation(np.resize(rng.permutation(n_states), count))
+    """Share `count` draws among weighted states; yield each state with its draws' indices."""
+    levels = (rng.permutation(count) + rng.random()) / count  # systematic resampling
+    source = np.searchsorted(weights.cumsum()[:-1] / weights.sum(), levels)
     return ((state, np.flatnonzero(source == state)) for state in np.unique(source))
+
+
+def mixed_correlation(parts: Iterable[tuple[Array, Array, Array]], weights: Array) -> Array:
+    """Return a mixture's correlation, from its parts' means, deviations and correlations."""
+    total, means, unit = np.zeros(()), [], None
+    for weight, (mean, deviation, correlation) in zip(weights, parts, strict=True):
+        unit = deviation + 1e-300 if unit is None else unit  # squares of y's units may overflow
+        ratio = deviation / unit
+        total = total + weight * correlation * ratio[..., None] * ratio[..., None, :]
+        means.append(mean / unit)
+    apart = np.stack(means, axis=-1)
+    apart = (apart - apart @ weights[:, None]) * np.sqrt(weights)
+    return as_correlation(total + apart @ apart.mT)
 
 
 def as_correlation(covariance: Array) -> Array:

@@ -22,8 +22,8 @@ from skgprn._model.outputs import Scale
 from skgprn._model.weights import VariationalWeights
 from skgprn._predictive.base import (
     CELLS,
+    Conditioned,
     Detail,
-    LatentPredictor,
     Predictor,
     as_correlation,
     draw_sources,
@@ -51,7 +51,7 @@ class _Rows(NamedTuple):
     log_weights: Array | None = None
 
 
-class NetworkPredictor(LatentPredictor, Predictor):
+class NetworkPredictor(Conditioned, Predictor):
     drift: Drift | None = None
 
     def __init__(self, model: Model, solver: Solver, states: Array) -> None:
@@ -71,6 +71,10 @@ class NetworkPredictor(LatentPredictor, Predictor):
             for detail, needed in (Detail.MOMENTS, 2 * self.q), (Detail.SHAPE, count):
                 normals[detail] = fixed_normals(needed, self.p, self.q)[..., None]
         return normals
+
+    @property
+    def n_latents(self) -> int:
+        return len(self.solver.latents)
 
     def sites(self, state: int) -> Sites:
         return self.model.collapse(self.states[state]).sites
@@ -211,7 +215,9 @@ class NetworkPredictor(LatentPredictor, Predictor):
             detail = Detail.SHAPE
         return (self._mixture(batch, noise) for _, batch in self._batches(X, given, detail))
 
-    def log_density(self, X: Array, y: Array, given: Array | None = None) -> Array:
+    def log_density(
+        self, X: Array, y: Array, given: Array | None = None, censored: Array | None = None
+    ) -> Array:
         densities = []
         for rows, batch in self._batches(X, given, Detail.SHAPE):
             terms = self._see(batch, batch.total, batch.total_spread, y[rows])[0].log_density
@@ -268,7 +274,7 @@ class NetworkPredictor(LatentPredictor, Predictor):
 
     def sample(self, X: Array, count: int, rng: np.random.Generator, noise: bool) -> Array:
         out = np.empty((count, len(X), self.p))
-        for state, which in draw_sources(len(self.states), count, rng):
+        for state, which in draw_sources(np.ones(len(self.states)), count, rng):
             signal = self.latent_draws(state, X, len(which), rng)
             x, nodes = self.states[state], np.zeros((self.q, len(which), len(X)))
             offsets, node_noise, output_noise, scale = self.model.observation(x)

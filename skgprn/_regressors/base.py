@@ -3,7 +3,6 @@
 import copy
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -16,17 +15,18 @@ from sklearn.utils.validation import validate_data
 
 from skgprn._inputs import (
     Schema,
-    canonical_order,
     check_pairing,
+    read_censoring,
     read_errors,
     read_like,
     read_targets,
 )
 from skgprn._inputs.columns import is_frame
+from skgprn._inputs.data import Data
 from skgprn._inputs.settings import AUTO, JOBS, Rule, check_settings, integer, one_of
 from skgprn._measured import measured_r2
 from skgprn._model.outputs import check_domain
-from skgprn._predictive.base import Detail, LatentPredictor, Predictor
+from skgprn._predictive.base import Detail, Predictor
 from skgprn._predictive.mixtures import Mixture
 from skgprn._runtime import Array, Seed, as_generator
 from skgprn._solvers.contract import check_joint_size
@@ -35,36 +35,11 @@ from skgprn._threads import single_threaded_blas
 from skgprn.kernels import Kernel
 
 
-@dataclass(frozen=True)
-class Data:
-    """Encoded training data, in an order of its own once `of_outputs` has picked it."""
-
-    schema: Schema
-    X: Array
-    y: Array
-    y_err: Array
-    names: list[Any]
-    rows: Array | None = None  # where these rows stood in what the user gave
-
-    def of_outputs(self, outputs: list[int]) -> "Data":
-        """Return these outputs, on the rows that measure any of them."""
-        y, y_err = self.y[:, outputs], self.y_err[:, outputs]
-        rows = np.flatnonzero(~np.isnan(y).all(axis=1))
-        rows = rows[canonical_order(self.X[rows], y[rows])]
-        return Data(
-            self.schema, self.X[rows], y[rows], y_err[rows], [self.names[j] for j in outputs], rows
-        )
-
-    @property
-    def varies(self) -> Array:
-        return np.nanmax(self.y, axis=0) > np.nanmin(self.y, axis=0)
-
-
 class Regressor(RegressorMixin, BaseEstimator):
     """A fitted regressor is a list of predictors, each for some of the outputs."""
 
     # So that they pass through a Pipeline or a search when metadata routing is on.
-    __metadata_request__fit = {"y_err": True}
+    __metadata_request__fit = {"y_err": True, "censored": True}
     __metadata_request__predict = dict.fromkeys(
         ("return_std", "return_cov", "noise", "given"), True
     )
@@ -94,7 +69,14 @@ class Regressor(RegressorMixin, BaseEstimator):
         """Set `_groups` and the fitted attributes; return what did not converge, if anything."""
         raise NotImplementedError
 
-    def fit(self, X: ArrayLike, y: ArrayLike, y_err: ArrayLike | None = None) -> Self:
+    def fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        y_err: ArrayLike | None = None,
+        *,
+        censored: ArrayLike | None = None,
+    ) -> Self:
         """Fit the model. If that fails or is interrupted, the estimator stays as it was.
 
         Parameters
@@ -105,6 +87,9 @@ class Regressor(RegressorMixin, BaseEstimator):
             Outputs, with NaN where one was not measured.
         y_err : float or array-like of the shape of y, default=None
             Each value's known standard error. Learned noise comes on top.
+        censored : array-like of the shape of y, default=None
+            -1 where the true value lies at or below y, as under a detection limit; 1 where it lies
+            at or above y; and 0 where it was measured.
 
         Returns
         -------
@@ -112,7 +97,7 @@ class Regressor(RegressorMixin, BaseEstimator):
             The fitted estimator.
         """
         check_settings(self, self._rules)
-        check_pairing(X, y=y, y_err=y_err)
+        check_pairing(X, y=y, y_err=y_err, censored=censored)
         fresh = copy.copy(self)
         for name in [name for name in vars(fresh) if name.endswith("_") and name[0] != "_"]:
             delattr(fresh, name)
@@ -129,7 +114,8 @@ class Regressor(RegressorMixin, BaseEstimator):
         if all(isinstance(name, str) for name in names):
             fresh.output_names_ = np.array(names, dtype=object)
         fresh.n_outputs_ = len(names)
-        data = Data(schema, inputs, values, read_errors(y_err, values, names), names)
+        errors, sides = read_errors(y_err, values, names), read_censoring(censored, values, names)
+        data = Data(schema, inputs, values, errors, names, censored=sides)
         with single_threaded_blas():
             trouble = fresh._fit(data)
         self.__dict__ = dict(vars(fresh))  # one step, so no interrupt can split it
@@ -244,8 +230,7 @@ class Regressor(RegressorMixin, BaseEstimator):
         return tuple(self._shaped(out, 2)) if return_std else self._shaped(out[0])
 
     def _predict_jointly(self, X: Array, noise: bool) -> tuple[Array, Array]:
-        solvers = [group.solver for _, group in self._groups if isinstance(group, LatentPredictor)]
-        check_joint_size(len(X), max((len(solver.latents) for solver in solvers), default=1))
+        check_joint_size(len(X), max(predictor.n_latents for _, predictor in self._groups))
         with single_threaded_blas():
             parts = [predictor.covariance(X, noise) for _, predictor in self._groups]
         mean, covariance = parts[0]
@@ -294,7 +279,14 @@ class Regressor(RegressorMixin, BaseEstimator):
             out = np.where(np.isnan(known), out, known)
         return self._shaped(out.transpose(1, 2, 0))
 
-    def log_density(self, X: ArrayLike, y: ArrayLike, *, given: ArrayLike | None = None) -> Array:
+    def log_density(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        *,
+        given: ArrayLike | None = None,
+        censored: ArrayLike | None = None,
+    ) -> Array:
         """Return the joint log density, or log mass, of each row's measured outputs.
 
         Parameters
@@ -305,6 +297,8 @@ class Regressor(RegressorMixin, BaseEstimator):
             Outputs, with NaN where one was not measured.
         given : array-like of the shape of y, default=None
             As in `predict`. These cells are not scored.
+        censored : array-like of the shape of y, default=None
+            As in `fit`. These cells are scored by the probability of lying beyond y.
 
         Returns
         -------
@@ -312,16 +306,16 @@ class Regressor(RegressorMixin, BaseEstimator):
             The log densities; 0 for a row with nothing to score.
         """
         inputs = self._encode(X)
-        check_pairing(X, y=y, given=given)
+        check_pairing(X, y=y, given=given, censored=censored)
         values, known = self._like_y(y, len(inputs), "y"), self._read_given(given, len(inputs))
         self._check_outputs(values)
         if known is not None:
             values[~np.isnan(known)] = np.nan
-        total = np.zeros(len(inputs))
+        total, sides = np.zeros(len(inputs)), read_censoring(censored, values, self._output_names)
         with single_threaded_blas():
             for outputs, predictor in self._groups:
-                own = None if known is None else known[:, outputs]
-                total += predictor.log_density(inputs, values[:, outputs], own)
+                own = (None if table is None else table[:, outputs] for table in (known, sides))
+                total += predictor.log_density(inputs, values[:, outputs], *own)
         return total
 
     def _check_outputs(self, y: Array) -> None:

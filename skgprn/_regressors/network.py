@@ -12,6 +12,7 @@ from skgprn._inference.network import NetworkModel
 from skgprn._inference.optimise import Effort
 from skgprn._inference.sampling import sample
 from skgprn._inference.variational import NetworkSpec, fit_network
+from skgprn._inputs.data import Data
 from skgprn._inputs.settings import AUTO, NOT_NEGATIVE, integer, one_of
 from skgprn._model.outputs import Outputs, resolve_warps
 from skgprn._model.weights import VaryingWeights
@@ -19,7 +20,7 @@ from skgprn._parameters import Parameters
 from skgprn._predictive.base import ConstantPredictor, Detail, as_correlation
 from skgprn._predictive.drift import Drift
 from skgprn._predictive.network import NetworkPredictor
-from skgprn._regressors.base import Data, Regressor
+from skgprn._regressors.base import Regressor
 from skgprn._regressors.reporting import iteration_trouble, progress
 from skgprn._runtime import Array, Seed, as_generator
 from skgprn._solvers.selection import Budget, SolverChoice
@@ -189,6 +190,8 @@ class GPRNRegressor(Regressor):
         return NetworkSpec(nodes, automatic and not listed, None if constant else weights, given)
 
     def _fit(self, data: Data) -> str | None:
+        if data.censored is not None:
+            raise ValueError("GPRNRegressor does not take censored values.")
         self._warps = resolve_warps(self.warp, data.y, data.names)
         varying, constant = (np.flatnonzero(data.varies == v).tolist() for v in (True, False))
         self.mean_, self.noise_std_ = np.nanmax(data.y, axis=0), np.zeros(len(data.names))

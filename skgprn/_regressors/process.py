@@ -1,69 +1,30 @@
 """The plain and the warped GP."""
 
-import copy
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from skgprn._inference.amplitudes import with_wider_amplitudes
-from skgprn._inference.chains import Schedule
-from skgprn._inference.collapsed import CollapsedTarget
-from skgprn._inference.diagnostics import Report, combine_reports
-from skgprn._inference.optimise import Effort
-from skgprn._inference.sampling import sample
-from skgprn._inputs.settings import FLAG, NOT_NEGATIVE, integer, one_of
-from skgprn._model.outputs import Outputs, resolve_warps
-from skgprn._model.process import ProcessModel
-from skgprn._parameters import Parameters
-from skgprn._predictive.base import ConstantPredictor, Predictor
-from skgprn._predictive.network import NetworkPredictor
-from skgprn._predictive.process import ProcessPredictor, leave_one_out, part_moments
-from skgprn._regressors.base import Data, Regressor
-from skgprn._regressors.reporting import iteration_trouble, progress
-from skgprn._runtime import Array, Seed, as_generator, parallel_map
-from skgprn._search.process import fit_process
-from skgprn._solvers.selection import Budget, SolverChoice
+from skgprn._inputs.data import Data
+from skgprn._inputs.settings import AUTO, FLAG, one_of
+from skgprn._model.outputs import resolve_warps
+from skgprn._predictive.latent import LatentPredictor
+from skgprn._predictive.parts import evidence, leave_one_out, part_moments
+from skgprn._regressors.shared_fit import Fitted, LatentRegressor
+from skgprn._runtime import Seed
+from skgprn._search.spec import Spec, as_likelihood
 from skgprn._threads import single_threaded_blas
 from skgprn.kernels import Kernel, White
 from skgprn.kernels._base import as_kernel
-from skgprn.kernels._binding import Binder
-from skgprn.kernels._defaults import Layout, default_kernel, with_noise
+from skgprn.likelihoods import Gaussian, Likelihood
+from skgprn.links import Sum
 
 
-class _Fitted(NamedTuple):
-    """What the fit of one output leaves."""
-
-    predictor: Predictor
-    kernel: Kernel
-    warp: Any = None
-    solver: str = "dense"
-    evidence: float = 0.0
-    n_iter: int = 1
-    converged: bool = True
-    draws: dict[str, Array] | None = None
-    report: Report | None = None
-
-
-def _sample(
-    model: ProcessModel, x: Array, choice: SolverChoice, schedule: Schedule, rng: Any
-) -> tuple[Array, dict[str, Array], Report]:
-    """Return the states kept for prediction, all draws by name, and their diagnostics."""
-    target = CollapsedTarget(model, model.solver(x, choice.within(Budget.PROCESS_STEP)), x)
-
-    def describe(hypers: Array) -> dict[str, Array]:
-        xs = target.expand(hypers)
-        named = model.kernel.named_draws("kernel", xs, model.table.free)
-        return named | model.outputs.named_draws(xs)
-
-    samples = sample(target, target.initial_metric(), schedule, rng, describe)
-    return target.expand(samples.hypers[samples.kept]), describe(samples.hypers), samples.report
-
-
-class GPRegressor(Regressor):
+class GPRegressor(LatentRegressor):
     """Gaussian process regression, plain or warped, with learned noise and hyperparameters.
 
-    Each column of a 2-D `y` gets a GP of its own. The prior mean is the mean of the output.
+    Each column of a 2-D `y` gets a GP of its own. Under Gaussian noise the prior mean is the mean
+    of the output. Other likelihoods are fitted by expectation propagation, and learn their mean.
 
     Parameters
     ----------
@@ -72,6 +33,12 @@ class GPRegressor(Regressor):
         None is a Matérn kernel with one length scale per column and its smoothness chosen by the
         evidence; a date column adds time scales and calendar cycles. Its amplitudes allow for their
         own uncertainty; see :ref:`amplitudes`.
+    likelihood : str or Likelihood, default="auto"
+        "gaussian", "student_t", "poisson", "negative_binomial", or an object from
+        :mod:`skgprn.likelihoods`. "auto" is Gaussian noise. With the default kernel and no warp, it
+        adds a rare and wide component for recording errors where the evidence wants one.
+    exposure : str or int, default=None
+        The column of `X` that multiplies an expected count. It is no input to the kernel.
     warp : {"log", "boxcox", "tanh"}, Warp, list or None, default=None
         Model this transformation of the output, or one for each output.
     inference : {"map", "mcmc"}, default="map"
@@ -102,6 +69,8 @@ class GPRegressor(Regressor):
     ----------
     kernel_ : kernel or list of kernels
         The fitted kernel with its noise; a list for a 2-D `y`. Under sampling, posterior medians.
+    likelihood_ : Likelihood or list
+        The fitted likelihood, with its learned `values_`.
     warp_ : Warp, None or list
         The fitted warp.
     solver_ : str
@@ -134,17 +103,14 @@ class GPRegressor(Regressor):
     (array([1.]), array([0.1]))
     """
 
-    _rules = Regressor._rules | {
-        "inference": one_of("map", "mcmc"),
-        "optimize": FLAG,
-        "max_iter": integer(1),
-        "tol": NOT_NEGATIVE,
-    }
+    _rules = LatentRegressor._rules | {"inference": one_of("map", "mcmc"), "optimize": FLAG}
 
     def __init__(
         self,
         kernel: Any = None,
         *,
+        likelihood: Any = "auto",
+        exposure: str | int | None = None,
         warp: Any = None,
         inference: str = "map",
         optimize: bool = True,
@@ -159,6 +125,8 @@ class GPRegressor(Regressor):
         random_state: Seed = None,
     ) -> None:
         self.kernel = kernel
+        self.likelihood = likelihood
+        self.exposure = exposure
         self.warp = warp
         self.inference = inference
         self.optimize = optimize
@@ -175,66 +143,24 @@ class GPRegressor(Regressor):
     def _given_kernels(self) -> list[Kernel]:
         return [] if self.kernel is None else [as_kernel(self.kernel)]
 
-    def _fit(self, data: Data) -> str | None:
-        self._warps, p = resolve_warps(self.warp, data.y, data.names), len(data.names)
-        sampled = self.inference == "mcmc"
-        streams = as_generator(self.random_state).spawn(p) if sampled else [None] * p
-        worker = copy.copy(self)
-        worker.n_jobs = self.n_jobs if p == 1 else 1
-        tasks = [(data.of_outputs([j]), self._warps[j], streams[j]) for j in range(p)]
-        fits: list[_Fitted] = list(parallel_map(worker._fit_output, tasks, self.n_jobs))
-        self._groups = [([j], fit.predictor) for j, fit in enumerate(fits)]
-        self._rows = len(data.X), [task[0].rows for task in tasks]
-        self.kernel_ = fits[0].kernel if self._flat else [fit.kernel for fit in fits]
-        self.warp_ = fits[0].warp if self._flat else [fit.warp for fit in fits]
-        self.solver_ = fits[int(np.argmax([len(task[0].X) for task in tasks]))].solver
-        self.log_marginal_likelihood_ = sum(fit.evidence for fit in fits)
-        self.n_iter_ = sum(fit.n_iter for fit in fits)
-        self.converged_ = all(fit.converged for fit in fits)
-        reports = [fit.report for fit in fits if fit.report]
-        if not reports:
-            return iteration_trouble(self.converged_, self.max_iter)
-        report = combine_reports(reports)
-        self.diagnostics_, self.converged_ = report.as_dict(), report.passed
-        length = min(own.n_draws for own in reports)
-        self.draws_ = {
-            ("" if self._flat else f"{name}__") + key: values[:, :length]
-            for name, fit in zip(data.names, fits, strict=True)
-            for key, values in (fit.draws or {}).items()
-        }
-        return report.trouble()
+    def _specs(self, data: Data) -> list[Spec]:
+        kernels, specs = self._given_kernels() or None, []
+        for warp in resolve_warps(self.warp, data.y, data.names):
+            likelihood: Likelihood | None
+            if not AUTO.accepts(self.likelihood):
+                likelihood = as_likelihood(self.likelihood)
+            else:
+                likelihood = Gaussian() if kernels or warp or not self.optimize else None
+            specs.append(
+                Spec(Sum(), 1, kernels, likelihood, warp, hold=not self.optimize and bool(kernels))
+            )
+        return specs
 
-    def _fit_output(self, data: Data, warp: Any, rng: Any) -> _Fitted:
-        if self.optimize and not data.varies[0]:
-            return _Fitted(ConstantPredictor(data.y[0]), White(0.0))
-        table = Parameters()
-        outputs = Outputs(data.y, data.y_err, [warp], table)
-        binder = Binder(
-            data.schema, data.X, table, unit=outputs.unit[0], measured=(data.X, data.y),
-            hold=not self.optimize and self.kernel is not None, sampled=rng is not None,
-        )  # fmt: skip
-        kernel = (self._given_kernels() or [default_kernel(Layout(data.schema, data.X))])[0]
-        if all(isinstance(leaf, White) for leaf in kernel._leaves()):
-            raise ValueError("kernel needs a term other than White; Constant() is the simplest.")
-        model = ProcessModel(table, data.X, outputs, binder.bind(with_noise(kernel)))
-        choice, draws, report = SolverChoice(self.solver, self.n_jobs), None, None
-        with progress(self.verbose, type(self).__name__) as tick:
-            effort = Effort(self.max_iter, self.tol, report=tick)
-            fit = fit_process(model, table.start.copy(), choice, effort)
-            model, whole = model.changed(kernel=fit.model.kernel), len(fit.model.X) == len(data.X)
-            x = with_wider_amplitudes(fit) if self.kernel is None and rng is None else fit.x
-            solver = model.solver(x, choice)
-            predictor = ProcessPredictor(model, solver, x[None])
-            known = whole and x is fit.x and solver.name == fit.solver.name
-            evidence = fit.value if known else predictor.objective()
-            if rng is not None and len(model.free):
-                schedule = Schedule(self.n_chains, self.n_warmup, self.n_draws, self.n_jobs, tick)
-                states, draws, report = _sample(model, x, choice, schedule, rng)
-                predictor, x = ProcessPredictor(model, solver, states), np.median(states, axis=0)
-        return _Fitted(
-            predictor, model.kernel.fitted(x), outputs.fitted_warps(x)[0],
-            solver.name, evidence, max(sum(effort.counts), 1), fit.converged, draws, report,
-        )  # fmt: skip
+    def _describe(self, specs: list[Spec], fits: list[Fitted]) -> None:
+        self.kernel_ = self._each(
+            [f.model.kernels[0].fitted(f.x) if f.model else White(0.0) for f in fits]
+        )
+        self.warp_ = self._each([f.model and f.model.outputs.fitted_warps(f.x)[0] for f in fits])
 
     def _processes(self) -> list[tuple[int, Any]]:
         self._check_fitted()
@@ -257,13 +183,12 @@ class GPRegressor(Regressor):
         """
         total, gradients = 0.0, [np.empty(0)]
         for _, predictor in self._processes():
-            if isinstance(predictor, NetworkPredictor):
-                x = np.median(predictor.states, axis=0)
-                grad = np.zeros(len(x))
+            if isinstance(predictor, LatentPredictor):
                 with single_threaded_blas():
-                    total += predictor.model.objective(
-                        x, predictor.solver, grad if eval_gradient else None
+                    value, grad = evidence(
+                        predictor, np.median(predictor.states, axis=0), eval_gradient
                     )
+                total += value
                 gradients.append(grad[predictor.model.free])
         return (total, np.concatenate(gradients)) if eval_gradient else total
 
@@ -288,7 +213,10 @@ class GPRegressor(Regressor):
         out = np.full((2, n_rows, self.n_outputs_), np.nan)
         for j, predictor in processes:
             with single_threaded_blas():
-                out[:, rows[j], j] = leave_one_out(predictor)
+                if isinstance(predictor, LatentPredictor):
+                    out[:, rows[j], j] = leave_one_out(predictor)
+                else:
+                    out[:, rows[j], j] = predictor.values, [0.0]
         mean, std = self._shaped(out, 2)
         return (mean, std) if return_std else mean
 
@@ -318,7 +246,7 @@ class GPRegressor(Regressor):
             parts = {
                 j: part_moments(predictor, inputs, return_std)
                 for j, predictor in self._processes()
-                if isinstance(predictor, NetworkPredictor)
+                if isinstance(predictor, LatentPredictor)
             }
         out = np.zeros(
             (2, len(inputs), self.n_outputs_, max([1, *(a.shape[2] for a in parts.values())]))

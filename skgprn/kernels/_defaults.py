@@ -94,59 +94,6 @@ def default_kernel(layout: Layout) -> Kernel:
     return total([*scales, *cycles, *layout.covariates()])
 
 
-def event_amplitude(unit: float, counts: bool) -> float:
-    return 2.0 if counts else 2.5 * unit
-
-
-def default_components(
-    layout: Layout, n_components: int, unit: float, counts: bool
-) -> list[Kernel]:
-    """A smooth background, then events of ever longer duration.
-
-    `unit` is the spread of y, or of the log rate. An event's amplitude trades off against its mean
-    with hardly any change in the fit, so it is held and the mean is learned.
-    """
-    columns = layout.dates if layout.is_series else layout.continuous
-    names, spans = layout.names(columns), np.ptp(layout.X[:, columns], axis=0)
-    n_varying, small = int(np.count_nonzero(spans)), LogNormal(0.3 * unit, 1.0)
-    if layout.is_series:
-        span, gap = layout.scales(columns[0])
-        background = [
-            RBF(days(span / 3), amplitude=small, columns=names, fixed="length_scale"),
-            OrnsteinUhlenbeck(
-                LogNormal(days(np.sqrt(span * gap) / 2), 0.7), amplitude=small, columns=names
-            ),
-            *layout.covariates(small),
-        ]
-    else:
-        smooth = Matern(
-            nu=None if n_varying == 1 else np.inf, amplitude=LogNormal(unit, 1.0), columns=names
-        )
-        effects = [Categorical(amplitude=small, columns=layout.names([j])) for j in layout.labels]
-        background = [smooth] * bool(columns) + effects
-    kernels = [
-        total(background + [c for column in layout.dates for c in layout.cycles(column, small)])
-    ]
-    height = {"amplitude": event_amplitude(unit, counts), "fixed": "amplitude"}
-    # An event spans a few rows in each direction.
-    n_distinct = len(np.unique(layout.X[:, columns], axis=0)) if columns else 1
-    fraction = min(4 * n_distinct ** (-1 / max(n_varying, 1)), 0.1 * np.sqrt(n_varying))
-    rough = counts and n_varying == 1
-    for k in range(n_components - 1):
-        lengths = [
-            LogNormal(float(s * fraction * 4**k), 0.15 if rough else 0.7) if s > 0 else None
-            for s in spans
-        ]
-        event = Matern(
-            lengths,
-            nu=0.5 if rough else None if n_varying == 1 else np.inf,
-            columns=names,
-            **height,
-        )
-        kernels.append(event if columns else Categorical(**height))
-    return kernels
-
-
 def default_weight_kernel(layout: Layout) -> Kernel:
     """Weights change smoothly, a few times over the range of the inputs."""
     spreads = layout.X[:, layout.continuous].std(axis=0)

@@ -6,6 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skgprn._runtime import Array
+from skgprn.likelihoods import NegativeBinomial, Poisson
+from skgprn.links import LogSumExp
 from skgprn.plot._drawing import band, curve, label, legend, observations, panels
 from skgprn.plot._reading import final_step, input_columns, measured, output_names, select_outputs
 
@@ -19,6 +21,12 @@ def _curves_with_bands(
         lines.append(curve(ax, x, centre, color=f"C{k}"))
         band(ax, x, np.maximum(centre - reach, floor), centre + reach, f"C{k}")
     return lines
+
+
+def predicts_counts(model: Any) -> bool:
+    """Say whether the components are expected counts, which add up to the prediction."""
+    causes = isinstance(model.link_, LogSumExp) or len(model.kernels_) == 1
+    return causes and isinstance(model.likelihood_, Poisson | NegativeBinomial)
 
 
 class ComponentDisplay:
@@ -120,7 +128,7 @@ class ComponentDisplay:
             observed = input_columns(X, feature)[0][0], measured(model, X, y)[:, 0]
         display = cls(
             x=x, mean=mean, std=std, prediction=model.predict(inputs), feature_name=feature_name,
-            output_name=output_names(model)[0], counts=model.likelihood != "gaussian",
+            output_name=output_names(model)[0], counts=predicts_counts(model),
             observed=observed,
         )  # fmt: skip
         return display.plot(ax, n_std=n_std)

@@ -1,0 +1,182 @@
+"""Parallel expectation propagation (Minka 2001), with one scalar site for each row and latent.
+
+A sweep takes each row's cavity from the solver, multiplies it by the row's likelihood, and sets
+the site so that cavity times site has the moments of that tilted distribution:
+
+    site precision = 1 / tilted variance - 1 / cavity variance
+
+The latents need separate solves only. At a fixed point, the gradient of the evidence is that with
+the sites and cavities held, and each sweep's solves give it as well. So the hyperparameters move
+with every sweep, by resilient propagation (Riedmiller and Braun 1993). That needs only the signs
+of the gradient, which stay right while the sites lag.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from skgprn._inference.optimise import Effort, log_prior
+from skgprn._model.latent import LatentModel, RowSites, Tilted
+from skgprn._runtime import Array
+from skgprn._solvers import Solver
+from skgprn._solvers.selection import SolverChoice
+from skgprn.kernels._terms import diagonal
+
+_WEAKEST = 1e-3  # a site's least precision, as a share of its cavity's: solvers need it positive
+_SETTLED = 0.01  # the root mean square of a sweep's change in the marginals, in their deviations
+_LEAST_GAIN = 0.03  # nats per 1,000 rows; a step that gains less is lost in the sites' own drift
+_GROW, _SHRINK = 1.2, 0.5  # the usual factors for a step whose gradient keeps or changes its sign
+_LEAST_DAMPING = 0.05
+_NUDGE = 1e-3  # in the link's and likelihood's values, far above the quadrature's roughness
+_STALE = 0.3  # the change in a log value after which an approximate solver is built again
+
+
+class Sweep(NamedTuple):
+    """What one pass over the rows finds. `grad` includes the log prior, and `score` too."""
+
+    evidence: float
+    score: float
+    grad: Array
+    cavity_mean: Array
+    cavity_variance: Array
+    tilted: Tilted
+
+
+def sweep(
+    model: LatentModel, solvers: list[Solver], x: Array, sites: RowSites, learn: bool = True
+) -> Sweep:
+    """Evaluate EP's log evidence and its gradient, for these sites."""
+    grad, evidence = np.zeros(len(x)), 0.0
+    mean, variance = np.empty((2, *sites.values.shape))
+    for k, (solver, kernel) in enumerate(zip(solvers, model.kernels, strict=True)):
+        values, noise = sites.values[:, k], sites.noise[:, k]
+        solved = solver.evidence(x, model.sites_of(k, x, values, noise), grad)
+        assert solved.precision is not None and solved.noise_gradient is not None
+        alpha, precision = solved.alpha[:, 0], solved.precision[:, 0, 0]
+        mean[:, k] = values - alpha / precision
+        variance[:, k] = np.maximum(1 / precision - noise, 1e-9 * noise)
+        grad[model.means[k]] += alpha.sum()
+        if kernel is not model.noise:
+            kernel.pull_noise(x, solved.noise_gradient.sum(), grad)
+        # Each site's own normaliser comes off, and the tilted one takes its place.
+        evidence += (
+            solved.value + 0.5 * (alpha**2 / precision - np.log(precision / 2 / np.pi)).sum()
+        )
+    tilted = model.tilted(x, mean, variance)
+    rows = tilted.log_z.sum() + model.log_jacobian(x)
+    for position in model.row_positions[model.table.free[model.row_positions] & learn]:
+        nudged = x + _NUDGE * (np.arange(len(x)) == position)
+        grad[position] += (model.log_normaliser(nudged, mean, variance) - rows) / _NUDGE
+    score = evidence + rows + log_prior(model, x, grad)
+    return Sweep(evidence + rows, score, grad, mean, variance, tilted)
+
+
+def matched(mean: Array, variance: Array, tilted: Tilted) -> tuple[Array, Array]:
+    """Return the sites' precisions and precision-weighted values that match the tilted moments.
+
+    Where a precision has to be raised, the mean still matches.
+    """
+    narrowest = np.maximum(tilted.variance, 1e-12 * variance)
+    precision = np.maximum(1 / narrowest - 1 / variance, _WEAKEST / variance)
+    return precision, precision * tilted.mean + (tilted.mean - mean) / variance
+
+
+class Propagation:
+    """A run of EP from `x` and these sites, or from flat ones, which can be resumed.
+
+    `pace` scales the hyperparameters' first steps; 0 holds them.
+    """
+
+    last: Sweep
+
+    def __init__(
+        self,
+        model: LatentModel,
+        x: Array,
+        choice: SolverChoice,
+        sites: RowSites | None = None,
+        pace: float = 1.0,
+    ) -> None:
+        self.model, self.x, self.choice = model, x.copy(), choice
+        self.free = model.free if pace else model.free[:0]
+        self.steps, self._signs = 0.3 * pace * model.table.step[self.free], np.zeros(len(self.free))
+        self._warm_up = 4 if sites is None else 1  # sweeps before the gradient means anything
+        self.sites = self._from_prior() if sites is None else sites
+        self._most_damping = 0.8 if len(model.kernels) == 1 else 0.6
+        self._damping = np.full(self.sites.values.shape, 0.7 * self._most_damping)
+        self._change = np.zeros(self._damping.shape)
+        self.n_sweeps, self.converged = 0, False
+        self._build()
+
+    def _from_prior(self) -> RowSites:
+        """With flat sites each cavity is the prior, and no solve is needed."""
+        model, x = self.model, self.x
+        variance = np.column_stack([diagonal(k.terms, x, model.X)[0] for k in model.kernels])
+        variance += model.white_variances(x) + 1e-12
+        mean = np.tile(model.latent_means(x), (len(variance), 1))
+        precision, linear = matched(mean, variance, model.tilted(x, mean, variance))
+        return RowSites(linear / precision, 2 / precision)
+
+    def _build(self) -> None:
+        model, self._built = self.model, (self.x.copy(), self.n_sweeps)
+        noise = 1 / (1 / (self.sites.noise + model.white_variances(self.x))).mean(axis=0)
+        self.solvers = [
+            self.choice.build([kernel.terms], model.X, self.x, noise[[k]])
+            for k, kernel in enumerate(model.kernels)
+        ]
+
+    def run(self, effort: Effort, until: float = np.inf) -> "Propagation":
+        """Sweep until the sites have settled and a step gains little, or up to sweep `until`."""
+        tol = max(effort.tol, _LEAST_GAIN) * max(1.0, len(self.model.X) / 1000)
+        first = self.n_sweeps
+        while not self.converged and self.n_sweeps < min(effort.max_iter, until):
+            if self.n_sweeps:
+                self._update_sites()
+                if self.n_sweeps > self._warm_up:
+                    self._update_values()
+                self._refresh_solvers()
+            self.last = sweep(self.model, self.solvers, self.x, self.sites, bool(len(self.free)))
+            self.n_sweeps += 1
+            effort.report()
+            change, gain = self._unsettled(), np.abs(self.last.grad[self.free]) @ self.steps
+            self.converged = bool(change < _SETTLED and gain < tol)
+        effort.counts.append(self.n_sweeps - first)
+        return self
+
+    def _unsettled(self) -> float:
+        """Set the sites that the last sweep asks for, and return how far they would move things."""
+        last, (values, noise) = self.last, self.sites
+        self._wanted = matched(last.cavity_mean, last.cavity_variance, last.tilted)
+        precision = 1 / last.cavity_variance + 1 / noise
+        mean = last.cavity_mean + (values - last.cavity_mean) / (noise * precision)
+        change = (last.tilted.mean - mean) * np.sqrt(precision)
+        # A site that swings back and forth takes shorter steps.
+        swings = change * self._change < 0
+        self._damping *= np.where(swings, 0.7, 1.1)
+        self._damping.clip(_LEAST_DAMPING, self._most_damping, out=self._damping)
+        self._change = change
+        widening = np.log((self._wanted[0] + 1 / last.cavity_variance) / precision)
+        return float(np.sqrt(np.mean(change**2 + widening**2 / 4)))
+
+    def _update_sites(self) -> None:
+        (values, noise), (precision, linear), share = self.sites, self._wanted, self._damping
+        precision = share * precision + (1 - share) / noise
+        self.sites = RowSites(
+            (share * linear + (1 - share) * values / noise) / precision, 1 / precision
+        )
+
+    def _update_values(self) -> None:
+        signs = np.sign(self.last.grad[self.free])
+        agreement = signs * self._signs
+        self.steps *= np.where(agreement > 0, _GROW, np.where(agreement < 0, _SHRINK, 1.0))
+        np.minimum(self.steps, self.model.table.step[self.free], out=self.steps)
+        self._signs = np.where(agreement < 0, 0.0, signs)
+        self.x[self.free] += self._signs * self.steps
+
+    def _refresh_solvers(self) -> None:
+        x, when = self._built
+        stale = np.abs(self.x - x).max() > _STALE and self.n_sweeps >= when + 10
+        if (stale or self.n_sweeps == self._warm_up) and any(
+            s.name != "dense" for s in self.solvers
+        ):
+            self._build()

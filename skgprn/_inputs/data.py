@@ -1,0 +1,50 @@
+"""The training data, encoded."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from skgprn._inputs.rows import canonical_order
+from skgprn._inputs.schema import Schema
+from skgprn._runtime import Array
+
+
+@dataclass(frozen=True)
+class Data:
+    """The rows are in an order of their own once `of_outputs` has picked them."""
+
+    schema: Schema
+    X: Array
+    y: Array
+    y_err: Array
+    names: list[Any]
+    rows: Array | None = None  # where these rows stood in what the user gave
+    censored: Array | None = None  # -1 or 1 where the true value lies below or above y
+
+    def of_outputs(self, outputs: list[int]) -> "Data":
+        """Return these outputs, on the rows that measure any of them."""
+        sides = None if self.censored is None else self.censored[:, outputs]
+        own = replace(
+            self,
+            y=self.y[:, outputs],
+            y_err=self.y_err[:, outputs],
+            names=[self.names[j] for j in outputs],
+            censored=sides if sides is not None and sides.any() else None,
+        )
+        rows = np.flatnonzero(~np.isnan(own.y).all(axis=1))
+        return own.on_rows(rows[canonical_order(self.X[rows], own.y[rows])])
+
+    def on_rows(self, rows: Array) -> "Data":
+        return replace(
+            self,
+            X=self.X[rows],
+            y=self.y[rows],
+            y_err=self.y_err[rows],
+            rows=rows if self.rows is None else self.rows[rows],
+            censored=None if self.censored is None else self.censored[rows],
+        )
+
+    @property
+    def varies(self) -> Array:
+        return np.nanmax(self.y, axis=0) > np.nanmin(self.y, axis=0)

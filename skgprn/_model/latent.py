@@ -1,0 +1,180 @@
+"""The latent Gaussian model: K independent GPs, a link and a likelihood.
+
+    F_k = mean_k + f_k + white noise_k,   f_k ~ GP(0, kernel_k),   y ~ likelihood(link(F))
+
+All of it is standardised: the link's value z stands for `outputs.centre + outputs.unit · z`, which
+is y on its warped scale, or the log rate.
+"""
+
+import copy
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from skgprn._model.outputs import Outputs, Scale
+from skgprn._parameters import Parameters
+from skgprn._quadrature.convolution import Convolved, normalised
+from skgprn._quadrature.gaussian_sum import GaussianSum, tilted_moments
+from skgprn._runtime import Array, chunks
+from skgprn._solvers import Sites
+from skgprn.kernels._bound import BoundKernel
+from skgprn.likelihoods import Likelihood, Values, _ScaleMixture
+from skgprn.links import Link
+
+NOISE_FLOOR = 1e-10  # the least learned noise variance, as a share of the output's
+_CELLS = 2**15  # quadrature points at a time, so that the temporaries stay in the cache
+
+
+class RowSites(NamedTuple):
+    """Each row's likelihood as K scalar Gaussians, `values ~ N(F, noise)`; (..., n, K)."""
+
+    values: Array
+    noise: Array
+
+
+class Tilted(NamedTuple):
+    """The log normaliser (n,) of cavity times likelihood, and the latents' moments (n, K)."""
+
+    log_z: Array
+    mean: Array
+    variance: Array
+
+
+class LatentModel:
+    """A function of `x` on some rows; `means` and the `_slots` are positions in `x`.
+
+    The White terms of `noise` are the scale of a likelihood that adds noise to z. Those of any
+    other kernel are that latent's own. `exposure` is the column of X that multiplies a rate.
+    """
+
+    def __init__(
+        self,
+        table: Parameters,
+        X: Array,
+        outputs: Outputs,
+        kernels: list[BoundKernel],
+        means: Array,
+        link: Link,
+        link_slots: Array,
+        likelihood: Likelihood,
+        likelihood_slots: Array,
+        noise: BoundKernel | None = None,
+        exposure: int | None = None,
+    ) -> None:
+        self.table, self.X, self.outputs, self.kernels, self.means = (
+            table,
+            X,
+            outputs,
+            kernels,
+            means,
+        )
+        self.link, self.link_slots, self.noise, self.exposure = link, link_slots, noise, exposure
+        self.likelihood, self.likelihood_slots = likelihood, likelihood_slots
+
+    @property
+    def additive(self) -> bool:
+        """Whether y is z plus noise, so that the likelihood works on the standardised scale."""
+        return isinstance(self.likelihood, _ScaleMixture)
+
+    @property
+    def row_positions(self) -> Array:
+        """The entries of `x` that the link and the likelihood read."""
+        noise = [p for term in self.noise.noise for p in term.amplitudes] if self.noise else []
+        parts = self.link_slots, self.likelihood_slots, self.outputs.positions, noise
+        return np.concatenate(parts).astype(int)
+
+    @property
+    def positions(self) -> Array:
+        kernels = [kernel.positions for kernel in self.kernels]
+        return np.unique(np.concatenate([*kernels, self.means, self.row_positions]))
+
+    @property
+    def free(self) -> Array:
+        positions = self.positions
+        return positions[self.table.free[positions]]
+
+    def changed(self, **attributes: Any) -> Self:
+        other = copy.copy(self)
+        vars(other).update(attributes)
+        return other
+
+    def on_rows(self, rows: Array) -> Self:
+        if len(rows) == len(self.X):
+            return self
+        return self.changed(X=self.X[rows], outputs=self.outputs.on_rows(rows))
+
+    def latent_means(self, x: Array) -> Array:
+        return x[self.means]
+
+    def white_variances(self, x: Array) -> Array:
+        """Return each latent's own noise variance (K,)."""
+        return np.array([0.0 if k is self.noise else k.noise_variance(x) for k in self.kernels])
+
+    def noise_variance(self, x: Array) -> float:
+        assert self.noise
+        return self.noise.noise_variance(x) + NOISE_FLOOR
+
+    def values(self, x: Array) -> Values:
+        """Return the likelihood's values by name."""
+        values = self.likelihood._values(x[self.likelihood_slots])
+        return values | {"noise": np.sqrt(self.noise_variance(x))} if self.additive else values
+
+    def scale(self, x: Array) -> Scale:
+        """Return the map between z and y, or for other than additive noise, between z and f."""
+        if self.additive:
+            return self.outputs.standardise(x).scale
+        return Scale(self.outputs.centre[None, None], self.outputs.unit[None, None], {})
+
+    def log_exposure(self, X: Array) -> Array:
+        return np.zeros((len(X), 1)) if self.exposure is None else np.log(X[:, [self.exposure]])
+
+    def sites_of(self, latent: int, x: Array, values: Array, noise: Array) -> Sites:
+        """Turn sites (n,) on one latent into those on its zero-mean GP."""
+        white = self.white_variances(x)[latent]
+        return Sites((values - x[self.means[latent]])[:, None], (noise + white)[:, None, None])
+
+    def convolve(
+        self, X: Array, y: Array, side: Array | None, mean: Array, variance: Array, values: Values
+    ) -> Convolved:
+        """Convolve the likelihood of y (n, 1) with Gaussians z (n, J); the derivatives are in z.
+
+        With additive noise, y is standardised.
+        """
+        if self.additive:
+            return self.likelihood._convolve(y, mean, variance, values, side)
+        (centre,), (unit,) = self.outputs.centre, self.outputs.unit
+        f = mean * unit + (centre + self.log_exposure(X))
+        log_z, slope, curvature = self.likelihood._convolve(y, f, variance * unit**2, values, side)
+        return Convolved(log_z, slope * unit, curvature * unit**2)
+
+    def _convolved_rows(
+        self, x: Array, mean: Array, variance: Array
+    ) -> Iterator[tuple[slice, GaussianSum, Convolved]]:
+        y, errors, censored = self.outputs.y, None, self.outputs.censored
+        if self.additive:
+            y, errors = self.outputs.standardise(x)[:2]
+        values, size = self.values(x), _CELLS // self.link._n_points(len(self.kernels))
+        for rows in chunks(len(y), size):
+            z = self.link._gaussian_sum(mean[rows], variance[rows], x[self.link_slots])
+            spread = z.variance if errors is None else z.variance + errors[rows]
+            side = None if censored is None else censored[rows]
+            yield rows, z, self.convolve(self.X[rows], y[rows], side, z.mean, spread, values)
+
+    def log_jacobian(self, x: Array) -> float:
+        return self.outputs.standardise(x).log_jacobian if self.additive else 0.0
+
+    def log_normaliser(self, x: Array, mean: Array, variance: Array) -> float:
+        """Return the log probability of y, in its own units, given Gaussian latents (n, K)."""
+        parts = self._convolved_rows(x, mean, variance)
+        total = sum(normalised(own.log_z + z.log_weights)[0].sum() for _, z, own in parts)
+        return total + self.log_jacobian(x)
+
+    def tilted(self, x: Array, mean: Array, variance: Array) -> Tilted:
+        """Multiply independent Gaussian latents (n, K) by each row's likelihood."""
+        out = Tilted(np.empty(len(mean)), mean.copy(), np.empty(mean.shape))
+        for rows, z, (log_z, slope, curvature) in self._convolved_rows(x, mean, variance):
+            out.log_z[rows], weights = normalised(log_z + z.log_weights)
+            shift, out.variance[rows] = tilted_moments(z, variance[rows], weights, slope, curvature)
+            out.mean[rows] += shift
+        return out

@@ -1,0 +1,246 @@
+"""The general model: several latent GPs, a link and a likelihood."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.exceptions import DataConversionWarning
+from sklearn.utils import Tags
+
+from skgprn._inputs.data import Data
+from skgprn._inputs.settings import integer, one_of
+from skgprn._predictive.latent import LatentPredictor
+from skgprn._predictive.parts import component_moments, in_user_units
+from skgprn._regressors.shared_fit import Fitted, LatentRegressor
+from skgprn._runtime import Array, Seed, as_generator
+from skgprn._search.spec import Spec, as_likelihood, as_link
+from skgprn._threads import single_threaded_blas
+from skgprn.kernels import Kernel, White
+from skgprn.kernels._base import as_kernels
+from skgprn.links import Link, LogSumExp, Sum
+
+
+class ComponentRegressor(LatentRegressor):
+    """One output, whose latents users can ask for."""
+
+    _rules = LatentRegressor._rules | {"inference": one_of("ep", "mcmc")}
+    kernels: Any
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = False
+        return tags
+
+    def _given_kernels(self) -> list[Kernel]:
+        return as_kernels(self.kernels)
+
+    def _link(self) -> tuple[Link, int]:
+        """Return the link and the number of latents."""
+        raise NotImplementedError
+
+    def _specs(self, data: Data) -> list[Spec]:
+        if len(data.names) > 1:
+            raise ValueError(
+                f"{type(self).__name__} models one output, but y has {len(data.names)}. Fit one "
+                "model to each, as sklearn.multioutput.MultiOutputRegressor does."
+            )
+        if not self._flat:
+            message = "A column-vector y was passed when a 1d array was expected. Use y.ravel()."
+            warnings.warn(message, DataConversionWarning, stacklevel=4)
+        self._flat, (link, count), kernels = True, self._link(), self._given_kernels()
+        link._check_count(count)
+        if count == 1 and isinstance(link, LogSumExp):
+            link = Sum()
+        kernels *= count // max(len(kernels), 1)
+        return [Spec(link, count, kernels or None, as_likelihood(self.likelihood))]
+
+    def _describe(self, specs: list[Spec], fits: list[Fitted]) -> None:
+        (spec,), ((_, model, x, *_),) = specs, fits
+        if model is None:
+            self.kernels_, self.link_ = [White(0.0) for _ in range(spec.n_latents)], spec.link
+        else:
+            self.kernels_ = [kernel.fitted(x) for kernel in model.kernels]
+            self.link_ = model.link._fitted(x[model.link_slots])
+
+    def predict_components(self, X: ArrayLike, return_std: bool = False) -> Any:
+        """Predict the latent functions, without their noise.
+
+        Under the log-sum-exp link the steadiest comes first, and for counts they are expected
+        counts that add up to `predict`. Otherwise they are the values that go into the link.
+
+        Parameters
+        ----------
+        X : array-like or data frame of shape (n_samples, n_features)
+            Inputs.
+        return_std : bool, default=False
+            Also return the standard deviations.
+
+        Returns
+        -------
+        mean : ndarray of shape (n_samples, n_components)
+            The posterior means.
+        std : ndarray of the same shape
+            Only with `return_std`.
+        """
+        inputs, predictor = self._encode(X), self._groups[0][1]
+        with single_threaded_blas():
+            if isinstance(predictor, LatentPredictor):
+                mean, std = component_moments(predictor, inputs)
+            else:
+                mean, std = predictor.moments(inputs, False).repeat(len(self.kernels_), axis=2)
+        return (mean, std) if return_std else mean
+
+    def sample_components(
+        self, X: ArrayLike, n_samples: int = 1, random_state: Seed = None
+    ) -> Array:
+        """Draw the components of `predict_components`, jointly over the rows.
+
+        Parameters
+        ----------
+        X : array-like or data frame of shape (n_rows, n_features)
+            Inputs.
+        n_samples : int, default=1
+            The number of draws.
+        random_state : int, RandomState, Generator or None, default=None
+            None gives fresh draws at each call.
+
+        Returns
+        -------
+        ndarray of shape (n_rows, n_components, n_samples)
+            The draws.
+        """
+        inputs, rng, predictor = self._encode(X), as_generator(random_state), self._groups[0][1]
+        integer(1).check("n_samples", n_samples)
+        if not isinstance(predictor, LatentPredictor):
+            return self.predict_components(X)[:, :, None].repeat(n_samples, axis=2)
+        out = np.empty((len(self.kernels_), n_samples, len(inputs)))
+        with single_threaded_blas():
+            for state, which, latents in predictor.sample_latents(inputs, n_samples, rng, False):
+                out[:, which] = in_user_units(predictor, state, inputs, latents)
+        return out.transpose(2, 0, 1)
+
+
+class LatentGPRegressor(ComponentRegressor):
+    """Several independent GPs, a link that combines them in each row, and any likelihood.
+
+    The model is ``y ~ likelihood(link(F_1(x), ..., F_K(x)))``. Each latent has a learned constant
+    mean.
+
+    Parameters
+    ----------
+    link : Link, callable or None, default=None
+        From :mod:`skgprn.links`, or a NumPy function of up to four arrays, in the units of `y` or
+        of the log rate. None is their sum.
+    kernels : kernel or list of kernels, default=None
+        One for each latent; a function as `link` needs them. None is one default kernel for a sum,
+        and two for the other links.
+    likelihood : str or Likelihood, default="gaussian"
+        From :mod:`skgprn.likelihoods`, its name, or a subclass of your own.
+    exposure : str or int, default=None
+        The column of `X` whose logarithm is added to the link's value, so that it multiplies an
+        expected count. It is no input to the kernels.
+    inference : {"ep", "mcmc"}, default="ep"
+        Expectation propagation, or sampling from where that ends.
+    solver : {"auto", "dense", "markov", "neighbors", "low_rank"}, default="auto"
+        The linear algebra; see :ref:`solvers`.
+    max_iter : int, default=500
+        The most sweeps of expectation propagation.
+    tol : float, default=0.03
+        The fit ends when its sites have settled, and a step gains less than this in nats per
+        1,000 rows.
+    n_chains : int, default=2
+        The number of chains under sampling.
+    n_warmup : int, default=120
+        Each chain's adaptation iterations.
+    n_draws : int or "auto", default="auto"
+        Each chain's draws. "auto" goes on until the diagnostics pass; see :ref:`sampling`.
+    n_jobs : int, default=None
+        Parallel jobs, over chains or the blocks of the neighbors solver.
+    verbose : bool, default=False
+        Show a progress bar.
+    random_state : int, RandomState, Generator or None, default=None
+        Seeds the chains. The "ep" fit is deterministic.
+
+    Attributes
+    ----------
+    kernels_ : list of kernels
+        The latents' fitted kernels. Under sampling, posterior medians.
+    link_ : Link
+        The fitted link.
+    likelihood_ : Likelihood
+        The fitted likelihood, with its learned `values_`.
+    solver_ : str
+        The solver in use.
+    log_marginal_likelihood_ : float
+        The log evidence, in the units of `y`, as expectation propagation gives it.
+    n_iter_ : int
+        The sweeps, over all starts.
+    converged_ : bool
+        Whether the sweeps settled, or under sampling the diagnostics passed.
+    diagnostics_ : dict
+        Under sampling: ``max_rhat``, ``min_ess``, ``n_divergent``, ``worst`` and ``n_draws``.
+    draws_ : dict of ndarray of shape (chain, draw, ...)
+        Under sampling: the hyperparameters' draws by name.
+    n_features_in_ : int
+        The number of columns of `X`.
+    feature_names_in_, output_names_ : ndarray of str
+        The column names of `X` and `y`, where they had any.
+    n_outputs_ : int
+        Always 1.
+
+    Examples
+    --------
+    A burst of waves under an envelope.
+
+    >>> import numpy as np
+    >>> from skgprn import LatentGPRegressor
+    >>> from skgprn.kernels import RBF
+    >>> X = np.linspace(0, 10, 200)[:, None]
+    >>> y = np.sin(6 * X[:, 0]) * np.exp(-((X[:, 0] - 5) ** 2) / 2)
+    >>> y += np.random.default_rng(0).normal(0, 0.05, 200)
+    >>> model = LatentGPRegressor(lambda a, b: a * np.exp(b), kernels=[RBF(0.3), RBF(2.0)])
+    >>> envelope = model.fit(X, y).predict_components([[1.0], [5.0]])[:, 1]
+    >>> print(envelope[1] > envelope[0] + 2)
+    True
+    """
+
+    def __init__(
+        self,
+        link: Any = None,
+        *,
+        kernels: Any = None,
+        likelihood: Any = "gaussian",
+        exposure: str | int | None = None,
+        inference: str = "ep",
+        solver: str = "auto",
+        max_iter: int = 500,
+        tol: float = 0.03,
+        n_chains: int = 2,
+        n_warmup: int = 120,
+        n_draws: int | str = "auto",
+        n_jobs: int | None = None,
+        verbose: bool = False,
+        random_state: Seed = None,
+    ) -> None:
+        self.link = link
+        self.kernels = kernels
+        self.likelihood = likelihood
+        self.exposure = exposure
+        self.inference = inference
+        self.solver = solver
+        self.max_iter = max_iter
+        self.tol = tol
+        self.n_chains = n_chains
+        self.n_warmup = n_warmup
+        self.n_draws = n_draws
+        self.n_jobs = n_jobs
+        self.verbose = verbose
+        self.random_state = random_state
+
+    def _link(self) -> tuple[Link, int]:
+        link = as_link(self.link)
+        count = len(self._given_kernels()) if self.kernels is not None else link._default_latents
+        if not count:
+            raise ValueError(f"The link {link!r} needs kernels: a list with one for each latent.")
+        return link, count

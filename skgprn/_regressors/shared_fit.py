@@ -1,0 +1,203 @@
+"""The fit of every regressor whose outputs each have a latent model. A preset only says which."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.utils import Tags
+
+from skgprn._inference.amplitudes import with_wider_amplitudes
+from skgprn._inference.chains import Schedule
+from skgprn._inference.collapsed import CollapsedTarget
+from skgprn._inference.diagnostics import Report, combine_reports
+from skgprn._inference.ep import Propagation
+from skgprn._inference.optimise import Effort
+from skgprn._inference.sampling import sample
+from skgprn._inputs.data import Data
+from skgprn._inputs.settings import NOT_NEGATIVE, integer
+from skgprn._model.process import ProcessModel
+from skgprn._predictive.base import ConstantPredictor, Predictor
+from skgprn._predictive.latent import LatentPredictor
+from skgprn._regressors.base import Regressor
+from skgprn._regressors.reporting import iteration_trouble, progress
+from skgprn._runtime import Array, Seed, as_generator, parallel_map
+from skgprn._search.several import fit_several
+from skgprn._search.single import fit_single
+from skgprn._search.spec import LIKELIHOODS, Spec
+from skgprn._solvers.selection import Budget, SolverChoice
+from skgprn.likelihoods import Likelihood, _Counts
+from skgprn.links import Sum
+
+
+class Fitted(NamedTuple):
+    """What the fit of one output leaves. `x` describes it: the optimum, or the draws' medians."""
+
+    predictor: Predictor
+    model: Any = None  # None for a constant output
+    x: Any = None
+    solver: str = "dense"
+    evidence: float = 0.0
+    n_iter: int = 1
+    converged: bool = True
+    draws: dict[str, Array] | None = None
+    report: Report | None = None
+
+    def likelihood(self, spec: Spec) -> Likelihood | None:
+        if self.model is None:
+            return spec.likelihood
+        return self.model.likelihood._fitted(self.model.values(self.x), self.model.outputs.unit[0])
+
+
+class LatentRegressor(Regressor):
+    _rules = Regressor._rules | {"max_iter": integer(1), "tol": NOT_NEGATIVE}
+    likelihood: Any
+    exposure: Any
+    inference: str
+    solver: str
+    max_iter: int
+    tol: float
+    n_chains: int
+    n_warmup: int
+    n_draws: int | str
+    n_jobs: int | None
+    verbose: bool
+    random_state: Seed
+
+    def __sklearn_tags__(self) -> Tags:
+        tags, named = super().__sklearn_tags__(), isinstance(self.likelihood, str)
+        kind = LIKELIHOODS.get(self.likelihood, object) if named else type(self.likelihood)
+        tags.target_tags.positive_only = issubclass(kind, _Counts)
+        return tags
+
+    def _specs(self, data: Data) -> list[Spec]:
+        """Return the model of each output."""
+        raise NotImplementedError
+
+    def _describe(self, specs: list[Spec], fits: list[Fitted]) -> None:
+        """Set the fitted attributes that are the preset's own."""
+        raise NotImplementedError
+
+    def _each(self, values: list[Any]) -> Any:
+        return values[0] if self._flat else values
+
+    def _fit(self, data: Data) -> str | None:
+        specs, p = self._specs(data), len(data.names)
+        self._exposure = self._locate_exposure(specs[0], data)
+        self._warps, self._likelihood = [spec.warp for spec in specs], specs[0].likelihood
+        self._check_exposure(data.X)
+        self._check_outputs(data.y)
+        if not specs[0].additive and (data.y_err.any() or any(self._warps)):
+            raise ValueError(
+                f"{'y_err' if data.y_err.any() else 'warp'} applies to Gaussian and Student-t "
+                'noise, not to counts or the like. Leave it out, or use likelihood="gaussian".'
+            )
+        sampled = self.inference == "mcmc"
+        specs = [replace(spec, exposure=self._exposure, sampled=sampled) for spec in specs]
+        streams = as_generator(self.random_state).spawn(p) if sampled else [None] * p
+        n_jobs = self.n_jobs if p == 1 else 1
+        tasks = [(specs[j], data.of_outputs([j]), n_jobs, streams[j]) for j in range(p)]
+        fits: list[Fitted] = list(parallel_map(self._fit_output, tasks, self.n_jobs))
+        self._groups = [([j], fit.predictor) for j, fit in enumerate(fits)]
+        self._rows = len(data.X), [task[1].rows for task in tasks]
+        self.likelihood_ = self._each(
+            [fit.likelihood(spec) for fit, spec in zip(fits, specs, strict=True)]
+        )
+        self.solver_ = fits[int(np.argmax([len(task[1].X) for task in tasks]))].solver
+        self.log_marginal_likelihood_ = sum(fit.evidence for fit in fits)
+        self.n_iter_ = sum(fit.n_iter for fit in fits)
+        self.converged_ = all(fit.converged for fit in fits)
+        self._describe(specs, fits)
+        if not sampled:
+            return iteration_trouble(self.converged_, self.max_iter)
+        reports = [fit.report for fit in fits if fit.report] or [Report(1.0, np.inf, 0, "", 0)]
+        report, length = combine_reports(reports), min(own.n_draws for own in reports)
+        self.diagnostics_, self.converged_ = report.as_dict(), report.passed
+        self.draws_ = {
+            ("" if self._flat else f"{name}__") + key: values[:, :length]
+            for name, fit in zip(data.names, fits, strict=True)
+            for key, values in (fit.draws or {}).items()
+        }
+        return report.trouble()
+
+    def _fit_output(self, spec: Spec, data: Data, n_jobs: int | None, rng: Any) -> Fitted:
+        if spec.additive and not (spec.hold or data.varies[0] or data.y_err.any()):
+            if data.censored is None:
+                return Fitted(ConstantPredictor(data.y[0]))
+        choice = SolverChoice(self.solver, n_jobs)
+        with progress(self.verbose, type(self).__name__) as tick:
+            effort = Effort(self.max_iter, self.tol, report=tick)
+            schedule = Schedule(self.n_chains, self.n_warmup, self.n_draws, n_jobs, tick)
+            single = spec.n_latents == 1 and isinstance(spec.link, Sum)
+            found = (fit_single if single else fit_several)(spec, data, choice, effort)
+            if isinstance(found, Propagation):
+                fitted = _propagated(found)
+                if spec.sampled:
+                    raise NotImplementedError
+            else:
+                model, fit = found
+                x = fit.x if spec.kernels or spec.sampled else with_wider_amplitudes(fit)
+                predictor = LatentPredictor.of(model, [model.solver(x, choice)], x[None])
+                solver, evidence = predictor.components[0].solver, fit.value
+                if (
+                    len(fit.model.X) < len(data.X)
+                    or x is not fit.x
+                    or solver.name != fit.solver.name
+                ):
+                    evidence = (
+                        model.collapse(x).constant + predictor.components[0].posterior(0).evidence
+                    )
+                fitted = Fitted(predictor, model, x, solver.name, evidence, converged=fit.converged)
+                if spec.sampled and len(model.free):
+                    states, draws, report = _sample(model, x, choice, schedule, rng)
+                    fitted = fitted._replace(
+                        predictor=LatentPredictor.of(model, [solver], states),
+                        x=np.median(states, axis=0), draws=draws, report=report,
+                    )  # fmt: skip
+        return fitted._replace(n_iter=max(sum(effort.counts), 1))
+
+    def _locate_exposure(self, spec: Spec, data: Data) -> int | None:
+        if self.exposure is None:
+            return None
+        if spec.additive:
+            raise ValueError('exposure applies to counts. Use likelihood="poisson" with it.')
+        if len(data.schema.names) == 1:
+            raise ValueError("X needs an input column beside the exposure.")
+        return data.schema.select(self.exposure, ("number",), "exposure")[0]
+
+    def _check_exposure(self, X: Array) -> None:
+        if self._exposure is not None and (X[:, self._exposure] <= 0).any():
+            raise ValueError(
+                f"The exposure column {self._schema.names[self._exposure]!r} must be positive. "
+                "Pass it through unscaled, and drop rows with no exposure."
+            )
+
+    def _encode(self, X: Any) -> Array:
+        inputs = super()._encode(X)
+        self._check_exposure(inputs)
+        return inputs
+
+    def _check_outputs(self, y: Array) -> None:
+        if self._likelihood is not None:
+            for values, name in zip(y.T, self._output_names, strict=True):
+                self._likelihood._check(values[~np.isnan(values)], name)
+
+
+def _propagated(run: Propagation) -> Fitted:
+    predictor = LatentPredictor.of(run.model, run.solvers, run.x[None], sites=run.sites)
+    solver = max((solver.name for solver in run.solvers), key=lambda name: name != "dense")
+    return Fitted(predictor, run.model, run.x, solver, run.last.evidence, converged=run.converged)
+
+
+def _sample(
+    model: ProcessModel, x: Array, choice: SolverChoice, schedule: Schedule, rng: Any
+) -> tuple[Array, dict[str, Array], Report]:
+    """Return the states kept for prediction, all draws by name, and their diagnostics."""
+    target = CollapsedTarget(model, model.solver(x, choice.within(Budget.PROCESS_STEP)), x)
+
+    def describe(hypers: Array) -> dict[str, Array]:
+        xs = target.expand(hypers)
+        named = model.kernel.named_draws("kernel", xs, model.table.free)
+        return named | model.outputs.named_draws(xs)
+
+    samples = sample(target, target.initial_metric(), schedule, rng, describe)
+    return target.expand(samples.hypers[samples.kept]), describe(samples.hypers), samples.report

@@ -1,0 +1,48 @@
+"""Find rows that look like recording errors, from residuals whose rows were left out of the fit.
+
+Standardised, the residuals are fitted by EM with a narrow Gaussian and a rare, wide one.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit
+
+from skgprn._runtime import Array
+
+PRICE = 5.0  # nats for the rate and the scale of the errors, and for the simpler model's prior odds
+_MAD = 1.4826  # Gaussian deviations in a median absolute deviation
+_WIDER = 3.0  # the errors' least scale, in noise deviations; below it they are a tail of the noise
+_BIAS = 2.5  # standard errors by which the residuals' mean may miss zero
+
+
+class Screen(NamedTuple):
+    """`gain` is in nats over one Gaussian; `scale` is the errors' deviation over the noise's."""
+
+    errors: Array
+    gain: float
+    scale: float
+
+
+def screen(scores: Array, highest_rate: float) -> Screen:
+    """Return which of the standardised residuals are more likely errors than not."""
+    centre, total = np.median(scores), scores.var() + 1e-300
+    narrow = max((_MAD * np.median(np.abs(scores - centre))) ** 2, 1e-12 * total)
+    rate, wide = min(0.05, highest_rate), np.ptp(scores) ** 2 / 4
+    for _ in range(15):
+        squares, wide = (scores - centre) ** 2, max(wide, _WIDER**2 * narrow)
+        usual = np.log((1 - rate) / np.sqrt(narrow)) - squares / (2 * narrow)
+        erroneous = np.log(rate / np.sqrt(wide)) - squares / (2 * wide)
+        shares = expit(erroneous - usual).clip(1e-12, 1 - 1e-12)
+        rate, centre = min(shares.mean(), highest_rate), np.average(scores, weights=1 - shares)
+        narrow = max(np.average(squares, weights=1 - shares), 1e-12 * total)
+        wide = np.average(squares, weights=shares)
+    gain = np.logaddexp(usual, erroneous).sum() + len(scores) * (np.log(total) + 1) / 2
+    return Screen(shares > 0.5, float(gain), float(np.sqrt(wide / narrow)))
+
+
+def belongs_to_the_mean(residuals: Array, y: Array, errors: Array) -> bool:
+    """Say whether the errors lie to one side, as a long tail does. A repeated code counts once."""
+    own = residuals[errors][np.unique(y[errors], return_index=True)[1]]
+    own = own - np.median(residuals)
+    return bool(abs(own.sum()) > _BIAS * np.linalg.norm(own))

@@ -1,0 +1,141 @@
+"""Fit one latent GP under any likelihood: a Gaussian fit to stand-in data, then EP from there."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from skgprn._inference.ep import Propagation
+from skgprn._inference.optimise import Effort, Optimum
+from skgprn._inputs.data import Data
+from skgprn._model.latent import LatentModel, RowSites
+from skgprn._model.process import ProcessModel
+from skgprn._parameters import Parameters
+from skgprn._runtime import Array
+from skgprn._search import recording_errors
+from skgprn._search.process import fit_process
+from skgprn._search.spec import Spec, WorkingData, outputs_for, working_data
+from skgprn._solvers.selection import SolverChoice
+from skgprn.kernels import White
+from skgprn.kernels._base import as_kernel
+from skgprn.kernels._binding import Binder
+from skgprn.kernels._defaults import Layout, default_kernel, with_noise
+from skgprn.likelihoods import Contaminated, Gaussian, Likelihood, Poisson
+
+_MAX_REFITS = 3  # without the rows that look like errors
+
+
+def fit_gaussian(
+    spec: Spec, working: WorkingData, choice: SolverChoice, effort: Effort
+) -> tuple[ProcessModel, Optimum[ProcessModel]]:
+    """Return the model on all the rows, and its optimum, which may be that of a subset."""
+    data, table = working.data, Parameters()
+    outputs = outputs_for(spec, working, table)
+    binder = Binder(
+        data.schema, data.X, table, unit=outputs.unit[0], measured=(data.X, data.y),
+        hold=spec.hold, sampled=spec.sampled, reserved=spec.exposure,
+    )  # fmt: skip
+    layout = Layout(data.schema, data.X, spec.exposure)
+    kernel = as_kernel(spec.kernels[0]) if spec.kernels else default_kernel(layout)
+    if all(isinstance(leaf, White) for leaf in kernel._leaves()):
+        raise ValueError("kernel needs a term other than White; Constant() is the simplest.")
+    if spec.additive or (isinstance(spec.likelihood, Poisson) and not spec.kernels):
+        kernel = with_noise(kernel)
+    model = ProcessModel(table, data.X, outputs, binder.bind(kernel))
+    fit = fit_process(model, table.start.copy(), choice, effort)
+    return model.changed(kernel=fit.model.kernel), fit
+
+
+def _left_out(
+    model: ProcessModel, x: Array, choice: SolverChoice, data: Data, kept: Array
+) -> tuple[Array, Array, float]:
+    """Return every row's standardised residual and variance without it, and the evidence."""
+    solver, (sites, constant, _) = model.solver(x, choice), model.collapse(x)
+    evidence = solver.evidence(x, sites, np.zeros(len(x)))
+    assert evidence.precision is not None
+    residuals, variances = np.empty((2, len(kept)))
+    variances[kept] = 1 / evidence.precision[:, 0, 0]
+    residuals[kept] = evidence.alpha[:, 0] * variances[kept]
+    if not kept.all():
+        mean, variance = solver.posterior(x, sites).marginals(data.X[~kept])
+        z, slope = model.scale(x).forward(data.y[~kept])
+        known = (data.y_err[~kept] * slope[0])[:, 0] ** 2
+        residuals[~kept] = (z - mean)[0, :, 0]
+        variances[~kept] = variance[:, 0, 0].clip(0) + model.noise_variance(x) + known
+    return residuals, variances, constant + evidence.value
+
+
+def _propagation(
+    spec: Spec,
+    likelihood: Likelihood,
+    data: Data,
+    pilot: ProcessModel,
+    x: Array,
+    sites: RowSites,
+    choice: SolverChoice,
+    theta: Array | None = None,
+) -> Propagation:
+    """Start EP on all the rows from a Gaussian fit."""
+    table, outputs = pilot.table, pilot.outputs.with_values(data.y, data.y_err, data.censored)
+    slots = likelihood._parameters(table)
+    if theta is not None:
+        table.start[slots] = table.centre[slots] = theta
+    model = LatentModel(
+        table, data.X, outputs, [pilot.kernel], table.add([0.0], spread=2.0), pilot.link,
+        pilot.link_slots, likelihood, slots, pilot.kernel if spec.additive else None, spec.exposure,
+    )  # fmt: skip
+    pace = min(1.0, 10 / np.sqrt(len(data.X)))  # the start is within a few posterior deviations
+    return Propagation(model, table.extended(x), choice, sites, pace)
+
+
+def fit_single(
+    spec: Spec, data: Data, choice: SolverChoice, effort: Effort
+) -> tuple[ProcessModel, Optimum[ProcessModel]] | Propagation:
+    """Return the Gaussian fit where its sites are exact, and else EP's."""
+    working = working_data(spec, data)
+    exact = spec.additive and data.censored is None
+    pilot, fit = gaussian = fit_gaussian(spec, working, choice, effort)
+    if exact and isinstance(spec.likelihood, Gaussian):
+        return gaussian
+    if not spec.additive or isinstance(spec.likelihood, Gaussian):
+        values, variances = pilot.outputs.standardise(fit.x)[:2]
+        sites = RowSites(values, variances + spec.additive * pilot.noise_variance(fit.x))
+        assert spec.likelihood
+        start = _propagation(
+            spec, spec.likelihood, data, pilot, fit.x, sites, choice, working.theta
+        )
+        return start.run(effort)
+
+    kept, likelihood = np.ones(len(data.X), bool), spec.likelihood or Contaminated()
+    for attempt in range(_MAX_REFITS + 1):
+        residuals, variances, evidence = _left_out(pilot, fit.x, choice, data, kept)
+        found = recording_errors.screen(residuals / np.sqrt(variances), Contaminated._highest_rate)
+        if not attempt:
+            plain = evidence
+        tail = recording_errors.belongs_to_the_mean(residuals, data.y[:, 0], found.errors)
+        if spec.likelihood is None and (found.gain < recording_errors.PRICE or tail):
+            return (
+                gaussian
+                if exact
+                else fit_single(replace(spec, likelihood=Gaussian()), data, choice, effort)
+            )
+        clean = data.on_rows(np.flatnonzero(~found.errors))
+        # The rows that change sides must matter more than the sampling error of the fit.
+        moved = np.abs(residuals / np.sqrt(variances))[kept == found.errors]
+        if attempt == _MAX_REFITS or (moved**2).sum() < 0.2 * len(kept) or not clean.varies[0]:
+            break
+        kept = ~found.errors
+        pilot, fit = fit_gaussian(spec, working_data(spec, clean), choice, effort)
+    values, known = pilot.outputs.with_values(data.y, data.y_err).standardise(fit.x)[:2]
+    noise = (
+        known + pilot.noise_variance(fit.x) + np.where(found.errors, 100 * residuals**2, 0)[:, None]
+    )
+    theta = None
+    if isinstance(likelihood, Contaminated):
+        theta = likelihood._start(found.errors.mean(), found.scale * np.sqrt(np.median(variances)))
+    robust = _propagation(
+        spec, likelihood, data, pilot, fit.x, RowSites(values, noise), choice, theta
+    )
+    robust.run(effort)
+    if spec.likelihood is None and exact and robust.last.evidence < plain + recording_errors.PRICE:
+        return gaussian
+    return robust

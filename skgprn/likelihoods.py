@@ -1,0 +1,363 @@
+"""Likelihoods: the distribution of an observation y, given the link's value f.
+
+Give one as `likelihood`, or its name: ``"gaussian"``, ``"student_t"``, ``"poisson"`` or
+``"negative_binomial"``. A fitted regressor keeps a copy with the learned values in `likelihood_`.
+Each can be censored, through `censored` in ``fit``.
+"""
+
+import copy
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from scipy import stats
+from scipy.special import betainc, betaln, expit, gammainc, gammaincc, gammaln, log_softmax, logit
+from sklearn.base import BaseEstimator
+
+from skgprn._parameters import Parameters
+from skgprn._quadrature import convolution, support
+from skgprn._quadrature.convolution import Convolved
+from skgprn._runtime import Array
+
+__all__ = ["Contaminated", "Gaussian", "Likelihood", "NegativeBinomial", "Poisson", "StudentT"]
+
+Values = dict[str, Any]  # numbers, or arrays that broadcast against f
+
+
+class Likelihood(BaseEstimator):
+    """Base class of the likelihoods. A subclass defines `log_density` and `sample`.
+
+    Quadrature supplies the rest: the fit, censoring, means and quantiles. An output counts as
+    discrete if all its draws are whole numbers.
+
+    Attributes
+    ----------
+    learned : dict
+        Set on the subclass: the positive values to learn, each with its start. Both methods get
+        them as keyword arguments.
+    values_ : dict
+        In the `likelihood_` of a fitted regressor: the learned values.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skgprn.likelihoods import Likelihood
+    >>> class Bernoulli(Likelihood):
+    ...     def log_density(self, y, f):
+    ...         return y * f - np.logaddexp(0, f)
+    ...     def sample(self, f, rng):
+    ...         return rng.logistic(f) > 0
+    """
+
+    learned: ClassVar[dict[str, float]] = {}
+
+    def log_density(self, y: Array, f: Array, **values: Any) -> Array:
+        """Return the log density, or log mass, of y.
+
+        Parameters
+        ----------
+        y, f : ndarray
+            Observations and the link's values, which broadcast against each other.
+        **values : float or ndarray
+            The learned values.
+
+        Returns
+        -------
+        ndarray
+            One value for each pair.
+        """
+        raise NotImplementedError(f"The likelihood {type(self).__name__} must define log_density.")
+
+    def sample(self, f: Array, rng: np.random.Generator, **values: Any) -> Array:
+        """Draw one observation for each entry of f.
+
+        Parameters
+        ----------
+        f : ndarray
+            The link's values.
+        rng : numpy.random.Generator
+            The source of randomness.
+        **values : float or ndarray
+            The learned values.
+
+        Returns
+        -------
+        ndarray
+            The draws, in the shape of f.
+        """
+        raise NotImplementedError(f"The likelihood {type(self).__name__} must define sample.")
+
+    def _parameters(self, table: Parameters) -> Array:
+        """Register what the likelihood learns, and return the positions of `theta`."""
+        return table.add(np.log(list(self.learned.values())), spread=5.0)
+
+    def _values(self, theta: Array) -> Values:
+        """Name the values; the first axis of `theta` lists them."""
+        return dict(zip(self.learned, np.exp(theta), strict=True))
+
+    def _fitted(self, values: Values, unit: float) -> Self:
+        fitted = copy.copy(self)
+        fitted.values_ = {name: float(value) for name, value in values.items()}
+        return fitted
+
+    def _check(self, y: Array, name: Any) -> None:
+        """Refuse measured values that this likelihood cannot have produced."""
+
+    def _checked(
+        self, method: str, shape: tuple[int, ...], *arguments: Any, **values: Any
+    ) -> Array:
+        with np.errstate(all="ignore"):
+            result = np.asarray(getattr(self, method)(*arguments, **values), float)
+        if result.shape != shape or np.isnan(result).any():
+            flaw = "NaN" if result.shape == shape else f"shape {result.shape} in place of {shape}"
+            raise ValueError(
+                f"{method} of the likelihood {type(self).__name__} returned {flaw}. It must work "
+                "element by element, for any real f and every value of y."
+            )
+        return result
+
+    def _log_density(self, y: Array, f: Array, values: Values) -> Array:
+        return self._checked("log_density", np.broadcast_shapes(y.shape, f.shape), y, f, **values)
+
+    def _sample(self, f: Array, rng: np.random.Generator, values: Values) -> Array:
+        return self._checked("sample", f.shape, f, rng, **values)
+
+    def _log_tail(self, y: Array, f: Array, side: Array, values: Values) -> Array:
+        """Return the log mass at or below (`side` -1) or at or above (1) y (n, 1), for f (n, m)."""
+        typical = {name: np.median(value) for name, value in values.items()}
+        return support.log_tail(self._log_density, self._sample, typical, y, f, side)
+
+    def _convolve(
+        self, y: Array, mean: Array, variance: Array, values: Values, side: Array | None = None
+    ) -> Convolved:
+        """Convolve with Gaussians f (n, J), for y and `side` (n, 1)."""
+        sides = np.zeros(y.shape) if side is None else side
+        y, sides, *flat = (
+            np.broadcast_to(a, mean.shape).ravel() for a in (y, sides, *values.values())
+        )
+
+        def log_density(entries: Array, f: Array) -> Array:
+            out, censored = np.empty(f.shape), sides[entries] != 0
+            for rows in (np.flatnonzero(part) for part in (censored, ~censored) if part.any()):
+                own = {name: v[entries[rows], None] for name, v in zip(values, flat, strict=True)}
+                seen, direction = y[entries[rows], None], sides[entries[rows], None]
+                if direction.any():
+                    out[rows] = self._log_tail(seen, f[rows], direction, own)
+                else:
+                    out[rows] = self._log_density(seen, f[rows], own)
+            return out
+
+        return convolution.adaptive(log_density, mean, variance)
+
+    def _support(self, weights: Array, mean: Array, variance: Array, values: Values) -> Array:
+        """Return sorted values (n, m) of y that span its distribution under mixtures f (n, J)."""
+        return support.from_draws(self._sample, values, weights, mean, variance)
+
+
+class _ScaleMixture(Likelihood):
+    """Noise added to f, from Gaussians of several widths: all its integrals are in closed form.
+
+    Its scale `noise` is the amplitude of the kernel's `White` term. Inside the models, y and f
+    are standardised.
+    """
+
+    def _widths(self, noise: Any, **values: Any) -> tuple[Array, Array]:
+        """Return the Gaussians' log weights and variances, listed on a new first axis."""
+        raise NotImplementedError
+
+    def _variance(self, noise: Any, **values: Any) -> Any:
+        """Return what the noise adds to a prediction's variance."""
+        return noise**2
+
+    def _fitted(self, values: Values, unit: float) -> Self:
+        scaled = {name: values[name] * unit for name in ("noise", "error_scale") if name in values}
+        return super()._fitted(values | scaled, unit)
+
+    def log_density(self, y: Array, f: Array, **values: Any) -> Array:
+        return self._convolve(np.asarray(y), np.asarray(f), np.zeros(()), values).log_z
+
+    def sample(self, f: Array, rng: np.random.Generator, **values: Any) -> Array:
+        log_weights, variances = self._widths(**values)
+        chosen = rng.choice(len(variances), np.shape(f), p=np.exp(log_weights))
+        return rng.normal(f, np.sqrt(variances[chosen]))
+
+    def _convolve(
+        self, y: Array, mean: Array, variance: Array, values: Values, side: Array | None = None
+    ) -> Convolved:
+        residual = y - mean
+        lifted = {name: np.array(v, ndmin=residual.ndim) for name, v in values.items()}
+        log_weights, widths = self._widths(**lifted)
+        if len(widths) == 1:
+            return convolution.gaussian(residual, variance + widths[0], side)
+        return convolution.mixed(
+            log_weights, convolution.gaussian(residual, variance + widths, side)
+        )
+
+
+class Gaussian(_ScaleMixture):
+    """Gaussian noise. Its standard deviation is the amplitude of the `White` kernel term."""
+
+    def _widths(self, noise: Any, **values: Any) -> tuple[Array, Array]:
+        variances = np.square(noise)[None]
+        return np.zeros(variances.shape), variances
+
+
+class StudentT(_ScaleMixture):
+    """Noise with heavy tails. Its scale is the amplitude of the `White` kernel term.
+
+    Parameters
+    ----------
+    dof : float, default=None
+        The degrees of freedom. None learns them, above 2.
+    """
+
+    _n_widths = 40
+
+    def __init__(self, dof: float | None = None) -> None:
+        self.dof = dof
+
+    def _parameters(self, table: Parameters) -> Array:
+        if self.dof is not None and not (np.isreal(self.dof) and 0 < self.dof < np.inf):
+            raise ValueError(
+                f"dof of StudentT must be a positive number or None; got {self.dof!r}."
+            )
+        return table.add(np.log([3.0] * (self.dof is None)), spread=1.5)
+
+    def _values(self, theta: Array) -> Values:
+        return {"dof": 2 + np.exp(theta[0]) if self.dof is None else float(self.dof)}
+
+    def _widths(self, noise: Any, **values: Any) -> tuple[Array, Array]:
+        """The precision is gamma distributed; this is the trapezoid rule in its logarithm."""
+        shape = values["dof"] / 2 + 0 * np.asarray(noise)
+        steps = np.arange(self._n_widths).reshape(-1, *[1] * shape.ndim)
+        top = np.log(1 + 6 / np.sqrt(shape) + 10 / shape)
+        log_precisions = top - steps * np.minimum(0.9 / np.sqrt(shape + 0.7), 0.6 + 0.2 / shape)
+        log_weights = log_softmax(shape * (log_precisions - np.exp(log_precisions)), axis=0)
+        return log_weights, np.square(noise) * np.exp(-log_precisions)
+
+    def _variance(self, noise: Any, **values: Any) -> Any:
+        with np.errstate(divide="ignore"):
+            return noise**2 * values["dof"] / np.maximum(values["dof"] - 2, np.zeros(()))
+
+    def log_density(self, y: Array, f: Array, **values: Any) -> Array:
+        return stats.t.logpdf(y, values["dof"], f, values["noise"])
+
+
+class Contaminated(_ScaleMixture):
+    """Gaussian noise, with a rare and far wider Gaussian for recording errors.
+
+    The errors' rate and scale are learned. They count in full in densities, quantiles and draws.
+    In a standard deviation an error counts as ten noise deviations at most, so that one wild
+    value does not widen every band.
+    """
+
+    _highest_rate = 0.25  # beyond this the errors would be a second kind of noise
+    _counted = 10.0
+
+    def _parameters(self, table: Parameters) -> Array:
+        return table.add(self._start(0.01, 3.0), spread=1.5)
+
+    def _start(self, rate: float, scale: float) -> Array:
+        return np.array([logit(np.clip(rate / self._highest_rate, 1e-6, 0.9)), np.log(scale)])
+
+    def _values(self, theta: Array) -> Values:
+        return {"error_rate": self._highest_rate * expit(theta[0]), "error_scale": np.exp(theta[1])}
+
+    def _widths(self, noise: Any, **values: Any) -> tuple[Array, Array]:
+        noise, rate, scale = np.broadcast_arrays(noise, values["error_rate"], values["error_scale"])
+        return np.log([1 - rate, rate]), np.array([noise**2, noise**2 + scale**2])
+
+    def _variance(self, noise: Any, **values: Any) -> Any:
+        scale = np.minimum(values["error_scale"], self._counted * noise)
+        return noise**2 + values["error_rate"] * scale**2
+
+
+class _Counts(Likelihood):
+    """Counts of mean `exp(f)` and variance `mean + dispersion · mean²`."""
+
+    def _dispersion(self, values: Values) -> Any:
+        return 0.0
+
+    def _log_constant(self, y: Array, values: Values) -> Array:
+        """Return the terms of the log mass that do not depend on f."""
+        return -gammaln(y + 1)
+
+    def _tail(self, count: Array, rate: Array, upper: Array, values: Values) -> Array:
+        """Return the mass below `count`, or where `upper`, that at or above it."""
+        return np.where(upper, gammainc(count, rate), gammaincc(count, rate))
+
+    def _check(self, y: Array, name: Any) -> None:
+        if ((y < 0) | (y != np.round(y))).any():
+            flaw = "negative" if (y < 0).any() else "fractional"
+            raise ValueError(
+                f"Output {name!r} has {flaw} values, but counts are whole numbers of at least 0. "
+                'Use likelihood="gaussian", or for rates give the counts and an exposure.'
+            )
+
+    def _log_tail(self, y: Array, f: Array, side: Array, values: Values) -> Array:
+        count, f = y + (side < 0), f.clip(-300, 300)
+        tail = np.where(count > 0, self._tail(np.maximum(count, 1), np.exp(f), side > 0, values), 1)
+        # Where the sum underflows, its first term is nearly all of it.
+        return np.where(tail > 1e-300, np.log(tail + 1e-300), self.log_density(y, f, **values))
+
+    def _convolve(
+        self, y: Array, mean: Array, variance: Array, values: Values, side: Array | None = None
+    ) -> Convolved:
+        result = convolution.counts(y[:, 0], mean, variance, self._dispersion(values))
+        result.log_z[:] += self._log_constant(y, values)
+        if side is not None and (rows := side[:, 0] != 0).any():
+            own = {name: np.broadcast_to(v, mean.shape)[rows] for name, v in values.items()}
+            censored = super()._convolve(y[rows], mean[rows], variance[rows], own, side[rows])
+            for whole, part in zip(result, censored, strict=True):
+                whole[rows] = part
+        return result
+
+    def _support(self, weights: Array, mean: Array, variance: Array, values: Values) -> Array:
+        return support.of_counts(weights, mean, variance, self._dispersion(values))
+
+
+class Poisson(_Counts):
+    """Counts with mean ``exp(f)``, times any exposure.
+
+    Spread beyond Poisson's comes from a `White` kernel term, which the default kernels have.
+    """
+
+    def log_density(self, y: Array, f: Array, **values: Any) -> Array:
+        return y * f - np.exp(f) + self._log_constant(y, values)
+
+    def sample(self, f: Array, rng: np.random.Generator, **values: Any) -> Array:
+        return rng.poisson(np.exp(np.minimum(f, support.LOG_LARGEST_COUNT)))
+
+
+class NegativeBinomial(_Counts):
+    """Counts with mean ``exp(f)``, times any exposure, and variance ``mean + mean² / size``.
+
+    The size is learned.
+    """
+
+    learned = {"size": 20.0}
+
+    def _parameters(self, table: Parameters) -> Array:
+        return table.add([np.log(self.learned["size"])], spread=2.0)
+
+    def _dispersion(self, values: Values) -> Any:
+        return 1 / values["size"]
+
+    def _log_constant(self, y: Array, values: Values) -> Array:
+        size = values["size"]
+        return -betaln(y + 1, size) - np.log(y + size) - y * np.log(size)
+
+    def _tail(self, count: Array, rate: Array, upper: Array, values: Values) -> Array:
+        size = values["size"]
+        above, below = (
+            betainc(count, size, rate / (rate + size)),
+            betainc(size, count, size / (rate + size)),
+        )
+        return np.where(upper, above, below)
+
+    def log_density(self, y: Array, f: Array, **values: Any) -> Array:
+        inflation = np.logaddexp(0, f - np.log(values["size"]))
+        return y * f - (y + values["size"]) * inflation + self._log_constant(y, values)
+
+    def sample(self, f: Array, rng: np.random.Generator, **values: Any) -> Array:
+        frailty = rng.gamma(values["size"], 1 / values["size"], np.shape(f))
+        return Poisson().sample(f + np.log(frailty + 1e-300), rng)

@@ -1,0 +1,278 @@
+"""Links, which combine the values of several latent GPs in one row.
+
+Give one as `link` to :class:`~skgprn.LatentGPRegressor`. Any NumPy function of K arrays is a link
+too. A link works in the units of y, or of the log rate for counts, and needs no derivative.
+"""
+
+import copy
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+
+from skgprn._inputs.settings import AUTO, NOT_ZERO
+from skgprn._parameters import Parameters
+from skgprn._quadrature.gaussian_sum import GaussianSum, latents_at, lattice, linearised, single
+from skgprn._runtime import Array
+
+__all__ = ["Function", "Link", "LogSumExp", "Product", "Sum"]
+
+
+class Link(BaseEstimator):
+    """Base class of the links. A subclass defines `__call__`, for at most four latents.
+
+    Attributes
+    ----------
+    centres_, units_ : ndarray of shape (n_latents,)
+        In the `link_` of a fitted regressor: each latent's first value, and the change of it that
+        moves the link by about the spread of the data. Priors are stated in these.
+    """
+
+    # Inside the models all is standardised: latent k is `centres_[k] + units_[k] F[k]`, and the
+    # link's value is `centre_ + unit_ z`. `theta` holds what the link learns.
+    _default_latents: int | None = None
+    _max_latents: float = 4  # the quadrature's cost is exponential in their number
+
+    def __call__(self, *latents: Array) -> Array:
+        """Combine the latents.
+
+        Parameters
+        ----------
+        *latents : ndarray
+            One array for each latent GP, all of one shape.
+
+        Returns
+        -------
+        ndarray
+            The combined values, in that shape.
+        """
+        raise NotImplementedError(f"The link {type(self).__name__} must define __call__.")
+
+    def _check_count(self, n_latents: int) -> None:
+        if n_latents > self._max_latents:
+            raise ValueError(
+                f"The link {self!r} takes at most {self._max_latents} latent functions; got "
+                f"{n_latents} kernels. Add kernels together into fewer latents."
+            )
+
+    def _bind(self, n_latents: int, centre: float, unit: float) -> Self:
+        """Return a copy for data of this centre and spread."""
+        bound = copy.copy(self)
+        bound.centre_, bound.unit_ = centre, unit
+        bound.centres_, bound.units_ = bound._locate(n_latents)
+        return bound
+
+    def _locate(self, n_latents: int) -> tuple[Array, Array]:
+        """Find latents that give the data's centre, and the step in each that gives its spread."""
+        sizes = np.concatenate([2.0 ** np.arange(-60, 60, 0.125) * s for s in (1, self.unit_)])
+        sizes, zero = np.sort(sizes), np.zeros((n_latents, 1))
+        centres = zero if np.isfinite(self._raw(zero)).all() else zero + 1
+
+        def misfits(base: Array, k: Any, steps: Array, target: Any) -> Array:
+            moved = self._raw(base + np.eye(n_latents)[:, [k]] * steps)
+            return np.nan_to_num(np.abs(moved - target) / self.unit_, nan=np.inf)
+
+        steps = np.append(0.0, np.outer(sizes, [1, -1]))
+        for k in np.repeat(np.arange(n_latents), 8):  # each round gains over a digit
+            # The least step that comes within a tenth of the spread, or else the best.
+            centres[k] += steps[np.maximum(misfits(centres, k, steps, self.centre_), 0.1).argmin()]
+        units = np.ones((n_latents, 1))
+        for k in np.tile(np.arange(n_latents), 2):  # a product needs its other factors switched on
+            base = centres + units * (np.arange(n_latents) != k)[:, None]
+            reached = misfits(base, k, sizes, self._raw(base)) >= 1
+            units[k] = sizes[reached.argmax()] if reached.any() and not reached[0] else 1.0
+        return centres[:, 0], units[:, 0]
+
+    def _parameters(self, table: Parameters, counts: bool) -> Array:
+        """Register what the link learns, and return the positions of `theta`."""
+        return np.empty(0, int)
+
+    def _fitted(self, theta: Array) -> Self:
+        return self
+
+    def _raw(self, latents: Array) -> Array:
+        with np.errstate(all="ignore"):
+            values = self(*latents)
+        if np.shape(values) != latents.shape[1:]:
+            raise ValueError(
+                f"The link {self!r} returned shape {np.shape(values)} for {len(latents)} arrays of "
+                f"shape {latents.shape[1:]}. It must work element by element."
+            )
+        return np.asarray(values, float)
+
+    def _natural(self, latents: Array) -> Array:
+        """Turn standardised latents (K, ...) into the user's units."""
+        return (self.centres_ + self.units_ * latents.T).T
+
+    def _standardised(self, latents: Array, theta: Array) -> Array:
+        """Return z for standardised latents (K, ...), which may be overwritten."""
+        natural = self._natural(latents)
+        values = self._raw(natural)
+        if np.isnan(values).any():
+            example = natural[:, np.isnan(values)][:, 0]
+            raise ValueError(
+                f"The link {self!r} returned NaN for the latent values {example.tolist()}. They "
+                "can be any real numbers: take exp of one that has to be positive."
+            )
+        with np.errstate(over="ignore"):
+            return ((values - self.centre_) / self.unit_).clip(-1e50, 1e50)
+
+    def _split(self, variance: Array) -> tuple[Array, Array]:
+        """Return the root (n, K, D) that needs a lattice, and the variance (n,) that does not."""
+        root = np.sqrt(variance)[:, :, None] * np.eye(variance.shape[1])
+        return root, np.zeros(len(variance))
+
+    def _gaussian_sum(
+        self, mean: Array, variance: Array, theta: Array, coarse: bool = False
+    ) -> GaussianSum:
+        """Return the distribution of z for independent Gaussian latents (n, K)."""
+        root, shared = self._split(variance)
+        grid = lattice(root.shape[2], coarse)
+        values = self._standardised(latents_at(grid.points, mean, root), theta)
+        return linearised(grid, values, root, shared)
+
+    def _n_points(self, n_latents: int, coarse: bool = False) -> int:
+        """Return the evaluations of the link for one row."""
+        dimension = self._split(np.ones((1, n_latents)))[0].shape[2]
+        return len(lattice(dimension, coarse).points)
+
+
+class Sum(Link):
+    """The sum of the latents. Of one latent it is the identity: a plain latent GP."""
+
+    _default_latents, _max_latents = 1, np.inf
+
+    def __call__(self, *latents: Array) -> Array:
+        return np.sum(latents, axis=0)
+
+    def _locate(self, n_latents: int) -> tuple[Array, Array]:
+        return self.centre_ * np.eye(n_latents)[0], np.full(n_latents, self.unit_)
+
+    def _standardised(self, latents: Array, theta: Array) -> Array:
+        return latents.sum(axis=0)
+
+    def _gaussian_sum(
+        self, mean: Array, variance: Array, theta: Array, coarse: bool = False
+    ) -> GaussianSum:
+        return single(mean, variance)
+
+    def _n_points(self, n_latents: int, coarse: bool = False) -> int:
+        return 1
+
+
+class LogSumExp(Link):
+    """Neal's soft maximum ``η log Σ exp(F / η)``: whichever latent is on top shows.
+
+    The first latent is the background. The others are events, whose means start well below it.
+    It takes up to ten latents.
+
+    Parameters
+    ----------
+    scale : float or "auto", default="auto"
+        η, in the units of y or of the log rate; a negative one gives a soft minimum, for dips.
+        "auto" learns it with its sign for measurements. It is 1 for counts, whose expected
+        number is then a sum of causes, and in a direct call.
+
+    Examples
+    --------
+    >>> from skgprn.links import LogSumExp
+    >>> print(LogSumExp(0.5)(3.0, -1.0).round(3))
+    3.0
+    """
+
+    _default_latents, _max_latents = 2, 10
+    _first_scale = 0.5  # of the data's spread: about as soft as an event's flank is high
+
+    def __init__(self, scale: float | str = "auto") -> None:
+        self.scale = scale
+
+    def __call__(self, *latents: Array) -> Array:
+        scale = 1.0 if self.scale == "auto" else float(self.scale)
+        return scale * _log_sum_exp(np.array(latents, float) / scale)
+
+    def _locate(self, n_latents: int) -> tuple[Array, Array]:
+        """A soft minimum is the soft maximum of latents that point downwards."""
+        (AUTO | NOT_ZERO).check("scale", self.scale)
+        sign = 1.0 if self.scale == "auto" else np.sign(self.scale)
+        return np.full(n_latents, self.centre_), np.full(n_latents, sign * self.unit_)
+
+    @property
+    def _sign(self) -> float:
+        return float(np.sign(self.units_[0]))
+
+    def _parameters(self, table: Parameters, counts: bool) -> Array:
+        learned = self.scale == "auto" and not counts
+        if counts and self._sign < 0:
+            raise ValueError(f"scale must be positive for counts; got {self.scale!r}.")
+        scale = abs(1.0 if self.scale == "auto" else float(self.scale)) / self.unit_
+        start = np.log(self._first_scale if learned else scale)
+        return table.add([start], spread=0.5, step=0.3, free=learned)
+
+    def _fitted(self, theta: Array) -> Self:
+        return copy.copy(self).set_params(scale=float(self.units_[0] * np.exp(theta[0])))
+
+    def _standardised(self, latents: Array, theta: Array) -> Array:
+        scale = np.exp(theta[0])
+        latents *= 1 / scale
+        return self._sign * scale * _log_sum_exp(latents)
+
+    def _shares(self, latents: Array, theta: Array) -> Array:
+        """Return each standardised latent's share (K, ...) in the soft maximum."""
+        scaled = latents / np.exp(theta[0])
+        return np.exp(scaled - _log_sum_exp(scaled.copy()))
+
+    def _split(self, variance: Array) -> tuple[Array, Array]:
+        """Given their differences, the latents move together, and z with them."""
+        n, n_latents = variance.shape
+        root, shared = np.zeros((n, n_latents, n_latents - 1)), variance[:, 0]
+        for k in range(1, n_latents):  # the difference of latent k from those before it
+            deviation = np.sqrt(shared + variance[:, k])
+            root[:, :k, k - 1] = (-shared / deviation)[:, None]
+            root[:, k, k - 1] = variance[:, k] / deviation
+            shared = shared * variance[:, k] / deviation**2
+        return root, np.ascontiguousarray(shared)
+
+    def _gaussian_sum(
+        self, mean: Array, variance: Array, theta: Array, coarse: bool = False
+    ) -> GaussianSum:
+        z = super()._gaussian_sum(mean, variance, theta, coarse)
+        return z._replace(shared=self._sign * z.shared)
+
+
+def _log_sum_exp(values: Array) -> Array:
+    """Reduce the first axis in place; NumPy's `logaddexp` does not vectorise."""
+    top = values.max(axis=0)
+    values -= top
+    np.exp(np.maximum(values, -100.0, out=values), out=values)  # denormal numbers are slow
+    return top + np.log(values.sum(axis=0))
+
+
+class Product(Link):
+    """``a · exp(b)``: a function `a` under a positive envelope ``exp(b)``."""
+
+    _default_latents = _max_latents = 2
+
+    def __call__(self, *latents: Array) -> Array:
+        if len(latents) != 2:
+            raise ValueError(f"The link Product takes two kernels; got {len(latents)}.")
+        return latents[0] * np.exp(latents[1])
+
+
+class Function(Link):
+    """A NumPy function as a link. A regressor wraps a plain function in this.
+
+    Parameters
+    ----------
+    function : callable
+        Takes one array for each latent, and combines them element by element.
+    """
+
+    def __init__(self, function: Callable[..., Array]) -> None:
+        self.function = function
+
+    def __call__(self, *latents: Array) -> Array:
+        return self.function(*latents)
+
+    def __repr__(self, N_CHAR_MAX: int = 700) -> str:
+        return f"Function({getattr(self.function, '__name__', self.function)})"
