@@ -49,11 +49,16 @@ class Filter(Layer):
         self.gains, self.inverses, self.explained = gains, inverses, explained
         self.log_det = float(np.log(determinants, out=determinants).sum())
 
+    def _sizes(self, vectors: Array) -> list[Sized]:
+        lone = vectors.shape[2] == 1 and isinstance(self.sizes[0], tuple)
+        return [*self.sizes, (0,) if lone else np.empty(vectors.shape[2])]
+
     def solve(self, vectors: Array) -> Array:
         out = np.empty(vectors.shape)
         kalman.solve(
-            self.T, self.panel.gap, self.H, self.gains, self.inverses, *self.sizes, vectors, out
-        )
+            self.T, self.panel.gap, self.H, self.gains, self.inverses,
+            *self._sizes(vectors), vectors, out,
+        )  # fmt: skip
         return out
 
     def _look_back(self, keep_history: bool) -> tuple[Array, Array, Array, Array]:
@@ -76,7 +81,7 @@ class Filter(Layer):
         for vectors, sign in signed:
             for backward in directions:
                 kalman.quadratic_gradient(
-                    self.T, panel.gap, panel.steps, self.H, *self.sizes,
+                    self.T, panel.gap, panel.steps, self.H, *self._sizes(vectors),
                     vectors, 2 * sign / len(directions), backward, by_H, by_drift,
                 )  # fmt: skip
         self.model.pull(self.x, panel.rows, self.H, by_H, by_drift, grad)

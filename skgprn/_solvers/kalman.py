@@ -7,9 +7,9 @@ covariance that earlier rows explain, so it needs no process noise and tiny gaps
 The processes are reversible: `Tᵀ = D T D`, where D has alternating signs, and H reads only the
 first state of each block. So one recursion serves both directions of time.
 
-Vectors are (n, K, c), and the loops run over packs of their c columns. `states` and `latents` only
-carry their lengths. A tuple's length is known to the compiler, which then unrolls the loops; an
-array's is not, so one compiled version serves every size.
+Vectors are (n, K, c), and the loops run over packs of their c columns. `states`, `latents` and
+`columns` only carry their lengths. A tuple's length is known to the compiler, which then unrolls
+the loops; an array's is not, so one compiled version serves every size.
 """
 
 from collections.abc import Sized
@@ -18,16 +18,7 @@ import numpy as np
 
 from skgprn._jit import jit
 from skgprn._runtime import Array
-from skgprn._solvers.simd import WIDTH, add_up, fma, get, load, put, store, zeros
-
-
-@jit
-def _scratch(rows: int, columns: int) -> Array:
-    """Return zeros, with rows padded to whole packs and aligned so that none spans cache lines."""
-    width = -(-columns // WIDTH) * WIDTH
-    flat = np.zeros(rows * width + WIDTH)
-    first = -np.intp(flat.ctypes.data // 8) % WIDTH
-    return flat[first : first + rows * width].reshape(rows, width)
+from skgprn._solvers.simd import WIDTH, add_up, fma, get, load, put, scratch, store, zeros
 
 
 @jit
@@ -37,8 +28,8 @@ def run_filter(
 ) -> None:  # fmt: skip
     """Fill in M before each row, the gains, and the innovations' inverses and determinants."""
     s, K = len(states), len(latents)
-    M, half, V, F = _scratch(s, s), _scratch(s, s), _scratch(K, s), _scratch(K, K)
-    signs = _scratch(1, s)
+    M, half, V, F = scratch(s, states), scratch(s, states), scratch(K, states), scratch(K, latents)
+    signs = scratch(1, states)
     for i in range(s):
         signs[0, i] = 1 - 2 * (i % 2)
     for t in range(len(gap)):
@@ -95,11 +86,11 @@ def run_filter(
 @jit
 def solve(
     T: Array, gap: Array, H: Array, gains: Array, inverses: Array, states: Sized, latents: Sized,
-    vectors: Array, out: Array,
+    columns: Sized, vectors: Array, out: Array,
 ) -> None:  # fmt: skip
     """Write C⁻¹ vectors: innovations forwards, then smoothed disturbances backwards."""
-    s, K, width = len(states), len(latents), vectors.shape[2]
-    state, moved, innovation = _scratch(s, width), _scratch(s, width), _scratch(K, width)
+    s, K, width = len(states), len(latents), len(columns)
+    state, moved, innovation = scratch(s, columns), scratch(s, columns), scratch(K, columns)
     for t in range(len(gap)):
         g, h = gap[t], min(t, len(H) - 1)
         for c in range(0, width, WIDTH):
@@ -123,7 +114,7 @@ def solve(
                 for m in range(K):
                     pack = fma(inverses[t, k, m], get(innovation, (m, c)), pack)
                 store(out, (t, k, c), pack)
-    moved = _scratch(s, width)
+    moved = scratch(s, columns)
     for t in range(len(gap) - 1, -1, -1):
         g, h = gap[t], min(t, len(H) - 1)
         for c in range(0, width, WIDTH):
@@ -158,8 +149,8 @@ def run_information(
     Adds the gradients in H and in the tridiagonal drift matrix, for changes that commute with it.
     """
     s, K = len(states), len(latents)
-    N, half, NG, E = _scratch(s, s), _scratch(s, s), _scratch(K, s), _scratch(K, s)
-    drift, loads = _scratch(3 * s, WIDTH), _scratch(K, s)
+    N, half, NG, E = scratch(s, states), scratch(s, states), scratch(K, states), scratch(K, states)
+    drift, loads = scratch(3 * s, states), scratch(K, states)
     for t in range(len(gap) - 1, -1, -1):
         g, h, e = gap[t], min(t, len(H) - 1), min(t, len(information) - 1)
         for k in range(K):
@@ -212,16 +203,16 @@ def run_information(
 @jit
 def quadratic_gradient(
     T: Array, gap: Array, steps: Array, H: Array, states: Sized, latents: Sized,
-    vectors: Array, weight: float, backward: bool, by_H: Array, by_drift: Array,
+    columns: Sized, vectors: Array, weight: float, backward: bool, by_H: Array, by_drift: Array,
 ) -> None:  # fmt: skip
     """Add `weight` times half the gradients of `Σ vᵀ C v`, from the rows on one side of each row.
 
     `state` sums what those rows say, and `lagged` weighs each by how long ago it was.
     """
-    s, K, n, width = len(states), len(latents), len(gap), vectors.shape[2]
-    state, lagged = _scratch(s, width), _scratch(s, width)
-    moved, later = _scratch(s, WIDTH), _scratch(s, WIDTH)
-    drift, loads = _scratch(3 * s, WIDTH), _scratch(K * s, WIDTH)
+    s, K, n, width = len(states), len(latents), len(gap), len(columns)
+    state, lagged = scratch(s, columns), scratch(s, columns)
+    moved, later = scratch(s, columns), scratch(s, columns)
+    drift, loads = scratch(3 * s, columns), scratch(K * s, columns)
     for count in range(n):
         t = n - 1 - count if backward else count
         step = min(t + 1, n - 1) if backward else t
@@ -267,7 +258,7 @@ def carry(
     The rows are the first, or the last if `backward`. `saved[b]` is that state for `b stride` rows.
     """
     (n, K, width), s, done = vectors.shape, T.shape[1], -1
-    state, moved = _scratch(s, width), _scratch(s, WIDTH)
+    state, moved = scratch(s, saved[0, 0]), scratch(s, saved[0, 0, :1])
     for q in range(len(counts)):
         if not done <= counts[q] < done + stride or done < 0:
             b = min(counts[q] // stride, len(saved) - 1)

@@ -80,14 +80,14 @@ class Panel(Caching):
 
         A gap is endless where the series has no row on that side.
         """
-        times, first, last = X[:, self.column], 0, len(self.times) - 1
+        times, (first, last) = X[:, self.column], self.bounds[[0, -1], None]
         if self.labels:
             series = self.series(X)
             before = np.searchsorted(self._places, series + 1j * times, side="right")
-            first, last = self.bounds[series], self.bounds.take(series + 1, mode="clip") - 1
+            first, last = self.bounds[series], self.bounds.take(series + 1, mode="clip")
         else:
             before = np.searchsorted(self.times, times, side="right")
         wanted = before - np.array([[1], [0]])
         rows = np.minimum(np.maximum(wanted, 0), len(self.times) - 1)
-        inside = (first <= wanted) & (wanted <= last)
+        inside = (first <= wanted) & (wanted < last)
         return before, rows, np.where(inside, np.abs(times - self.times[rows]), np.inf)

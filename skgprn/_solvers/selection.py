@@ -14,6 +14,7 @@ from skgprn._solvers.low_rank import LowRankSolver
 from skgprn._solvers.markov import MarkovSolver
 from skgprn._solvers.neighbors import NeighborSolver
 from skgprn._solvers.plan import Plan, assign_roles, time_column, within_series
+from skgprn._solvers.simd import STACK_ROWS
 from skgprn.kernels._terms import diagonal
 
 SOLVERS = ("auto", "dense", "markov", "neighbors", "low_rank")
@@ -144,7 +145,8 @@ class SolverChoice:
             elif missed and not plan.labels:
                 reason = f"the terms beside the states need more than {max_rank} features"
             else:
-                solver.unroll = states <= 6 and len(X) >= (2000 if self.latent_draws else 200_000)
+                small = states <= 6 and states * len(latents) <= STACK_ROWS
+                solver.unroll = small and len(X) >= (2000 if self.latent_draws else 200_000)
                 return solver
             problem = f'solver="markov" cannot be used: {reason}. Use solver="auto".'
         if self.name == "markov":

@@ -5,16 +5,21 @@ An index is a tuple whose last entry is the pack's first column, in a C-ordered 
 Numba's cache does not notice an edit here: delete it by hand.
 """
 
+from collections.abc import Sized
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
-from numba import extending, types
+from numba import carray, extending, types
 from numba.core import cgutils
-from numba.extending import models, register_model
+from numba.extending import models, overload, register_model
+
+from skgprn._runtime import Array
 
 intrinsic: Any = extending.intrinsic  # its stubs count the typing context as an argument
 
 WIDTH = 8
+STACK_ROWS = 24
 _VECTOR = ir.VectorType(ir.DoubleType(), WIDTH)
 _INT = ir.IntType(32)
 _FLAGS = ("contract", "nsz")
@@ -119,3 +124,36 @@ def add_up(typing: Any, pack: Any) -> Any:
         return _call(builder, name, zero.type, zero, arguments[0], fastmath=("reassoc", "nsz"))
 
     return types.float64(pack), build
+
+
+@intrinsic
+def _on_stack(typing: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        memory = cgutils.alloca_once(builder, ir.ArrayType(_VECTOR, STACK_ROWS))
+        cgutils.memset(builder, memory, _INT(8 * WIDTH * STACK_ROWS), 0)
+        return builder.bitcast(memory, ir.DoubleType().as_pointer())
+
+    return types.CPointer(types.float64)(), build
+
+
+def scratch(rows: int, columns: Sized) -> Array:
+    """Return zeros, with rows padded to whole packs and aligned so that none spans cache lines.
+
+    If `columns` is a tuple, they are on the stack, from where the compiler moves them to registers.
+    They must then fit in `STACK_ROWS` packs of one row each.
+    """
+    width = -(-len(columns) // WIDTH) * WIDTH
+    flat = np.zeros(rows * width + WIDTH)
+    first = -np.intp(flat.ctypes.data // 8) % WIDTH
+    return flat[first : first + rows * width].reshape(rows, width)
+
+
+@overload(scratch, inline="always", strict=False)
+def _stack_scratch(rows: Any, columns: Any) -> Any:
+    in_registers = isinstance(columns, types.BaseTuple)
+    return (lambda rows, columns: carray(_on_stack(), (rows, WIDTH))) if in_registers else None
+
+
+@overload(scratch, strict=False)
+def _heap_scratch(rows: Any, columns: Any) -> Any:
+    return None if isinstance(columns, types.BaseTuple) else scratch
