@@ -9,29 +9,19 @@ import numpy as np
 
 from skgprn._jit import jit
 from skgprn._runtime import Array
-from skgprn._solvers.contract import Latents, Sites
-from skgprn.kernels._terms import Adjoint, gram
+from skgprn.kernels._terms import Adjoint, Latents, gram
 
 _SMALL = 56
-_PADDING_NOISE = 1e30
-
-
-def padded(X: Array, sites: Sites) -> tuple[Array, Sites]:
-    """Append a row that says nothing, to fill the blocks with too few neighbours."""
-    n_latents = sites.values.shape[1]
-    values = np.vstack([sites.values, np.zeros(n_latents)])
-    noise = np.vstack([sites.noise, _PADDING_NOISE * np.eye(n_latents)[None]])
-    return np.vstack([X, X[:1]]), Sites(values, noise)
 
 
 def factor_rows(
     latents: Latents, x: Array, X: Array, noise: Array, values: Array, n_own: int
 ) -> tuple[Array, Array, list[Adjoint]]:
-    """Return `_factor_blocks` for rows X (blocks, r, d), and the adjoints of their kernels."""
+    """Return `factor_blocks` for rows X (blocks, r, d), and the adjoints of their kernels."""
     grams, adjoints = zip(*(gram(terms, x, X, X) for terms in latents), strict=True)
     stacked = grams[0][None] if len(grams) == 1 else np.array(grams)
     flat = values.reshape(len(X), -1)
-    whiteners, solved = _factor_blocks(stacked, noise, flat, n_own * len(latents))
+    whiteners, solved = factor_blocks(stacked, noise, flat, n_own * len(latents))
     return whiteners, solved, list(adjoints)
 
 
@@ -85,7 +75,7 @@ def _subtract_product(left: Array, right: Array, out: Array, width: int, large: 
 
 
 @jit
-def _factor_blocks(grams: Array, noise: Array, values: Array, n_own: int) -> tuple[Array, Array]:
+def factor_blocks(grams: Array, noise: Array, values: Array, n_own: int) -> tuple[Array, Array]:
     """Return each block's U, and C⁻¹ values over its neighbours alone.
 
     `grams` is (K, blocks, r, r), `noise` (blocks, r, K, K) and `values` (blocks, r K).

@@ -9,20 +9,21 @@ Vectors over all rows and latents have shape (n, K), and several of them (c, n, 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from skgprn._linalg import symmetric_root
-from skgprn._runtime import Array
-from skgprn.kernels._terms import Terms, diagonal, gram
+from skgprn._linalg import multiply_blocks, symmetric_root
+from skgprn._runtime import Array, chunks
+from skgprn._solvers.simulation import draw_prior
+from skgprn.kernels._terms import Latents, diagonal, gram
 
-Latents: TypeAlias = Sequence[Terms]
 # Given the adjoint of a prior draw, returns that of its white noise, and adds to `grad` if given.
 DrawAdjoint: TypeAlias = Callable[[Array, Array | None], Array]
 
 MAX_JOINT = 12_000  # rows times latents in one joint covariance
+_DRAWN = 2**25  # numbers in the prior draws that are worked on at once
 
 
 class Sites(NamedTuple):
@@ -73,6 +74,7 @@ class Solver(ABC):
     name: str
     is_cheap = False  # worth learning on all rows, however many
     size = 0  # how fine an approximation is; it is built again when it needs to be larger
+    few_drawn = 2000  # rows times latents whose joint covariance is the quicker way to draws
 
     def __init__(self, latents: Latents, X: Array) -> None:
         self.latents, self.X = latents, X
@@ -100,10 +102,25 @@ class Solver(ABC):
         rng: np.random.Generator,
     ) -> Array:
         """Return joint posterior draws (count, n, K)."""
-        size, (mean, covariance) = len(X) * len(self.latents), posterior.joint(X)
-        root = symmetric_root(covariance.reshape(size, size))
-        spread = rng.standard_normal((count, root.shape[1])) @ root.T
-        return mean + spread.reshape(count, len(X), -1)
+        n, n_latents = sites.values.shape
+        if (size := len(X) * n_latents) <= self.few_drawn:
+            mean, covariance = posterior.joint(X)
+            root = symmetric_root(covariance.reshape(size, size))
+            spread = rng.standard_normal((count, root.shape[1])) @ root.T
+            return mean + spread.reshape(count, len(X), -1)
+        # Matheron's rule: the error in predicting a prior draw has the posterior's covariance.
+        rows, root = np.vstack([self.X, X]), np.linalg.cholesky(sites.noise)
+        out = np.repeat(posterior.means(X), count, axis=0)
+        for some in chunks(count, _DRAWN // (len(rows) * n_latents)):
+            drawn = np.array([draw_prior(t, x, rows, len(out[some]), rng) for t in self.latents]).T
+            seen = drawn[:, :n] + multiply_blocks(root, rng.standard_normal(drawn[:, :n].shape))
+            out[some] += drawn[:, n:]
+            out[some] -= self.smooth(x, sites.noise, seen, X)
+        return out
+
+    @abstractmethod
+    def smooth(self, x: Array, noise: Array, vectors: Array, X: Array) -> Array:
+        """Return the posterior means (c, n, K) at new rows for c sets of site values."""
 
 
 class Factorisation(ABC):
@@ -154,6 +171,9 @@ class FactoringSolver(Solver):
         posterior, quadratic = factors.condition(sites.values[None])
         posterior.evidence = log_normal(quadratic, factors.log_det, sites.values.size)
         return posterior
+
+    def smooth(self, x: Array, noise: Array, vectors: Array, X: Array) -> Array:
+        return self.factor(x, noise, differentiable=False).condition(vectors)[0].means(X)
 
 
 def log_normal(quadratic: float, log_det: float, size: int) -> float:

@@ -8,19 +8,12 @@ from scipy import sparse
 from skgprn._runtime import Array, Caching, chunks
 from skgprn._solvers.finite import FiniteBasis
 from skgprn._solvers.inducing import InducingBasis
-from skgprn._solvers.panel import row_keys
-from skgprn.kernels._terms import Term, Terms
+from skgprn._solvers.labels import distinct_rows
+from skgprn.kernels._terms import Term
 
 
 def spanned_terms(latents: list[list[tuple[Term, int]]]) -> list[list[Term]]:
     return [[term for term, width in terms if not width] for terms in latents]
-
-
-def distinct_rows(terms: Terms, X: Array) -> tuple[Array, Array]:
-    """Return the rows that differ in the columns that these terms read, and each row's place."""
-    columns = tuple({int(c) for term in terms for factor in term.factors for c in factor.columns})
-    _, firsts, places = np.unique(row_keys(X, columns), return_index=True, return_inverse=True)
-    return X[firsts], places
 
 
 class FeatureSet(Caching):

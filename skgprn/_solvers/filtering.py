@@ -9,9 +9,11 @@ from skgprn._linalg import multiply_blocks
 from skgprn._runtime import Array
 from skgprn._solvers import interpolation, kalman
 from skgprn._solvers.contract import DrawAdjoint
+from skgprn._solvers.labels import row_keys
 from skgprn._solvers.layers import Layer, Reader
-from skgprn._solvers.panel import Panel, row_keys
+from skgprn._solvers.panel import Panel
 from skgprn._solvers.state_space import StateSpace
+from skgprn.kernels._terms import diagonal, gram
 
 _SAVED = 2**22  # numbers; beyond that, only the state at every `_STRIDE`-th row is kept
 _STRIDE = 16
@@ -155,7 +157,10 @@ class Filter(Layer):
         return sides.loadings(self.H, self.gains, self.explained, information)
 
     def blocks(self, X: Array) -> Array:
-        return np.einsum("ksn,lsn->kln", *self._loadings(self._sides(X)[1])).T
+        blocks = np.einsum("ksn,lsn->kln", *self._loadings(self._sides(X)[1])).T
+        for k, term, rows in self.model.unseen(X):
+            blocks[rows, k, k] += diagonal([term], self.x, X[rows])[0]
+        return blocks
 
     def covariance(self, X: Array) -> Array:
         """In time order, the filter's error at one new row carries over to all later ones."""
@@ -164,7 +169,10 @@ class Filter(Layer):
         order = np.lexsort((X[:, panel.column], keys, panel.series(X)))
         times, (before, sides) = X[order, panel.column], self._sides(X[order])
         gaps = np.where(np.diff(keys[order], prepend=-1), np.inf, np.diff(times, prepend=0))
-        return interpolation.covariance(
+        covariance = interpolation.covariance(
             self.T, panel.gap, self.H, self.gains, before, *np.split(sides.steps, 2),
             self.model.transitions(self.x, gaps), *self._loadings(sides), order,
         )  # fmt: skip
+        for k, term, rows in self.model.unseen(X):
+            covariance[rows[:, None], k, rows, k] += gram([term], self.x, X[rows], X[rows])[0]
+        return covariance

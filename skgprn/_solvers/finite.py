@@ -16,6 +16,7 @@ from skgprn.kernels._factors import Factor, LinearFactor, PeriodicFactor
 from skgprn.kernels._terms import Term
 
 HARMONIC_TOLERANCE = 1e-6  # the share of a periodic factor's variance that its series may drop
+_MAX_WAVES = 101  # a sharper cycle is seen at few phases, or is too costly this way
 _MAX_SLOPES = 32  # a wider line, such as one on k-mer counts, often has a far lower rank
 
 
@@ -41,6 +42,12 @@ def count_features(factors: tuple[Factor, ...], x: Array) -> int:
         shares = np.cumsum(_harmonics(x[factors[0].lengths[0]], 500)[0] ** 2)
         return 1 + 2 * int(np.searchsorted(shares, 1 - HARMONIC_TOLERANCE).clip(1, 499))
     return len(factors[0].columns) if factors else 1
+
+
+def exact_width(term: Term, x: Array) -> int:
+    """Return a term's number of features; 0 if it is better spanned by inducing rows."""
+    width = count_features(term.factors, x) if is_finite(term.factors) else 0
+    return width * (width <= _MAX_WAVES)
 
 
 @jit

@@ -16,7 +16,8 @@ import numpy as np
 from skgprn._runtime import Array
 from skgprn._solvers.contract import DrawAdjoint, prior_covariance
 from skgprn._solvers.features import Features, FeatureSet
-from skgprn._solvers.panel import Panel, row_keys, spans
+from skgprn._solvers.labels import group_rows, row_keys
+from skgprn._solvers.panel import Panel, spans
 
 # Maps new rows to an array (rows, K, c).
 Reader = Callable[[Array], Array]
@@ -143,8 +144,7 @@ class FeatureLayer(Layer):
         if not self.private:
             return np.dot(_flat(values), matrices[0]).reshape(*values.shape[:2], -1)
         series, out = self.panel.series(X), np.empty((*values.shape[:2], matrices.shape[2]))
-        order = np.argsort(series)
-        for rows in np.split(order, np.flatnonzero(np.diff(series[order])) + 1):
+        for rows in group_rows(series):
             group = series[rows[0]]
             own = matrices[group] if group < self.n_groups else unseen + 0 * matrices[0]
             out[rows] = np.dot(_flat(values[rows]), own).reshape(len(rows), values.shape[1], -1)

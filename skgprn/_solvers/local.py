@@ -9,14 +9,24 @@ from typing import ClassVar
 import numpy as np
 from scipy.spatial import KDTree
 
-from skgprn._linalg import invert_blocks, multiply_blocks
+from skgprn._linalg import invert_blocks
 from skgprn._runtime import Array, chunks, parallel_map
-from skgprn._solvers.blocks import factor_rows, padded
+from skgprn._solvers.blocks import factor_rows
 from skgprn._solvers.contract import Means, Posterior, Sites, Solver
 from skgprn._solvers.dense import DenseMeans, DenseSolver
+from skgprn._solvers.labels import group_rows
 from skgprn._solvers.ordering import NeighborSearch
 
 _JOINT_SUPPORT = 3000  # training rows times latents behind a joint covariance
+_PADDING_NOISE = 1e30
+
+
+def padded(X: Array, sites: Sites) -> tuple[Array, Sites]:
+    """Append a row that says nothing, to fill the blocks with too few neighbours."""
+    n_latents = sites.values.shape[1]
+    values = np.vstack([sites.values, np.zeros_like(sites.values[:1])])
+    noise = np.vstack([sites.noise, _PADDING_NOISE * np.eye(n_latents)[None]])
+    return np.vstack([X, X[:1]]), Sites(values, noise)
 
 
 def _run_all(function: Callable[..., tuple], tasks: list[tuple]) -> list[tuple]:
@@ -25,7 +35,10 @@ def _run_all(function: Callable[..., tuple], tasks: list[tuple]) -> list[tuple]:
 
 @dataclass(eq=False)
 class LocalPosterior(Posterior):
-    """`points` scales rows so that the near ones are the well-correlated ones."""
+    """`points` scales rows so that the near ones are the well-correlated ones.
+
+    The sites' values are (n, K, c): c sets of them.
+    """
 
     solver: Solver
     x: Array
@@ -44,11 +57,9 @@ class LocalPosterior(Posterior):
         if len(firsts) == len(X):
             return self.solver.X, self.sites
         precision = invert_blocks(self.sites.noise[order])[0]
-        linear = np.add.reduceat(
-            multiply_blocks(precision, self.sites.values[order][None])[0], firsts
-        )
+        linear = np.add.reduceat(precision @ self.sites.values[order], firsts)
         noise = invert_blocks(np.add.reduceat(precision, firsts))[0]
-        return X[firsts], Sites(multiply_blocks(noise, linear[None])[0], noise)
+        return X[firsts], Sites(noise @ linear, noise)
 
     @cached_property
     def search(self) -> NeighborSearch:
@@ -60,12 +71,15 @@ class LocalPosterior(Posterior):
 
     @cached_property
     def evidence(self) -> float:  # type: ignore[override]
-        return self.solver.evidence(self.x, self.sites).value
+        return self.solver.evidence(
+            self.x, Sites(self.sites.values[:, :, 0], self.sites.noise)
+        ).value
 
     def _exact_on(self, rows: Array) -> Posterior:
         X, (values, noise) = self.known
         solver = DenseSolver(self.solver.latents, X[rows])
-        return solver.posterior(self.x, Sites(values[rows], noise[rows]))
+        factors = solver.factor(self.x, noise[rows], differentiable=False)
+        return factors.condition(values[rows].transpose(2, 0, 1))[0]
 
     def _each(self, function: Callable[..., tuple], tasks: list[tuple]) -> list[Array]:
         """Stack what `function` returns. Few jobs, since a cluster is sent `self` with each."""
@@ -107,24 +121,24 @@ class TilePosterior(LocalPosterior):
     def _by_tile(self, answer: Callable[[int, Array], tuple], X: Array) -> list[Array]:
         """Gather the arrays, with rows first, that `answer` gives for each tile's rows."""
         tiles = self._centres.query(self.points(X))[1]
-        order = np.argsort(tiles)
-        groups = np.split(order, np.flatnonzero(np.diff(tiles[order])) + 1)
-        tasks, back = [(tiles[rows[0]], X[rows]) for rows in groups], np.argsort(order)
+        groups = group_rows(tiles)
+        tasks = [(tiles[rows[0]], X[rows]) for rows in groups]
+        back = np.argsort(np.concatenate(groups))
         return [stacked[back] for stacked in self._each(answer, tasks)]
 
     def means(self, X: Array) -> Array:
         def answer(tile: int, rows: Array) -> tuple[Array]:
-            return ((self._means.get(tile) or self._solve_tile(tile)).means(rows)[0],)
+            return ((self._means.get(tile) or self._solve_tile(tile)).means(rows).swapaxes(0, 1),)
 
-        return self._by_tile(answer, X)[0][None]
+        return self._by_tile(answer, X)[0].swapaxes(0, 1)
 
     def marginals(self, X: Array) -> tuple[Array, Array]:
         def answer(tile: int, rows: Array) -> tuple[Array, Array]:
             mean, covariance = self._solve_tile(tile).marginals(rows)
-            return mean[0], covariance
+            return mean.swapaxes(0, 1), covariance
 
         mean, covariance = self._by_tile(answer, X)
-        return mean[None], covariance
+        return mean.swapaxes(0, 1), covariance
 
 
 @dataclass(eq=False)
@@ -154,7 +168,7 @@ class RowPosterior(LocalPosterior):
     def marginals(self, X: Array) -> tuple[Array, Array]:
         batches = chunks(len(X), 2**17 // self.search.width**2 + 1)
         mean, covariance = self._each(self._krige, [(X[rows],) for rows in batches])
-        return self._exact_means.means(X) if self._exact_means else mean[None], covariance
+        return self._exact_means.means(X) if self._exact_means else mean.swapaxes(0, 1), covariance
 
     def _krige(self, X: Array) -> tuple[Array, Array]:
         """Treat each new row as a block of its own, with unit noise that is then taken off."""
@@ -162,7 +176,9 @@ class RowPosterior(LocalPosterior):
         near = np.column_stack([self.search.find(self.points(X)), np.full(len(X), self.search.n)])
         rows, noise, values = known[near], sites.noise[near], sites.values[near]
         rows[:, -1], noise[:, -1] = X, unit
-        whiteners, _, _ = factor_rows(self.solver.latents, self.x, rows, noise, values, 1)
+        whiteners, _, _ = factor_rows(
+            self.solver.latents, self.x, rows, noise, np.zeros(noise.shape[:3]), 1
+        )
         root = np.linalg.inv(whiteners[:, :, -len(unit) :])
-        mean = -root @ (whiteners @ values.reshape(len(X), -1, 1))
-        return mean[:, :, 0], root @ root.mT - unit
+        mean = -root @ (whiteners @ values.reshape(len(X), -1, values.shape[3]))
+        return mean.mT, root @ root.mT - unit

@@ -10,7 +10,6 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from skgprn._linalg import multiply_blocks
 from skgprn._runtime import Array, Caching, chunks
 from skgprn._solvers.contract import (
     DrawAdjoint,
@@ -18,7 +17,6 @@ from skgprn._solvers.contract import (
     Factorisation,
     Latents,
     Posterior,
-    Sites,
 )
 from skgprn._solvers.features import FeatureSet
 from skgprn._solvers.filtering import Filter
@@ -27,20 +25,19 @@ from skgprn._solvers.panel import Panel
 from skgprn._solvers.plan import Plan
 from skgprn._solvers.state_space import StateSpace
 
-_FEW_DRAWN = 800  # rows times latents whose joint covariance is quicker to factor
-
 
 class MarkovSolver(Caching, FactoringSolver):
     """`unroll` compiles the filter for this number of states."""
 
     name = "markov"
     is_cheap = True
+    few_drawn = 800
 
     def __init__(self, latents: Latents, X: Array, plan: Plan, unroll: bool = False) -> None:
         super().__init__(latents, X)
         self.plan, self.unroll = plan, unroll
         self.panel = Panel(X, plan.column, plan.labels)
-        self.model = StateSpace(plan.terms(latents, "states"), plan.column)
+        self.model = StateSpace(plan.terms(latents, "states"), plan.column, X)
         self.features = {
             role: FeatureSet(plan.terms(latents, role), inducing, self.panel.rows)
             for role, inducing in (("private", plan.private_inducing), ("shared", plan.inducing))
@@ -61,31 +58,6 @@ class MarkovSolver(Caching, FactoringSolver):
             if features.rank:
                 layer = partial(FeatureLayer, features, self.panel, role == "private", x, layer)
         return _Layers(self, layer(self.panel.sort(noise)))
-
-    def draws(
-        self,
-        x: Array,
-        sites: Sites,
-        posterior: Posterior,
-        X: Array,
-        count: int,
-        rng: np.random.Generator,
-    ) -> Array:
-        """Correct prior draws by their misfit at the sites, which takes linear time."""
-        if len(X) * len(self.latents) <= _FEW_DRAWN:
-            return super().draws(x, sites, posterior, X, count, rng)
-        n, rows = len(self.X), np.vstack([self.X, X])
-        both = MarkovSolver(self.latents, rows, self.plan, self.unroll)
-        unit = np.tile(np.eye(len(self.latents)), (len(rows), 1, 1))
-        prior, factors = both.factor(x, unit), self.factor(x, sites.noise)
-        root, out = np.linalg.cholesky(sites.noise), np.empty((count, len(X), len(self.latents)))
-        for some in chunks(count, 2**22 // (len(rows) * self.model.size)):
-            white = rng.standard_normal((len(out[some]), prior.white_size))
-            drawn = np.array([prior.colour(noise)[0] for noise in white])
-            seen = drawn[:, :n] + multiply_blocks(root, rng.standard_normal(drawn[:, :n].shape))
-            correction = factors.condition(sites.values - seen)[0].means(X)
-            out[some] = drawn[:, n:] + correction
-        return out
 
 
 class _Layers(Factorisation):

@@ -4,7 +4,7 @@ The sites' values are approximated, noise included, so every block is a small de
 the blocks are independent work for threads.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
 import numpy as np
@@ -14,12 +14,12 @@ from scipy.sparse.linalg import LinearOperator, cg
 from skgprn._inputs import is_map
 from skgprn._linalg import multiply_blocks
 from skgprn._runtime import Array, chunks, parallel_map
-from skgprn._solvers.blocks import block_gradients, factor_rows, padded, whiten_blocks
+from skgprn._solvers.blocks import block_gradients, factor_rows, whiten_blocks
 from skgprn._solvers.contract import Evidence, Latents, Posterior, Sites, Solver, log_normal
 from skgprn._solvers.dense import DenseSolver
-from skgprn._solvers.local import RowPosterior, TilePosterior
-from skgprn._solvers.ordering import conditioning_blocks
-from skgprn.kernels._terms import column_weights, gram
+from skgprn._solvers.local import RowPosterior, TilePosterior, padded
+from skgprn._solvers.ordering import Nearness, conditioning_blocks
+from skgprn.kernels._terms import gram
 
 _EXACT_MEAN_ENTRIES = 10**8  # the Gram matrices that the exact mean may hold
 _ALL_NEAR = 256  # rows times latents that would all be one another's neighbours in a prediction
@@ -39,13 +39,9 @@ class NeighborSolver(Solver):
         wide: bool = False,
     ) -> None:
         super().__init__(latents, X)
-        weights = column_weights(
-            [term for terms in latents for term in terms], reference, X.shape[1]
-        )
-        reach = weights * np.ptp(X, axis=0)
-        self.columns = np.flatnonzero(reach >= 1e-9 * reach.max())
-        self.weights, self.n_jobs = weights[self.columns], n_jobs
-        self.is_map = self.is_cheap = is_map(X[:, self.columns])
+        self.nearness = Nearness([term for terms in latents for term in terms], reference, X)
+        self.is_map = self.is_cheap = is_map(X[:, self.nearness.columns])
+        self.n_jobs = n_jobs
         self.block, self.n_neighbors = (16, 32) if len(latents) == 1 else (8, 16)
         if not self.is_map:
             self.block, self.n_neighbors = (
@@ -59,12 +55,11 @@ class NeighborSolver(Solver):
     def footprint(self) -> int:
         return len(self.X) * (self.X.shape[1] + len(self.latents)) * 20 + _ALL_NEAR**2
 
-    def points(self, X: Array) -> Array:
-        return (X[:, self.columns] - self.X[0, self.columns]) * self.weights
-
     @cached_property
     def table(self) -> Array:
-        return conditioning_blocks(self.points(self.X), self.block, self.n_neighbors, self.n_jobs)
+        return conditioning_blocks(
+            self.nearness.points(self.X), self.block, self.n_neighbors, self.n_jobs
+        )
 
     @cached_property
     def _gather(self) -> sparse.csr_array:
@@ -143,8 +138,8 @@ class NeighborSolver(Solver):
     def typical_variance(self, x: Array, noise: Array) -> Array:
         """Return each latent's variance (K,) at a new row, given sites of this noise."""
         n = len(self.X)
-        sites = Sites(np.zeros((n, len(noise))), np.tile(np.diag(noise), (n, 1, 1)))
-        local = RowPosterior(self, x, sites, self.points, None, None)
+        sites = Sites(np.zeros((n, len(noise), 1)), np.tile(np.diag(noise), (n, 1, 1)))
+        local = RowPosterior(self, x, sites, self.nearness.points, None, None)
         blocks = local.marginals(self.X[:: n // 24 + 1])[1]
         seen = np.einsum("nkk->nk", blocks).clip(0, 0.999 * noise)
         return (seen * noise / (noise - seen)).mean(axis=0)  # takes the row's own site out
@@ -152,7 +147,13 @@ class NeighborSolver(Solver):
     def posterior(self, x: Array, sites: Sites) -> Posterior:
         if sites.values.size <= _ALL_NEAR:
             return DenseSolver(self.latents, self.X).posterior(x, sites)
-        if self.is_map:
-            return TilePosterior(self, x, sites, self.points, self.n_jobs)
         solve = partial(self.exact_alpha, x, sites) if self.has_exact_mean else None
-        return RowPosterior(self, x, sites, self.points, self.n_jobs, solve)
+        return self._local(x, Sites(sites.values[:, :, None], sites.noise), solve)
+
+    def smooth(self, x: Array, noise: Array, vectors: Array, X: Array) -> Array:
+        columns = np.ascontiguousarray(vectors.transpose(1, 2, 0))
+        return self._local(x, Sites(columns, noise), None).means(X)
+
+    def _local(self, x: Array, sites: Sites, solve: Callable[[], Array] | None) -> Posterior:
+        given = self, x, sites, self.nearness.points, self.n_jobs
+        return TilePosterior(*given) if self.is_map else RowPosterior(*given, solve)

@@ -7,10 +7,24 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from skgprn._runtime import Array, chunks, parallel_map
+from skgprn.kernels._terms import Terms, column_weights
 
 _COARSER = 8  # how much sparser each further layer of a prediction's neighbours is
 _TILE_REACH = 0.75  # from a tile's centre to its corner, over the radius of its neighbours
 _SPARE_TILES = 30_000  # for closing in on the data from far outliers
+
+
+class Nearness:
+    """Coordinates in which the near rows are the well-correlated ones, at this `x`."""
+
+    def __init__(self, terms: Terms, x: Array, X: Array) -> None:
+        weights = column_weights(terms, x, X.shape[1])
+        reach = weights * np.ptp(X, axis=0)
+        self.columns = np.flatnonzero(reach >= 1e-9 * reach.max())
+        self.weights, self.origin = weights[self.columns], X[0, self.columns]
+
+    def points(self, X: Array) -> Array:
+        return (X[:, self.columns] - self.origin) * self.weights
 
 
 def _compact_order(points: Array, size: int) -> Array:

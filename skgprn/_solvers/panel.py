@@ -5,15 +5,9 @@ from functools import cached_property
 import numpy as np
 
 from skgprn._runtime import Array, Caching, chunks
+from skgprn._solvers.labels import find_keys, row_keys
 
 _SPAN = 4096  # rows whose features fit in the cache
-
-
-def row_keys(X: Array, columns: tuple[int, ...]) -> Array:
-    """Return one sortable value for each row, equal where these columns are."""
-    if len(columns) <= 1:
-        return X[:, columns[0]] if columns else np.zeros(len(X))
-    return np.ascontiguousarray(X[:, columns] + 0.0).view(f"V{8 * len(columns)}")[:, 0]
 
 
 def spans(bounds: Array) -> list[tuple[int, slice]]:
@@ -71,9 +65,7 @@ class Panel(Caching):
 
     def series(self, X: Array) -> Array:
         """Return each row's series; one past the last for those that are new."""
-        keys = row_keys(X, self.labels)
-        found = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
-        return np.where(self.keys[found] == keys, found, len(self.keys))
+        return find_keys(self.keys, row_keys(X, self.labels))
 
     def locate(self, X: Array) -> tuple[Array, Array, Array]:
         """Return how many rows come before each new one, and the rows and gaps (2, n) beside it.

@@ -3,22 +3,17 @@
 A term times `Categorical(0)` on all the labels is *private*: independent between the series.
 """
 
-from dataclasses import replace
 from typing import NamedTuple
 
 from skgprn._runtime import Array
-from skgprn._solvers.contract import Latents
-from skgprn._solvers.finite import count_features, is_finite
+from skgprn._solvers.finite import count_features, exact_width
+from skgprn._solvers.labels import label_columns, separating_labels, within_series
 from skgprn._solvers.state_space import split_term
-from skgprn.kernels._bound import OFF
-from skgprn.kernels._factors import CategoryFactor
-from skgprn.kernels._terms import Term
-
-_MAX_WAVES = 101  # a sharper cycle is seen at few phases, or is beyond this solver anyway
+from skgprn.kernels._terms import Latents, Term
 
 
 class Plan(NamedTuple):
-    """Each term's role is "states", "private" or "shared", with its number of copies or features.
+    """Each term's role is "states", "private" or "shared", with its number of features.
 
     Terms with 0 features are spanned together by their latent's inducing rows.
     """
@@ -33,7 +28,7 @@ class Plan(NamedTuple):
         """Return each latent's terms in this role, as they are within one series."""
         return [
             [
-                (term if role == "shared" else within_series(term), width)
+                (term if role == "shared" else within_series(term, self.labels), width)
                 for term, (own, width) in zip(terms, roles, strict=True)
                 if own == role
             ]
@@ -41,16 +36,8 @@ class Plan(NamedTuple):
         ]
 
 
-def within_series(term: Term) -> Term:
-    return replace(term, factors=tuple(f for f in term.factors if type(f) is not CategoryFactor))
-
-
-def _labels(term: Term, x: Array) -> tuple[int, ...] | None:
-    """Return the columns whose labels a term keeps apart; None if it lets any correlate."""
-    factors = [factor for factor in term.factors if type(factor) is CategoryFactor]
-    if any((x[factor.lengths] > -OFF).any() for factor in factors):
-        return None
-    return tuple(sorted({int(column) for factor in factors for column in factor.columns}))
+def unlabelled(latents: Latents) -> Latents:
+    return [[within_series(term, label_columns(term)) for term in terms] for terms in latents]
 
 
 def time_column(latents: Latents) -> int | None:
@@ -62,16 +49,16 @@ def time_column(latents: Latents) -> int | None:
 
 
 def assign_roles(latents: Latents, x: Array, reference: Array) -> list[Plan]:
-    """Return the ways to split the rows into series, finest first and without inducing rows yet.
+    """Return the ways to split the rows into series, coarsest first and without inducing rows yet.
 
     `reference` is the `x` that fixes the number of harmonics.
     """
-    labelled = [(term, _labels(term, x)) for terms in latents for term in terms]
+    labelled = [(term, separating_labels(term, x)) for terms in latents for term in terms]
     plans = []
     for labels in sorted(
-        {own for _, own in labelled if own is not None}, key=lambda c: (-len(c), c)
+        {own for _, own in labelled if own is not None}, key=lambda c: (len(c), c)
     ):
-        column = time_column([[within_series(term) for term, own in labelled if own == labels]])
+        column = time_column(unlabelled([[term for term, own in labelled if own == labels]]))
         if column is not None:
             roles = [[_role(t, x, reference, column, labels) for t in terms] for terms in latents]
             plans.append(Plan(column, labels, roles, {}, {}))
@@ -81,10 +68,9 @@ def assign_roles(latents: Latents, x: Array, reference: Array) -> list[Plan]:
 def _role(
     term: Term, x: Array, reference: Array, column: int, labels: tuple[int, ...]
 ) -> tuple[str, int]:
-    role = "shared"
-    if _labels(term, x) == labels:
-        term, role = within_series(term), "private" if labels else "shared"
-        if parts := split_term(term, column):
+    role, own = "shared", separating_labels(term, x)
+    if own is not None and set(own) >= set(labels):
+        if parts := split_term(within_series(term, own), column):
             return "states", count_features(parts[1], reference)
-    width = count_features(term.factors, reference) if is_finite(term.factors) else 0
-    return role, width * (width <= _MAX_WAVES)
+        term, role = within_series(term, labels), "private" if labels else "shared"
+    return role, exact_width(term, reference)

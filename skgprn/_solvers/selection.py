@@ -8,13 +8,15 @@ import numpy as np
 from skgprn._runtime import Array
 from skgprn._solvers.contract import Latents, Solver
 from skgprn._solvers.dense import DenseSolver
-from skgprn._solvers.features import distinct_rows, spanned_terms
+from skgprn._solvers.features import spanned_terms
 from skgprn._solvers.inducing import choose_inducing
+from skgprn._solvers.labels import distinct_rows
 from skgprn._solvers.low_rank import LowRankSolver
 from skgprn._solvers.markov import MarkovSolver
 from skgprn._solvers.neighbors import NeighborSolver
-from skgprn._solvers.plan import Plan, assign_roles, time_column, within_series
+from skgprn._solvers.plan import Plan, assign_roles, time_column, unlabelled
 from skgprn._solvers.simd import STACK_ROWS
+from skgprn._solvers.state_space import StateSpace
 from skgprn.kernels._terms import diagonal
 
 SOLVERS = ("auto", "dense", "markov", "neighbors", "low_rank")
@@ -29,6 +31,7 @@ _ENOUGH = 0.003  # a low rank is enough once it misses this share of the noise v
 _TOLERABLE = 0.1  # beyond this share, neighbours serve better
 _PANEL_WORK = 1e8  # rows times squared features at which those cost about as much as the states
 _PANEL_RANK = 64  # the least cap on the features of a panel's rough terms
+_MAX_STACKED = 32, 128  # states that cost as much as those features, and the most that are bearable
 _NO_STATES = (
     'solver="markov" needs a Matern (nu ≤ 2.5) or OrnsteinUhlenbeck term on one column, alone or '
     'times one Periodic or Linear, and perhaps Categorical(0). Use such a kernel, or solver="auto".'
@@ -87,10 +90,7 @@ class SolverChoice:
                 'solver="neighbors" cannot sample the latent functions of a log-sum-exp model. '
                 'Use solver="auto" or "low_rank".'
             )
-        if (
-            self.name == "markov"
-            and time_column([[*map(within_series, t)] for t in latents]) is None
-        ):
+        if self.name == "markov" and time_column(unlabelled(latents)) is None:
             raise ValueError(_NO_STATES)
 
     def build(self, latents: Latents, X: Array, x: Array, noise: Array) -> Solver:
@@ -131,7 +131,8 @@ class SolverChoice:
 
     def _markov(self, latents: Latents, X: Array, x: Array, noise: Array) -> MarkovSolver | None:
         roomy, problem = shortened(latents, x), _NO_STATES
-        for plan in assign_roles(latents, x, roomy)[:1]:
+        plans = assign_roles(latents, x, roomy)
+        for plan in [plan for plan in plans[:-1] if _can_stack(plan, latents, X)] + plans[-1:]:
             max_rank = min(MAX_MARKOV_FEATURES, MAX_FEATURE_CELLS // (len(X) * len(latents) ** 2))
             if plan.labels:
                 max_rank = min(max_rank, max(int((_PANEL_WORK / len(X)) ** 0.5), _PANEL_RANK))
@@ -174,6 +175,17 @@ class SolverChoice:
                 if missed > tolerable[k]:
                     return None
         return LowRankSolver(latents, X, inducing)
+
+
+def _can_stack(plan: Plan, latents: Latents, X: Array) -> bool:
+    """Say whether to filter several series as one, which makes the terms that they share exact.
+
+    That is worth more where series take turns, as weekdays do: one's own rows then say little about
+    what happened in between.
+    """
+    states = StateSpace(plan.terms(latents, "states"), plan.column, X).size
+    take_turns = len(X) < 2 * len(np.unique(X[:, plan.column]))
+    return states <= _MAX_STACKED[take_turns]
 
 
 def _span(plan: Plan, latents: Latents, X: Array, x: Array, max_rank: int, noise: Array) -> bool:

@@ -2,10 +2,12 @@
 
 Each Matérn process has 1 to 3 states, scaled so that their stationary covariance is the identity.
 A Matérn times a cycle or a line has one such process for each feature of that factor, and the
-features go into the observation matrix H.
+features go into the observation matrix H. Times `Categorical(0)`, all that is repeated for each of
+its labels, and H picks the row's own.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
@@ -14,6 +16,7 @@ from scipy.special import gammainc
 
 from skgprn._runtime import Array
 from skgprn._solvers.finite import FiniteBasis, is_finite
+from skgprn._solvers.labels import find_keys, label_columns, row_keys, within_series
 from skgprn.kernels._factors import Factor, MaternFactor
 from skgprn.kernels._terms import Term
 
@@ -63,12 +66,17 @@ class _Process:
     others: tuple[Factor, ...]
     order: int
     starts: range  # the first state of each copy
+    labels: tuple[int, ...]
+    keys: Array  # of the labels that have copies
 
     def rate(self, x: Array) -> float:
         return math.sqrt(2 * self.matern.nu) * math.exp(min(-x[self.matern.lengths[0]], 200.0))
 
     def basis(self, x: Array) -> FiniteBasis:
-        return FiniteBasis(self.term, self.others, len(self.starts), x)
+        return FiniteBasis(self.term, self.others, len(self.starts) // len(self.keys), x)
+
+    def groups(self, X: Array) -> Array:
+        return find_keys(self.keys, row_keys(X, self.labels))
 
     @property
     def firsts(self) -> slice:
@@ -76,20 +84,28 @@ class _Process:
 
 
 class StateSpace:
-    """The states of all latents. Each term comes with its number of copies."""
+    """The states of all latents. Each term comes with its number of features; X has the labels."""
 
-    def __init__(self, latents: list[list[tuple[Term, int]]], column: int) -> None:
+    def __init__(self, latents: list[list[tuple[Term, int]]], column: int, X: Array) -> None:
         self.n_latents, self.size = len(latents), 0
         self.processes = []
         for latent, terms in enumerate(latents):
-            for term, copies in terms:
-                parts = split_term(term, column)
+            for term, width in terms:
+                labels = label_columns(term)
+                keys = np.unique(row_keys(X if labels else X[:1], labels))
+                parts = split_term(within_series(term, labels), column)
                 assert parts is not None
                 order = int(parts[0].nu + 0.5)
-                starts = range(self.size, self.size + order * copies, order)
-                self.processes.append(_Process(latent, term, *parts, order, starts))
+                starts = range(self.size, self.size + order * width * len(keys), order)
+                self.processes.append(_Process(latent, term, *parts, order, starts, labels, keys))
                 self.size = starts.stop
-        self.varies = any(process.others for process in self.processes)
+        self.varies = any(process.others or process.labels for process in self.processes)
+
+    def unseen(self, X: Array) -> Iterator[tuple[int, Term, Array]]:
+        """Yield a latent, a term, and the rows whose labels have no states, so keep their prior."""
+        for own in self.processes:
+            if own.labels and len(rows := np.flatnonzero(own.groups(X) == len(own.keys))):
+                yield own.latent, own.term, rows
 
     def _assemble(self, blocks: list[Array]) -> Array:
         out = np.zeros((len(blocks[0]), self.size, self.size))
@@ -130,7 +146,11 @@ class StateSpace:
         X = X if self.varies else X[:1]
         H = np.zeros((len(X), self.n_latents, self.size))
         for process in self.processes:
-            H[:, process.latent, process.firsts] = process.basis(x).features(X)
+            loads = process.basis(x).features(X)
+            if process.labels:
+                own = process.groups(X)[:, None] == np.arange(len(process.keys))
+                loads = (own[:, :, None] * loads[:, None]).reshape(len(X), -1)
+            H[:, process.latent, process.firsts] = loads
         return H
 
     def pull(self, x: Array, X: Array, H: Array, by_H: Array, by_drift: Array, grad: Array) -> None:
@@ -141,6 +161,11 @@ class StateSpace:
             through = np.einsum("cicj,ij->", blocks, _DRIFTS[process.order])
             grad[process.matern.lengths[0]] -= process.rate(x) * through
             loads, by_loads = (a[:, process.latent, process.firsts] for a in (H, by_H))
+            if process.labels:
+                picked = np.arange(len(X)), process.groups(X)
+                loads, by_loads = (
+                    a.reshape(len(X), len(process.keys), -1)[picked] for a in (loads, by_loads)
+                )
             process.basis(x).pull(X, loads, by_loads, grad)
 
     def pull_rates(self, by_log_rates: Array, grad: Array) -> None:

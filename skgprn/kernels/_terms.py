@@ -40,6 +40,7 @@ class Term:
 
 
 Terms: TypeAlias = Sequence[Term]
+Latents: TypeAlias = Sequence[Terms]
 
 
 def _combine(

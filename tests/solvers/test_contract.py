@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.linalg import block_diag
 
-from skgprn._solvers import Sites, markov
+from skgprn._solvers import Sites
 from skgprn._solvers.dense import DenseSolver
 from skgprn._solvers.local import RowPosterior, TilePosterior
 from skgprn._solvers.neighbors import NeighborSolver
@@ -61,6 +61,10 @@ CASES = {
             + RBF(2.0, **TIME) * OWN
             + CYCLE
         ],
+    ),
+    "panel stacked": (
+        "markov",
+        [OrnsteinUhlenbeck(0.3, **TIME) * (Constant(1.0) + OWN * LINE + BOTH) + CYCLE],
     ),
     "panel two": (
         "markov",
@@ -124,7 +128,8 @@ def test_many_rows_at_once_get_the_answers_of_single_rows(case):
 def test_local_posteriors_are_exact_when_all_rows_are_neighbours(case):
     p = Problem(case)
     _, mean, covariance = textbook_posterior(p.kernels, p.X, p.sites, p.new)
-    given = p.solver, p.x, p.sites, p.solver.points, None
+    sites = Sites(p.sites.values[:, :, None], p.sites.noise)
+    given = p.solver, p.x, sites, p.solver.nearness.points, None
     for posterior in TilePosterior(*given), RowPosterior(*given, None):
         (means, blocks), joint = posterior.marginals(p.new), posterior.covariance(p.new)
         assert_allclose([means.ravel(), posterior.means(p.new).ravel()], [mean, mean], atol=1e-7)
@@ -186,10 +191,14 @@ def test_colouring_is_a_root_of_the_prior_with_the_right_adjoint(case):
     assert_allclose(grad * p.free, numerical_gradient(projected, p.x, p.free, 1e-4), atol=2e-3)
 
 
-@pytest.mark.parametrize("case", ["dense three", "markov covariates", "panel two"])
-def test_draws_have_the_posterior_moments(case, monkeypatch):
-    monkeypatch.setattr(markov, "_FEW_DRAWN", 0)
+@pytest.mark.parametrize("few_drawn", [0, 1000])
+@pytest.mark.parametrize(
+    "case",
+    ["dense three", "neighbors three", "low_rank", "markov covariates", "panel", "panel stacked"],
+)
+def test_draws_have_the_posterior_moments(case, few_drawn):
     p, count = Problem(case), 3000
+    p.solver.few_drawn = few_drawn
     _, mean, covariance = textbook_posterior(p.kernels, p.X, p.sites, p.new)
     posterior, rng = p.solver.posterior(p.x, p.sites), np.random.default_rng(0)
     draws = p.solver.draws(p.x, p.sites, posterior, p.new, count, rng).reshape(count, -1)

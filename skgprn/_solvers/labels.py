@@ -1,0 +1,61 @@
+"""Rows grouped by their labels, and terms that keep those groups independent."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from skgprn._runtime import Array
+from skgprn.kernels._bound import OFF
+from skgprn.kernels._factors import CategoryFactor
+from skgprn.kernels._terms import Term, Terms
+
+
+def row_keys(X: Array, columns: tuple[int, ...]) -> Array:
+    """Return one sortable value for each row, equal where these columns are."""
+    if len(columns) <= 1:
+        return X[:, columns[0]] if columns else np.zeros(len(X))
+    return np.ascontiguousarray(X[:, columns] + 0.0).view(f"V{8 * len(columns)}")[:, 0]
+
+
+def find_keys(known: Array, keys: Array) -> Array:
+    """Return the place of each key among the sorted known ones; one past the last if it is new."""
+    found = np.searchsorted(known, keys).clip(max=len(known) - 1)
+    return np.where(known[found] == keys, found, len(known))
+
+
+def group_rows(keys: Array) -> list[Array]:
+    """Return the rows of each distinct key."""
+    order = np.argsort(keys, kind="stable")
+    return np.split(order, np.flatnonzero(keys[order[1:]] != keys[order[:-1]]) + 1)
+
+
+def distinct_rows(terms: Terms, X: Array) -> tuple[Array, Array]:
+    """Return the rows that differ in the columns that these terms read, and each row's place."""
+    columns = sorted({int(c) for term in terms for factor in term.factors for c in factor.columns})
+    order = np.lexsort(X[:, columns].T) if columns else np.arange(len(X))
+    ordered, places = X[:, columns][order], np.empty(len(X), int)
+    firsts = np.append(True, (ordered[1:] != ordered[:-1]).any(axis=1))
+    places[order] = np.cumsum(firsts) - 1
+    return X[order[firsts]], places
+
+
+def label_columns(term: Term) -> tuple[int, ...]:
+    factors = (factor for factor in term.factors if isinstance(factor, CategoryFactor))
+    return tuple(sorted({int(column) for factor in factors for column in factor.columns}))
+
+
+def separating_labels(term: Term, x: Array) -> tuple[int, ...] | None:
+    """Return the columns whose labels a term keeps apart; None if it lets any correlate."""
+    lengths = (x[factor.lengths] for factor in term.factors if isinstance(factor, CategoryFactor))
+    return None if any((own > -OFF).any() for own in lengths) else label_columns(term)
+
+
+def within_series(term: Term, labels: tuple[int, ...]) -> Term:
+    """Return the term for rows that agree in these labels."""
+    factors = []
+    for factor in term.factors:
+        if not isinstance(factor, CategoryFactor):
+            factors.append(factor)
+        elif left := [i for i, column in enumerate(factor.columns) if column not in labels]:
+            factors.append(CategoryFactor(factor.columns[left], factor.lengths[left], np.zeros(0)))
+    return replace(term, factors=tuple(factors))

@@ -1,0 +1,166 @@
+"""Draws from a prior in linear time, term by term.
+
+State-space and finite terms are drawn exactly. Any other is a low rank, which carries the smooth
+part that neighbours follow badly in many dimensions, plus what that leaves. This is drawn from
+coarse to fine, each small block of rows given a few earlier neighbours: sequential Gaussian
+simulation. Together they are the full-scale approximation (Sang and Huang 2012).
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from skgprn._inputs import is_map
+from skgprn._jit import jit
+from skgprn._linalg import symmetric_root
+from skgprn._runtime import Array, chunks
+from skgprn._solvers.blocks import factor_blocks
+from skgprn._solvers.finite import FiniteBasis, count_features, exact_width
+from skgprn._solvers.inducing import InducingBasis, choose_inducing
+from skgprn._solvers.labels import (
+    distinct_rows,
+    group_rows,
+    row_keys,
+    separating_labels,
+    within_series,
+)
+from skgprn._solvers.ordering import Nearness, conditioning_blocks
+from skgprn._solvers.panel import Panel
+from skgprn._solvers.plan import time_column
+from skgprn._solvers.state_space import StateSpace, split_term
+from skgprn.kernels._terms import Term, Terms, diagonal, gram
+
+_EXACT = 1500  # rows whose whole covariance is as quick to factor
+_RANKS = 1000, 300  # the most features for a table, and for a map
+_NEGLIGIBLE = 4e-9  # a share of the variance; `choose_inducing` stops just below it
+_JITTER = 1e-10  # the share of the variance that keeps a smooth block positive definite
+_BLOCK, _NEIGHBORS = 16, 32
+_BATCH = 1024  # rows
+
+
+def draw_prior(terms: Terms, x: Array, X: Array, count: int, rng: np.random.Generator) -> Array:
+    """Return independent draws (n, count) of the sum of these terms."""
+    out = np.zeros((len(X), count))
+    for whole in terms:
+        labels = separating_labels(whole, x) or ()
+        term = within_series(whole, labels)
+        if (column := time_column([[term]])) is not None:
+            _add_states(term, x, Panel(X, column, labels), out, rng)
+            continue
+        for rows in group_rows(row_keys(X, labels)):
+            if width := exact_width(term, x):
+                basis = FiniteBasis(term, term.factors, width, x)
+                weights = rng.standard_normal((width, count))
+                for some in chunks(len(rows), _BATCH):
+                    out[rows[some]] += basis.features(X[rows[some]]) @ weights
+            else:
+                distinct, places = distinct_rows([term], X[rows])
+                drawn = _draw(term, x, distinct, count, rng)
+                for some in chunks(len(rows), _BATCH):
+                    out[rows[some]] += drawn[places[some]]
+    return out
+
+
+def _add_states(term: Term, x: Array, panel: Panel, out: Array, rng: np.random.Generator) -> None:
+    """Each feature of the other factors is multiplied by a Matérn process of its own."""
+    matern, others = split_term(term, panel.column)  # type: ignore[misc]
+    model = StateSpace([[(replace(term, factors=(matern,)), 1)]], panel.column, panel.rows)
+    basis = FiniteBasis(term, others, count_features(others, x), x)
+    states = np.zeros((basis.width, model.size, out.shape[1]))
+    for some in chunks(len(out), 2**20 // states.size):
+        gaps, gap = np.unique(panel.gaps[panel.gap[some]], return_inverse=True)
+        T, roots = model.transitions(x, gaps), model.noise_roots(x, gaps)[0]
+        white = rng.standard_normal((len(gap), *states.shape))
+        drawn = _advance(T[gap], roots[gap], basis.features(panel.rows[some]), white, states)
+        out[some if panel.order is None else panel.order[some]] += drawn
+
+
+@jit
+def _advance(T: Array, roots: Array, features: Array, white: Array, states: Array) -> Array:
+    """Step the states (features, s, count) in place, and return what each row sees of them."""
+    (width, s, count), moved = states.shape, np.empty(states.shape[1:])
+    drawn = np.zeros((len(T), count))
+    for t in range(len(T)):
+        for k in range(width):
+            for i in range(s):
+                for c in range(count):
+                    moved[i, c] = 0.0
+                for j in range(s):
+                    for c in range(count):
+                        moved[i, c] += (
+                            T[t, i, j] * states[k, j, c] + roots[t, i, j] * white[t, k, j, c]
+                        )
+            for i in range(s):
+                for c in range(count):
+                    states[k, i, c] = moved[i, c]
+            for c in range(count):
+                drawn[t, c] += features[t, k] * moved[0, c]
+    return drawn
+
+
+def _draw(term: Term, x: Array, X: Array, count: int, rng: np.random.Generator) -> Array:
+    """Return draws (n + 1, count) at distinct rows. The last row is padding."""
+    drawn = np.zeros((len(X) + 1, count))
+    if len(X) <= _EXACT:
+        root = symmetric_root(gram([term], x, X, X)[0])
+        drawn[:-1] = root @ rng.standard_normal((root.shape[1], count))
+        return drawn
+    nearness, variance = Nearness([term], x, X), diagonal([term], x, X)[0].mean()
+    points = nearness.points(X)
+    # On a map the neighbours need no help, so a low rank has to do all the work or none.
+    alone = len(term.factors) == 1 and is_map(X[:, nearness.columns])
+    negligible = _NEGLIGIBLE * variance
+    extremes = np.append(points.argmin(axis=0), points.argmax(axis=0))
+    candidates = X[np.append(extremes, rng.permutation(len(X))[: 3 * _RANKS[0]])]
+    inducing, missed = choose_inducing(
+        [term], x, candidates, 0.0, _RANKS[alone], negligible if alone else np.inf
+    )
+    basis = None if alone and missed > negligible else InducingBasis([term], x, inducing)
+    if missed > negligible:
+        table = conditioning_blocks(points, _BLOCK, _NEIGHBORS, None)
+        for some in chunks(len(table), 48):
+            whiteners = _whiteners(term, x, X, table[some], basis, _JITTER * variance)
+            white = rng.standard_normal((len(whiteners), _BLOCK, count))
+            _substitute(whiteners, table[some], white, drawn)
+    if basis:
+        weights = rng.standard_normal((len(inducing), count))
+        for some in chunks(len(X), _BATCH):
+            features, rest = basis.features(X[some])
+            drawn[some] += features @ weights
+            if missed <= negligible:  # a stray row far from all candidates keeps its variance
+                stray = np.flatnonzero(rest > 100 * negligible)
+                white = rng.standard_normal((len(stray), count))
+                drawn[some][stray] += np.sqrt(rest[stray, None]) * white
+    return drawn
+
+
+def _whiteners(
+    term: Term, x: Array, X: Array, table: Array, basis: InducingBasis | None, jitter: float
+) -> Array:
+    """Factor the blocks of the covariance that `basis` leaves."""
+    places, real = np.minimum(table, len(X) - 1), table < len(X)
+    rows = X[places]
+    grams = gram([term], x, rows, rows)[0]
+    noise = np.where(real, jitter + _JITTER * np.einsum("bii->bi", grams), 1e30 * jitter)
+    if basis:
+        once, repeats = np.unique(places, return_inverse=True)
+        features = basis.features(X[once])[0][repeats]
+        grams -= features @ features.mT
+    return factor_blocks(grams[None], noise[:, :, None, None], np.zeros(table.shape), _BLOCK)[0]
+
+
+@jit
+def _substitute(whiteners: Array, table: Array, white: Array, drawn: Array) -> None:
+    """Solve `U drawn = white` for each block's own rows, in turn."""
+    n_blocks, n_own, size = whiteners.shape
+    for b in range(n_blocks):
+        for own in range(n_own):
+            last, total = size - n_own + own, white[b, own]
+            if table[b, last] < len(drawn) - 1:
+                for i in range(last):
+                    weight, known = whiteners[b, own, i], drawn[table[b, i]]
+                    for c in range(len(total)):
+                        total[c] -= weight * known[c]
+                target, scale = drawn[table[b, last]], 1 / whiteners[b, own, last]
+                for c in range(len(total)):
+                    target[c] = scale * total[c]
