@@ -201,7 +201,7 @@ def prior_covariance(latents: Latents, x: Array, A: Array, B: Array) -> Array:
 def check_joint_size(n_rows: int, n_latents: int) -> None:
     if n_rows * n_latents > MAX_JOINT:
         raise ValueError(
-            f"A joint covariance or draw is limited to {MAX_JOINT // n_latents:,} rows for this "
-            f"model; got {n_rows:,}. Ask for fewer rows at a time, or use return_std or "
-            "predict_quantiles, which have no limit."
+            f"A joint covariance is limited to {MAX_JOINT // n_latents:,} rows for this "
+            f"model; got {n_rows:,}. Ask for fewer rows at a time, or use return_std, "
+            "predict_quantiles or sample_y, which have no limit."
         )

@@ -11,7 +11,6 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, cg
 
-from skgprn._inputs import is_map
 from skgprn._linalg import multiply_blocks
 from skgprn._runtime import Array, chunks, parallel_map
 from skgprn._solvers.blocks import block_gradients, factor_rows, whiten_blocks
@@ -40,7 +39,7 @@ class NeighborSolver(Solver):
     ) -> None:
         super().__init__(latents, X)
         self.nearness = Nearness([term for terms in latents for term in terms], reference, X)
-        self.is_map = self.is_cheap = is_map(X[:, self.nearness.columns])
+        self.is_map = self.is_cheap = self.nearness.is_map
         self.n_jobs = n_jobs
         self.block, self.n_neighbors = (16, 32) if len(latents) == 1 else (8, 16)
         if not self.is_map:

@@ -1,12 +1,15 @@
 """Which rows condition which, for the neighbours solver. Row n, one past the end, is padding."""
 
 import operator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from scipy.spatial import KDTree
 
+from skgprn._inputs import is_map
 from skgprn._runtime import Array, chunks, parallel_map
+from skgprn.kernels._maps import RotatedFactor, SphereFactor
 from skgprn.kernels._terms import Terms, column_weights
 
 _COARSER = 8  # how much sparser each further layer of a prediction's neighbours is
@@ -18,13 +21,23 @@ class Nearness:
     """Coordinates in which the near rows are the well-correlated ones, at this `x`."""
 
     def __init__(self, terms: Terms, x: Array, X: Array) -> None:
-        weights = column_weights(terms, x, X.shape[1])
+        self.x, plain = x, []
+        self.maps = []  # turned or spherical factors, which no scaling of the columns can follow
+        for term in terms:
+            own = [f for f in term.factors if isinstance(f, RotatedFactor | SphereFactor)]
+            self.maps += [(factor, term.variance(x) ** 0.5) for factor in own]
+            plain.append(replace(term, factors=tuple(f for f in term.factors if f not in own)))
+        weights = column_weights(plain, x, X.shape[1])
         reach = weights * np.ptp(X, axis=0)
-        self.columns = np.flatnonzero(reach >= 1e-9 * reach.max())
+        self.columns = np.flatnonzero(reach >= max(1e-9 * reach.max(), 1e-300 * bool(self.maps)))
         self.weights, self.origin = weights[self.columns], X[0, self.columns]
+        self.is_map = is_map(
+            X[:, list({*self.columns, *(c for f, _ in self.maps for c in f.columns)})]
+        )
 
     def points(self, X: Array) -> Array:
-        return (X[:, self.columns] - self.origin) * self.weights
+        plain = (X[:, self.columns] - self.origin) * self.weights
+        return np.hstack([plain, *(f._scaled(self.x, X, scale) for f, scale in self.maps)])
 
 
 def _compact_order(points: Array, size: int) -> Array:

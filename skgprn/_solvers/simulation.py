@@ -1,16 +1,16 @@
 """Draws from a prior in linear time, term by term.
 
-State-space and finite terms are drawn exactly. Any other is a low rank, which carries the smooth
-part that neighbours follow badly in many dimensions, plus what that leaves. This is drawn from
-coarse to fine, each small block of rows given a few earlier neighbours: sequential Gaussian
-simulation. Together they are the full-scale approximation (Sang and Huang 2012).
+State-space and finite terms are drawn exactly, and an RBF on a map as white noise convolved with a
+Gaussian. A Matérn on a map is drawn from coarse to fine, each small block of rows given a few
+earlier neighbours: sequential Gaussian simulation. Neighbours follow smoother terms, or more
+dimensions, badly. There they draw only what a low rank leaves: the full-scale approximation.
 """
 
 from dataclasses import replace
 
 import numpy as np
+from scipy import sparse
 
-from skgprn._inputs import is_map
 from skgprn._jit import jit
 from skgprn._linalg import symmetric_root
 from skgprn._runtime import Array, chunks
@@ -28,13 +28,16 @@ from skgprn._solvers.ordering import Nearness, conditioning_blocks
 from skgprn._solvers.panel import Panel
 from skgprn._solvers.plan import time_column
 from skgprn._solvers.state_space import StateSpace, split_term
+from skgprn.kernels._factors import RadialFactor
 from skgprn.kernels._terms import Term, Terms, diagonal, gram
 
 _EXACT = 1500  # rows whose whole covariance is as quick to factor
-_RANKS = 1000, 300  # the most features for a table, and for a map
+_MAX_RANK = 1000
 _NEGLIGIBLE = 4e-9  # a share of the variance; `choose_inducing` stops just below it
-_JITTER = 1e-10  # the share of the variance that keeps a smooth block positive definite
-_BLOCK, _NEIGHBORS = 16, 32
+_JITTER = 2e-13  # the share of the variance that keeps a block positive definite under rounding
+_NUGGET = 1e-4  # the share of what a low rank leaves that stops smooth blocks from diverging
+_SPACING, _REACH = 0.55, 7  # in length scales and in nodes, for a convolution exact to 1e-6
+_BLOCK = 16
 _BATCH = 1024  # rows
 
 
@@ -105,33 +108,58 @@ def _draw(term: Term, x: Array, X: Array, count: int, rng: np.random.Generator) 
         root = symmetric_root(gram([term], x, X, X)[0])
         drawn[:-1] = root @ rng.standard_normal((root.shape[1], count))
         return drawn
+    radial = term.factors[0] if len(term.factors) == 1 else None
     nearness, variance = Nearness([term], x, X), diagonal([term], x, X)[0].mean()
-    points = nearness.points(X)
-    # On a map the neighbours need no help, so a low rank has to do all the work or none.
-    alone = len(term.factors) == 1 and is_map(X[:, nearness.columns])
-    negligible = _NEGLIGIBLE * variance
-    extremes = np.append(points.argmin(axis=0), points.argmax(axis=0))
-    candidates = X[np.append(extremes, rng.permutation(len(X))[: 3 * _RANKS[0]])]
-    inducing, missed = choose_inducing(
-        [term], x, candidates, 0.0, _RANKS[alone], negligible if alone else np.inf
-    )
-    basis = None if alone and missed > negligible else InducingBasis([term], x, inducing)
-    if missed > negligible:
-        table = conditioning_blocks(points, _BLOCK, _NEIGHBORS, None)
+    points, basis, missed = nearness.points(X), None, variance
+    nu = radial.nu if isinstance(radial, RadialFactor) and nearness.is_map else None
+    if radial and nu == np.inf and _convolve(radial._scaled(x, X), drawn, rng):
+        drawn *= variance**0.5
+        return drawn
+    if nu is None or nu == np.inf:
+        extremes = np.append(points.argmin(axis=0), points.argmax(axis=0))
+        candidates = X[np.append(extremes, rng.permutation(len(X))[: 3 * _MAX_RANK])]
+        inducing, missed = choose_inducing([term], x, candidates, 0.0, _MAX_RANK)
+        basis = InducingBasis([term], x, inducing)
+    if missed > _NEGLIGIBLE * variance:
+        rough = nu is not None and nu < 2  # so that the nearest rows screen the others well
+        table = conditioning_blocks(points, _BLOCK, (2 if rough else 3) * _BLOCK, None)
+        nugget = _NUGGET * missed + 100 * _JITTER * variance if basis else _JITTER * variance
         for some in chunks(len(table), 48):
-            whiteners = _whiteners(term, x, X, table[some], basis, _JITTER * variance)
+            whiteners = _whiteners(term, x, X, table[some], basis, nugget)
             white = rng.standard_normal((len(whiteners), _BLOCK, count))
             _substitute(whiteners, table[some], white, drawn)
     if basis:
-        weights = rng.standard_normal((len(inducing), count))
+        weights = rng.standard_normal((len(basis.inducing), count))
         for some in chunks(len(X), _BATCH):
             features, rest = basis.features(X[some])
             drawn[some] += features @ weights
-            if missed <= negligible:  # a stray row far from all candidates keeps its variance
-                stray = np.flatnonzero(rest > 100 * negligible)
+            if missed <= _NEGLIGIBLE * variance:  # a row far from all candidates keeps its variance
+                stray = np.flatnonzero(rest > 100 * _NEGLIGIBLE * variance)
                 white = rng.standard_normal((len(stray), count))
                 drawn[some][stray] += np.sqrt(rest[stray, None]) * white
     return drawn
+
+
+def _convolve(points: Array, drawn: Array, rng: np.random.Generator) -> bool:
+    """Fill in draws of a unit RBF, unless the points are too far apart for a grid of nodes."""
+    points = points[:, np.ptp(points, axis=0) > 1e-9]
+    places, reach = (points - points.min(axis=0)) / _SPACING, np.arange(2 * _REACH)
+    shape = np.floor(places.max(axis=0)) + len(reach)
+    if shape.prod() > 4 * len(points) + 2**15:
+        return False
+    white = rng.standard_normal((int(shape.prod()), drawn.shape[1]))
+    for some in chunks(len(points), 2**19 // len(reach) ** len(shape)):
+        size = len(places[some])
+        weights, nodes = np.ones((size, 1)), np.zeros((size, 1), int)
+        for place, length in zip(places[some].T[:, :, None], shape.astype(int), strict=True):
+            near = place.astype(int) + reach
+            bell = np.exp(-(((near + 1 - _REACH - place) * _SPACING) ** 2))
+            bell *= (2 / np.pi) ** 0.25 * _SPACING**0.5
+            weights = (weights[:, :, None] * bell[:, None]).reshape(size, -1)
+            nodes = (nodes[:, :, None] * length + near[:, None]).reshape(size, -1)
+        cells = weights.ravel(), nodes.ravel(), np.arange(size + 1) * nodes.shape[1]
+        drawn[some] = sparse.csr_array(cells, (size, len(white))) @ white
+    return True
 
 
 def _whiteners(

@@ -44,6 +44,10 @@ class RotatedFactor(RadialFactor):
     def _centred(self, X: Array) -> Array:
         return super()._centred(X) / self.units
 
+    def _scaled(self, x: Array, X: Array, stretch: float = 1.0) -> Array:
+        turned = self._centred(X) @ self._rotation(x[self.angles])
+        return turned * (stretch * np.exp(-x[self.lengths]))
+
     def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
         rates = self._stretch * np.exp(-x[self.lengths])
         linear = self._rotation(x[self.angles]) * rates
