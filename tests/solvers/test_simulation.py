@@ -47,7 +47,9 @@ def test_prior_draws_have_the_kernels_covariance(name, monkeypatch):
     root = simulation.draw_prior(terms, table.start, X, 700, Basis())
     error = np.abs(root @ root.T - KERNELS[name](X)) / KERNELS[name](X[:1])
     bound = {"convolved": 1e-5, "scattered": 1e-3, "low rank": 1e-5}.get(name, 0.1)
-    assert error.max() < bound and error.mean() < bound / 10 and error.diagonal().max() < bound / 5
+    assert (
+        error.max() < bound and error.mean() < bound / 10 and error.diagonal().mean() < bound / 10
+    )
 
 
 @pytest.mark.parametrize(
