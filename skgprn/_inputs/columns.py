@@ -143,7 +143,8 @@ def _from_array(name: Any, values: Array, role: str) -> Column:
     if any(isinstance(v, datetime.date | np.datetime64) or _is_period(v) for v in values):
         return _from_moments(name, values, role)
     try:
-        return _numeric(name, "number", values.astype(float))
+        numbers = [np.nan if _is_null(value) else value for value in values]
+        return _numeric(name, "number", np.array(numbers, float))
     except TypeError as error:
         raise TypeError(
             f"Column {name!r} of {role} must hold numbers, dates or labels: {error}"

@@ -105,7 +105,7 @@ class Schema:
 
     def encode(self, X: Any, reader: str = "the kernel") -> Array:
         """Return X as a new finite float matrix."""
-        self._check_names(column_names(X))
+        check_names(column_names(X), self.names)
         values = plain_numbers(X) if set(self.kinds) == {"number"} else None
         if values is not None and values.shape[1] == self.width and np.isfinite(values).all():
             return np.array(values, float, order="C")
@@ -125,29 +125,36 @@ class Schema:
             encoded[:, slots] = _kmer_profile(columns[position].values, k, vocabulary)
         return encoded
 
-    def _check_names(self, names: list[Any] | None) -> None:
-        """scikit-learn checks only names that are text. Positions as names count as none."""
-        if names is None or names == self.names or len(names) != len(self.names):
-            return
-        if set(names) == set(self.names) or list(range(len(names))) not in (names, self.names):
-            raise ValueError(f"X has the columns {names}, but needs {self.names}, in that order.")
-
     def _encode_column(self, position: int, column: Column) -> Array:
         levels = self.levels.get(position)
         if levels is not None and column.kind != "date":
-            return _encode_labels(column, levels)
+            return encode_labels(column, levels)
         if column.kind != self.kinds[position]:
             raise ValueError(
                 f"Column {column.name!r} of X was a {self.kinds[position]} column in fit and is "
                 f"a {column.kind} column now. Give it the same type."
             )
-        if position in self.clocks and bool(column.zones) != bool(self.clocks[position]):
-            then, now, zone = ("no", "one", "None") if column.zones else ("a", "none", "zone")
-            raise ValueError(
-                f"Column {column.name!r} of X had {then} time zone in fit and has {now} now. Say "
-                f"which times are meant, as with pandas' .dt.tz_localize({zone})."
-            )
+        if position in self.clocks:
+            check_zone(column, bool(self.clocks[position]))
         return column.values
+
+
+def check_names(names: list[Any] | None, fitted: list[Any]) -> None:
+    """scikit-learn checks only names that are text. Positions as names count as none."""
+    if names is None or names == fitted or len(names) != len(fitted):
+        return
+    if set(names) == set(fitted) or list(range(len(names))) not in (names, fitted):
+        raise ValueError(f"X has the columns {names}, but needs {fitted}, in that order.")
+
+
+def check_zone(column: Column, zoned: bool) -> None:
+    """Refuse plain times where `fit` had zoned ones, and the reverse."""
+    if bool(column.zones) != zoned:
+        then, now, zone = ("no", "one", "None") if column.zones else ("a", "none", "zone")
+        raise ValueError(
+            f"Column {column.name!r} of X had {then} time zone in fit and has {now} now. Say "
+            f"which times are meant, as with pandas' .dt.tz_localize({zone})."
+        )
 
 
 def _clock(column: Column) -> Clock | None:
@@ -161,7 +168,7 @@ def _clock(column: Column) -> Clock | None:
     return clock_of(column.zones[0]) if column.zones else None
 
 
-def _encode_labels(column: Column, levels: dict[Any, int]) -> Array:
+def encode_labels(column: Column, levels: dict[Any, int]) -> Array:
     labels = as_labels(column.values) if column.kind == "number" else column.values
     unseen = set(labels).difference(levels)
     sorts = set(map(sort_of, levels)) if unseen else set()
@@ -201,20 +208,24 @@ def _check_complete(column: Column) -> None:
         )
 
 
-def _check_labels(column: Column, labels: list[Any]) -> None:
+def check_text(column: Column, labels: list[Any]) -> None:
     """Refuse text that would silently lose its meaning as categories."""
+    figures = figures_among(labels)
+    if 2 * len(figures) > len(labels):
+        # One bad cell makes a CSV reader give the whole column as text: show that cell.
+        odd = sorted(set(labels).difference(figures))
+        raise ValueError(
+            f"Column {column.name!r} of X holds numbers or dates as text, such as "
+            f"{figures[0]!r}{f', and also {odd[0]!r}' if odd else ''}. Convert it "
+            "(pandas.to_numeric, pandas.to_datetime, "
+            "pandas.PeriodIndex), or give it a categorical dtype if these are labels."
+        )
+    _warn_of_lookalike(column, lookalike(labels))
+
+
+def _check_labels(column: Column, labels: list[Any]) -> None:
     if column.kind == "text":
-        figures = figures_among(labels)
-        if 2 * len(figures) > len(labels):
-            # One bad cell makes a CSV reader give the whole column as text: show that cell.
-            odd = sorted(set(labels).difference(figures))
-            raise ValueError(
-                f"Column {column.name!r} of X holds numbers or dates as text, such as "
-                f"{figures[0]!r}{f', and also {odd[0]!r}' if odd else ''}. Convert it "
-                "(pandas.to_numeric, pandas.to_datetime, "
-                "pandas.PeriodIndex), or give it a categorical dtype if these are labels."
-            )
-        _warn_of_lookalike(column, lookalike(labels))
+        check_text(column, labels)
     if len(labels) >= 10 and len(labels) > 0.9 * len(column.values):
         raise ValueError(
             f"Column {column.name!r} of X has a new label in nearly every row, like an ID. Drop "
