@@ -4,17 +4,9 @@ import numpy as np
 from scipy.linalg import block_diag
 from scipy.stats import multivariate_normal
 
-from skgprn._inference.log_sum_exp_fit import (
-    LogSumExpSpec,
-    build_model,
-    counted_response,
-    measured_response,
-)
-from skgprn._inference.log_sum_exp_start import Start, first_target
 from skgprn._inputs import Schema
 from skgprn._parameters import Parameters
 from skgprn._solvers import Sites
-from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels._base import as_kernel
 from skgprn.kernels._binding import Binder
 
@@ -54,17 +46,3 @@ def textbook_posterior(kernels, X, sites, X_new):
         cross @ np.linalg.solve(covariance, values),
         joint_prior(kernels, X_new, X_new) - cross @ np.linalg.solve(covariance, cross.T),
     )
-
-
-def log_sum_exp_target(X, y, kernels, likelihood, solver):
-    """Return the sampler's target, with y taken as already standardised."""
-    y, binder = y.astype(float), Binder(Schema(X), X, Parameters(), sampled=True)
-    response = measured_response(y, np.zeros(len(y)), 0.0, 1.0)
-    if likelihood != "gaussian":
-        response = counted_response(y, np.ones(len(y)))
-    kernels, overdispersed = [as_kernel(k) for k in kernels], likelihood == "negative_binomial"
-    model = build_model(LogSumExpSpec(kernels, "auto", overdispersed, False), binder, response)
-    choice = SolverChoice(solver, latent_draws=True)
-    z, noise = response.z, np.full(len(y), 0.1)
-    start = Start(model, 1.0, model.table.start, z, z, np.minimum(z, np.median(z)), noise)
-    return first_target(start, choice)[0]

@@ -13,7 +13,7 @@ from skgprn._predictive.mixtures import GaussianMixture, Mixture
 from skgprn._quadrature.convolution import gaussian
 from skgprn._runtime import Array, Caching, chunks
 from skgprn._solvers import Posterior, Sites, Solver
-from skgprn._solvers.contract import Means, check_joint_size
+from skgprn._solvers.contract import Means
 
 CELLS = 2**21  # numbers in one working array
 _KEPT = 2**23  # numbers in the factors that a sampled model keeps between calls
@@ -159,8 +159,6 @@ class Conditioned(Caching, ABC):
 
     def latent_draws(self, state: int, X: Array, count: int, rng: np.random.Generator) -> Array:
         """Return joint draws (count, n, K) from one state."""
-        if self.solver.name != "markov":
-            check_joint_size(len(X), len(self.solver.latents))
         x, sites = self.states[state], self.sites(state)
         return self.solver.draws(x, sites, self.posterior(state), X, count, rng)
 
