@@ -6,11 +6,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skgprn._inference.amplitudes import with_wider_amplitudes
-from skgprn._inference.chains import Schedule
-from skgprn._inference.collapsed import CollapsedTarget, align_nodes, anchored, with_sampled_weights
+from skgprn._inference.mcmc.chains import Schedule
+from skgprn._inference.mcmc.collapsed import (
+    CollapsedTarget,
+    align_nodes,
+    anchored,
+    with_sampled_weights,
+)
+from skgprn._inference.mcmc.sampling import sample
 from skgprn._inference.network import NetworkModel
 from skgprn._inference.optimise import Effort
-from skgprn._inference.sampling import sample
 from skgprn._inference.variational import NetworkSpec, fit_network
 from skgprn._inputs.data import Data
 from skgprn._inputs.settings import AUTO, NOT_NEGATIVE, integer, one_of

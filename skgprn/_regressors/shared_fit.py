@@ -7,12 +7,12 @@ import numpy as np
 from sklearn.utils import Tags
 
 from skgprn._inference.amplitudes import with_wider_amplitudes
-from skgprn._inference.chains import Schedule
-from skgprn._inference.collapsed import CollapsedTarget
-from skgprn._inference.diagnostics import Report, combine_reports
 from skgprn._inference.ep import Propagation
+from skgprn._inference.mcmc.chains import Schedule
+from skgprn._inference.mcmc.collapsed import CollapsedTarget
+from skgprn._inference.mcmc.diagnostics import Report, combine_reports
+from skgprn._inference.mcmc.sampling import sample
 from skgprn._inference.optimise import Effort
-from skgprn._inference.sampling import sample
 from skgprn._inputs.data import Data
 from skgprn._inputs.settings import NOT_NEGATIVE, integer
 from skgprn._model.process import ProcessModel

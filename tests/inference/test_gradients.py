@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from skgprn import GPRegressor, GPRNRegressor
-from skgprn._inference.collapsed import with_sampled_weights
+from skgprn._inference.mcmc.collapsed import with_sampled_weights
 from skgprn._inference.optimise import log_prior
 from skgprn.kernels import RBF, Categorical, Matern, Periodic
 from tests.reference import log_sum_exp_target, numerical_gradient

@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from skgprn._likelihoods.log_sum_exp import soft_maximum
 
 from skgprn import GPRNRegressor, LogSumExpGPRegressor
-from skgprn._inference import hmc
-from skgprn._inference.chains import Schedule, iterate
-from skgprn._inference.collapsed import CollapsedTarget, align_nodes, with_sampled_weights
-from skgprn._inference.diagnostics import diagnose
-from skgprn._inference.sampling import sample
-from skgprn._likelihoods.log_sum_exp import soft_maximum
+from skgprn._inference.mcmc import hmc
+from skgprn._inference.mcmc.chains import Schedule, iterate
+from skgprn._inference.mcmc.collapsed import CollapsedTarget, align_nodes, with_sampled_weights
+from skgprn._inference.mcmc.diagnostics import diagnose
+from skgprn._inference.mcmc.sampling import sample
 from skgprn.kernels import RBF, LogNormal, Matern, White
 from skgprn.kernels._terms import gram
 from tests.models import related_outputs, sine

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skgprn._inference import hmc
-from skgprn._inference.hmc import Metric, Pace, Target
+from skgprn._inference.mcmc import hmc
+from skgprn._inference.mcmc.hmc import Metric, Pace, Target
 from skgprn._runtime import Array
 from skgprn._threads import single_threaded_blas
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skgprn._inference.hmc import Root
+from skgprn._inference.mcmc.hmc import Root
 from skgprn._jit import jit
 from skgprn._linalg import (
     cholesky,

@@ -9,8 +9,8 @@ from itertools import combinations
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from skgprn._inference.diagnostics import N_FITTED, monitored_rows
-from skgprn._inference.hmc import Density, Metric, Target
+from skgprn._inference.mcmc.diagnostics import N_FITTED, monitored_rows
+from skgprn._inference.mcmc.hmc import Density, Metric, Target
 from skgprn._inference.network import NetworkModel
 from skgprn._inference.optimise import log_prior, whitening
 from skgprn._model.base import Model

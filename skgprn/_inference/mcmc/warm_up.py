@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from skgprn._inference.chains import MAX_STEPS, Chain, Schedule, advance
-from skgprn._inference.hmc import Metric, Target
+from skgprn._inference.mcmc.chains import MAX_STEPS, Chain, Schedule, advance
+from skgprn._inference.mcmc.hmc import Metric, Target
 from skgprn._runtime import Array, parallel_map
 
 
