@@ -102,9 +102,7 @@ class Likelihood(BaseEstimator):
     def _check(self, y: Array, name: Any) -> None:
         """Refuse measured values that this likelihood cannot have produced."""
 
-    def _checked(
-        self, method: str, shape: tuple[int, ...], *arguments: Any, **values: Any
-    ) -> Array:
+    def _checked(self, method: str, shape: tuple[int, ...], values: Values, *arguments: Any) -> Array:
         with np.errstate(all="ignore"):
             result = np.asarray(getattr(self, method)(*arguments, **values), float)
         if result.shape != shape or np.isnan(result).any():
@@ -116,10 +114,10 @@ class Likelihood(BaseEstimator):
         return result
 
     def _log_density(self, y: Array, f: Array, values: Values) -> Array:
-        return self._checked("log_density", np.broadcast_shapes(y.shape, f.shape), y, f, **values)
+        return self._checked("log_density", np.broadcast_shapes(y.shape, f.shape), values, y, f)
 
     def _sample(self, f: Array, rng: np.random.Generator, values: Values) -> Array:
-        return self._checked("sample", f.shape, f, rng, **values)
+        return self._checked("sample", f.shape, values, f, rng)
 
     def _log_tail(self, y: Array, f: Array, side: Array, values: Values) -> Array:
         """Return the log mass at or below (`side` -1) or at or above (1) y (n, 1), for f (n, m)."""
