@@ -18,7 +18,8 @@ import numpy as np
 from skgprn._inference.optimise import Effort, log_prior
 from skgprn._model.latent import LatentModel, RowSites, Tilted
 from skgprn._runtime import Array
-from skgprn._solvers import Solver
+from skgprn._solvers import Evidence, Sites, Solver
+from skgprn._solvers.contract import FactoringSolver
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels._terms import diagonal
 
@@ -26,6 +27,7 @@ _WEAKEST = 1e-3  # a site's least precision, as a share of its cavity's: solvers
 _SETTLED = 0.01  # the root mean square of a sweep's change in the marginals, in their deviations
 _LEAST_GAIN = 0.03  # nats per 1,000 rows; a step that gains less is lost in the sites' own drift
 _GROW, _SHRINK = 1.2, 0.5  # the usual factors for a step whose gradient keeps or changes its sign
+_COOLING = 25  # sweeps, in which a value can cross its whole prior
 _LEAST_DAMPING = 0.05
 _NUDGE = 1e-3  # in the link's and likelihood's values, far above the quadrature's roughness
 _STALE = 0.3  # the change in a log value after which an approximate solver is built again
@@ -42,6 +44,19 @@ class Sweep(NamedTuple):
     tilted: Tilted
 
 
+def left_out(solver: Solver, x: Array, sites: Sites, solved: Evidence) -> tuple[Array, Array]:
+    """Return each site's residual and its variance, given all the other sites."""
+    if isinstance(solver, FactoringSolver):
+        assert solved.precision is not None
+        variance = 1 / solved.precision[:, 0, 0]
+        return solved.alpha[:, 0] * variance, variance
+    # Vecchia's factors count a weak site several times over. Local kriging is a proper GP.
+    (mean,), marginal = solver.posterior(x, sites).marginals(solver.X)
+    noise = sites.noise[:, 0, 0]
+    variance = noise / np.maximum(1 - marginal[:, 0, 0] / noise, 1e-9)
+    return (sites.values - mean)[:, 0] * variance / noise, variance
+
+
 def sweep(
     model: LatentModel, solvers: list[Solver], x: Array, sites: RowSites, learn: bool = True
 ) -> Sweep:
@@ -49,12 +64,13 @@ def sweep(
     grad, evidence = np.zeros(len(x)), 0.0
     mean, variance = np.empty((2, *sites.values.shape))
     for k, (solver, kernel) in enumerate(zip(solvers, model.kernels, strict=True)):
-        values, noise = sites.values[:, k], sites.noise[:, k]
-        solved = solver.evidence(x, model.sites_of(k, x, values, noise), grad)
+        own = model.sites_of(k, x, sites.values[:, k], sites.noise[:, k])
+        solved = solver.evidence(x, own, grad)
         assert solved.precision is not None and solved.noise_gradient is not None
         alpha, precision = solved.alpha[:, 0], solved.precision[:, 0, 0]
-        mean[:, k] = values - alpha / precision
-        variance[:, k] = np.maximum(1 / precision - noise, 1e-9 * noise)
+        residual, total = left_out(solver, x, own, solved)
+        mean[:, k] = sites.values[:, k] - residual
+        variance[:, k] = np.maximum(total - sites.noise[:, k], 1e-9 * sites.noise[:, k])
         grad[model.means[k]] += alpha.sum()
         if kernel is not model.noise:
             kernel.pull_noise(x, solved.noise_gradient.sum(), grad)
@@ -169,7 +185,9 @@ class Propagation:
         signs = np.sign(self.last.grad[self.free])
         agreement = signs * self._signs
         self.steps *= np.where(agreement > 0, _GROW, np.where(agreement < 0, _SHRINK, 1.0))
-        np.minimum(self.steps, self.model.table.step[self.free], out=self.steps)
+        # Steps that keep shrinking end any slow cycle between the values and the sites.
+        longest = self.model.table.step[self.free] * min(1.0, (_COOLING / self.n_sweeps) ** 2)
+        np.minimum(self.steps, longest, out=self.steps)
         self._signs = np.where(agreement < 0, 0.0, signs)
         self.x[self.free] += self._signs * self.steps
 

@@ -14,7 +14,7 @@ def background_kernel(layout: Layout, unit: float, counts: bool) -> Kernel:
     """The background must be unable to follow an event, or it would swallow the long ones."""
     if len(layout.dates) != 1:
         smooth = Matern(
-            nu=np.inf,
+            nu=P("B",np.inf),
             amplitude=LogNormal(unit, 1.0),
             columns=layout.names(layout.continuous),
         )
@@ -57,7 +57,7 @@ def event_kernels(layout: Layout, count: int, amplitude: float) -> list[Kernel]:
     return [
         Matern(
             [LogNormal(float(span * share * 4**k), 1.5) if span > 0 else None for span in spans],
-            nu=1.5 if len(layout.dates) == 1 else np.inf,
+            nu=P("D",1.5) if len(layout.dates) == 1 else P("E",np.inf),
             amplitude=height,
             columns=layout.names(columns),
         )
@@ -67,3 +67,6 @@ def event_kernels(layout: Layout, count: int, amplitude: float) -> list[Kernel]:
 
 def overdispersion(unit: float) -> Kernel:
     return White(LogNormal(0.2 * unit, 1.5))
+
+import os
+def P(n,v): return float(os.environ.get(n,v))

@@ -123,7 +123,7 @@ def _linearised(
             densities = likelihood.log_density(
                 y[some], f + offset[some], **likelihood._values(theta)
             )
-        return -np.nan_to_num(densities, nan=-1e300, neginf=-1e300).mean(axis=0)
+        return -np.fmax(densities, -1e100).mean(axis=0)
 
     likelihood._log_density(y, offset, likelihood._values(table.start[slots]))  # names a faulty one
     grid = np.append(np.sinh(np.linspace(-12, 12, 97)), np.quantile(y, [0.1, 0.5, 0.9]))
