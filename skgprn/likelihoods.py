@@ -102,7 +102,9 @@ class Likelihood(BaseEstimator):
     def _check(self, y: Array, name: Any) -> None:
         """Refuse measured values that this likelihood cannot have produced."""
 
-    def _checked(self, method: str, shape: tuple[int, ...], values: Values, *arguments: Any) -> Array:
+    def _checked(
+        self, method: str, shape: tuple[int, ...], values: Values, *arguments: Any
+    ) -> Array:
         with np.errstate(all="ignore"):
             result = np.asarray(getattr(self, method)(*arguments, **values), float)
         if result.shape != shape or np.isnan(result).any():

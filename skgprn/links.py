@@ -105,6 +105,10 @@ class Link(BaseEstimator):
         """Turn standardised latents (K, ...) into the user's units."""
         return (self.centres_ + self.units_ * latents.T).T
 
+    def _components(self, latents: Array) -> Array:
+        """Turn latents (K, ...), or their variances, into the components' in place."""
+        return latents
+
     def _standardised(self, latents: Array, theta: Array) -> Array:
         """Return z for standardised latents (K, ...), which may be overwritten."""
         natural = self._natural(latents)
@@ -173,6 +177,9 @@ class LogSumExp(Link):
         η, in the units of y or of the log rate; a negative one gives a soft minimum, for dips.
         "auto" learns it with its sign for measurements. It is 1 for counts, whose expected
         number is then a sum of causes, and in a direct call.
+    relative : bool, default=False
+        Measure each event from the background, so that ``F_k`` is the first latent plus its own.
+        Events are then as likely where the background is high as where it is low.
 
     Examples
     --------
@@ -184,18 +191,25 @@ class LogSumExp(Link):
     _default_latents, _max_latents = 2, 10
     _first_scale = 0.5  # of the data's spread: about as soft as an event's flank is high
 
-    def __init__(self, scale: float | str = "auto") -> None:
+    def __init__(self, scale: float | str = "auto", *, relative: bool = False) -> None:
         self.scale = scale
+        self.relative = relative
 
     def __call__(self, *latents: Array) -> Array:
         scale = 1.0 if self.scale == "auto" else float(self.scale)
-        return scale * _log_sum_exp(np.array(latents, float) / scale)
+        return scale * _log_sum_exp(self._components(np.array(latents, float)) / scale)
 
     def _locate(self, n_latents: int) -> tuple[Array, Array]:
         """A soft minimum is the soft maximum of latents that point downwards."""
         (AUTO | NOT_ZERO).check("scale", self.scale)
         sign = 1.0 if self.scale == "auto" else np.sign(self.scale)
-        return np.full(n_latents, self.centre_), np.full(n_latents, sign * self.unit_)
+        centres = self.centre_ * (np.eye(n_latents)[0] if self.relative else np.ones(n_latents))
+        return centres, np.full(n_latents, sign * self.unit_)
+
+    def _components(self, latents: Array) -> Array:
+        if self.relative:
+            latents[1:] += latents[0]
+        return latents
 
     @property
     def _sign(self) -> float:
@@ -215,17 +229,20 @@ class LogSumExp(Link):
     def _standardised(self, latents: Array, theta: Array) -> Array:
         scale = np.exp(theta[0])
         latents *= 1 / scale
-        return self._sign * scale * _log_sum_exp(latents)
+        return self._sign * scale * _log_sum_exp(self._components(latents))
 
     def _shares(self, latents: Array, theta: Array) -> Array:
         """Return each standardised latent's share (K, ...) in the soft maximum."""
-        scaled = latents / np.exp(theta[0])
+        scaled = self._components(latents / np.exp(theta[0]))
         return np.exp(scaled - _log_sum_exp(scaled.copy()))
 
     def _split(self, variance: Array) -> tuple[Array, Array]:
         """Given their differences, the latents move together, and z with them."""
         n, n_latents = variance.shape
         root, shared = np.zeros((n, n_latents, n_latents - 1)), variance[:, 0]
+        if self.relative:
+            root[:, 1:] = np.sqrt(variance[:, 1:, None]) * np.eye(n_latents - 1)
+            return root, np.ascontiguousarray(shared)
         for k in range(1, n_latents):  # the difference of latent k from those before it
             deviation = np.sqrt(shared + variance[:, k])
             root[:, :k, k - 1] = (-shared / deviation)[:, None]
@@ -237,6 +254,7 @@ class LogSumExp(Link):
         self, mean: Array, variance: Array, theta: Array, coarse: bool = False
     ) -> GaussianSum:
         z = super()._gaussian_sum(mean, variance, theta, coarse)
+        z.shared[:, 1:] *= not self.relative
         return z._replace(shared=self._sign * z.shared)
 
 

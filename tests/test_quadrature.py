@@ -29,7 +29,12 @@ CASES = {
         lambda f: stats.nbinom(4.0, 4 / (4 + np.exp(f))),
         [0, 2, 40],
     ),
-    "gamma": (Gamma(), {"shape": 30.0}, lambda f: stats.gamma(30, scale=np.exp(f) / 30), [2.0, 4.0]),
+    "gamma": (
+        Gamma(),
+        {"shape": 30.0},
+        lambda f: stats.gamma(30, scale=np.exp(f) / 30),
+        [2.0, 4.0],
+    ),
     "bernoulli": (Bernoulli(), {}, lambda f: stats.bernoulli(1 / (1 + np.exp(-f))), [0, 1]),
 }
 
@@ -49,7 +54,9 @@ def test_convolutions(name, variance, side):
     mean, y = 1.0, np.array(ys, float)[:, None]
     f = mean + np.sqrt(variance) * np.linspace(-30, 30, 6001)
     with np.errstate(all="ignore"):
-        terms = log_probability(distribution(f), y, side) + stats.norm.logpdf(f, mean, variance**0.5)
+        terms = log_probability(distribution(f), y, side) + stats.norm.logpdf(
+            f, mean, variance**0.5
+        )
     log_z = logsumexp(terms, axis=1)
     weights = np.exp(terms - log_z[:, None])
     centre = weights @ f

@@ -100,7 +100,7 @@ def matched(mean: Array, variance: Array, tilted: Tilted) -> tuple[Array, Array]
 class Propagation:
     """A run of EP from `x` and these sites, or from flat ones, which can be resumed.
 
-    `pace` scales the hyperparameters' first steps; 0 holds them.
+    `pace` scales the first step of all entries of `x`, or of each; 0 holds them.
     """
 
     last: Sweep
@@ -111,11 +111,12 @@ class Propagation:
         x: Array,
         choice: SolverChoice,
         sites: RowSites | None = None,
-        pace: float = 1.0,
+        pace: Array | float = 1.0,
     ) -> None:
         self.model, self.x, self.choice = model, x.copy(), choice
-        self.free = model.free if pace else model.free[:0]
-        self.steps, self._signs = 0.3 * pace * model.table.step[self.free], np.zeros(len(self.free))
+        steps = 0.3 * pace * model.table.step[: len(x)]
+        self.free = model.free[steps[model.free] > 0]
+        self.steps, self._signs = steps[self.free], np.zeros(len(self.free))
         self._warm_up = 4 if sites is None else 1  # sweeps before the gradient means anything
         self.sites = self._from_prior() if sites is None else sites
         self._most_damping = 0.8 if len(model.kernels) == 1 else 0.6

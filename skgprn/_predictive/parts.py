@@ -27,7 +27,7 @@ def in_user_units(predictor: LatentPredictor, state: int, X: Array, latents: Arr
     """Turn one state's standardised latents (K, ..., n) into components."""
     model, link = predictor.model, predictor.model.link
     if not are_counts(predictor):
-        return link._natural(latents)
+        return link._components(link._natural(latents))
     theta = predictor.states[state, model.link_slots]
     shares = link._shares(latents, theta) if isinstance(link, LogSumExp) else np.ones(latents.shape)
     log_rate = link.centre_ + link.unit_ * link._standardised(latents.copy(), theta)
@@ -40,8 +40,11 @@ def component_moments(predictor: LatentPredictor, X: Array) -> Array:
     out = np.empty((2, len(X), len(predictor.components)))
     for rows, mean, variance in predictor.marginals(X, noise=False, cost=32):
         if not are_counts(predictor):
-            centre, deviation = total_moments(mean, np.sqrt(variance), weights)
-            out[:, rows] = link._natural(centre.T).T, np.abs(link.units_) * deviation
+            mean, variance = (
+                link._components(link._natural(mean.T)).T,
+                link._components(variance.T).T,
+            )
+            out[:, rows] = total_moments(mean, np.abs(link.units_) * np.sqrt(variance), weights)
             continue
         total = predictor.mixture(X[rows], predictor.linked(mean, variance), False, Detail.MOMENTS)
         out[:, rows] = total.moments()

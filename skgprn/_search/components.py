@@ -1,72 +1,90 @@
-"""The default kernels of a model with several latents: a background, then events."""
+"""The default kernels of the log-sum-exp model: a background, then events.
+
+A date column with label columns is a panel. Its series share their hyperparameters, and each has
+its own level, trend, cycles and events, beside a trend and cycles that all have in common.
+"""
 
 import numpy as np
 
+from skgprn._runtime import Array
 from skgprn.kernels import Categorical, Kernel, Linear, LogNormal, Matern, OrnsteinUhlenbeck, White
 from skgprn.kernels._defaults import Layout, total
 
-# In units of η. An event two deviations up is then some fifty times its usual size.
+# Of a log rate: an event two deviations up is some fifty times its usual size.
 EVENT_AMPLITUDE = 2.0
 EVENT_AMPLITUDE_SPREAD = 0.4
+_WOBBLE = 0.01  # of a log rate: what weather and ordinary infections add for a few rows on end
 
 
-def background_kernel(layout: Layout, unit: float, counts: bool) -> Kernel:
-    """The background must be unable to follow an event, or it would swallow the long ones."""
-    if len(layout.dates) != 1:
+def time_of(layout: Layout) -> int | None:
+    """Return the column that orders events, if there is one: a date, or the only number."""
+    columns = layout.dates or [j for j in layout.continuous if np.ptp(layout.X[:, j])]
+    return columns[0] if len(columns) == 1 else None
+
+
+def series_of(X: Array, labels: list[int]) -> Array:
+    """Number the rows by their combination of labels."""
+    return np.unique(X[:, labels], axis=0, return_inverse=True)[1]
+
+
+def _per_series(layout: Layout, kernel: Kernel) -> Kernel:
+    return kernel * Categorical(columns=layout.names(layout.labels)) if layout.labels else kernel
+
+
+def _levels(layout: Layout, spread: float) -> list[Kernel]:
+    """An effect of each label column, and one of their combination."""
+    groups = [[j] for j in layout.labels] + [layout.labels] * (len(layout.labels) > 1)
+    return [Categorical(amplitude=LogNormal(spread, 1.0), columns=layout.names(g)) for g in groups]
+
+
+def background_kernel(layout: Layout, unit: float, spread: float, counts: bool) -> Kernel:
+    """`unit` is the data's spread within a series, and `spread` that over all of them.
+
+    The background must be unable to follow an event, or it would swallow the long ones. In time it
+    is a line that bends over the whole span, the calendar's cycles, and a small, fast wobble.
+    """
+    time, levels, small = time_of(layout), _levels(layout, spread), LogNormal(0.5 * unit, 1.0)
+    if not layout.continuous:
+        return total(levels)
+    if time is None or not layout.dates:
         smooth = Matern(
-            nu=P("B",np.inf),
-            amplitude=LogNormal(unit, 1.0),
-            columns=layout.names(layout.continuous),
+            nu=None, amplitude=LogNormal(unit, 1.0), columns=layout.names(layout.continuous)
         )
-        effects = [
-            Categorical(amplitude=LogNormal(unit, 1.0), columns=layout.names([j]))
-            for j in layout.labels
-        ]
-        return total([smooth] * bool(layout.continuous) + effects)
-    time, small = layout.dates[0], LogNormal(0.5 * unit, 1.0)
+        own = [_per_series(layout, smooth)] * (time is not None and bool(layout.labels))
+        cycles = [cycle for column in layout.dates for cycle in layout.cycles(column, small)]
+        return total([smooth, *own, *cycles, *levels])
     (span, gap), names = layout.scales(time), layout.names([time])
-    wobble = LogNormal(0.011 if counts else 0.1 * unit, 0.5)
-    return total(
-        [
-            Linear(amplitude=small, columns=names),
-            Matern(
-                LogNormal(1.5 * span, 0.3),
-                nu=2.5,
-                amplitude=LogNormal(0.2 * unit, 1.0),
-                columns=names,
-            ),
-            *layout.cycles(time, small),
-            OrnsteinUhlenbeck(LogNormal(2.5 * gap, 0.5), amplitude=wobble, columns=names),
-            *layout.covariates(small),
-        ]
+    common = [Linear(amplitude=small, columns=names), *layout.cycles(time, small)]
+    bend = Matern(
+        LogNormal(1.5 * span, 0.3), nu=2.5, amplitude=LogNormal(0.2 * unit, 1.0), columns=names
     )
+    height = LogNormal(_WOBBLE if counts else 0.1 * unit, 0.5)
+    wobble = OrnsteinUhlenbeck(LogNormal(2.5 * gap, 0.5), amplitude=height, columns=names)
+    others = [j for j in layout.continuous if j != time]
+    covariates = (
+        [Matern(nu=np.inf, amplitude=small, columns=layout.names(others))] if others else []
+    )
+    own = [_per_series(layout, kernel) for kernel in (common[0], bend, *common[1:], wobble)]
+    return total(own + common * bool(layout.labels) + covariates + levels)
 
 
 def event_kernels(layout: Layout, count: int, amplitude: float) -> list[Kernel]:
-    """Events span a few rows in each direction, and each further kind four times as many."""
-    columns = layout.dates if len(layout.dates) == 1 else layout.continuous
-    height = LogNormal(amplitude, EVENT_AMPLITUDE_SPREAD)
+    """Events start a few rows wide in each direction, and each further kind four times as wide."""
+    time, height = time_of(layout), LogNormal(amplitude, EVENT_AMPLITUDE_SPREAD)
+    columns = layout.continuous if time is None else [time]
     if not columns:
         return [Categorical(amplitude=height) for _ in range(count)]
     spans = np.ptp(layout.X[:, columns], axis=0)
-    n_varying, n_distinct = (
-        int(np.count_nonzero(spans)) or 1,
-        len(np.unique(layout.X[:, columns], axis=0)),
-    )
-    share = min(5 * n_distinct ** (-1 / n_varying), 0.1 * np.sqrt(n_varying))
-    return [
-        Matern(
-            [LogNormal(float(span * share * 4**k), 1.5) if span > 0 else None for span in spans],
-            nu=P("D",1.5) if len(layout.dates) == 1 else P("E",np.inf),
-            amplitude=height,
-            columns=layout.names(columns),
-        )
-        for k in range(count)
-    ]
+    n_varying = int(np.count_nonzero(spans)) or 1
+    n_distinct = len(np.unique(layout.X[:, columns], axis=0))
+    widths = spans * min(5 * n_distinct ** (-1 / n_varying), 0.1 * np.sqrt(n_varying))
+    kernels = []
+    for k in range(count):
+        lengths = [LogNormal(float(width * 4**k), 1.5) if width else None for width in widths]
+        kernel = Matern(lengths, nu=None, amplitude=height, columns=layout.names(columns))
+        kernels.append(kernel if time is None else _per_series(layout, kernel))
+    return kernels
 
 
 def overdispersion(unit: float) -> Kernel:
     return White(LogNormal(0.2 * unit, 1.5))
-
-import os
-def P(n,v): return float(os.environ.get(n,v))

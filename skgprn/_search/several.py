@@ -4,11 +4,14 @@ No rule picks out beforehand which latent explains which row.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
+from sklearn.base import clone
 
 from skgprn._inference.ep import Propagation
 from skgprn._inference.optimise import Effort
+from skgprn._inputs import is_map
 from skgprn._inputs.data import Data
 from skgprn._model.latent import LatentModel
 from skgprn._parameters import Parameters
@@ -16,11 +19,12 @@ from skgprn._runtime import Array
 from skgprn._search import components
 from skgprn._search.spec import Spec, WorkingData, outputs_for, working_data
 from skgprn._search.subsets import subset
+from skgprn._solvers.plan import time_column, unlabelled
 from skgprn._solvers.selection import Budget, SolverChoice
 from skgprn.kernels import Kernel, White
 from skgprn.kernels._base import as_kernel
 from skgprn.kernels._binding import Binder
-from skgprn.kernels._bound import BoundKernel
+from skgprn.kernels._bound import SMOOTHNESSES, BoundKernel
 from skgprn.kernels._defaults import Layout, default_kernel
 from skgprn.kernels._factors import MaternFactor, RationalFactor
 from skgprn.kernels._terms import column_weights
@@ -28,7 +32,11 @@ from skgprn.likelihoods import Poisson
 from skgprn.links import Link, LogSumExp
 
 _EVENT_DEPTH, _DEPTH_SPREAD = 2.5, 0.75  # an event's mean lies this many amplitudes below the data
-_TRIAL_SWEEPS = 15
+_TRIAL_SWEEPS = 12
+_CLOSE, _HOPELESS = 3.0, 15.0  # nats behind, which another smoothness or start may yet make up
+_SHORT_SERIES = 500  # rows that the dense solver takes about as quickly as the Markov one
+# A rougher kernel needs this much longer a log length scale to describe the same function.
+_LOG_STRETCH: dict[Any, float] = {0.5: 2.2, 1.5: 1.15, 2.5: 0.7, np.inf: 0.0}
 _LEARNED_ROWS = 1000, 20_000  # on which the values are learned, with a costly and a cheap solver
 
 
@@ -39,11 +47,11 @@ def roughness(kernel: BoundKernel, X: Array, x: Array) -> float:
     return float(np.linalg.norm(column_weights(terms, x, X.shape[1]) * X.std(axis=0)))
 
 
-def _kernels(spec: Spec, link: Link, layout: Layout, height: float) -> list[Kernel]:
+def _kernels(spec: Spec, link: Link, layout: Layout, height: float, spread: float) -> list[Kernel]:
     if spec.kernels:
         return [as_kernel(kernel) for kernel in spec.kernels]
     if isinstance(link, LogSumExp):
-        first = components.background_kernel(layout, link.unit_, spec.counts)
+        first = components.background_kernel(layout, link.unit_, spread, spec.counts)
         others = components.event_kernels(layout, spec.n_latents - 1, height)
     else:
         first, *others = (default_kernel(layout) for _ in range(spec.n_latents))
@@ -52,12 +60,24 @@ def _kernels(spec: Spec, link: Link, layout: Layout, height: float) -> list[Kern
     return [first, *others]
 
 
+def _share_within(data: Data, labels: list[int]) -> float:
+    """Return the share of the data's spread that is left within the series of a panel."""
+    series, y = components.series_of(data.X, labels), data.y[:, 0] - data.y[0, 0]
+    y = y / (np.abs(y).max() or 1.0)
+    within = y - (np.bincount(series, y) / np.bincount(series))[series]
+    return float(within.std() / y.std()) if labels and within.std() > 1e-9 else 1.0
+
+
 def build(spec: Spec, data: Data, working: WorkingData, sign: float = 1.0) -> LatentModel:
     """Return the model, with its start in its table. A `sign` of -1 turns the latents over."""
     assert spec.likelihood
     table, events = Parameters(), isinstance(spec.link, LogSumExp)
     outputs = outputs_for(spec, working, table)
-    link = spec.link._bind(spec.n_latents, outputs.centre[0], outputs.unit[0])
+    layout, link, spread = Layout(data.schema, data.X, spec.exposure), spec.link, working.unit
+    if events and not spec.kernels:
+        link = clone(link).set_params(relative=True)
+        outputs.unit[:] = spread * _share_within(working.data, layout.labels)
+    link = link._bind(spec.n_latents, outputs.centre[0], outputs.unit[0])
     link.units_ = sign * link.units_
     link_slots = link._parameters(table, spec.counts)
     # For measurements an event must be able to reach the highest of them, whatever η is.
@@ -66,7 +86,7 @@ def build(spec: Spec, data: Data, working: WorkingData, sign: float = 1.0) -> La
         data.schema, data.X, table, measured=(data.X, working.data.y), sampled=spec.sampled,
         hold=spec.hold, reserved=spec.exposure,
     )  # fmt: skip
-    given, kernels = _kernels(spec, link, Layout(data.schema, data.X, spec.exposure), height), []
+    given, kernels = _kernels(spec, link, layout, height, spread), []
     for k, kernel in enumerate(given):
         if all(isinstance(leaf, White) for leaf in kernel._leaves()):
             raise ValueError(
@@ -97,36 +117,94 @@ def build(spec: Spec, data: Data, working: WorkingData, sign: float = 1.0) -> La
     )  # fmt: skip
 
 
-def _starts(spec: Spec, data: Data) -> Iterator[tuple[LatentModel, Array]]:
-    """Yield peaks and dips where the sign is open, each with a long and a short first latent."""
-    working, link = working_data(spec, data), spec.link
-    open_sign = isinstance(link, LogSumExp) and link.scale == "auto" and not spec.counts
+def _starts(spec: Spec, data: Data) -> Iterator[tuple[LatentModel, Array, Array]]:
+    """Yield models with starts and paces: peaks and dips, over a long and a short first latent."""
+    working, events = working_data(spec, data), isinstance(spec.link, LogSumExp)
+    open_sign = getattr(spec.link, "scale", None) == "auto" and not spec.counts
     for sign in (1.0, -1.0)[: 1 + open_sign]:
         model = build(spec, data, working, sign)
-        x, lengths = model.table.start.copy(), model.kernels[0].lengths
-        yield model, x
+        x, pace = model.table.start.copy(), np.ones(len(model.table.start))
+        lengths = model.kernels[0].lengths
+        # Until the events have come on, every gradient tells the background to follow them.
+        pace[lengths] = 0.05 if events else 1.0
+        yield model, x, pace
         if len(lengths):
-            yield model, x - np.log(4) * np.isin(np.arange(len(x)), lengths)
+            yield model, x - np.log(4) * np.isin(np.arange(len(x)), lengths), np.ones(len(x))
+
+
+def _with_smoothness(run: Propagation, latent: int, nu: float) -> Propagation:
+    """Go on from a run's sites under another smoothness, with length scales that suit it."""
+    kernels, x = list(run.model.kernels), run.x.copy()
+    factors = [
+        f for term in kernels[latent].terms for f in term.factors if getattr(f, "open_nu", 0)
+    ]
+    lengths = np.intersect1d(np.concatenate([f.lengths for f in factors]), run.free)
+    x[lengths] += _LOG_STRETCH[nu] - _LOG_STRETCH[kernels[latent].smoothness]
+    kernels[latent] = kernels[latent].with_smoothness(nu)
+    return Propagation(run.model.changed(kernels=kernels), x, run.choice, run.sites, pace=0.5)
+
+
+def _choose_smoothness(run: Propagation, effort: Effort) -> Propagation:
+    """Walk each open smoothness, the events' first, for as long as the evidence rises."""
+    for latent, kernel in reversed(list(enumerate(run.model.kernels))):
+        if kernel.smoothness is None:
+            continue
+        options = _smoothnesses(kernel, run.model.X, run.choice)
+        for direction in (-1, 1):
+            first, index = run, options.index(run.model.kernels[latent].smoothness)
+            while 0 <= (index := index + direction) < len(options):
+                trial = _with_smoothness(run, latent, options[index]).run(
+                    effort, _TRIAL_SWEEPS // 2
+                )
+                if trial.last.score < run.last.score - _CLOSE:
+                    break
+                if trial.run(effort, 2 * _TRIAL_SWEEPS).last.score < run.last.score:
+                    break
+                run = trial
+            if run is not first:
+                break
+    return run
+
+
+def _in_time(kernel: BoundKernel) -> bool:
+    return time_column(unlabelled([kernel.with_smoothness(1.5).terms])) is not None
+
+
+def _smoothnesses(kernel: BoundKernel, X: Array, choice: SolverChoice) -> list[float]:
+    """A long series must keep its states, and in a table the roughest only mimics noise."""
+    if _in_time(kernel) and (choice.name == "markov" or len(X) > _SHORT_SERIES):
+        return list(SMOOTHNESSES[:-1])
+    return list(SMOOTHNESSES[not is_map(X) :])
+
+
+def _first_run(model: LatentModel, x: Array, pace: Array, choice: SolverChoice) -> Propagation:
+    """Begin with the smoothest background, which leaves the rest to the others."""
+    kernels = []
+    for kernel in model.kernels:
+        smoothest = _smoothnesses(kernel, model.X, choice)[-1]
+        kernels.append(kernel.with_smoothness(1.5 if kernels and _in_time(kernel) else smoothest))
+    return Propagation(model.changed(kernels=kernels), x, choice, pace=pace)
 
 
 def fit_several(spec: Spec, data: Data, choice: SolverChoice, effort: Effort) -> Propagation:
     starts, choice = list(_starts(spec, data)), choice.within(Budget.SUBSET)
-    model, x = starts[0]
-    for kernel in model.kernels:
+    whole = starts[0][0]
+    for kernel in whole.kernels:
         choice.check([kernel.terms], len(data.X))
     rows = subset(data.X, data.y, _LEARNED_ROWS[1])
-    runs = [Propagation(model.on_rows(rows), x, choice) for model, x in starts]
+    runs = [_first_run(model.on_rows(rows), x, pace, choice) for model, x, pace in starts]
     if len(rows) > 1.5 * _LEARNED_ROWS[0] and not all(s.is_cheap for s in runs[0].solvers):
         rows = subset(data.X, data.y, _LEARNED_ROWS[0])
-        runs = [Propagation(model.on_rows(rows), x, choice) for model, x in starts]
+        runs = [_first_run(model.on_rows(rows), x, pace, choice) for model, x, pace in starts]
     sweeps = _TRIAL_SWEEPS
-    while runs[1:]:  # successive halving
+    while runs[1:]:  # successive halving; a start that is far behind goes at once
         runs = sorted((run.run(effort, sweeps) for run in runs), key=lambda run: -run.last.score)
-        runs, sweeps = runs[: len(runs) // 2], 2 * sweeps
-    best = runs[0].run(effort)
+        least = runs[0].last.score - _HOPELESS * max(1.0, len(rows) / 200)
+        runs, sweeps = [run for run in runs[: len(runs) // 2] if run.last.score > least], 2 * sweeps
+    best = _choose_smoothness(runs[0].run(effort, 2 * _TRIAL_SWEEPS), effort).run(effort)
     if len(rows) == len(data.X):
         return best
-    whole = best.model.changed(X=model.X, outputs=model.outputs)
-    final = Propagation(whole, best.x, choice, pace=0.0).run(effort)
+    model = best.model.changed(X=whole.X, outputs=whole.outputs)
+    final = Propagation(model, best.x, choice, pace=0.0).run(effort)
     final.converged &= best.converged
     return final

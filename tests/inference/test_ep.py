@@ -87,7 +87,10 @@ def test_the_gradient_is_that_of_the_settled_evidence(model, side, monkeypatch):
     X, y = sine(25, noise=0.3)
     y = 1.0 + np.random.default_rng(0).poisson(np.exp(2 + y))
     predictor = predictor_of(model.fit(X, y, censored=side * (np.arange(25) % 4 == 0)))
-    latent, free = predictor.model, np.isin(np.arange(len(predictor.states[0])), predictor.model.free)
+    latent, free = (
+        predictor.model,
+        np.isin(np.arange(len(predictor.states[0])), predictor.model.free),
+    )
     x = predictor.states[0] + free * np.random.default_rng(1).normal(0, 0.2, len(free))
     monkeypatch.setattr(ep, "_SETTLED", 1e-6)
 
@@ -104,7 +107,9 @@ def test_every_solver_gives_the_dense_answer(solver):
     (X, y), rng = sine(400, noise=0), np.random.default_rng(0)
     counts = rng.poisson(30 * np.exp(0.3 * y) + 60 * np.exp(-(((X[:, 0] - 0.6) / 0.02) ** 2)))
     options = {"kernels": [Matern(0.5, nu=2.5), Matern(0.05, nu=2.5)], "likelihood": "poisson"}
-    dense, other = (LogSumExpGPRegressor(solver=s, **options).fit(X, counts) for s in ("dense", solver))
+    dense, other = (
+        LogSumExpGPRegressor(solver=s, **options).fit(X, counts) for s in ("dense", solver)
+    )
     mean, std = dense.predict(X[::7], return_std=True, noise=False)
     assert other.solver_ == solver
     assert np.abs((other.predict(X[::7]) - mean) / std).max() < 0.3

@@ -83,7 +83,9 @@ def test_censored_values_are_not_taken_as_measured(likelihood, draw, expected, s
     censored = side * (side * y >= side * limit)
     seen, model = np.where(censored, limit, y), GPRegressor(RBF(), likelihood=likelihood)
     naive = rmse(model.fit(X, seen).predict(X[::5]), expected(f[::5]))
-    assert rmse(model.fit(X, seen, censored=censored).predict(X[::5]), expected(f[::5])) < 0.7 * naive
+    assert (
+        rmse(model.fit(X, seen, censored=censored).predict(X[::5]), expected(f[::5])) < 0.7 * naive
+    )
     row, draws = X[[np.abs(expected(f) - limit).argmin()]], 20_000
     share = (side * model.sample_y(row, draws, 0) >= side * limit).mean()
     assert_allclose(np.exp(model.log_density(row, [limit], censored=[side])), share, atol=0.02)
@@ -134,7 +136,9 @@ def test_a_users_likelihood_learns_its_values_in_any_units(unit):
 
 
 @pytest.mark.parametrize("unit", [1e-6, 1.0, 1e5])
-@pytest.mark.parametrize("link", [links.Product(), lambda a, b: a * np.exp(b)], ids=["class", "own"])
+@pytest.mark.parametrize(
+    "link", [links.Product(), lambda a, b: a * np.exp(b)], ids=["class", "own"]
+)
 def test_waves_under_an_envelope(link, unit):
     X = np.linspace(0, 1, 160)[:, None]
     f = np.sin(50 * X[:, 0]) * np.exp(-(((X[:, 0] - 0.4) / 0.15) ** 2))
