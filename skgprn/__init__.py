@@ -5,6 +5,7 @@ from skgprn._regressors.latent import LatentGPRegressor
 from skgprn._regressors.log_sum_exp import LogSumExpGPRegressor
 from skgprn._regressors.network import GPRNRegressor
 from skgprn._regressors.process import GPRegressor
+from skgprn._store.names import publish as _publish
 
 __version__ = "0.1.0"
 __all__ = [
@@ -14,3 +15,5 @@ __all__ = [
     "LatentGPRegressor",
     "LogSumExpGPRegressor",
 ]
+
+_publish(__name__, f"{__name__}.kernels")

@@ -1,5 +1,6 @@
 """Random streams, caches and parallel work, shared by every estimator."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -29,6 +30,16 @@ class Caching:
 @cache
 def _cached_names(cls: type) -> set[str]:
     return {name for name in dir(cls) if isinstance(getattr(cls, name, None), cached_property)}
+
+
+def default_arguments(instance: Any) -> dict[str, Any]:
+    return _default_arguments(cast(type, type(instance)))
+
+
+@cache
+def _default_arguments(cls: type) -> dict[str, Any]:
+    arguments = inspect.signature(cls).parameters.values()
+    return {a.name: a.default for a in arguments if a.default is not inspect.Parameter.empty}
 
 
 def as_generator(random_state: Seed) -> np.random.Generator:

@@ -15,6 +15,7 @@ LAYERS = [
     "_model",
     "_inference",
     "_predictive",
+    "_store",
     "_regressors",
 ]
 

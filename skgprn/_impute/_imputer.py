@@ -21,10 +21,12 @@ from skgprn._impute._training import fit_members
 from skgprn._inputs.numbers import marks_with_nan, read_numbers
 from skgprn._inputs.settings import check_settings, integer
 from skgprn._runtime import Array, Seed, as_generator, parallel_map
+from skgprn._store import imputer as recorder
+from skgprn._store.record import Stored
 from skgprn._threads import single_threaded_blas
 
 
-class GaussianImputer(TransformerMixin, BaseEstimator):
+class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
     """Fill each gap with its conditional mean under a Gaussian, or a mixture, fitted by EM.
 
     Columns may be in any units. Observed cells come back unchanged.
@@ -94,6 +96,8 @@ class GaussianImputer(TransformerMixin, BaseEstimator):
     array([[ 6., 60.],
            [ 2., 20.]])
     """
+
+    _recorder = recorder
 
     def __init__(
         self,

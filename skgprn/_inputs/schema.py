@@ -47,16 +47,6 @@ class Schema:
                     _check_labels(column, labels)
                 self.levels[position] = {label: code for code, label in enumerate(labels)}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Version 0.1.0 kept no clocks, and labels as text."""
-        vars(self).update({"clocks": {}} | state)
-        if "clocks" not in state:
-            for levels in self.levels.values():
-                for text, code in list(levels.items()):
-                    flags = {"True": True, "False": False}
-                    levels[int(text) if text.isdigit() else flags.get(text, text)] = code
-                    levels[text.replace(".0", "")] = code
-
     def _add_kmers(self, position: int, k: int, column: Column) -> None:
         _check_complete(column)
         if max(len(str(text)) for text in column.values) < k:

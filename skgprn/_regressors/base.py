@@ -31,11 +31,13 @@ from skgprn._predictive.mixtures import Mixture
 from skgprn._runtime import Array, Seed, as_generator
 from skgprn._solvers.contract import check_joint_size
 from skgprn._solvers.selection import SOLVERS
+from skgprn._store import regressors as recorder
+from skgprn._store.record import Stored
 from skgprn._threads import single_threaded_blas
 from skgprn.kernels import Kernel
 
 
-class Regressor(RegressorMixin, BaseEstimator):
+class Regressor(Stored, RegressorMixin, BaseEstimator):
     """A fitted regressor is a list of predictors, each for some of the outputs."""
 
     # So that they pass through a Pipeline or a search when metadata routing is on.
@@ -48,6 +50,7 @@ class Regressor(RegressorMixin, BaseEstimator):
     _warps: list[Any]
     _flat: bool  # y was 1-D
     _joint_outputs = False
+    _recorder = recorder
     _rules: ClassVar[dict[str, Rule]] = {
         "solver": one_of(*SOLVERS),
         "n_chains": integer(1),
@@ -101,6 +104,7 @@ class Regressor(RegressorMixin, BaseEstimator):
         fresh = copy.copy(self)
         for name in [name for name in vars(fresh) if name.endswith("_") and name[0] != "_"]:
             delattr(fresh, name)
+        fresh.__dict__.pop("_groups", None)  # workers get a copy of it, and need no old fit
         schema = Schema(X, [part for k in self._given_kernels() for part in k._sequences()])
         validate_data(
             fresh, X if is_frame(X) else np.empty((0, len(schema.names))), skip_check_array=True
@@ -109,7 +113,6 @@ class Regressor(RegressorMixin, BaseEstimator):
         values, names, fresh._flat = read_targets(y, len(inputs))
         for position in np.flatnonzero(np.isnan(values).all(axis=0)):
             raise ValueError(f"Output {names[position]!r} of y is NaN in every row. Drop it.")
-        fresh._format = 1  # of the stored model, for later releases to migrate
         fresh._schema, fresh._output_names = schema, names
         if all(isinstance(name, str) for name in names):
             fresh.output_names_ = np.array(names, dtype=object)

@@ -152,17 +152,14 @@ class Woodbury(Factorisation):
         return posterior, np.vdot(self.solve(vectors[:1]), vectors[0])
 
 
-class _FeatureMeans(Means):
-    """The features' part of the means, as sums of kernels on the inducing rows: no solve."""
+class FeatureMeans(Means):
+    """The latents' means, as sums of kernels on the inducing rows: no solve."""
 
-    def __init__(self, features: Features, weights: Array) -> None:
-        self.shape, self.parts = (len(weights), len(features.latents)), {}
-        for k, basis in features.bases.items():
-            loads = solve_lower(basis.lower, weights[:, features.slots[k]], transpose=True)
-            self.parts[k] = DenseMeans([basis.terms], basis.inducing, features.x, loads[:, :, None])
+    def __init__(self, n_latents: int, parts: dict[int, DenseMeans]) -> None:
+        self.n_latents, self.parts = n_latents, parts
 
     def means(self, X: Array) -> Array:
-        mean = np.zeros((self.shape[0], len(X), self.shape[1]))
+        mean = np.zeros((len(next(iter(self.parts.values())).alpha), len(X), self.n_latents))
         for k, part in self.parts.items():
             mean[:, :, k] = part.means(X)[:, :, 0]
         return mean
@@ -173,8 +170,12 @@ class _WoodburyPosterior(Posterior):
         self.features, self.weights, self.factor = features, weights, Triangle(lower)
 
     @cached_property
-    def _feature_means(self) -> _FeatureMeans:
-        return _FeatureMeans(self.features, self.weights)
+    def _feature_means(self) -> FeatureMeans:
+        features, parts = self.features, {}
+        for k, basis in features.bases.items():
+            loads = solve_lower(basis.lower, self.weights[:, features.slots[k]], transpose=True)
+            parts[k] = DenseMeans([basis.terms], basis.inducing, features.x, loads[:, :, None])
+        return FeatureMeans(len(features.latents), parts)
 
     def for_means(self) -> Means:
         return self._feature_means

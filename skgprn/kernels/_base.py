@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.base import BaseEstimator, clone
 
 from skgprn._inputs import Schema
-from skgprn._runtime import Array
+from skgprn._runtime import Array, default_arguments
 from skgprn.kernels._binding import Binder, Default, LogNormal
 from skgprn.kernels._factors import Factor
 from skgprn.kernels._terms import Term, gram
@@ -23,6 +23,10 @@ class Kernel(BaseEstimator):
 
     amplitude: Any
     fixed: Any
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An argument that the release which stored it did not have gets its default."""
+        self.__dict__.update(default_arguments(self) | state)
 
     def __add__(self, other: Any) -> "Sum":
         return Sum(self, other)

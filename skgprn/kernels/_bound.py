@@ -1,6 +1,5 @@
 """A kernel whose values have places in a model's vector `x`."""
 
-import copy
 import datetime
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -111,20 +110,32 @@ class BoundKernel:
         for term in self.noise:
             term.pull_variance(by_variance * term.variance(x), grad)
 
+    def settled(self) -> Any:
+        """Return a copy of the public kernel, with what the fit chose for its open shapes."""
+        firsts = {id(s.kernel): s.positions[0] for s in self.slots if s.name == "length_scale"}
+
+        def settle(kernel: Any) -> Any:
+            if hasattr(kernel, "k1"):
+                return type(kernel)(settle(kernel.k1), settle(kernel.k2))
+            leaf = object.__new__(type(kernel))
+            vars(leaf).update(vars(kernel))
+            if getattr(leaf, "tails", None) == "auto":
+                leaf.tails = self._chosen_tails(firsts.get(id(kernel), -1))
+            if getattr(leaf, "nu", 0) is None:
+                leaf.nu = self.smoothness
+            return leaf
+
+        return settle(self.kernel)
+
     def fitted(self, x: Array) -> Any:
         """Return a copy of the public kernel with the values in `x`."""
-        copies: dict[int, Any] = {}
-        result = copy.deepcopy(self.kernel, copies)
+        result = self.settled()
+        copies = dict(zip(map(id, self.kernel._leaves()), result._leaves(), strict=True))
         for leaf, name, positions, dated in self.slots:
             values = [_as_value(*pair) for pair in zip(x[positions], dated, strict=True)]
             if _is_angle(leaf, name):
                 values = np.degrees(x[positions]).tolist()
             setattr(copies[id(leaf)], name, values if values[1:] else values[0])
-            if name == "length_scale" and getattr(leaf, "tails", None) == "auto":
-                copies[id(leaf)].tails = self._chosen_tails(positions[0])
-        for leaf in result._leaves():
-            if getattr(leaf, "nu", 0) is None:
-                leaf.nu = self.smoothness
         return result
 
     def _chosen_tails(self, first_length: int) -> dict[int, tuple[float, ...]] | None:

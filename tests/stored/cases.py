@@ -194,8 +194,11 @@ def store():
     for name, (model, table, *y_err) in recipes().items():
         training, asked = split(data[table])
         fitted[name] = model.fit(*training, *y_err)
+        pickled = pickle.dumps(model)
+        for _, predictor in getattr(model, "_groups", ()):
+            vars(predictor).pop("drift", None)  # the variance that was added in long gaps is gone
         found = {key: np.array(value) for key, value in answers(model, *asked).items()}
-        stored[name] = pickle.dumps(model), table, found
+        stored[name] = pickled, table, found
     with_joblib, warped = io.BytesIO(), fitted["gp warps"]
     joblib.dump(warped, with_joblib)
     X, values = data["plane"][0][:4], np.array([0.5, 1.0, 3.0])

@@ -1,0 +1,192 @@
+"""The record of a fitted regressor: its columns, and one model for each group of outputs.
+
+Each kind of predictor has a function that describes it and one that restores it.
+"""
+
+from collections.abc import Callable
+from dataclasses import fields
+from functools import singledispatch
+from typing import Any
+
+from skgprn._inference.network import NetworkModel
+from skgprn._inputs import Schema
+from skgprn._model.latent import LatentModel, RowSites
+from skgprn._model.process import ProcessModel
+from skgprn._model.weights import SampledWeights, VariationalWeights, Weights
+from skgprn._predictive.base import Conditioned, ConstantPredictor, Predictor
+from skgprn._predictive.latent import Component, LatentPredictor
+from skgprn._predictive.network import NetworkPredictor
+from skgprn._predictive.rivals import Rivals
+from skgprn._store.columns import describe_columns, restore_columns
+from skgprn._store.parts import (
+    Restorer,
+    describe_kernel,
+    describe_model,
+    describe_solver,
+    restore_means,
+)
+from skgprn._store.record import Record
+
+# The private attributes that are plain already, by their keys. Not every regressor has them all.
+_PLAIN = {
+    "outputs": "_output_names",
+    "flat": "_flat",
+    "rows": "_rows",
+    "warps": "_warps",
+    "likelihood": "_likelihood",
+    "exposure": "_exposure",
+}
+
+
+def describe(attributes: dict[str, Any]) -> Record | None:
+    if "_groups" not in attributes:
+        return None
+    return {
+        "columns": describe_columns(attributes.pop("_schema")),
+        "groups": [(outputs, _describe(own)) for outputs, own in attributes.pop("_groups")],
+    } | {key: attributes.pop(name, None) for key, name in _PLAIN.items()}
+
+
+def restore(fit: Record) -> dict[str, Any]:
+    schema = restore_columns(fit["columns"])
+    return {
+        "_schema": schema,
+        "_groups": [(outputs, _restore(own, schema)) for outputs, own in fit["groups"]],
+    } | {name: fit.get(key) for key, name in _PLAIN.items()}
+
+
+@singledispatch
+def _describe(predictor: Predictor) -> Record:
+    raise NotImplementedError(f"{type(predictor).__name__} has no record.")
+
+
+def _restore(record: Record, schema: Schema) -> Any:
+    return _RESTORERS[record["kind"]](record, schema)
+
+
+def _describe_conditioned(part: Conditioned) -> Record:
+    return describe_solver(part.solver, None if part.states[1:].size else part._means.get(0))
+
+
+def _recall_means(part: Conditioned, solver: Record) -> None:
+    if means := restore_means(solver, part.solver.latents, part.states[0]):
+        part._means[0] = means
+
+
+@_describe.register
+def _describe_constant(predictor: ConstantPredictor) -> Record:
+    return {"kind": "constant", "values": predictor.values}
+
+
+def _restore_constant(record: Record, schema: Schema) -> ConstantPredictor:
+    return ConstantPredictor(record["values"])
+
+
+@_describe.register
+def _describe_rivals(predictor: Rivals) -> Record:
+    members = [_describe(member) for member in predictor.members]
+    return {"kind": "rivals", "members": members, "weights": predictor.weights}
+
+
+def _restore_rivals(record: Record, schema: Schema) -> Rivals:
+    return Rivals([_restore(member, schema) for member in record["members"]], record["weights"])
+
+
+@_describe.register
+def _describe_latent(predictor: LatentPredictor) -> Record:
+    """A "process" has Gaussian noise, so that its sites are its data."""
+    model = predictor.model
+    record = describe_model(model, predictor.states) | {"weights": predictor.weights}
+    record["latents"] = [
+        {
+            "kernel": describe_kernel(kernel),
+            "solver": _describe_conditioned(component),
+            "sites": component.held and tuple(component.held),
+        }
+        for kernel, component in zip(model.kernels, predictor.components, strict=True)
+    ]
+    if isinstance(model, ProcessModel):
+        return record | {"kind": "process"}
+    owner = next((k for k, kernel in enumerate(model.kernels) if kernel is model.noise), None)
+    return record | {
+        "kind": "latent",
+        "means": model.means,
+        "link": (model.link, model.link_slots),
+        "likelihood": (model.likelihood, model.likelihood_slots),
+        # The latent whose White terms are the noise, or a kernel of its own.
+        "noise": describe_kernel(model.noise) if model.noise and owner is None else owner,
+        "exposure": model.exposure,
+    }
+
+
+def _restore_latent(record: Record, schema: Schema) -> LatentPredictor:
+    parts = Restorer(record, schema)
+    outputs, kernels = parts.outputs(), [parts.kernel(own["kernel"]) for own in record["latents"]]
+    model: LatentModel
+    if record["kind"] == "process":
+        model = ProcessModel(parts.table, parts.X, outputs, kernels[0])
+    else:
+        (link, by_link), (likelihood, by_likelihood) = record["link"], record["likelihood"]
+        noise = record["noise"]
+        model = LatentModel(
+            parts.table, parts.X, outputs, kernels, parts.values(record["means"]),
+            link, parts.values(by_link), likelihood, parts.values(by_likelihood),
+            kernels[noise] if isinstance(noise, int) else noise and parts.kernel(noise),
+            record["exposure"],
+        )  # fmt: skip
+    states, components = parts.states(), []
+    for k, own in enumerate(record["latents"]):
+        solver = parts.solver(own["solver"], [kernels[k].terms])
+        held = own["sites"] and RowSites(*own["sites"])
+        components.append(Component(model, k, solver, states, held))
+        _recall_means(components[k], own["solver"])
+    return LatentPredictor(components, record.get("weights"))
+
+
+@_describe.register
+def _describe_network(predictor: NetworkPredictor) -> Record:
+    model: Any = predictor.model
+    weights = {f.name: getattr(model.weights, f.name) for f in fields(model.weights)}
+    weights.pop("held", None)
+    if "kernel" in weights:
+        weights["kernel"] = describe_kernel(weights["kernel"])
+    return describe_model(model, predictor.states) | {
+        "kind": "network",
+        "nodes": [describe_kernel(node) for node in model.nodes],
+        "mixing": weights,
+        "offsets": model.offsets,
+        "log_noise": model.log_noise,
+        "solver": _describe_conditioned(predictor),
+    }
+
+
+def _restore_network(record: Record, schema: Schema) -> NetworkPredictor:
+    parts, mixing = Restorer(record, schema), dict(record["mixing"])
+    kind: Any = (
+        SampledWeights
+        if "loads" in mixing
+        else VariationalWeights
+        if "targets" in mixing
+        else Weights
+    )
+    mixing |= {name: parts.values(mixing[name]) for name in kind._per_weight}
+    if "kernel" in mixing:
+        mixing["kernel"] = parts.kernel(mixing["kernel"])
+    model = NetworkModel(
+        parts.table, parts.X, parts.outputs(), [parts.kernel(node) for node in record["nodes"]],
+        kind(**mixing), parts.values(record["offsets"]), parts.values(record["log_noise"]),
+    )  # fmt: skip
+    predictor = NetworkPredictor(
+        model, parts.solver(record["solver"], model.latents), parts.states()
+    )
+    _recall_means(predictor, record["solver"])
+    return predictor
+
+
+_RESTORERS: dict[str, Callable[[Record, Schema], Predictor]] = {
+    "constant": _restore_constant,
+    "rivals": _restore_rivals,
+    "process": _restore_latent,
+    "latent": _restore_latent,
+    "network": _restore_network,
+}

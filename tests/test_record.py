@@ -1,0 +1,174 @@
+"""A fitted estimator pickles as a plain, versioned record."""
+
+import copy
+import functools
+import io
+import pickle
+
+import cloudpickle
+import numpy as np
+import pandas as pd
+import pytest
+import skops.io
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from sklearn import config_context
+
+import skgprn
+from skgprn import GaussianImputer, GPRegressor, LatentGPRegressor
+from skgprn import LogSumExpGPRegressor as Events
+from skgprn import kernels as k
+from skgprn.likelihoods import Gaussian
+from skgprn.links import Product
+from tests.models import short_chains, sine
+from tests.stored.cases import answers, recipes, split, tables
+
+pytestmark = [short_chains, pytest.mark.filterwarnings("ignore:The optimiser did not")]
+TABLES = tables()
+TABLES["dated labels"] = (
+    pd.DataFrame({"x": pd.Categorical(TABLES["zoned"][0].time[np.arange(60) % 4]), "t": range(60)}),
+    TABLES["zoned"][1],
+)
+
+
+def envelope(a, b):
+    return a * np.exp(b)
+
+
+def triangle(A, B, width):
+    return np.maximum(1 - np.abs(A - B.T) / width, 0)
+
+
+OLD = """gp, gp constant, gp warps, gp markov, gp neighbors, gp low_rank, gp zoned, gp labels,
+gp tails, gp sequences, gp mcmc, gprn warps, gprn constant, gprn gap, gprn weights, gprn low_rank,
+gprn mcmc weights, imputer auto, imputer frame"""
+PAIR = [k.RBF(0.2), k.RBF(1.0)]
+RECIPES = {name: recipes()[name] for name in map(str.strip, OLD.split(","))} | {
+    "dated labels": (GPRegressor(), "dated labels"),
+    "rotated": (GPRegressor(k.Matern(rotate=True)), "plane"),
+    "sphere": (GPRegressor(k.Matern(metric="haversine")), "plane"),
+    "student_t": (GPRegressor(k.RBF(), likelihood="student_t"), "peak"),
+    "counts": (GPRegressor(likelihood="negative_binomial", exposure="people"), "deaths"),
+    "events": (Events(), "dip"),
+    "counted events": (Events(likelihood="poisson"), "counts"),
+    "product": (LatentGPRegressor(Product(), kernels=PAIR, max_iter=5), "wave"),
+    "own link": (LatentGPRegressor(envelope, kernels=PAIR, max_iter=5), "wave"),
+    "own kernel": (GPRegressor(k.Custom(triangle, width=0.5)), "wave"),
+}
+
+
+@functools.cache
+def fitted(name):
+    model, table, *y_err = RECIPES[name]
+    training, asked = split(TABLES[table])
+    return model.fit(*training, *y_err), asked
+
+
+def assert_same_answers(loaded, model, asked):
+    expected = answers(model, *asked)
+    for question, found in answers(loaded, *asked).items():
+        assert_allclose(found, expected[question], 1e-7, 1e-8, err_msg=question)
+
+
+def is_public(path):
+    return not any(part.startswith("_") for part in path.split("."))
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_pickle_names_nothing_private_and_gives_the_same_answers(name):
+    (model, asked), names = fitted(name), set()
+
+    class Reader(pickle.Unpickler):
+        def find_class(self, module, name):
+            names.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    loaded = Reader(io.BytesIO(pickle.dumps(model))).load()
+    assert all(is_public(path) for path in names if path.startswith("skgprn")), names
+    assert repr(loaded) == repr(model)
+    assert_same_answers(loaded, model, asked)
+
+
+@pytest.mark.parametrize("name", [name for name in RECIPES if not name.startswith("own")])
+def test_skops_needs_to_trust_only_public_names(name):
+    model, asked = fitted(name)
+    stored = skops.io.dumps(model)
+    names = skops.io.get_untrusted_types(data=stored)
+    assert all(map(is_public, names)), names
+    assert_same_answers(skops.io.loads(stored, trusted=names), model, asked)
+
+
+def test_censored_rows_stay_censored():
+    X, y = sine(30)
+    model = GPRegressor(k.RBF()).fit(X, y.clip(0), censored=-1 * (y < 0))
+    loaded = copy.deepcopy(model)
+    assert_same_answers(loaded, model, (X, y))
+    assert_allclose(loaded.log_marginal_likelihood(), model.log_marginal_likelihood())
+
+
+def test_the_means_of_a_loaded_optimum_need_no_factoring(monkeypatch):
+    for name in "gp held kernel", "gp low_rank":
+        model, table = recipes()[name]
+        training, (X, _) = split(TABLES[table])
+        expected = model.fit(*training).predict(X)
+        with monkeypatch.context() as patch:
+            patch.delattr(skgprn._solvers.contract.FactoringSolver, "posterior")
+            assert_allclose(pickle.loads(pickle.dumps(model)).predict(X), expected)
+
+
+def test_settings_of_scikit_learn_and_a_stream_of_draws_go_on():
+    gappy = pd.DataFrame(TABLES["holes"][0])
+    imputer = GaussianImputer(sample_posterior=True).set_output(transform="pandas").fit(gappy)
+    assert copy.deepcopy(imputer).transform(gappy).equals(imputer.transform(gappy))
+    with config_context(enable_metadata_routing=True):
+        model = pickle.loads(pickle.dumps(GPRegressor().set_fit_request(y_err="errors")))
+        assert model.get_metadata_routing().fit.requests["y_err"] == "errors"
+
+
+@pytest.mark.parametrize("name", ["gp", "imputer frame"])
+def test_a_newer_format_is_refused(name):
+    model = fitted(name)[0]
+    with pytest.raises(ValueError, match="newer release.*Upgrade"):
+        type(model)().__setstate__(model.__getstate__() | {"format": 3})
+
+
+def places(record):
+    """Yield each container in a record with each of its keys."""
+    for key in range(len(record)) if isinstance(record, list) else record:
+        yield record, key
+        if isinstance(record[key], dict | list):
+            yield from places(record[key])
+
+
+@settings(max_examples=40)
+@given(st.sampled_from(["gp warps", "gprn weights", "events", "imputer auto"]), st.randoms())
+def test_a_damaged_record_is_refused(name, random):
+    model = fitted(name)[0]
+    record = copy.deepcopy(model.__getstate__())
+    owner, key = random.choice([*((record, key) for key in record), *places(record["fit"])])
+    if isinstance(owner[key], np.ndarray) and owner[key].size:
+        owner[key] = random.choice([owner[key][1:], np.full(owner[key].shape, 0.123)])
+    else:
+        del owner[key]
+    with pytest.raises(ValueError, match="damaged"):
+        type(model)().__setstate__(record)
+
+
+def test_code_that_cannot_be_imported_is_refused_but_reaches_workers():
+    class Local(Gaussian):
+        pass
+
+    X, y = sine(20)
+    models = {
+        "link": LatentGPRegressor(lambda a: a, kernels=[k.RBF()], max_iter=3),
+        "kernel__k1__function": GPRegressor(k.Custom(lambda A, B: A @ B.T) + k.White()),
+        "likelihood": GPRegressor(k.RBF(), likelihood=Local()),
+    }
+    for name, model in models.items():
+        expected = model.fit(X, y).predict(X)
+        for dumps in pickle.dumps, skops.io.dumps:
+            with pytest.raises(pickle.PicklingError, match=f"its {name} is code.*top level"):
+                dumps(model)
+        for carried in pickle.loads(cloudpickle.dumps(model)), copy.deepcopy(model):
+            assert_allclose(carried.predict(X), expected)
