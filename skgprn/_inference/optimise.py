@@ -75,17 +75,21 @@ def whitening(model: Model, x: Array, solver: Solver, growth: float = 1.0) -> Ar
     """
     free, moves = model.free, model.metric(x)
     moves = moves @ np.eye(moves.shape[1])
-    root = np.linalg.cholesky(moves @ moves.T)
 
-    def gradient(move: Array | float) -> Array:
+    def gradient(move: Array) -> Array:
         moved, grad = x.copy(), np.zeros(len(x))
-        moved[free] += 1e-3 * move
+        moved[free] += move
         safely(model.objective, moved, solver, grad)
         grad = growth * np.nan_to_num(grad)
         log_prior(model, moved, grad)
-        return grad[free] @ root / 1e-3
+        return grad[free]
 
-    hessian = gradient(0.0) - np.array([gradient(move) for move in root.T])
+    return curvature_root(gradient, np.linalg.cholesky(moves @ moves.T))
+
+
+def curvature_root(gradient: Callable[[Array], Array], root: Array) -> Array:
+    """Improve a guessed `root`, given the gradient as a function of the move."""
+    hessian = (gradient(0 * root[0]) - [gradient(1e-3 * move) for move in root.T]) @ root / 1e-3
     values, vectors = np.linalg.eigh((hessian + hessian.T) / 2)
     return root @ vectors / np.sqrt(np.abs(values).clip(0.1))
 

@@ -25,6 +25,7 @@ class ComponentRegressor(LatentRegressor):
     """One output, whose latents users can ask for."""
 
     _rules = LatentRegressor._rules | {"inference": one_of("ep", "mcmc")}
+    _has_components = True
     kernels: Any
 
     def __sklearn_tags__(self) -> Tags:

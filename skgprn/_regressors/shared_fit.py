@@ -8,14 +8,11 @@ from sklearn.utils import Tags
 
 from skgprn._inference.amplitudes import with_wider_amplitudes
 from skgprn._inference.ep import Propagation
-from skgprn._inference.mcmc.chains import Schedule
-from skgprn._inference.mcmc.collapsed import CollapsedTarget
-from skgprn._inference.mcmc.diagnostics import Report, combine_reports
-from skgprn._inference.mcmc.sampling import sample
+from skgprn._inference.mcmc import Report, Schedule, combine_reports, sample_posterior
 from skgprn._inference.optimise import Effort
 from skgprn._inputs.data import Data
 from skgprn._inputs.settings import NOT_NEGATIVE, integer
-from skgprn._model.process import ProcessModel
+from skgprn._model.latent import RowSites
 from skgprn._predictive.base import ConstantPredictor, Predictor
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._regressors.base import Regressor
@@ -24,7 +21,7 @@ from skgprn._runtime import Array, Seed, as_generator, parallel_map
 from skgprn._search.several import fit_several
 from skgprn._search.single import fit_single
 from skgprn._search.spec import LIKELIHOODS, Spec
-from skgprn._solvers.selection import Budget, SolverChoice
+from skgprn._solvers.selection import SolverChoice
 from skgprn.likelihoods import Likelihood, _Counts
 from skgprn.links import Sum
 
@@ -50,6 +47,7 @@ class Fitted(NamedTuple):
 
 class LatentRegressor(Regressor):
     _rules = Regressor._rules | {"max_iter": integer(1), "tol": NOT_NEGATIVE}
+    _has_components = False  # which name the draws
     likelihood: Any
     exposure: Any
     inference: str
@@ -131,8 +129,6 @@ class LatentRegressor(Regressor):
             found = (fit_single if single else fit_several)(spec, data, choice, effort)
             if isinstance(found, Propagation):
                 fitted = _propagated(found)
-                if spec.sampled:
-                    raise NotImplementedError
             else:
                 model, fit = found
                 x = fit.x if spec.kernels or spec.sampled else with_wider_amplitudes(fit)
@@ -147,13 +143,25 @@ class LatentRegressor(Regressor):
                         model.collapse(x).constant + predictor.components[0].posterior(0).evidence
                     )
                 fitted = Fitted(predictor, model, x, solver.name, evidence, converged=fit.converged)
-                if spec.sampled and len(model.free):
-                    states, draws, report = _sample(model, x, choice, schedule, rng)
-                    fitted = fitted._replace(
-                        predictor=LatentPredictor.of(model, [solver], states),
-                        x=np.median(states, axis=0), draws=draws, report=report,
-                    )  # fmt: skip
+            if spec.sampled and len(fitted.model.free):
+                sites = found.sites if isinstance(found, Propagation) else None
+                fitted = self._sampled(fitted, sites, choice, schedule, rng)
         return fitted._replace(n_iter=max(sum(effort.counts), 1))
+
+    def _sampled(
+        self,
+        fit: Fitted,
+        sites: RowSites | None,
+        choice: SolverChoice,
+        schedule: Schedule,
+        rng: Any,
+    ) -> Fitted:
+        solvers, states, held, draws, report = sample_posterior(
+            fit.model, fit.x, sites, choice, schedule, rng, self._has_components
+        )
+        predictor = LatentPredictor.of(fit.model, solvers, states, sites=held)
+        x = np.median(states, axis=0)
+        return fit._replace(predictor=predictor, x=x, draws=draws, report=report)
 
     def _locate_exposure(self, spec: Spec, data: Data) -> int | None:
         if self.exposure is None:
@@ -186,18 +194,3 @@ def _propagated(run: Propagation) -> Fitted:
     predictor = LatentPredictor.of(run.model, run.solvers, run.x[None], sites=run.sites)
     solver = max((solver.name for solver in run.solvers), key=lambda name: name != "dense")
     return Fitted(predictor, run.model, run.x, solver, run.last.evidence, converged=run.converged)
-
-
-def _sample(
-    model: ProcessModel, x: Array, choice: SolverChoice, schedule: Schedule, rng: Any
-) -> tuple[Array, dict[str, Array], Report]:
-    """Return the states kept for prediction, all draws by name, and their diagnostics."""
-    target = CollapsedTarget(model, model.solver(x, choice.within(Budget.PROCESS_STEP)), x)
-
-    def describe(hypers: Array) -> dict[str, Array]:
-        xs = target.expand(hypers)
-        named = model.kernel.named_draws("kernel", xs, model.table.free)
-        return named | model.outputs.named_draws(xs)
-
-    samples = sample(target, target.initial_metric(), schedule, rng, describe)
-    return target.expand(samples.hypers[samples.kept]), describe(samples.hypers), samples.report

@@ -1,1 +1,7 @@
 """Markov chain Monte Carlo."""
+
+from skgprn._inference.mcmc.chains import Schedule
+from skgprn._inference.mcmc.diagnostics import Report, combine_reports
+from skgprn._inference.mcmc.posterior import sample_posterior
+
+__all__ = ["Report", "Schedule", "combine_reports", "sample_posterior"]

@@ -52,7 +52,7 @@ class Round(NamedTuple):
 def _resume(target: Target, metric: Metric, position: Array, fit: float) -> tuple[hmc.State, Array]:
     """Go on from a position, or from nearer the centre if a new target fits badly there."""
     for shrink in (1.0, 0.6, 0.3, 0.0):
-        outer, inner = np.split(shrink * position, [len(position) - target.n_inner])
+        outer, inner = np.split(shrink * position, [len(position) - target.n_white])
         state = hmc.evaluate(target, metric, inner, outer)
         if state and (state.density.fit > fit - target.slack or not shrink):
             return state, inner
@@ -73,7 +73,7 @@ def iterate(
 ) -> tuple[hmc.State, Array, list[hmc.Transition]]:
     """Run the inner trajectories, if there are any, then an outer one, which is listed first."""
     transitions: list[hmc.Transition] = []
-    if target.n_inner:
+    if target.n_white:
         plan = target.inner_plan
         pace = Pace(steps[1], plan.duration, max_steps)
         moved, transitions = hmc.move_inner(target, state, inner, pace, plan.n_trajectories, rng)
@@ -118,7 +118,7 @@ def advance(
             if i % stride == 0:
                 latents.append(state.density.latents)
     hypers, gradients, values = map(np.array, zip(*records, strict=True))
-    white = np.concatenate([state.position[len(state.hyper) :], inner])
+    white = inner
     last = Chain(state.hyper, white, steps, rng, state.density.fit)
     return Round(last, hypers, gradients, values, latents, n_divergent, work)
 

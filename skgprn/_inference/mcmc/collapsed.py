@@ -61,7 +61,7 @@ class CollapsedTarget(Target):
         noise = sites.noise[self.rows]
         means = sites.values[self.rows, :, None] - noise @ evidence.alpha[self.rows, :, None]
         spreads = noise - noise @ evidence.precision[self.rows] @ noise
-        return Density(value, grad[self.free], white, np.concatenate([means, spreads], axis=2))
+        return Density(value, grad[self.free], np.concatenate([means, spreads], axis=2))
 
     def fitted(self, hyper: Array, latents: Array, rng: np.random.Generator) -> Array:
         """Draw each cell's noise-free value from its conditional posterior."""

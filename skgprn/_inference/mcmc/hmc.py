@@ -30,17 +30,9 @@ class Density(NamedTuple):
 
     value: float
     by_hyper: Array
-    by_white: Array  # for the entries that outer trajectories move
     latents: Array  # their values (n, K), or whatever `Target.fitted` needs
     fit: float = 0.0  # the log likelihood, where the latents are sampled
-
-
-class Root(NamedTuple):
-    """A linear map R from white noise to flat latent values, with Rᵀ and R Rᵀ."""
-
-    apply: Callable[[Array], Array]
-    transposed: Callable[[Array], Array]
-    squared: Callable[[Array], Array]
+    root: Any = None  # the `Whitening` at these hyperparameters
 
 
 # Maps flat latent values to the log density above the Gaussian one, and its gradient.
@@ -56,14 +48,11 @@ class InnerPlan(NamedTuple):
 
 
 class Target(ABC):
-    """A posterior over `x[free]`, and over `n_white` normals that it maps to latent values.
-
-    Inner trajectories move the last `n_inner` of those.
-    """
+    """A posterior over `x[free]`, and over `n_white` normals that it maps to latent values."""
 
     x: Array
     free: Array
-    n_white = n_inner = 0
+    n_white = 0
     inner_plan = InnerPlan()
     cost: float  # rows times latents, which the sampling budget counts
 
@@ -87,8 +76,8 @@ class Target(ABC):
     def fitted(self, hyper: Array, latents: Array, rng: np.random.Generator) -> Array:
         """Return up to 500 fitted values, for the diagnostics."""
 
-    def conditional(self, hyper: Array) -> tuple[Root, Excess]:
-        """Describe the latents' posterior at these hyperparameters, if `n_inner` is positive."""
+    def excess(self, hyper: Array) -> Excess:
+        """Describe the latents' posterior at these hyperparameters, if `n_white` is positive."""
         raise NotImplementedError
 
     def adapted(self, hypers: Array, latents: Array) -> "Target":
@@ -183,14 +172,13 @@ def _trajectory(
 
 def evaluate(target: Target, metric: Metric, inner: Array, position: Array) -> State | None:
     """Return the state at an outer position, or None where the arithmetic breaks down."""
-    whitened = position[: len(metric.centre)]
-    hyper = metric.centre + metric.root @ whitened
+    hyper = metric.centre + metric.root @ position
     try:
-        density = target.density(hyper, np.concatenate([position[len(whitened) :], inner]))
+        density = target.density(hyper, inner)
     except BREAKDOWNS:
         return None
-    force = np.concatenate([density.by_hyper @ metric.root + whitened, density.by_white])
-    value = density.value + 0.5 * (whitened @ whitened)
+    force = density.by_hyper @ metric.root + position
+    value = density.value + 0.5 * (position @ position)
     if not np.isfinite(value + force @ force):
         return None
     return State(position, value, force, force, hyper, density)
@@ -211,20 +199,26 @@ def move_inner(
     They follow the latent values, where a step needs only R Rᵀ. A position holds the latents'
     offset from their Gaussian mean, then the sum g of the kicks: the noise is `inner + Rᵀ g`.
     """
-    root, excess = target.conditional(state.hyper)
-    offset = root.apply(inner)
+    root, excess, shape = (
+        state.density.root(),
+        target.excess(state.hyper),
+        state.density.latents.shape,
+    )
+    offset = root.apply(inner).ravel()
     centre, nothing = state.density.latents.ravel() - offset, np.zeros(len(offset))
 
     def visit(position: Array) -> State:
-        value, slope = excess(centre + position[: len(centre)])
+        value, slope = excess((centre + position[: len(centre)]).reshape(shape))
         finite = value if value < np.inf else np.nan
-        return State(position, finite, slope, np.concatenate([root.squared(slope), slope]))
+        return State(
+            position, finite, slope.ravel(), np.concatenate([root.squared(slope), slope], None)
+        )
 
     current, transitions = visit(np.concatenate([offset, nothing])), []
     for _ in range(count):
         fresh = rng.standard_normal(len(inner))
-        velocity = np.concatenate([root.apply(fresh), nothing])
+        velocity = np.concatenate([root.apply(fresh), nothing], None)
         current, transition = _trajectory(visit, current, velocity, pace, rng)
         inner = np.cos(transition.angle) * inner + np.sin(transition.angle) * fresh
         transitions.append(transition)
-    return inner + root.transposed(current.position[len(centre) :]), transitions
+    return inner + root.transposed(current.position[len(centre) :].reshape(shape)), transitions

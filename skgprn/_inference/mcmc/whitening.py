@@ -1,268 +1,119 @@
-"""Map white noise to latent values through their Gaussian posterior under fixed sites.
+"""Map white noise u to latent values through their Gaussian posterior under fixed sites.
 
-When the hyperparameters move with the noise held, the latents follow as the data would have them.
-The sites only precondition: each block returns the term that makes the posterior exact for any
-sites. A draw is a prior draw corrected by its misfit to noisy sites (Matheron's rule), which needs
-only solves and so has a cheap gradient.
+A draw is a prior draw corrected by its misfit to noisy sites (Matheron's rule),
 
-A latent is its mean, plus weighted features (`FeatureBlock`), plus a GP of its remaining terms
-(`ProcessBlock`), which is drawn given the other two.
+    f = p + K C⁻¹ (v - p - e),   p ~ N(0, K),   e ~ N(0, N),   C = K + N,
+
+which needs only solves and so has a cheap gradient. When the hyperparameters move with u held, the
+latents follow as the data would have them. The sites only precondition: the factor
+`N(v | 0, C) / N(v | f, N)` makes the posterior exact for any sites.
 """
 
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from skgprn._inference.mcmc.hmc import Root
-from skgprn._jit import jit
-from skgprn._linalg import (
-    cholesky,
-    invert_lower,
-    log_determinant,
-    multiply_blocks,
-    solve_inverted,
-    symmetric_root,
-)
-from skgprn._runtime import Array, Caching
-from skgprn._solvers.contract import FactoringSolver, Factorisation
-from skgprn._solvers.expansions import Expansion
+from skgprn._linalg import multiply_blocks
+from skgprn._runtime import Array
+from skgprn._solvers.contract import FactoringSolver
 
 _SIGNS = np.array([1.0, -1.0, 1.0])
 
 
 class Drawn(NamedTuple):
-    """`adjoint(by_latents, grad)` returns the adjoint of the block's input.
-
-    For features that of the white noise follows; a process leaves its own to inner trajectories.
-    """
+    """`adjoint(by_latents, grad)` returns the gradients in the values and the White variances."""
 
     latents: Array
     correction: float
-    adjoint: Callable[[Array, Array], Any]
+    adjoint: Callable[[Array, Array], tuple[Array, Array]]
 
 
-def _apply(blocks: Array, vector: Array) -> Array:
+def apply(blocks: Array, vector: Array) -> Array:
     return multiply_blocks(blocks, vector[None])[0]
 
 
-def _squares(log_values: Array) -> Array:
-    return np.exp(2 * np.minimum(log_values, 200.0))
+class Noise:
+    """The sites' precisions (n, K, K), with their inverses and the roots of those."""
+
+    def __init__(self, precision: Array) -> None:
+        covariance = np.linalg.inv(precision)
+        self.precision, self.covariance = precision, (covariance + covariance.mT) / 2
+        self.root = np.linalg.cholesky(self.covariance)
+        self.root_transposed = np.ascontiguousarray(self.root.mT)
 
 
-@jit
-def _scaled_precision(gram: Array, scales: Array) -> Array:
-    """Return the lower triangle of `I + diag(scales) gram diag(scales)`."""
-    matrix = np.empty(gram.shape)
-    for i in range(len(gram)):
-        for j in range(i + 1):
-            matrix[i, j] = scales[i] * scales[j] * gram[i, j]
-        matrix[i, i] += 1.0
-    return matrix
+class Whitening:
+    """The map at one `x`. K includes the latents' own White noise, of `variances` (K,).
 
-
-class ProcessBlock(Caching):
-    """GPs for the latents `members`, under sites of this precision (n, K, K) and linear term.
-
-    If their kernels are `held` at `x`, one factorisation serves all steps.
+    u lists the noise behind the solver's prior draw, behind that White noise, and behind e.
     """
 
-    def __init__(
-        self,
-        solver: FactoringSolver,
-        members: list[int],
-        precision: Array,
-        linear: Array,
-        x: Array,
-        held: bool,
-    ) -> None:
-        # A slice where it can be, since that needs no copies.
-        self.solver, self.members = solver, members
-        self.own = slice(members[0], members[-1] + 1) if np.ptp(members) < len(members) else members
-        self.rows = np.ascontiguousarray(precision[:, members])
-        self.precision = np.ascontiguousarray(self.rows[:, :, members])
-        self.noise = np.linalg.inv(self.precision)
-        self.noise = (self.noise + self.noise.mT) / 2
-        self.root = np.linalg.cholesky(self.noise)
-        # The sites' values for the members are `values - gain @ base`.
-        self.values, self.gain = (
-            _apply(self.noise, linear[:, members].copy()),
-            self.noise @ self.rows,
+    def __init__(self, solver: FactoringSolver, noise: Noise, x: Array, variances: Array) -> None:
+        self.noise, self.shape, self.noisy = noise, noise.root.shape[:2], np.flatnonzero(variances)
+        self.deviations = np.sqrt(variances[self.noisy])
+        total = noise.covariance + np.diag(variances) if len(self.noisy) else noise.covariance
+        self.factors = solver.factor(x, total)
+        self.n_smooth = self.factors.white_size
+        self.n_prior = self.n_smooth + len(total) * len(self.noisy)
+        self.size = self.n_prior + len(total) * len(variances)
+
+    def _solve(self, vector: Array) -> Array:
+        return self.factors.solve(vector[None])[0]
+
+    def _parts(self, white: Array) -> tuple[Array, Array, Callable[..., Array]]:
+        """Return p, e and the adjoint of the solver's share of p."""
+        prior, adjoint = self.factors.colour(white[: self.n_smooth])
+        if len(self.noisy):
+            prior[:, self.noisy] += self.deviations * self._rough(white)
+        return prior, apply(self.noise.root, white[self.n_prior :].reshape(self.shape)), adjoint
+
+    def _rough(self, white: Array) -> Array:
+        return white[self.n_smooth : self.n_prior].reshape(self.shape[0], -1)
+
+    def draw(self, values: Array, white: Array) -> Drawn:
+        factors, noise, (prior, jitter, prior_adjoint) = (
+            self.factors,
+            self.noise,
+            self._parts(white),
         )
-        self.gain_transposed = np.ascontiguousarray(self.gain.mT)
-        self.x, self.held = x, held
-        self.n_prior = self.reference.white_size
-        self.n_white = self.n_prior + self.values.size
-
-    @cached_property
-    def reference(self) -> Factorisation:
-        return self.solver.factor(self.x, self.noise, differentiable=False)
-
-    def marginalise(self, linear: Array) -> Array:
-        """Return what is left of linear terms (c, n, K) once these GPs are integrated out."""
-        values = multiply_blocks(self.noise, np.ascontiguousarray(linear[:, :, self.members]))
-        alpha = self.reference.solve(values)
-        smooth = values - multiply_blocks(self.noise, alpha)
-        return linear - multiply_blocks(np.ascontiguousarray(self.rows.mT), smooth)
-
-    def draw(self, x: Array, base: Array, white: Array) -> Drawn:
-        factors = self.reference if self.held else self.solver.factor(x, self.noise)
-        values = self.values - _apply(self.gain, base)
-        prior, prior_adjoint = factors.colour(white[: self.n_prior])
-        jitter = _apply(self.root, white[self.n_prior :].reshape(values.shape))
         alpha, beta = factors.solve(np.array([values, values - prior - jitter]))
-        misfit = jitter + _apply(self.noise, beta)
-        weighted = _apply(self.precision, misfit)
-        latents = base.copy()
-        latents[:, self.own] += values - misfit
+        misfit = jitter + apply(noise.covariance, beta)
+        weighted = apply(noise.precision, misfit)
         correction = 0.5 * (np.vdot(misfit, weighted) - np.vdot(alpha, values) - factors.log_det)
 
-        def adjoint(by_latents: Array, grad: Array) -> Array:
-            by_own = by_latents[:, self.own]
-            by_misfit = np.subtract(weighted, by_own, order="C")
-            gamma = factors.solve(_apply(self.noise, by_misfit)[None])[0]
-            if not self.held:  # -γᵀ dK β as a difference of two squares
-                prior_adjoint(-gamma, grad)
-                vectors = np.array([alpha, (gamma + beta) * 0.5**0.5, (gamma - beta) * 0.5**0.5])
-                factors.gradient(vectors, _SIGNS, grad)
-            by_values = np.add(by_own, gamma - alpha, order="C")
-            return by_latents - _apply(self.gain_transposed, by_values)
-
-        return Drawn(latents, float(correction), adjoint)
-
-    def root_at(self, x: Array) -> Root:
-        """Return the linear part of `draw`."""
-        factors = (
-            self.reference if self.held else self.solver.factor(x, self.noise, differentiable=False)
-        )
-        shape = len(self.noise), self.rows.shape[2]
-
-        def widened(own: Array) -> Array:
-            if own.shape == shape:
-                return own.ravel()
-            latents = np.zeros(shape)
-            latents[:, self.own] = own
-            return latents.ravel()
-
-        def smoothed(flat: Array) -> tuple[Array, Array]:
-            own = np.ascontiguousarray(flat.reshape(shape)[:, self.own])
-            gamma = factors.solve(multiply_blocks(self.noise, own[None]))[0]
-            return gamma, own - gamma
-
-        def apply(white: Array) -> Array:
-            jitter = _apply(self.root, white[self.n_prior :].reshape(self.values.shape))
-            beta = factors.solve((factors.colour(white[: self.n_prior])[0] + jitter)[None])
-            return widened(multiply_blocks(self.noise, beta)[0] - jitter)
-
-        def transposed(flat: Array) -> Array:
-            gamma, left = smoothed(flat)
-            by_prior = factors.colour(np.zeros(self.n_prior))[1](gamma, None)
-            return np.append(by_prior, _apply(np.ascontiguousarray(self.root.mT), -left))
-
-        return Root(apply, transposed, lambda flat: widened(_apply(self.noise, smoothed(flat)[1])))
-
-
-class FeatureBlock:
-    """The weights of all expansions, each given with its latent, drawn together.
-
-    `marginalise` integrates the later block out of linear terms (c, n, K). The sites see the
-    latents plus `eta_slope` times the entry that follows the K means in `draw`.
-    """
-
-    def __init__(
-        self,
-        expansions: list[tuple[int, Expansion]],
-        precision: Array,
-        linear: Array,
-        eta_slope: Array,
-        marginalise: Callable[[Array], Array],
-        n_parameters: int,
-    ) -> None:
-        forms = zip(*(e.log_scale_form(n_parameters) for _, e in expansions), strict=True)
-        self.offsets, self.slopes, self.decays = map(np.concatenate, forms)
-        self.shape, self.size, self.by_latent, stop = linear.shape, len(self.offsets), [], 0
-        for latent in range(linear.shape[1]):
-            own = [expansion.features.T for k, expansion in expansions if k == latent]
-            features = np.ascontiguousarray(np.vstack([np.empty((0, len(linear))), *own]))
-            self.by_latent.append((features, slice(stop, stop := stop + len(features))))
-
-        def projected(vectors: Array) -> Array:
-            left = np.ascontiguousarray(
-                marginalise(np.ascontiguousarray(vectors)).transpose(2, 0, 1)
-            )
-            return np.hstack([left[k] @ expansion.features for k, expansion in expansions])
-
-        gram = np.vstack(
-            [projected(e.features.T[:, :, None] * precision[:, k]) for k, e in expansions]
-        )
-        self.gram = (gram + gram.T) / 2
-        self.root = symmetric_root(self.gram)
-        self.linear = projected(linear[None])[0]
-        self.by_means = projected(
-            np.vstack([precision.transpose(1, 0, 2), [_apply(precision, eta_slope)]])
-        )
-        self._last: Any = None
-        self.n_white = self.size + self.root.shape[1]
-
-    def _factor(self, scales: Array) -> tuple[float, Array, Array]:
-        """Return log |B|, L⁻¹ and the diagonal of B⁻¹; B is the scaled weights' precision."""
-        last = self._last
-        if last is None or not np.array_equal(scales, last[0]):
-            lower = cholesky(_scaled_precision(self.gram, scales))
-            log_det, inverse = log_determinant(lower), invert_lower(lower)
-            self._last = last = scales, (log_det, inverse, np.einsum("ij,ij->j", inverse, inverse))
-        return last[1]
-
-    def _scales(self, x: Array) -> Array:
-        log_scales = self.offsets + self.slopes @ x - self.decays @ _squares(x)
-        return np.exp(np.maximum(log_scales, -25.0))
-
-    def _expand(self, weights: Array) -> Array:
-        latents = np.empty(self.shape)
-        for k, (features, slot) in enumerate(self.by_latent):
-            latents[:, k] = weights[slot] @ features
-        return latents
-
-    def _project(self, by_latents: Array) -> Array:
-        pairs = zip(self.by_latent, by_latents.T.copy(), strict=True)
-        return np.concatenate([features @ by_latent for (features, _), by_latent in pairs])
-
-    def root_at(self, x: Array) -> Root:
-        """Return the linear part of `draw`."""
-        scales = self._scales(x)
-        inverse = self._factor(scales)[1]
-
-        def apply(white: Array) -> Array:
-            jittered = scales * (self.root @ white[self.size :]) + white[: self.size]
-            return self._expand(scales * solve_inverted(inverse, jittered)).ravel()
-
-        def pulled(flat: Array) -> Array:
-            return solve_inverted(inverse, scales * self._project(flat.reshape(self.shape)))
-
-        def transposed(flat: Array) -> Array:
-            gamma = pulled(flat)
-            return np.concatenate([gamma, (scales * gamma) @ self.root])
-
-        return Root(apply, transposed, lambda flat: self._expand(scales * pulled(flat)).ravel())
-
-    def draw(self, x: Array, means: Array, white: Array) -> Drawn:
-        scales, own = self._scales(x), white[: self.size]
-        log_det, inverse, variances = self._factor(scales)
-        linear = self.linear - means @ self.by_means
-        jittered = scales * (linear + self.root @ white[self.size :]) + own
-        centre, unit = (solve_inverted(inverse, vector) for vector in (scales * linear, jittered))
-        weights = scales * unit
-        latents, pulled = self._expand(weights) + means[:-1], self.gram @ weights
-        correction = 0.5 * (centre @ (scales * linear) - log_det + weights @ (pulled - 2 * linear))
-
         def adjoint(by_latents: Array, grad: Array) -> tuple[Array, Array]:
-            by_weights = self._project(by_latents)
-            gamma = solve_inverted(inverse, scales * (by_weights + pulled - linear))
-            by_log_scales = gamma * (2 * unit - own) + centre**2 - 1 + variances
-            grad += by_log_scales @ self.slopes - 2 * (by_log_scales @ self.decays) * _squares(x)
-            by_means = self.by_means @ (weights - scales * (gamma + centre))
-            by_means[:-1] += np.ones(len(by_latents)) @ by_latents
-            return by_means, np.concatenate([gamma, (scales * gamma) @ self.root])
+            gamma = self._solve(misfit - apply(noise.covariance, by_latents))
+            prior_adjoint(-gamma, grad)
+            # -γᵀ dK β as a difference of two squares
+            vectors = np.array([alpha, (gamma + beta) * 0.5**0.5, (gamma - beta) * 0.5**0.5])
+            blocks, by_variances = factors.gradient(vectors, _SIGNS, grad), np.zeros(self.shape[1])
+            if blocks is None and len(self.noisy):
+                blocks = factors.blocks()
+            for k, deviation, rough in zip(
+                self.noisy, self.deviations, self._rough(white).T, strict=True
+            ):
+                own = alpha[:, k] @ alpha[:, k] - blocks[:, k, k].sum()
+                by_variances[k] = own / 2 - gamma[:, k] @ (beta[:, k] + rough / (2 * deviation))
+            return by_latents + gamma - alpha, by_variances
 
-        return Drawn(latents, float(correction), adjoint)
+        return Drawn(values - misfit, float(correction), adjoint)
+
+    def apply(self, white: Array) -> Array:
+        """Apply R, the linear part of `draw`."""
+        prior, jitter, _ = self._parts(white)
+        return apply(self.noise.covariance, self._solve(prior + jitter)) - jitter
+
+    def squared(self, vector: Array) -> Array:
+        """Apply R Rᵀ, the posterior covariance `N - N C⁻¹ N`."""
+        covariance = self.noise.covariance
+        return apply(covariance, vector - self._solve(apply(covariance, vector)))
+
+    def _pulled(self, by_prior: Array, by_jitter: Array) -> Array:
+        smooth = self.factors.colour(np.zeros(self.n_smooth))[1](by_prior, None)
+        rough = self.deviations * by_prior[:, self.noisy]
+        return np.concatenate([smooth, rough, apply(self.noise.root_transposed, by_jitter)], None)
+
+    def transposed(self, vector: Array) -> Array:
+        gamma = self._solve(apply(self.noise.covariance, vector))
+        return self._pulled(gamma, gamma - vector)
