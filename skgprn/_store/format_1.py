@@ -115,7 +115,8 @@ def _predictor(old: Any, attributes: dict[str, Any]) -> dict[str, Any]:
     record = {
         "X": model.X,
         "states": old.states,
-        "prior": np.array([table.centre, table.spread, table.free]),
+        "prior": np.array([table.start, table.centre, table.spread, table.step, table.free]),
+        "pools": table._groups,
         "outputs": {
             "y": outputs.y,
             "y_err": outputs.y_err,
@@ -162,7 +163,8 @@ def _kernel(bound: Any) -> dict[str, Any]:
             if tails := getattr(factor, "tails", None):
                 columns, shapes = factor.columns[tails[0]].tolist(), np.transpose(tails[1:4])
                 leaf.tails = dict(zip(columns, map(tuple, shapes.tolist()), strict=True))
-    return {"kernel": kernel, "log_unit": terms[0].log_unit, "values": values}
+    record = {"kernel": kernel, "log_unit": terms[0].log_unit, "values": values}
+    return record | {"lengths": bound.lengths.tolist()}
 
 
 def _solver(old: Any) -> dict[str, Any]:
@@ -211,7 +213,8 @@ def _log_sum_exp(old: Any, fitted: list[Any]) -> dict[str, Any]:
         "kind": "latent",
         "X": X,
         "states": states,
-        "prior": np.array([np.median(states, axis=0), *np.ones((2, states.shape[1]))]),
+        "prior": np.array([states[0], np.median(states, axis=0), *np.ones((3, states.shape[1]))]),
+        "pools": [],
         "outputs": {
             "y": np.full((len(X), 1), np.nan),
             "y_err": np.zeros((len(X), 1)),

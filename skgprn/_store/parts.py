@@ -1,11 +1,9 @@
 """The records of what all models are made of: states, kernels, outputs and solvers.
 
-A model's record has its `states` (S, P) and their `prior` (centre, spread and whether learned).
-Each part names the columns that hold its values. Restoring binds the public parts afresh and moves
-each column to its new position, so neither today's layout of `x` nor today's defaults matter.
+A model's record has its `states` (S, P), and their `prior` as the rows of the parameter table. Each
+public part names the columns that hold its values, so today's defaults and order do not matter.
 """
 
-import copy
 from dataclasses import replace
 from typing import Any
 
@@ -23,8 +21,8 @@ from skgprn._solvers.markov import MarkovSolver
 from skgprn._solvers.neighbors import NeighborSolver
 from skgprn._solvers.plan import Plan
 from skgprn._store.record import Record
-from skgprn.kernels._binding import Binder
-from skgprn.kernels._bound import BoundKernel
+from skgprn.kernels._binding import Binder, Default
+from skgprn.kernels._bound import BoundKernel, Slot
 
 _NEIGHBOURS = "block", "n_neighbors", "has_exact_mean", "n_jobs"
 
@@ -35,7 +33,8 @@ def describe_model(model: Any, states: Array) -> Record:
     return {
         "X": model.X,
         "states": states,
-        "prior": np.array([table.centre, table.spread, table.free]),
+        "prior": np.array([table.start, table.centre, table.spread, table.step, table.free]),
+        "pools": list(table._groups),
         "outputs": {
             "y": outputs.y,
             "y_err": outputs.y_err,
@@ -53,72 +52,77 @@ def describe_kernel(bound: BoundKernel) -> Record:
         "kernel": bound.settled(),
         "log_unit": [*bound.terms, *bound.noise][0].log_unit,
         "values": [(places[id(s.kernel)], s.name, s.positions.tolist()) for s in bound.slots],
+        "lengths": bound.lengths.tolist(),
     }
 
 
+class _Replay(Binder):
+    """Gives a kernel's values the positions that they had, and so chooses no starts or priors."""
+
+    stored: dict[tuple[int, str], list[int]]
+
+    def default_lengths(self, columns: Array) -> Default:
+        return Default(np.ones(len(columns)), 1.0)
+
+    def value(
+        self, kernel: Any, name: str, default: Default, columns: Any = None, **options: Any
+    ) -> Array:
+        size = len(default.median)
+        positions = np.array(self.stored[id(kernel), name] if size else [], int)
+        dated = [False] * size if columns is None else self._dated(columns)
+        if size:
+            dated = dated if len(positions) == size else [all(dated)]
+            self._slots.append(Slot(kernel, name, positions, dated))
+        return positions if len(positions) == size else positions.repeat(size)
+
+    def angles(self, kernel: Any, count: int) -> Array:
+        return self.value(kernel, "angles", Default(np.ones(count), 1.0))
+
+
 class Restorer:
-    """Builds one model's parts on a new table; `states` comes last."""
+    """Builds the parts of one model; `states` comes last, as a part may add to the table."""
 
     def __init__(self, record: Record, schema: Schema) -> None:
         self.record, self.table, self.X = record, Parameters(), record["X"]
-        self._binder = Binder(schema, self.X, self.table)
-        self._positions: list[int] = []
-        self._columns: list[int] = []
-
-    def _move(self, columns: Any, positions: Any) -> None:
         table = self.table
-        table.centre[positions], table.spread[positions], free = self.record["prior"][:, columns]
-        table.free[positions] = free
-        self._columns += list(columns)
-        self._positions += list(positions)
+        table.start, table.centre, table.spread, table.step, free = record["prior"].copy()
+        table.free, table._groups = free > 0, list(record["pools"])
+        self._binder = _Replay(schema, self.X, table)
 
     def values(self, columns: Array) -> Array:
-        """Register these columns, and return their positions in the same shape."""
-        positions = self.table.add(self.record["states"][0, columns])
-        self._move(columns.ravel(), positions.ravel())
-        return positions
+        return columns
 
     def kernel(self, record: Record) -> BoundKernel:
-        bound = self._binder.bind(record["kernel"])
-        leaves = list(bound.kernel._leaves())
-        slots = {(id(slot.kernel), slot.name): slot.positions for slot in bound.slots}
-        pairs = [
-            pair
-            for place, name, columns in record["values"]
-            for pair in zip(columns, slots[id(leaves[place]), name].tolist(), strict=True)
-        ]
-        self._move(*map(list, zip(*pairs, strict=True)))
+        leaves, binder = list(record["kernel"]._leaves()), self._binder
+        binder.stored = {(id(leaves[place]), name): at for place, name, at in record["values"]}
+        bound = binder.bind(record["kernel"])
         terms, noise = (
             [replace(term, log_unit=record["log_unit"]) for term in part]
             for part in (bound.terms, bound.noise)
         )
-        return replace(bound, terms=terms, noise=noise)
+        positions = np.concatenate([*(slot.positions for slot in bound.slots), bound.positions])
+        lengths = np.array(record.get("lengths", []), int)
+        return replace(bound, terms=terms, noise=noise, positions=positions, lengths=lengths)
 
     def outputs(self) -> Outputs:
         """The warps come as they were adapted to the data, so they are not bound again."""
-        record, blank = self.record["outputs"], np.zeros((1, 1))
-        outputs = Outputs(blank, blank, [], self.table)
+        record, outputs = self.record["outputs"], object.__new__(Outputs)
         outputs.centre, outputs.unit = record["centre"], record["unit"]
-        outputs.warps = {j: copy.copy(warp) for j, warp, _ in record["warps"]}
-        outputs.slots = {j: self.values(columns) for j, _, columns in record["warps"]}
-        outputs.positions = np.concatenate([outputs.positions, *outputs.slots.values()])
+        outputs.warps = {j: warp for j, warp, _ in record["warps"]}
+        outputs.slots = {j: positions for j, _, positions in record["warps"]}
+        outputs.positions = np.concatenate([np.empty(0, int), *outputs.slots.values()])
         return outputs.with_values(record["y"], record["y_err"], record.get("censored"))
 
-    def states(self, stored: Array | None = None) -> Array:
-        """Return the record's states, or others of its layout, in that of the new table."""
-        stored = self.record["states"] if stored is None else stored
-        states = np.tile(self.table.start, (len(stored), 1))
-        states[:, self._positions] = stored[:, self._columns]
-        return states
+    def states(self) -> Array:
+        return np.array([self.table.extended(x) for x in self.record["states"]])
 
     def solver(self, record: Record, latents: Latents) -> Solver:
         name, X, plan = record["name"], record["X"], dict(record["plan"])
         if name == "markov":
             return MarkovSolver(latents, X, unroll=plan.pop("unroll", False), plan=Plan(**plan))
         if name == "neighbors":
-            reference, given = self.record["states"].mean(axis=0), record.get("reference", [])
-            reference[: len(given)] = given[: len(reference)]
-            solver = NeighborSolver(latents, X, self.states(reference[None])[0])
+            reference = record.get("reference", self.record["states"].mean(axis=0))
+            solver = NeighborSolver(latents, X, self.table.extended(reference))
             vars(solver).update(plan)
             return solver
         return {"dense": DenseSolver, "low_rank": LowRankSolver}[name](latents, X, **plan)
