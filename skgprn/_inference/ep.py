@@ -18,8 +18,7 @@ import numpy as np
 from skgprn._inference.optimise import Effort, log_prior
 from skgprn._model.latent import LatentModel, RowSites, Tilted
 from skgprn._runtime import Array
-from skgprn._solvers import Evidence, Sites, Solver
-from skgprn._solvers.contract import FactoringSolver
+from skgprn._solvers import Solver
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels._terms import diagonal
 
@@ -44,19 +43,6 @@ class Sweep(NamedTuple):
     tilted: Tilted
 
 
-def left_out(solver: Solver, x: Array, sites: Sites, solved: Evidence) -> tuple[Array, Array]:
-    """Return each site's residual and its variance, given all the other sites."""
-    if isinstance(solver, FactoringSolver):
-        assert solved.precision is not None
-        variance = 1 / solved.precision[:, 0, 0]
-        return solved.alpha[:, 0] * variance, variance
-    # Vecchia's factors count a weak site several times over. Local kriging is a proper GP.
-    (mean,), marginal = solver.posterior(x, sites).marginals(solver.X)
-    noise = sites.noise[:, 0, 0]
-    variance = noise / np.maximum(1 - marginal[:, 0, 0] / noise, 1e-9)
-    return (sites.values - mean)[:, 0] * variance / noise, variance
-
-
 def sweep(
     model: LatentModel, solvers: list[Solver], x: Array, sites: RowSites, learn: bool = True
 ) -> Sweep:
@@ -68,7 +54,7 @@ def sweep(
         solved = solver.evidence(x, own, grad)
         assert solved.precision is not None and solved.noise_gradient is not None
         alpha, precision = solved.alpha[:, 0], solved.precision[:, 0, 0]
-        residual, total = left_out(solver, x, own, solved)
+        residual, total = solver.left_out(x, own, solved)
         mean[:, k] = sites.values[:, k] - residual
         variance[:, k] = np.maximum(total - sites.noise[:, k], 1e-9 * sites.noise[:, k])
         grad[model.means[k]] += alpha.sum()
@@ -113,7 +99,7 @@ class Propagation:
         sites: RowSites | None = None,
         pace: Array | float = 1.0,
     ) -> None:
-        self.model, self.x, self.choice = model, x.copy(), choice
+        self.model, self.x, self.choice = model, x.copy(), choice.for_learning()
         steps = 0.3 * pace * model.table.step[: len(x)]
         self.free = model.free[steps[model.free] > 0]
         self.steps, self._signs = steps[self.free], np.zeros(len(self.free))
@@ -135,10 +121,13 @@ class Propagation:
         return RowSites(linear / precision, 2 / precision)
 
     def _build(self) -> None:
-        model, self._built = self.model, (self.x.copy(), self.n_sweeps)
+        self.solvers, self._built = self.solvers_for(self.choice), (self.x.copy(), self.n_sweeps)
+
+    def solvers_for(self, choice: SolverChoice) -> list[Solver]:
+        model = self.model
         noise = 1 / (1 / (self.sites.noise + model.white_variances(self.x))).mean(axis=0)
-        self.solvers = [
-            self.choice.build([kernel.terms], model.X, self.x, noise[[k]])
+        return [
+            choice.build([kernel.terms], model.X, self.x, noise[[k]])
             for k, kernel in enumerate(model.kernels)
         ]
 

@@ -130,6 +130,7 @@ def climb(
 
     The run gives up once its pace shows that the score will not reach `target`.
     """
+    choice = choice.for_learning()
     solver, left, rebuilds = model.solver(x, choice), effort.max_iter, 3
     while True:
         optimum = _run(

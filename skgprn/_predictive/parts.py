@@ -95,12 +95,10 @@ def cavities(predictor: LatentPredictor) -> tuple[Array, Array, Array]:
     out = np.empty((3, len(predictor.states), len(model.X)))
     for state, x in enumerate(predictor.states):
         sites = component.sites(state)
-        evidence = component.solver.evidence(x, sites, np.zeros(len(x)))
-        assert evidence.precision is not None
-        alpha, variance = evidence.alpha[:, 0], 1 / evidence.precision[:, 0, 0]
-        out[0, state] = model.latent_means(x) + sites.values[:, 0] - alpha * variance
+        residual, variance = component.solver.left_out(x, sites)
+        out[0, state] = model.latent_means(x) + sites.values[:, 0] - residual
         out[1, state] = variance - sites.noise[:, 0, 0] + model.white_variances(x)
-        out[2, state] = -0.5 * (alpha**2 * variance + np.log(variance))
+        out[2, state] = -0.5 * (residual**2 / variance + np.log(variance))
     return out[0], out[1].clip(1e-150), out[2]
 
 

@@ -21,7 +21,7 @@ from skgprn._runtime import Array, Seed, as_generator, parallel_map
 from skgprn._search.several import fit_several
 from skgprn._search.single import fit_single
 from skgprn._search.spec import LIKELIHOODS, Spec
-from skgprn._solvers.selection import SolverChoice
+from skgprn._solvers.selection import Budget, SolverChoice
 from skgprn.likelihoods import Likelihood, _Counts
 from skgprn.links import Sum
 
@@ -191,6 +191,7 @@ class LatentRegressor(Regressor):
 
 
 def _propagated(run: Propagation) -> Fitted:
-    predictor = LatentPredictor.of(run.model, run.solvers, run.x[None], sites=run.sites)
-    solver = max((solver.name for solver in run.solvers), key=lambda name: name != "dense")
+    solvers = run.solvers_for(run.choice.within(Budget.FIT))
+    predictor = LatentPredictor.of(run.model, solvers, run.x[None], sites=run.sites)
+    solver = max((solver.name for solver in solvers), key=lambda name: name != "dense")
     return Fitted(predictor, run.model, run.x, solver, run.last.evidence, converged=run.converged)

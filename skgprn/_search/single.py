@@ -49,12 +49,10 @@ def _left_out(
     model: ProcessModel, x: Array, choice: SolverChoice, data: Data, kept: Array
 ) -> tuple[Array, Array, float]:
     """Return every row's standardised residual and variance without it, and the evidence."""
-    solver, (sites, constant, _) = model.solver(x, choice), model.collapse(x)
+    solver, (sites, constant, _) = model.solver(x, choice.for_learning()), model.collapse(x)
     evidence = solver.evidence(x, sites, np.zeros(len(x)))
-    assert evidence.precision is not None
     residuals, variances = np.empty((2, len(kept)))
-    variances[kept] = 1 / evidence.precision[:, 0, 0]
-    residuals[kept] = evidence.alpha[:, 0] * variances[kept]
+    residuals[kept], variances[kept] = solver.left_out(x, sites, evidence)
     if not kept.all():
         mean, variance = solver.posterior(x, sites).marginals(data.X[~kept])
         z, slope = model.scale(x).forward(data.y[~kept])

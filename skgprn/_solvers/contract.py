@@ -88,6 +88,17 @@ class Solver(ABC):
     def evidence(self, x: Array, sites: Sites, grad: Array | None = None) -> Evidence:
         """Return the evidence. With `grad`, add its gradient in `x` and fill in the blocks."""
 
+    def left_out(
+        self, x: Array, sites: Sites, evidence: Evidence | None = None
+    ) -> tuple[Array, Array]:
+        """Return each site's residual (n,) and its variance, given all the others, for one latent.
+
+        `evidence` saves work, if it was found with a gradient.
+        """
+        _, alpha, precision, _ = evidence or self.evidence(x, sites, np.zeros(len(x)))
+        assert precision is not None
+        return alpha[:, 0] / precision[:, 0, 0], 1 / precision[:, 0, 0]
+
     @abstractmethod
     def posterior(self, x: Array, sites: Sites) -> Posterior:
         """Condition on the sites."""

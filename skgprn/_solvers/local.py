@@ -15,7 +15,7 @@ from skgprn._solvers.blocks import factor_rows
 from skgprn._solvers.contract import Means, Posterior, Sites, Solver
 from skgprn._solvers.dense import DenseMeans, DenseSolver
 from skgprn._solvers.labels import group_rows
-from skgprn._solvers.ordering import NeighborSearch
+from skgprn._solvers.ordering import NeighborSearch, informative_rows
 
 _JOINT_SUPPORT = 3000  # training rows times latents behind a joint covariance
 _PADDING_NOISE = 1e30
@@ -65,9 +65,8 @@ class LocalPosterior(Posterior):
     def search(self) -> NeighborSearch:
         thinning = min(int(np.sqrt(len(self.solver.latents)) + 0.5), 5)
         X, sites = self.known
-        informative = np.einsum("nkk->n", sites.noise) < 1e3
         counts = (count // thinning for count in self.counts)
-        return NeighborSearch(self.points(X), informative, *counts)
+        return NeighborSearch(self.points(X), informative_rows(sites.noise), *counts)
 
     @cached_property
     def evidence(self) -> float:  # type: ignore[override]
@@ -145,18 +144,18 @@ class TilePosterior(LocalPosterior):
 class RowPosterior(LocalPosterior):
     """In a table, each new row has neighbours of its own.
 
-    `solve` returns the exact C⁻¹ values, where those are affordable; the means then use them.
+    `solve` returns the exact C⁻¹ values, where they are affordable and found, for the means.
     """
 
-    solve: Callable[[], Array] | None
+    solve: Callable[[], Array | None] | None
 
     counts = 128, 42
 
     @cached_property
     def _exact_means(self) -> DenseMeans | None:
-        if self.solve is None:
+        if self.solve is None or (alpha := self.solve()) is None:
             return None
-        return DenseMeans(self.solver.latents, self.solver.X, self.x, self.solve()[None])
+        return DenseMeans(self.solver.latents, self.solver.X, self.x, alpha[None])
 
     @cached_property
     def _padded(self) -> tuple[Array, Sites]:

@@ -17,10 +17,18 @@ from skgprn._solvers.blocks import block_gradients, factor_rows, whiten_blocks
 from skgprn._solvers.contract import Evidence, Latents, Posterior, Sites, Solver, log_normal
 from skgprn._solvers.dense import DenseSolver
 from skgprn._solvers.local import RowPosterior, TilePosterior, padded
-from skgprn._solvers.ordering import Nearness, conditioning_blocks
+from skgprn._solvers.ordering import (
+    Nearness,
+    compact_blocks,
+    conditioning_blocks,
+    informative_rows,
+    surrounding,
+    without_repeats,
+)
 from skgprn.kernels._terms import gram
 
 _EXACT_MEAN_ENTRIES = 10**8  # the Gram matrices that the exact mean may hold
+_MAX_STEPS = 500  # of conjugate gradients, which then cost as much as a dense factor
 _ALL_NEAR = 256  # rows times latents that would all be one another's neighbours in a prediction
 
 
@@ -106,8 +114,12 @@ class NeighborSolver(Solver):
             adjoint(by_gram, grad)
         return grad, quadratic, log_det, alpha, precision, by_noise
 
-    def exact_alpha(self, x: Array, sites: Sites) -> Array:
-        """Solve the exact system by conjugate gradients, preconditioned by the approximation."""
+    def exact_alpha(self, x: Array, sites: Sites) -> Array | None:
+        """Solve the exact system by conjugate gradients, preconditioned by the approximation.
+
+        Return None if they do not converge, as without noise: the iterate may then be far worse
+        than the neighbours' own mean.
+        """
         (X, filled), shape = padded(self.X, sites), sites.values.shape
         parts = [
             factor_rows(
@@ -132,16 +144,39 @@ class NeighborSolver(Solver):
 
         square = (sites.values.size,) * 2
         system, guess = (LinearOperator(square, f, dtype=float) for f in (multiply, precondition))
-        return cg(system, sites.values.ravel(), M=guess, rtol=1e-6, maxiter=500)[0].reshape(shape)
+        alpha, failure = cg(system, sites.values.ravel(), M=guess, rtol=1e-6, maxiter=_MAX_STEPS)
+        return None if failure else alpha.reshape(shape)
 
-    def typical_variance(self, x: Array, noise: Array) -> Array:
-        """Return each latent's variance (K,) at a new row, given sites of this noise."""
-        n = len(self.X)
-        sites = Sites(np.zeros((n, len(noise), 1)), np.tile(np.diag(noise), (n, 1, 1)))
-        local = RowPosterior(self, x, sites, self.nearness.points, None, None)
-        blocks = local.marginals(self.X[:: n // 24 + 1])[1]
-        seen = np.einsum("nkk->nk", blocks).clip(0, 0.999 * noise)
-        return (seen * noise / (noise - seen)).mean(axis=0)  # takes the row's own site out
+    @cached_property
+    def _surrounded(self) -> tuple[Array, Array]:
+        """Blocks of rows, and the nearest others with those of a sparser layer."""
+        points = self.nearness.points(self.X)
+        own, rows = compact_blocks(points, 32), np.random.default_rng(0).permutation(len(points))
+        layers = (rows, 64 if self.is_map else 96), (rows[: len(rows) // 8 + 1], 24)
+        return own, np.hstack([surrounding(points, own, *layer) for layer in layers])
+
+    def left_out(
+        self, x: Array, sites: Sites, evidence: Evidence | None = None
+    ) -> tuple[Array, Array]:
+        """Solve each block with the rows all around it.
+
+        The evidence's own precision will not do: where sites differ widely in noise, it implies
+        negative variances.
+        """
+        (own, near), n = self._surrounded, len(self.X)
+        if len(strong := np.flatnonzero(informative_rows(sites.noise))):
+            near = np.hstack([near, surrounding(self.nearness.points(self.X), own, strong, 40)])
+        table, (X, filled) = np.hstack([without_repeats(near, n), own]), padded(self.X, sites)
+
+        def solve(rows: Array) -> Array:
+            size, values = own.shape[1], filled.values[rows]
+            U = factor_rows(self.latents, x, X[rows], filled.noise[rows], values, size)[0]
+            last = U[:, :, -size:]
+            return np.array([(last * (U @ values)).sum(axis=1), (last**2).sum(axis=1)])
+
+        tasks, out = [(rows,) for rows in self._batches(table)], np.empty((2, n + 1))
+        out[:, own] = np.hstack(list(parallel_map(solve, tasks, self.n_jobs, threads=True)))
+        return out[0, :n] / out[1, :n], 1 / out[1, :n]
 
     def posterior(self, x: Array, sites: Sites) -> Posterior:
         if sites.values.size <= _ALL_NEAR:
@@ -153,6 +188,6 @@ class NeighborSolver(Solver):
         columns = np.ascontiguousarray(vectors.transpose(1, 2, 0))
         return self._local(x, Sites(columns, noise), None).means(X)
 
-    def _local(self, x: Array, sites: Sites, solve: Callable[[], Array] | None) -> Posterior:
+    def _local(self, x: Array, sites: Sites, solve: Callable[[], Array | None] | None) -> Posterior:
         given = self, x, sites, self.nearness.points, self.n_jobs
         return TilePosterior(*given) if self.is_map else RowPosterior(*given, solve)

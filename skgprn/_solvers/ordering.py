@@ -13,6 +13,7 @@ from skgprn.kernels._maps import RotatedFactor, SphereFactor
 from skgprn.kernels._terms import Terms, column_weights
 
 _COARSER = 8  # how much sparser each further layer of a prediction's neighbours is
+_UNMEASURED = 1e3  # a site's noise, in standardised units, beyond which it says nothing
 _TILE_REACH = 0.75  # from a tile's centre to its corner, over the radius of its neighbours
 _SPARE_TILES = 30_000  # for closing in on the data from far outliers
 
@@ -89,6 +90,38 @@ def conditioning_blocks(points: Array, size: int, n_neighbors: int, n_jobs: int 
     return np.vstack(list(parallel_map(_earlier_neighbors, tasks, n_jobs, threads=True)))
 
 
+def compact_blocks(points: Array, size: int) -> Array:
+    """Return (blocks, size): all rows, in groups that lie close together."""
+    padding = np.full(-len(points) % size, len(points))
+    return np.append(_compact_order(points, size), padding).reshape(-1, size)
+
+
+def surrounding(points: Array, own: Array, among: Array, count: int) -> Array:
+    """Return (blocks, count): the rows `among` that are nearest to each block, on all sides."""
+    tree, block_of = KDTree(points[among], balanced_tree=False), np.empty(len(points) + 1, int)
+    block_of[own], found = np.arange(len(own))[:, None], []
+    for some in chunks(len(own), 128):
+        members = np.where(own[some] < len(points), own[some], own[some, :1])
+        near = among[tree.query(points[members], range(1, min(count // 2, tree.n) + 1))[1]]
+        found.append(
+            _share(near, block_of[near] != block_of[members][:, :, None], count, len(points))
+        )
+    return np.vstack(found)
+
+
+def informative_rows(noise: Array) -> Array:
+    """Mark the rows that say far more than most, given their sites' noise (n, K, K)."""
+    total = np.einsum("nkk->n", noise)
+    measured = total < _UNMEASURED
+    return measured if 0 < measured.mean() < 0.7 else total < np.median(total) / 10
+
+
+def without_repeats(near: Array, padding: int) -> Array:
+    near = np.sort(near)
+    near[:, 1:][near[:, 1:] == near[:, :-1]] = padding
+    return near
+
+
 def _earlier_neighbors(
     tree: KDTree, points: Array, shuffled: Array, block_of: Array, own: Array, count: int
 ) -> Array:
@@ -123,7 +156,7 @@ class NeighborSearch:
         self.n = len(points)
         shuffled = np.random.default_rng(0).permutation(self.n)
         layers = [(shuffled, count)]
-        if 0 < informative.mean() < 0.7:
+        if informative.any():
             layers.append((np.flatnonzero(informative), count // 2))
         for depth in range(1, 4):
             if self.n // _COARSER**depth >= further:
@@ -133,9 +166,7 @@ class NeighborSearch:
 
     def find(self, points: Array) -> Array:
         found = [rows[tree.query(points, range(1, k + 1))[1]] for rows, tree, k in self.layers]
-        near = np.sort(np.hstack(found))
-        near[:, 1:][near[:, 1:] == near[:, :-1]] = self.n
-        return near
+        return without_repeats(np.hstack(found), self.n)
 
     def tile_centres(self) -> Array:
         """Halve the rows' bounding box until each part lies well inside its centre's neighbours."""

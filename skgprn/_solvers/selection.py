@@ -1,7 +1,13 @@
-"""Choose and build a solver, and refuse what would not fit."""
+"""Choose and build a solver, and refuse what would not fit.
+
+"auto" takes the cheapest solver whose error, as measured at the given values, is slight. Where none
+is, it takes the best that the job can afford.
+"""
 
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +21,7 @@ from skgprn._solvers.low_rank import LowRankSolver
 from skgprn._solvers.markov import MarkovSolver
 from skgprn._solvers.neighbors import NeighborSolver
 from skgprn._solvers.plan import Plan, assign_roles, time_column, unlabelled
+from skgprn._solvers.screening import measure_screening
 from skgprn._solvers.simd import STACK_ROWS
 from skgprn._solvers.state_space import StateSpace
 from skgprn.kernels._terms import diagonal
@@ -28,7 +35,12 @@ MARKOV_TOLERANCE = 1e-7  # the share of their variance that features may miss be
 
 SMALL = 150  # below this many rows times latents nothing beats the dense solver
 _ENOUGH = 0.003  # a low rank is enough once it misses this share of the noise variance
-_TOLERABLE = 0.1  # beyond this share, neighbours serve better
+_TOLERABLE = 0.1  # beyond this share, neighbours serve better, as a rule
+_SLIGHT_EVIDENCE = 0.01  # nats a row that neighbours may lose in learning
+_SLIGHT_PREDICTION = 0.04  # and in a latent value: 4% of its deviation
+_COSTLY = 3000  # rows times latents from which a better prediction must gain more, up to 2.5 times
+_QUICK_RANK = 200  # features that cost a few times as much as neighbours
+_EXACTNESS = 25  # how many times the neighbours' cost it is worth to follow a series exactly
 _PANEL_WORK = 1e8  # rows times squared features at which those cost about as much as the states
 _PANEL_RANK = 64  # the least cap on the features of a panel's rough terms
 _MAX_STACKED = 32, 128  # states that cost as much as those features, and the most that are bearable
@@ -39,25 +51,27 @@ _NO_STATES = (
 
 
 class Budget(Enum):
-    """The most rows times latents for the dense solver under "auto", and the most features.
+    """What a job can afford under "auto": the more often it factors, the less each time.
 
-    The more often a job factors, the less it can spend each time. `wide` doubles the neighbours
-    in a table.
+    The numbers are the most rows times latents for the dense solver, the most features, and the
+    rows times latents from which it pays to measure whether a cheaper solver is as good. `wide`
+    doubles the neighbours in a table.
     """
 
     ONCE = 8000, 2200
-    FIT = 2500, 2200
+    FIT = 8000, 2200, 1500  # in predicting
+    LEARNING = 2500, 2200, 600
     PROCESS_STEP = 1000, 2200  # in sampling one GP's hyperparameters
     HELD = 1200, 1000  # factored once, but solved at every step of the sampler
-    SUBSET = 1000, 600
+    SUBSET = 1000, 600, 600
     EACH_DRAW = 500, 800  # in predicting from sampled latents
     PILOT = 600, 300
     NETWORK_STEP = 450, 200
-    NETWORK_REFINEMENT = 450, 200, True
+    NETWORK_REFINEMENT = 450, 200, None, True
     LATENT_STEP = 200, 200
 
-    def __init__(self, dense: int, rank: int, wide: bool = False) -> None:
-        self.dense, self.rank, self.wide = dense, rank, wide
+    def __init__(self, dense: int, rank: int, small: int | None = None, wide: bool = False) -> None:
+        self.dense, self.rank, self.small, self.wide = dense, rank, small or dense, wide
 
 
 @dataclass(frozen=True)
@@ -76,6 +90,10 @@ class SolverChoice:
 
     def within(self, budget: Budget) -> "SolverChoice":
         return replace(self, budget=budget)
+
+    def for_learning(self) -> "SolverChoice":
+        """Hyperparameters need many solves, but far less accurate ones than predictions do."""
+        return self.within(Budget.LEARNING) if self.budget is Budget.FIT else self
 
     def check(self, latents: Latents, n_rows: int) -> None:
         """Refuse at once a solver that cannot serve these latents on all the rows."""
@@ -105,29 +123,47 @@ class SolverChoice:
                 not auto or _markov_cost(markov) < self._rival_cost(len(X), len(latents))
             ):
                 return markov
-        if auto and size <= self.budget.dense:
+        if auto and size <= (self.budget.dense if self.latent_draws else self.budget.small):
             return DenseSolver(latents, X)
-        neighbors, tolerable = (
-            NeighborSolver(latents, X, x, self.n_jobs, self.budget.wide),
-            np.inf * noise,
-        )
-        if self.name == "neighbors":
-            return neighbors
-        if auto and not self.latent_draws:
-            tolerable = _TOLERABLE * noise
-            if len(X) > 5000 and not neighbors.is_map and not neighbors.has_exact_mean:
-                tolerable = np.maximum(tolerable, 2 * neighbors.typical_variance(x, noise))
-        return self._low_rank(latents, X, x, noise, tolerable) or neighbors
+        if self.name == "low_rank" or self.latent_draws:
+            return self._low_rank(latents, X, x, noise, self.budget.rank, np.inf * noise)
+        neighbors = NeighborSolver(latents, X, x, self.n_jobs, self.budget.wide)
+        return self._weigh(neighbors, x, noise) if auto else neighbors
+
+    def _weigh(self, neighbors: NeighborSolver, x: Array, noise: Array) -> Solver:
+        """Return the neighbours, unless a low rank or the dense solver serves better."""
+        latents, X, budget = neighbors.latents, neighbors.X, self.budget
+        size, exact = len(X) * len(latents), 2 * _ENOUGH * noise
+        low_rank = partial(self._low_rank, latents, X, x, noise)
+        if budget.small == budget.dense:
+            return low_rank(budget.rank, _TOLERABLE * noise) or neighbors
+        points = neighbors.nearness.points(X)
+        if budget is not Budget.FIT:
+            # A rank that is too low would hide the rough detail that the fit may yet find.
+            if solver := low_rank(_QUICK_RANK * len(latents), exact):
+                return solver
+            if size > budget.dense:
+                return neighbors
+            loss = measure_screening(latents, x, X, points, noise).evidence_loss
+            return neighbors if loss < _SLIGHT_EVIDENCE else DenseSolver(latents, X)
+        variance, *losses = measure_screening(latents, x, X, points, noise)
+        neighbors.has_exact_mean &= max(losses) > _SLIGHT_PREDICTION
+        suffice = max(losses) < _SLIGHT_PREDICTION * np.clip(size / _COSTLY, 1, 2.5)
+        if suffice or size <= budget.dense:
+            rank = _QUICK_RANK * (1 if suffice and neighbors.is_map else 4)
+            solver = low_rank(rank, np.maximum(exact, 2 * _SLIGHT_PREDICTION * variance))
+            return solver or (neighbors if suffice else DenseSolver(latents, X))
+        # In many dimensions, a mean loses less by a low rank than what that misses suggests.
+        share = 0.5 if neighbors.is_map or neighbors.has_exact_mean else 2.0
+        return low_rank(budget.rank, np.maximum(exact, share * variance)) or neighbors
 
     def _rival_cost(self, n_rows: int, n_latents: int) -> float:
-        """Return what the Markov solver must beat; being exact is worth some time."""
+        """Return the nanoseconds of a gradient that the Markov solver must beat."""
         size = n_rows * n_latents
-        dense = size**3 / 60 + 8 * size * n_rows
+        dense = size**3 / 50 + 13 * size * n_rows
         if self.latent_draws:
             return 5 * dense
-        if size <= self.budget.dense:
-            return dense
-        return min(dense, 4 * n_rows * (2000 * n_latents + 150 * n_latents**3))
+        return min(dense, _EXACTNESS * n_rows * (2000 * n_latents + 150 * n_latents**3))
 
     def _markov(self, latents: Latents, X: Array, x: Array, noise: Array) -> MarkovSolver | None:
         roomy, problem = shortened(latents, x), _NO_STATES
@@ -136,7 +172,9 @@ class SolverChoice:
             max_rank = min(MAX_MARKOV_FEATURES, MAX_FEATURE_CELLS // (len(X) * len(latents) ** 2))
             if plan.labels:
                 max_rank = min(max_rank, max(int((_PANEL_WORK / len(X)) ** 0.5), _PANEL_RANK))
-            missed = _span(plan, latents, X, roomy, max_rank, noise)
+            # Where the dense solver is slow, features need only be good beside the noise.
+            loose = plan.labels or (self.name == "auto" and len(X) > self.budget.small)
+            missed = _span(plan, latents, X, roomy, max_rank, noise * bool(loose))
             solver = MarkovSolver(latents, X, plan)
             states = solver.model.size
             if len(X) * states**2 > MAX_MARKOV_CELLS:
@@ -155,11 +193,12 @@ class SolverChoice:
         return None
 
     def _low_rank(
-        self, latents: Latents, X: Array, x: Array, noise: Array, tolerable: Array
-    ) -> LowRankSolver | None:
+        self, latents: Latents, X: Array, x: Array, noise: Array, rank: int, tolerable: Array
+    ) -> Any:
+        """Return a solver with up to `rank` features; None if they miss more than is tolerable."""
         affordable = MAX_FEATURE_CELLS // (len(X) * len(latents))
         # With no other solver to turn to, too few features would be fitted in place of the data.
-        wanted = max(self.budget.rank, 100 * len(latents) * (self.name == "low_rank"))
+        wanted = max(rank, 100 * len(latents) * (self.name == "low_rank"))
         max_rank = max(min(wanted, affordable) // len(latents), 16)
         if np.isfinite(tolerable).all():
             max_rank = min(max_rank, len(X) // 4)
@@ -194,12 +233,13 @@ def _span(plan: Plan, latents: Latents, X: Array, x: Array, max_rank: int, noise
     for role, inducing in ("shared", plan.inducing), ("private", plan.private_inducing):
         for k, terms in enumerate(spanned_terms(plan.terms(latents, role))):
             if terms:
-                rows = distinct_rows(terms, X)[0] if plan.labels else X
-                tolerance = MARKOV_TOLERANCE * diagonal(terms, x, rows)[0].mean()
-                if plan.labels:  # what the series share is seen through all their noises at once
-                    tolerance = max(tolerance, _ENOUGH * noise[k] * len(rows) / len(X))
+                rows = distinct_rows(terms, X)[0] if noise[k] else X
+                tolerance = max(  # repeated rows see a value through all their noises at once
+                    MARKOV_TOLERANCE * diagonal(terms, x, rows)[0].mean(),
+                    _ENOUGH * noise[k] * len(rows) / len(X),
+                )
                 inducing[k], missed = choose_inducing(terms, x, rows, tolerance, max_rank)
-                misses |= missed > 2 * tolerance
+                misses |= missed > max(2 * tolerance, _TOLERABLE * noise[k])
     return misses
 
 
@@ -215,5 +255,7 @@ def _markov_cost(markov: MarkovSolver) -> float:
     """Return the rough nanoseconds of one gradient."""
     n_latents, states = len(markov.latents), markov.model.size
     features = markov.size - states
-    per_feature = 25 * states + 0.2 * features * n_latents
-    return 1e5 + len(markov.X) * (states**2 * (12 + 4 * n_latents) + features * per_feature)
+    per_feature = 10 + 5 * states + 0.25 * features * n_latents
+    per_state = 40 + states * (3 + n_latents)
+    overhead = 8e4 * (1 + bool(features) + bool(markov.plan.inducing))
+    return overhead + len(markov.X) * (states * per_state + features * per_feature)

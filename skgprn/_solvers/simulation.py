@@ -122,7 +122,7 @@ def _draw(term: Term, x: Array, X: Array, count: int, rng: np.random.Generator) 
         basis = InducingBasis([term], x, inducing)
     if missed > _NEGLIGIBLE * variance:
         rough = nu is not None and nu < 2  # so that the nearest rows screen the others well
-        table = conditioning_blocks(points, _BLOCK, (2 if rough else 3) * _BLOCK, None)
+        table = conditioning_blocks(points, _BLOCK, (3 if rough else 4) * _BLOCK, None)
         nugget = _NUGGET * missed + 100 * _JITTER * variance if basis else _JITTER * variance
         for some in chunks(len(table), 48):
             whiteners = _whiteners(term, x, X, table[some], basis, nugget)

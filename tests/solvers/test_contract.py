@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.linalg import block_diag
 
-from skgprn._solvers import Sites
+from skgprn._solvers import Sites, neighbors
 from skgprn._solvers.dense import DenseSolver
 from skgprn._solvers.local import RowPosterior, TilePosterior
 from skgprn._solvers.neighbors import NeighborSolver
@@ -230,3 +230,43 @@ def test_neighbors_mean_is_exact_with_many_inputs():
     posterior = NeighborSolver(latents, X, table.start).posterior(table.start, sites)
     expected = textbook_posterior(kernels, X, sites, new)[1]
     assert_allclose(posterior.marginals(new)[0].ravel(), expected, atol=1e-4)
+
+
+def test_neighbors_mean_is_local_where_conjugate_gradients_fail(monkeypatch):
+    monkeypatch.setattr(neighbors, "_MAX_STEPS", 1)
+    rng = np.random.default_rng(0)
+    X, new, sites = rng.normal(size=(400, 6)), rng.normal(size=(5, 6)), random_sites(400, 1, rng)
+    latents, table = bind([RBF(3.0, amplitude=1.0)], X)
+    solver = NeighborSolver(latents, X, table.start)
+    local = solver.smooth(table.start, sites.noise, sites.values[None], new)
+    assert_allclose(solver.posterior(table.start, sites).means(new), local)
+
+
+@pytest.mark.parametrize("n_columns, length", [(2, 0.2), (6, 0.8)])
+def test_neighbors_leave_rows_out_soundly_when_their_noise_differs_widely(n_columns, length):
+    rng, kernel = np.random.default_rng(0), Matern(length, amplitude=1.0)
+    X, noise = rng.random((700, n_columns)), 10 ** rng.uniform(-4, 4, 700)
+    covariance, (latents, table) = kernel(X) + np.diag(noise), bind([kernel], X)
+    y, inverse = np.linalg.cholesky(covariance) @ rng.normal(size=700), np.linalg.inv(covariance)
+    sites, exact = Sites(y[:, None], noise[:, None, None]), 1 / inverse.diagonal()
+    residual, variance = NeighborSolver(latents, X, table.start).left_out(table.start, sites)
+    ratios = (variance - noise) / (exact - noise)
+    assert ratios.min() > 0.999 and ratios.mean() < 1.15
+    assert np.mean((residual - inverse @ y * exact) ** 2 / (exact - noise)) < 0.2
+
+
+@pytest.mark.parametrize(
+    "kernel, spread",
+    [
+        (Matern([1.0, 0.02], rotate=True, angles=45.0, amplitude=1.0), [0.5, 0.5]),
+        (Matern(1500.0, metric="haversine", amplitude=1.0), [89.0, 180.0]),
+    ],
+)
+def test_neighbors_follow_turned_and_spherical_distances(kernel, spread):
+    rng = np.random.default_rng(0)
+    X = rng.uniform(-1, 1, (900, 2)) * spread
+    y = np.linalg.cholesky(kernel(X) + 1e-3 * np.eye(len(X))) @ rng.normal(size=len(X))
+    (latents, table), sites = bind([kernel], X), Sites(y[:, None], np.full((len(X), 1, 1), 1e-3))
+    solvers = NeighborSolver(latents, X, table.start), DenseSolver(latents, X)
+    near, exact = (solver.evidence(table.start, sites).value for solver in solvers)
+    assert abs(near - exact) < 0.01 * len(X)
