@@ -64,11 +64,12 @@ def sweep(
         evidence += (
             solved.value + 0.5 * (alpha**2 / precision - np.log(precision / 2 / np.pi)).sum()
         )
-    tilted = model.tilted(x, mean, variance)
-    rows = tilted.log_z.sum() + model.log_jacobian(x)
-    for position in model.row_positions[model.table.free[model.row_positions] & learn]:
-        nudged = x + _NUDGE * (np.arange(len(x)) == position)
-        grad[position] += (model.log_normaliser(nudged, mean, variance) - rows) / _NUDGE
+    positions = model.row_positions[model.table.free[model.row_positions] & learn]
+    tilted = model.tilted(
+        x, mean, variance, [x + _NUDGE * (np.arange(len(x)) == p) for p in positions]
+    )
+    rows = tilted.log_z[0]
+    grad[positions] += (tilted.log_z[1:] - rows) / _NUDGE
     score = evidence + rows + log_prior(model, x, grad)
     return Sweep(evidence + rows, score, grad, mean, variance, tilted)
 

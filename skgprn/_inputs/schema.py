@@ -10,7 +10,14 @@ import numpy as np
 from sklearn.feature_extraction.text import CountVectorizer
 
 from skgprn._inputs.clocks import Clock, clock_of
-from skgprn._inputs.columns import Column, as_columns, column_names, plain_numbers, read_table
+from skgprn._inputs.columns import (
+    Column,
+    as_columns,
+    as_dates,
+    column_names,
+    plain_numbers,
+    read_table,
+)
 from skgprn._inputs.labels import as_labels, figures_among, lookalike, sort_of
 from skgprn._runtime import Array
 
@@ -67,6 +74,16 @@ class Schema:
         """Return a column of encoded rows; one with a zone as the times that its clock shows."""
         clock = self.clocks.get(position)
         return X[..., position] if clock is None else clock.read(X[..., position])
+
+    def decode(self, position: int, values: Array) -> Array:
+        """Return encoded values of one column as numbers, labels or dates; zoned ones in UTC."""
+        if position in self.levels:
+            labels = {code: label for label, code in self.levels[position].items()}
+            return np.array([labels[code] for code in values], dtype=object)
+        if self.clocks.get(position):
+            moments = as_dates(values).tolist()
+            return np.array([moment.replace(tzinfo=datetime.UTC) for moment in moments], object)
+        return as_dates(values) if self.kinds[position] == "date" else values
 
     def locate(self, column: Any) -> int:
         """Return the position of a column given by name or position."""

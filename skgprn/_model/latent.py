@@ -7,7 +7,7 @@ is y on its warped scale, or the log rate.
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -34,7 +34,7 @@ class RowSites(NamedTuple):
 
 
 class Tilted(NamedTuple):
-    """The log normaliser (n,) of cavity times likelihood, and the latents' moments (n, K)."""
+    """Cavity times likelihood: the log probability of all y for each `x`, and moments (n, K)."""
 
     log_z: Array
     mean: Array
@@ -148,33 +148,43 @@ class LatentModel:
         log_z, slope, curvature = self.likelihood._convolve(y, f, variance * unit**2, values, side)
         return Convolved(log_z, slope * unit, curvature * unit**2)
 
-    def _convolved_rows(
-        self, x: Array, mean: Array, variance: Array
-    ) -> Iterator[tuple[slice, GaussianSum, Convolved]]:
-        y, errors, censored = self.outputs.y, None, self.outputs.censored
+    def _observed(self, x: Array) -> Callable[[slice, GaussianSum], Convolved]:
+        """Return the convolution of some rows' likelihoods with the link's values there."""
+        y, errors, censored, values = self.outputs.y, None, self.outputs.censored, self.values(x)
         if self.additive:
             y, errors = self.outputs.standardise(x)[:2]
-        values, size = self.values(x), _CELLS // self.link._n_points(len(self.kernels))
-        for rows in chunks(len(y), size):
-            z = self.link._gaussian_sum(mean[rows], variance[rows], x[self.link_slots])
+
+        def convolved(rows: slice, z: GaussianSum) -> Convolved:
             spread = z.variance if errors is None else z.variance + errors[rows]
             side = None if censored is None else censored[rows]
-            yield rows, z, self.convolve(self.X[rows], y[rows], side, z.mean, spread, values)
+            return self.convolve(self.X[rows], y[rows], side, z.mean, spread, values)
+
+        return convolved
 
     def log_jacobian(self, x: Array) -> float:
         return self.outputs.standardise(x).log_jacobian if self.additive else 0.0
 
-    def log_normaliser(self, x: Array, mean: Array, variance: Array) -> float:
-        """Return the log probability of y, in its own units, given Gaussian latents (n, K)."""
-        parts = self._convolved_rows(x, mean, variance)
-        total = sum(normalised(own.log_z + z.log_weights)[0].sum() for _, z, own in parts)
-        return total + self.log_jacobian(x)
+    def tilted(
+        self, x: Array, mean: Array, variance: Array, others: Sequence[Array] = ()
+    ) -> Tilted:
+        """Multiply independent Gaussian latents (n, K) by each row's likelihood.
 
-    def tilted(self, x: Array, mean: Array, variance: Array) -> Tilted:
-        """Multiply independent Gaussian latents (n, K) by each row's likelihood."""
-        out = Tilted(np.empty(len(mean)), mean.copy(), np.empty(mean.shape))
-        for rows, z, (log_z, slope, curvature) in self._convolved_rows(x, mean, variance):
-            out.log_z[rows], weights = normalised(log_z + z.log_weights)
-            shift, out.variance[rows] = tilted_moments(z, variance[rows], weights, slope, curvature)
-            out.mean[rows] += shift
-        return out
+        `others` are further values of `x`, for which only the normaliser is wanted.
+        """
+        xs, theta = [x, *others], x[self.link_slots]
+        totals, observed = np.array([*map(self.log_jacobian, xs)]), [*map(self._observed, xs)]
+        shifted, narrowed = mean.copy(), np.empty(mean.shape)
+        for rows in chunks(len(mean), _CELLS // self.link._n_points(len(self.kernels))):
+            usual = self.link._gaussian_sum(mean[rows], variance[rows], theta)
+            for index, own in enumerate(np.array(xs)[:, self.link_slots]):
+                same = np.array_equal(own, theta)
+                z = usual if same else self.link._gaussian_sum(mean[rows], variance[rows], own)
+                log_z, slope, curvature = observed[index](rows, z)
+                log_z, weights = normalised(log_z + z.log_weights)
+                totals[index] += log_z.sum()
+                if not index:
+                    shift, narrowed[rows] = tilted_moments(
+                        z, variance[rows], weights, slope, curvature
+                    )
+                    shifted[rows] += shift
+        return Tilted(totals, shifted, narrowed)

@@ -15,9 +15,10 @@ from skgprn._model.base import Model
 from skgprn._model.latent import LatentModel, RowSites
 from skgprn._model.outputs import Scale
 from skgprn._predictive.base import Conditioned, Detail, Predictor, draw_sources, mixed_correlation
-from skgprn._predictive.mixtures import GaussianMixture, Mixture, log_sum, total_moments
+from skgprn._predictive.mixtures import GaussianMixture, Mixture, log_sum
 from skgprn._predictive.tabulated import TabulatedMixture, pooled
-from skgprn._quadrature.gaussian_sum import GaussianSum, tilted_moments
+from skgprn._quadrature.gaussian_sum import GaussianSum
+from skgprn._quadrature.mehler import correlation_of, hermite_rule
 from skgprn._runtime import Array, Caching
 from skgprn._solvers import Sites, Solver
 from skgprn.likelihoods import Gaussian, StudentT, Values, _Counts, _ScaleMixture
@@ -94,7 +95,7 @@ class LatentPredictor(Caching, Predictor):
         )
 
     @cached_property
-    def _offsets(self) -> tuple[Array, Array]:
+    def offsets(self) -> tuple[Array, Array]:
         """The latents' constant means and their own noise variances, (S, 1, K)."""
         model = self.model
         means, whites = zip(
@@ -123,7 +124,7 @@ class LatentPredictor(Caching, Predictor):
 
         Without `noise`, a log rate keeps what its own noise adds to the expected count.
         """
-        (means, whites), link = self._offsets, self.model.link
+        (means, whites), link = self.offsets, self.model.link
         if self.counts and not noise:
             means = means + whites * link.units_ / 2
         cells = (
@@ -229,45 +230,38 @@ class LatentPredictor(Caching, Predictor):
             out[rows] = log_sum((log_z + log_slope + np.log(z.weights + 1e-300)).T)
         return out
 
-    def _state_covariance(
+    def _state_correlation(
         self, state: int, X: Array, mean: Array, variance: Array, noise: bool
     ) -> tuple[Array, Array, Array]:
-        """Return one state's means, deviations and correlations. The link is linearised."""
+        """Return one state's means, deviations and correlations, given its latents (n, K)."""
         model, x = self.model, self.states[state]
         z = model.link._gaussian_sum(mean, variance, x[model.link_slots])
-        linked = Linked(np.exp(z.log_weights), z.mean, z.variance, model.values(x), model.scale(x))
-        linked = linked._replace(
-            values={k: np.full(len(z.log_weights), v) for k, v in linked.values.items()}
-        )
-        centre, deviation = self.mixture(X, linked, noise, Detail.MOMENTS).moments()
-        weights = np.tile(linked.weights, (len(X), 1))
-        # Stein's identity: the mean slope in a latent is its covariance with z over its variance.
-        slopes = (
-            tilted_moments(z, variance, weights, np.ones(weights.shape), 0 * weights)[0] / variance
-        )
-        covariance = sum(
-            component.posterior(state).covariance(X)[:, 0, :, 0] * np.outer(slope, slope)
-            for component, slope in zip(self.components, slopes.T, strict=True)
-        )
-        middle, spread = total_moments(z.mean.T, np.sqrt(z.variance.T), weights.T)
-        if isinstance(model.likelihood, _ScaleMixture):
-            added = model.likelihood._variance(**model.values(x)) if noise else 0.0
-            signal = GaussianMixture(
-                middle[None, :, None], (spread**2 + added)[None, :, None], linked.scale
-            )
-            scale = 1 / np.sqrt(signal.variance[0, :, 0])
-            correlation = signal.unwarp_correlation(
-                (covariance * np.outer(scale, scale)).clip(-1, 1)[None], "ip,jp->pij"
-            )[0]
-        else:
-            shifted = (
-                linked._replace(mean=z.mean + step * spread[:, None]) for step in (-0.5, 0.5)
-            )
-            low, high = (self.mixture(X, own, noise, Detail.MEAN).expectation() for own in shifted)
-            scale = ((high - low) / (deviation + 1e-300)).clip(-1, 1)[:, 0] / spread
-            correlation = covariance * np.outer(scale, scale)
+        values = {name: np.full(len(z.log_weights), v) for name, v in model.values(x).items()}
+        linked = Linked(np.exp(z.log_weights), z.mean, z.variance, values, model.scale(x))
+        centre, deviation = np.array(self.mixture(X, linked, noise, Detail.MOMENTS).moments())[
+            ..., 0
+        ]
+        if noise and linked.scale.curves:  # the noise is warped along with the one latent
+            variance = variance + model.noise_variance(x)
+        spread = np.sqrt(variance.T)
+        correlations = [
+            (c.posterior(state).covariance(X)[:, 0, :, 0] / np.outer(own, own)).clip(-1, 1)
+            for c, own in zip(self.components, spread, strict=True)
+        ]
+        latents = mean.T[:, None] + hermite_rule(len(spread))[0][:, :, None] * spread[:, None]
+        correlation, signal = correlation_of(self.observe(state, X, latents), correlations)
+        if noise:
+            if not (model.additive or self.counts):  # y follows f by its slope
+                step = signal[:, None] / model.outputs.unit
+                shifted = (linked._replace(mean=z.mean + side * step) for side in (-0.5, 0.5))
+                low, high = (
+                    self.mixture(X, own, True, Detail.MEAN).expectation() for own in shifted
+                )
+                signal = (high - low)[:, 0]
+            share = (signal / (deviation + 1e-300)).clip(-1, 1)
+            correlation *= np.outer(share, share)
         np.fill_diagonal(correlation, 1.0)
-        return centre[:, 0], deviation[:, 0], correlation
+        return centre, deviation, correlation
 
     def covariance(self, X: Array, noise: bool) -> tuple[Array, Array]:
         if self.states[1:].size or self.scale.curves or not isinstance(self.model, Model):
@@ -282,45 +276,49 @@ class LatentPredictor(Caching, Predictor):
         _, *latents = zip(*self.marginals(X, noise), strict=True)
         mean, variance = (np.concatenate(parts, axis=1) for parts in latents)
         states = (
-            self._state_covariance(s, X, mean[s], variance[s], noise) for s in range(len(mean))
+            self._state_correlation(s, X, mean[s], variance[s], noise) for s in range(len(mean))
         )
         return mixed_correlation(states, self.weights)[:, :, None]
 
-    def sample_latents(
-        self, X: Array, count: int, rng: np.random.Generator, noise: bool
-    ) -> Iterator[tuple[int, Array, Array]]:
-        """Yield states with the indices of their draws, and the latents (K, draws, n)."""
-        means, whites = self._offsets
-        for state, which in draw_sources(self.weights, count, rng):
-            draws = np.array(
-                [c.latent_draws(state, X, len(which), rng)[:, :, 0] for c in self.components]
-            )
-            draws += means[state].T[:, None]
-            for k in np.flatnonzero(whites[state, 0]):
-                if noise:
-                    draws[k] += np.sqrt(whites[state, 0, k]) * rng.standard_normal(draws[k].shape)
-                elif self.counts:
-                    draws[k] += whites[state, 0, k] * self.model.link.units_[k] / 2
-            yield state, which, draws
+    def draw_latents(
+        self,
+        state: int,
+        X: Array,
+        count: int,
+        rng: np.random.Generator,
+        noise: bool,
+        n_varying: int | None = None,
+    ) -> Array:
+        """Return joint draws (K, count, n). Latents after the first `n_varying` are their means."""
+        means, whites = (part[state, 0] for part in self.offsets)
+        draws = np.tile(means[:, None, None], (count, len(X)))
+        for k, component in enumerate(self.components[:n_varying]):
+            draws[k] += component.latent_draws(state, X, count, rng)[:, :, 0]
+            if noise and whites[k]:
+                draws[k] += np.sqrt(whites[k]) * rng.standard_normal(draws[k].shape)
+            elif self.counts:
+                draws[k] += whites[k] * self.model.link.units_[k] / 2
+        return draws
 
     def observe(
-        self, state: int, X: Array, latents: Array, rng: np.random.Generator, noise: bool
+        self, state: int, X: Array, latents: Array, rng: np.random.Generator | None = None
     ) -> Array:
-        """Return y (draws, n) for these standardised latents, which are overwritten."""
+        """Return y (draws, n) for standardised latents, which are overwritten; `rng` adds noise."""
         model, x = self.model, self.states[state]
         z, scale = model.link._standardised(latents, x[model.link_slots]), model.scale(x)
         if model.additive:
-            z = model.likelihood._sample(z, rng, model.values(x)) if noise else z
+            z = model.likelihood._sample(z, rng, model.values(x)) if rng else z
             return scale.inverse(z[:, :, None])[:, :, 0]
         f = scale.inverse(z[:, :, None])[:, :, 0] + model.log_exposure(X).T
-        if noise:
+        if rng:
             return model.likelihood._sample(f, rng, model.values(x))
         return np.exp(f.clip(max=300)) if self.counts else f
 
     def sample(self, X: Array, count: int, rng: np.random.Generator, noise: bool) -> Array:
         out = np.empty((count, len(X), 1))
-        for state, which, latents in self.sample_latents(X, count, rng, noise):
-            out[which, :, 0] = self.observe(state, X, latents, rng, noise)
+        for state, which in draw_sources(self.weights, count, rng):
+            latents = self.draw_latents(state, X, len(which), rng, noise)
+            out[which, :, 0] = self.observe(state, X, latents, rng if noise else None)
         return out
 
 

@@ -37,6 +37,13 @@ from skgprn._threads import single_threaded_blas
 from skgprn.kernels import Kernel
 
 
+def read_levels(quantiles: ArrayLike) -> Array:
+    levels = np.atleast_1d(np.asarray(quantiles, float))
+    if levels.ndim > 1 or not levels.size or not ((levels > 0) & (levels < 1)).all():
+        raise ValueError(f"quantiles must list levels strictly between 0 and 1; got {levels}.")
+    return levels
+
+
 class Regressor(Stored, RegressorMixin, BaseEstimator):
     """A fitted regressor is a list of predictors, each for some of the outputs."""
 
@@ -147,7 +154,7 @@ class Regressor(Stored, RegressorMixin, BaseEstimator):
             validate_data(self, np.empty((0, len(expected))), reset=False, skip_check_array=True)
         return self._schema.encode(X, type(self).__name__)
 
-    def _like_y(self, y: Any, n_rows: int, role: str) -> Array:
+    def _like_y(self, y: Any, n_rows: int | None, role: str) -> Array:
         return read_like(y, self._output_names, n_rows, role)
 
     def _read_given(self, given: Any, n_rows: int) -> Array | None:
@@ -271,9 +278,7 @@ class Regressor(Stored, RegressorMixin, BaseEstimator):
         ndarray of shape (n_samples, n_quantiles) or (n_samples, n_outputs, n_quantiles)
             The quantiles.
         """
-        inputs, levels = self._encode(X), np.atleast_1d(np.asarray(quantiles, float))
-        if levels.ndim > 1 or not levels.size or not ((levels > 0) & (levels < 1)).all():
-            raise ValueError(f"quantiles must list levels strictly between 0 and 1; got {levels}.")
+        inputs, levels = self._encode(X), read_levels(quantiles)
         known = self._read_given(given, len(inputs))
         out = self._summarise(
             inputs, lambda m: m.quantiles(levels), len(levels), noise, known, Detail.SHAPE

@@ -10,6 +10,7 @@ from sklearn.utils import Tags
 
 from skgprn._inputs.data import Data
 from skgprn._inputs.settings import integer, one_of
+from skgprn._predictive.base import draw_sources
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._predictive.parts import component_moments, in_user_units
 from skgprn._regressors.shared_fit import Fitted, LatentRegressor
@@ -117,7 +118,8 @@ class ComponentRegressor(LatentRegressor):
             return self.predict_components(X)[:, :, None].repeat(n_samples, axis=2)
         out = np.empty((len(self.kernels_), n_samples, len(inputs)))
         with single_threaded_blas():
-            for state, which, latents in predictor.sample_latents(inputs, n_samples, rng, False):
+            for state, which in draw_sources(predictor.weights, n_samples, rng):
+                latents = predictor.draw_latents(state, inputs, len(which), rng, noise=False)
                 out[:, which] = in_user_units(predictor, state, inputs, latents)
         return out.transpose(2, 0, 1)
 

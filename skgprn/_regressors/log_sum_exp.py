@@ -1,12 +1,24 @@
 """Neal's log-sum-exp of latent GPs."""
 
+from numbers import Real
 from typing import Any
 
+import numpy as np
+from numpy.typing import ArrayLike
+
+from skgprn._inputs import check_pairing, read_errors
+from skgprn._inputs.data import Data
 from skgprn._inputs.settings import AUTO, NOT_ZERO, integer
+from skgprn._predictive import events
+from skgprn._predictive.latent import LatentPredictor
+from skgprn._regressors.base import read_levels
 from skgprn._regressors.latent import ComponentRegressor
 from skgprn._regressors.shared_fit import Fitted
-from skgprn._runtime import Seed
+from skgprn._runtime import Array, Seed, as_generator
+from skgprn._search.components import series_of, time_of
 from skgprn._search.spec import Spec
+from skgprn._threads import single_threaded_blas
+from skgprn.kernels._defaults import Layout
 from skgprn.links import Link, LogSumExp
 
 
@@ -145,3 +157,126 @@ class LogSumExpGPRegressor(ComponentRegressor):
         super()._describe(specs, fits)
         scale = getattr(self.link_, "scale", self.scale)
         self.scale_ = 1.0 if scale == "auto" else float(scale)
+
+    def sample_expected(self, X: ArrayLike, n_samples: int = 1, random_state: Seed = None) -> Array:
+        """Draw what would have been observed with no event, jointly over the rows.
+
+        The events stay at their median, which is part of ordinary life. Sum the draws over any
+        groups of rows for totals with intervals.
+
+        Parameters
+        ----------
+        X : array-like or data frame of shape (n_rows, n_features)
+            Inputs: training rows or new ones.
+        n_samples : int, default=1
+            The number of draws.
+        random_state : int, RandomState, Generator or None, default=None
+            None gives fresh draws at each call.
+
+        Returns
+        -------
+        ndarray of shape (n_rows, n_samples)
+            The draws, with their noise.
+        """
+        inputs, rng = self._encode(X), as_generator(random_state)
+        integer(1).check("n_samples", n_samples)
+        with single_threaded_blas():
+            return events.sample_expected(self._groups[0][1], inputs, n_samples, rng).T
+
+    def excess(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        quantiles: ArrayLike = (0.05, 0.5, 0.95),
+        *,
+        y_err: ArrayLike | None = None,
+    ) -> Array:
+        """Estimate the sum of y over these rows, less what would have been seen with no event.
+
+        Parameters
+        ----------
+        X : array-like or data frame of shape (n_samples, n_features)
+            The rows of the window: training rows or new ones, of one series or several.
+        y : array-like of shape (n_samples,)
+            Their observed values. Rows with NaN are left out.
+        quantiles : array-like of shape (n_quantiles,), default=(0.05, 0.5, 0.95)
+            Levels strictly between 0 and 1.
+        y_err : float or array-like of shape (n_samples,), default=None
+            As in `fit`.
+
+        Returns
+        -------
+        ndarray of shape (n_quantiles,)
+            The quantiles of the excess, which is negative for a deficit.
+        """
+        self._check_fitted()
+        check_pairing(X, y=y, y_err=y_err)
+        if not np.size(y) or np.isnan(self._like_y(y, None, "y")).all():
+            raise ValueError("The window is empty: y has no measured value. Check its dates.")
+        inputs, levels = self._encode(X), read_levels(quantiles)
+        values = self._like_y(y, len(inputs), "y")
+        self._check_outputs(values)
+        errors = read_errors(y_err, values, self._output_names)
+        rows = Data(self._schema, inputs, values, errors, self._output_names).of_outputs([0])
+        with single_threaded_blas():
+            return events.excess_quantiles(
+                self._groups[0][1], rows.X, rows.y[:, 0], rows.y_err[:, 0], np.zeros(1, int), levels
+            )[:, 0]
+
+    def event_columns(self) -> list[int]:
+        """Return the columns that place an event.
+
+        Returns
+        -------
+        list of int
+            The position in `X` of the time, then those of the labels that tell the series apart.
+        """
+        self._check_fitted()
+        predictor = self._groups[0][1]
+        # A constant output keeps no rows, so every column counts as varying.
+        X = np.outer([0.0, 1.0], np.ones(self._schema.width))
+        X = predictor.model.X if isinstance(predictor, LatentPredictor) else X
+        layout = Layout(self._schema, X, self._exposure)
+        if (time := time_of(layout)) is None:
+            raise ValueError(
+                "Events are listed along one column that orders them: a date, or the only numeric "
+                f"column. X has {self._schema.names}. Use excess for the rows of a region."
+            )
+        return [time, *layout.labels]
+
+    def find_events(self, level: float = 0.9) -> dict[Any, Array]:
+        """List the events in the training data, the largest first.
+
+        An event is a run of rows that the model raises, and whose excess has an interval clear of
+        zero. The data must be a series or a panel.
+
+        Parameters
+        ----------
+        level : float, default=0.9
+            The probability of the intervals. A higher one lists fewer events.
+
+        Returns
+        -------
+        dict of ndarray
+            Columns for ``pandas.DataFrame``: the series' labels; ``start``, ``peak`` and ``end``,
+            which are times of rows; and the median ``excess`` with its interval, ``low`` and
+            ``high``.
+        """
+        if not isinstance(level, Real) or not 0 < level < 1:
+            raise ValueError(f"level must be between 0 and 1, such as 0.9; got {level!r}.")
+        (time, *labels), predictor, schema = self.event_columns(), self._groups[0][1], self._schema
+        X, found = np.empty((0, schema.width)), events.NONE
+        if isinstance(predictor, LatentPredictor):
+            X = predictor.model.X
+            if np.isnan(predictor.model.outputs.y).all():
+                raise ValueError(
+                    "This model was stored without its y. Fit it again to list events."
+                )
+            with single_threaded_blas():
+                found = events.find_events(predictor, time, series_of(X, labels), level)
+        table = {
+            key: schema.decode(time, X[getattr(found, key), time]) for key in found._fields[:3]
+        }
+        table |= dict(zip(("excess", "low", "high"), found.excess, strict=True))
+        names = {j: f"{name}_label" if (name := schema.names[j]) in table else name for j in labels}
+        return {name: schema.decode(j, X[found.start, j]) for j, name in names.items()} | table

@@ -8,6 +8,7 @@ from sklearn.utils import Tags
 
 from skgprn._inference.amplitudes import with_wider_amplitudes
 from skgprn._inference.ep import Propagation
+from skgprn._inference.laplace import laplace_states
 from skgprn._inference.mcmc import Report, Schedule, combine_reports, sample_posterior
 from skgprn._inference.optimise import Effort
 from skgprn._inputs.data import Data
@@ -128,7 +129,9 @@ class LatentRegressor(Regressor):
             single = spec.n_latents == 1 and isinstance(spec.link, Sum)
             found = (fit_single if single else fit_several)(spec, data, choice, effort)
             if isinstance(found, Propagation):
-                fitted = _propagated(found)
+                fitted = _propagated(
+                    found, found.x[None] if single or spec.sampled else laplace_states(found)
+                )
             else:
                 model, fit = found
                 x = fit.x if spec.kernels or spec.sampled else with_wider_amplitudes(fit)
@@ -190,8 +193,8 @@ class LatentRegressor(Regressor):
                 self._likelihood._check(values[~np.isnan(values)], name)
 
 
-def _propagated(run: Propagation) -> Fitted:
+def _propagated(run: Propagation, states: Array) -> Fitted:
     solvers = run.solvers_for(run.choice.within(Budget.FIT))
-    predictor = LatentPredictor.of(run.model, solvers, run.x[None], sites=run.sites)
+    predictor = LatentPredictor.of(run.model, solvers, states, sites=run.sites)
     solver = max((solver.name for solver in solvers), key=lambda name: name != "dense")
     return Fitted(predictor, run.model, run.x, solver, run.last.evidence, converged=run.converged)

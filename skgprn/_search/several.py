@@ -31,7 +31,9 @@ from skgprn.kernels._terms import column_weights
 from skgprn.likelihoods import Poisson
 from skgprn.links import Link, LogSumExp
 
-_EVENT_DEPTH, _DEPTH_SPREAD = 2.5, 0.75  # an event's mean lies this many amplitudes below the data
+# An event's mean lies this many of its amplitudes below the data, give or take one. Where the data
+# show none, events then make up under 1% of a count. The fit starts where they come on easily.
+_EVENT_DEPTH, _FIRST_DEPTH = 3.5, 2.5
 _TRIAL_SWEEPS = 12
 _CLOSE, _HOPELESS = 3.0, 15.0  # nats behind, which another smoothness or start may yet make up
 _SHORT_SERIES = 500  # rows that the dense solver takes about as quickly as the Markov one
@@ -94,7 +96,7 @@ def build(spec: Spec, data: Data, working: WorkingData, sign: float = 1.0) -> La
             )
         binder.unit = abs(link.units_[k])
         kernels.append(binder.bind(kernel, afresh=not k or repr(kernel) != repr(given[0])))
-    depths, spreads = np.zeros(len(kernels)), np.full(len(kernels), 2.0)
+    amplitudes = np.zeros(len(kernels))
     if events:
         steadiest = np.argmin([roughness(kernel, data.X, table.start) for kernel in kernels])
         kernels.insert(0, kernels.pop(0 if spec.kernels is None else steadiest))
@@ -102,9 +104,14 @@ def build(spec: Spec, data: Data, working: WorkingData, sign: float = 1.0) -> La
             own = event.open_amplitudes
             table.start[own] = table.centre[own] = np.log(height)
             table.spread[own] = components.EVENT_AMPLITUDE_SPREAD
-            amplitude = np.sqrt(sum(term.variance(table.start) for term in event.terms))
-            depths[k], spreads[k] = _EVENT_DEPTH * amplitude, _DEPTH_SPREAD * amplitude
-    means = table.add(-depths, spread=spreads, step=np.where(depths > 0, spreads / 3, 0.5))
+            amplitudes[k] = np.sqrt(sum(term.variance(table.start) for term in event.terms))
+    spreads = np.where(amplitudes > 0, amplitudes, 2.0)
+    means = table.add(
+        -_FIRST_DEPTH * amplitudes,
+        centre=-_EVENT_DEPTH * amplitudes,
+        spread=spreads,
+        step=spreads / 4,
+    )
     binder.unit = link.unit_
     noise = binder.bind(White()) if spec.additive else None
     slots = spec.likelihood._parameters(table)
@@ -151,7 +158,7 @@ def _choose_smoothness(run: Propagation, effort: Effort) -> Propagation:
             continue
         options = _smoothnesses(kernel, run.model.X, run.choice)
         for direction in (-1, 1):
-            first, index = run, options.index(run.model.kernels[latent].smoothness)
+            first, index = run, options.index(kernel.smoothness)
             while 0 <= (index := index + direction) < len(options):
                 trial = _with_smoothness(run, latent, options[index]).run(
                     effort, _TRIAL_SWEEPS // 2
@@ -179,7 +186,7 @@ def _smoothnesses(kernel: BoundKernel, X: Array, choice: SolverChoice) -> list[f
 
 def _first_run(model: LatentModel, x: Array, pace: Array, choice: SolverChoice) -> Propagation:
     """Begin with the smoothest background, which leaves the rest to the others."""
-    kernels = []
+    kernels: list[BoundKernel] = []
     for kernel in model.kernels:
         smoothest = _smoothnesses(kernel, model.X, choice)[-1]
         kernels.append(kernel.with_smoothness(1.5 if kernels and _in_time(kernel) else smoothest))

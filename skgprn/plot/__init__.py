@@ -6,6 +6,7 @@ the numbers that it drew, so ``plot`` can draw them again on other axes.
 
 from skgprn.plot._checks import CalibrationDisplay, TraceDisplay
 from skgprn.plot._correlation import CorrelationDisplay
+from skgprn.plot._events import EventDisplay, ExcessDisplay
 from skgprn.plot._latents import ComponentDisplay, NetworkDisplay
 from skgprn.plot._prediction import PredictionDisplay
 
@@ -13,6 +14,8 @@ __all__ = [
     "CalibrationDisplay",
     "ComponentDisplay",
     "CorrelationDisplay",
+    "EventDisplay",
+    "ExcessDisplay",
     "NetworkDisplay",
     "PredictionDisplay",
     "TraceDisplay",

@@ -1,0 +1,38 @@
+"""Laplace's approximation for the hyperparameters of a fit by EP: `x ~ N(optimum, H⁻¹)`.
+
+H is the curvature of the log evidence and prior with the sites held, so all states share them.
+"""
+
+import numpy as np
+from scipy.linalg import hadamard
+
+from skgprn._inference.ep import Propagation, sweep
+from skgprn._runtime import Array
+
+_PAIRS = 4
+_NUDGE = 0.05  # in the table's steps
+_MOST_ROWS = 400, 2500  # with costly and with cheap solvers; more rows leave little to average
+_MOST_VALUES = 30  # each takes one sweep
+
+
+def laplace_states(run: Propagation) -> Array:
+    """Return equally likely states (S, len(x)): opposite pairs, one deviation along every axis."""
+    model, x, free = run.model, run.x, run.model.free
+    cheap = all(solver.is_cheap for solver in run.solvers)
+    if len(model.X) > _MOST_ROWS[cheap] or not 0 < len(free) <= _MOST_VALUES:
+        return x[None]
+    steps = model.table.step[free]
+
+    def gradient(position: int, step: float) -> Array:
+        nudged = x + _NUDGE * step * (np.arange(len(x)) == position)
+        return sweep(model, run.solvers, nudged, run.sites).grad[free]
+
+    changes = run.last.grad[free] - [gradient(*pair) for pair in zip(free, steps, strict=True)]
+    hessian = changes * steps / _NUDGE
+    values, axes = np.linalg.eigh((hessian + hessian.T) / 2)
+    # Where the evidence is flat, a quadratic says little: no state strays beyond two steps.
+    root = steps[:, None] * ((axes / np.sqrt(values.clip(0.25))) @ axes.T)
+    moves = hadamard(_PAIRS)[:, np.arange(len(free)) % _PAIRS] @ root.T
+    states = np.tile(x, (2 * _PAIRS, 1))
+    states[:, free] += np.vstack([moves, -moves])
+    return states

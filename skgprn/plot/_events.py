@@ -1,0 +1,269 @@
+"""Displays of events against what was expected, one small plot for each series."""
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from skgprn._inputs.columns import as_columns, read_table
+from skgprn._runtime import Array
+from skgprn.plot._drawing import band, curve, label, legend, observations, panels
+from skgprn.plot._reading import final_step, input_columns, measured, output_names
+
+_MAX_SERIES = 64
+_N_DRAWS = 400
+_N_LABELLED = 3  # events in a plot whose totals are written out
+
+
+class _Series(NamedTuple):
+    """One series' measured rows in time order, with draws (n, count) of y without events."""
+
+    key: tuple[Any, ...]
+    x: Array
+    y: Array
+    expected: Array
+
+
+def _read(estimator: Any, X: Any, y: Any, level: float) -> tuple[Any, list[_Series], str]:
+    if not 0 < level < 1:
+        raise ValueError(f"level must be between 0 and 1, such as 0.9; got {level!r}.")
+    model, inputs = final_step(estimator, "sample_expected", X)
+    time, *labels = model.event_columns()
+    (x,), (feature_name,) = input_columns(inputs, time)
+    values, columns = measured(model, X, y)[:, 0], as_columns(read_table(inputs, "X"))
+    members: dict[tuple[Any, ...], list[int]] = {}
+    for row in np.argsort(x, kind="stable"):
+        if not np.isnan(values[row]):
+            members.setdefault(tuple(columns[j].values[row] for j in labels), []).append(row)
+    if not 0 < len(members) <= _MAX_SERIES:
+        raise ValueError(
+            f"This display shows 1 to {_MAX_SERIES} series with a measured value; got "
+            f"{len(members)}. Pass the rows of those to show."
+        )
+    draws = model.sample_expected(inputs, _N_DRAWS, random_state=0)
+    series = [_Series(key, x[rows], values[rows], draws[rows]) for key, rows in members.items()]
+    return model, sorted(series, key=lambda own: str(own.key)), feature_name
+
+
+class _SeriesDisplay:
+    """One plot for each series, with a median and a band."""
+
+    def __init__(
+        self,
+        *,
+        names: list[str],
+        x: list[Array],
+        quantiles: list[Array],
+        feature_name: str,
+        output_name: str,
+    ) -> None:
+        self.names = names
+        self.x = x
+        self.quantiles = quantiles
+        self.feature_name = feature_name
+        self.output_name = output_name
+
+    @staticmethod
+    def _summarise(series: list[_Series], draws: list[Array], level: float) -> dict[str, Any]:
+        levels = [0.5 - level / 2, 0.5, 0.5 + level / 2]
+        return {
+            "names": [", ".join(map(str, own.key)) for own in series],
+            "x": [own.x for own in series],
+            "quantiles": [np.quantile(own, levels, axis=1) for own in draws],
+        }
+
+    def _draw_bands(self, ax: Any, y_name: str) -> None:
+        self.axes_ = panels(ax, len(self.x), height=1.9 if self.x[1:] else 2.8)
+        self.figure_, self.lines_ = self.axes_[0].figure, []
+        for own, name, x, (low, median, high) in zip(
+            self.axes_, self.names, self.x, self.quantiles, strict=True
+        ):
+            self.lines_.append(curve(own, x, median, color="C0", lw=1))
+            band(own, x, low, high, "C0", 0.3)
+            own.set_title(name, loc="right", fontsize="medium", parse_math=False)
+            label(own, "" if self.x[1:] else self.feature_name, y_name)
+
+
+class EventDisplay(_SeriesDisplay):
+    """The observed values, the band expected without events, and the events with their totals.
+
+    Make one with :meth:`from_estimator`.
+
+    Parameters
+    ----------
+    observed : list of ndarray
+        Each series' values.
+    events : list of list of tuple
+        Each series' events as (start, end, excess, low, high), the largest first.
+    names : list of str
+        The series' labels.
+    x : list of ndarray
+        Each series' times, in order.
+    quantiles : list of ndarray of shape (3, n_rows)
+        The lower end, the median and the upper end of what was expected.
+    feature_name, output_name : str
+        The axes' labels.
+
+    Attributes
+    ----------
+    axes_ : ndarray of matplotlib Axes
+        One for each series.
+    figure_ : matplotlib Figure
+        Their figure.
+    lines_ : list of matplotlib Line2D
+        The expected medians.
+    """
+
+    def __init__(self, *, observed: list[Array], events: list[list[tuple]], **series: Any) -> None:
+        super().__init__(**series)
+        self.observed = observed
+        self.events = events
+
+    @classmethod
+    def from_estimator(
+        cls, estimator: Any, X: ArrayLike, y: ArrayLike, *, level: float = 0.9, ax: Any = None
+    ) -> Self:
+        """Find the events and draw them.
+
+        Parameters
+        ----------
+        estimator : fitted estimator
+            A `LogSumExpGPRegressor`, or a pipeline or search that ends in one.
+        X : array-like or data frame of shape (n_samples, n_features)
+            The rows to show, of at most 64 series.
+        y : array-like of shape (n_samples,)
+            Their observed values.
+        level : float, default=0.9
+            The probability of the band and of the totals' intervals.
+        ax : matplotlib Axes or array of them, default=None
+            One for each series. None makes a figure.
+
+        Returns
+        -------
+        EventDisplay
+            The display, drawn.
+        """
+        model, series, feature_name = _read(estimator, X, y, level)
+        *labels, start, _, end, excess, low, high = model.find_events(level).values()
+        if start.dtype == object:  # zoned times, which the axis shows in UTC
+            start, end = (input_columns(times[:, None], 0)[0][0] for times in (start, end))
+        events = [
+            [
+                (max(start[i], own.x[0]), min(end[i], own.x[-1]), excess[i], low[i], high[i])
+                for i in np.flatnonzero((start <= own.x[-1]) & (end >= own.x[0]))
+                if tuple(column[i] for column in labels) == own.key
+            ]
+            for own in series
+        ]
+        display = cls(
+            observed=[own.y for own in series], events=events, feature_name=feature_name,
+            output_name=output_names(model)[0],
+            **cls._summarise(series, [own.expected for own in series], level),
+        )  # fmt: skip
+        return display.plot(ax)
+
+    def plot(self, ax: Any = None) -> Self:
+        """Draw the stored values.
+
+        Parameters
+        ----------
+        ax : matplotlib Axes or array of them, default=None
+            One for each series. None makes a figure.
+
+        Returns
+        -------
+        EventDisplay
+            This display.
+        """
+        self._draw_bands(ax, self.output_name)
+        for own, x, y, events in zip(self.axes_, self.x, self.observed, self.events, strict=True):
+            points = observations(own, x, y)
+            own.set_ymargin(0.05 + 0.2 * bool(events))
+            for rank, (start, end, *totals) in enumerate(events):
+                own.axvspan(start, end, color="C3", alpha=0.18, lw=0.5, zorder=0)
+                if rank < _N_LABELLED:
+                    digits = ",.0f" if abs(totals[0]) >= 10 else ".2g"
+                    excess, low, high = (format(total, digits) for total in totals)
+                    late = start - x[0] > x[-1] - end
+                    own.text(
+                        end if late else start, 0.98 - 0.11 * rank, f"{excess} ({low} to {high})",
+                        transform=own.get_xaxis_transform(), color="C3", fontsize="small",
+                        ha="right" if late else "left", va="top",
+                    )  # fmt: skip
+            if own is self.axes_[0]:
+                legend(own, [points, self.lines_[0]], ["observed", "expected"])
+        return self
+
+
+class ExcessDisplay(_SeriesDisplay):
+    """The cumulative excess of the observed values over those expected without events.
+
+    Make one with :meth:`from_estimator`.
+
+    Parameters
+    ----------
+    names : list of str
+        The series' labels.
+    x : list of ndarray
+        Each series' times, in order.
+    quantiles : list of ndarray of shape (3, n_rows)
+        The lower end, the median and the upper end of the excess up to each row.
+    feature_name, output_name : str
+        The axes' labels.
+
+    Attributes
+    ----------
+    axes_ : ndarray of matplotlib Axes
+        One for each series.
+    figure_ : matplotlib Figure
+        Their figure.
+    lines_ : list of matplotlib Line2D
+        The medians.
+    """
+
+    @classmethod
+    def from_estimator(
+        cls, estimator: Any, X: ArrayLike, y: ArrayLike, *, level: float = 0.9, ax: Any = None
+    ) -> Self:
+        """Sum the excess from each series' first row in `X`, and draw it.
+
+        Parameters
+        ----------
+        estimator : fitted estimator
+            A `LogSumExpGPRegressor`, or a pipeline or search that ends in one.
+        X : array-like or data frame of shape (n_samples, n_features)
+            The rows to sum, of at most 64 series. They may lie beyond those of `fit`.
+        y : array-like of shape (n_samples,)
+            Their observed values.
+        level : float, default=0.9
+            The probability of the band.
+        ax : matplotlib Axes or array of them, default=None
+            One for each series. None makes a figure.
+
+        Returns
+        -------
+        ExcessDisplay
+            The display, drawn.
+        """
+        model, series, feature_name = _read(estimator, X, y, level)
+        totals = [(own.y[:, None] - own.expected).cumsum(axis=0) for own in series]
+        stored = cls._summarise(series, totals, level)
+        return cls(feature_name=feature_name, output_name=output_names(model)[0], **stored).plot(ax)
+
+    def plot(self, ax: Any = None) -> Self:
+        """Draw the stored values.
+
+        Parameters
+        ----------
+        ax : matplotlib Axes or array of them, default=None
+            One for each series. None makes a figure.
+
+        Returns
+        -------
+        ExcessDisplay
+            This display.
+        """
+        self._draw_bands(ax, f"excess {self.output_name}")
+        for own in self.axes_:
+            own.axhline(0, color="0.4", lw=0.6)
+        return self
