@@ -28,6 +28,7 @@ from skgprn._measured import measured_r2
 from skgprn._model.outputs import check_domain
 from skgprn._predictive.base import Detail, Predictor
 from skgprn._predictive.mixtures import Mixture
+from skgprn._predictive.slopes import mean_slopes, slope_deviations
 from skgprn._runtime import Array, Seed, as_generator
 from skgprn._solvers.contract import check_joint_size
 from skgprn._solvers.selection import SOLVERS
@@ -251,6 +252,38 @@ class Regressor(Stored, RegressorMixin, BaseEstimator):
                 1, 2, 0
             )
         return self._shaped(mean), self._shaped(covariance, 2)
+
+    def predict_gradient(self, X: ArrayLike, return_std: bool = False) -> Any:
+        """Predict the slope of the noise-free mean in each column of X.
+
+        Parameters
+        ----------
+        X : array-like or data frame of shape (n_samples, n_features)
+            Inputs.
+        return_std : bool, default=False
+            Also return the standard deviations of the function's slopes. An Ornstein-Uhlenbeck
+            term has no slope at a point. Along its columns they are those of the slope over a
+            tenth of the shortest length scale, or over the usual gap between rows if that is more.
+
+        Returns
+        -------
+        slope : ndarray of shape (n_samples, n_features) or (n_samples, n_outputs, n_features)
+            In units of y per unit of the column; per day for a date, and NaN for a label.
+        std : ndarray of the same shape
+            Only with `return_std`.
+        """
+        inputs, kinds = self._encode(X), self._schema.kinds
+        columns = np.flatnonzero([kind in ("number", "date") for kind in kinds])
+        results = []
+        for summary in (mean_slopes, slope_deviations)[: 1 + bool(return_std)]:
+            out = np.full((len(inputs), self.n_outputs_, len(kinds)), np.nan)
+            with single_threaded_blas():
+                for outputs, predictor in self._groups if len(columns) else ():
+                    out[:, np.array(outputs)[:, None], columns] = summary(
+                        predictor, inputs, columns
+                    )
+            results.append(self._shaped(out))
+        return tuple(results) if return_std else results[0]
 
     def predict_quantiles(
         self,

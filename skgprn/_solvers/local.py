@@ -89,7 +89,7 @@ class LocalPosterior(Posterior):
     def covariance(self, X: Array) -> Array:
         """Take the correlations from the dense solver on the nearest training rows."""
         rows, tree, _ = self.search.layers[0]
-        depth = min(max(_JOINT_SUPPORT // len(X), 64), len(rows))
+        depth = min(max(_JOINT_SUPPORT // len(X), 64), 2 * self.search.width, len(rows))
         by_rank = rows[tree.query(self.points(X), range(1, depth + 1))[1]].T.ravel()
         first = np.sort(np.unique(by_rank, return_index=True)[1])
         support = by_rank[first[: max(_JOINT_SUPPORT // len(self.solver.latents), len(X))]]
