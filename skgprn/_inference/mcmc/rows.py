@@ -18,33 +18,37 @@ NUDGE = 1e-6  # of a standardised value: the root of the rounding error in a sum
 
 
 @jit
-def _soft_maxima(F: Array, scale: float, z: Array, slopes: Array) -> None:
-    """Write `scale log Σ exp(F / |scale|)` and its slopes; or for a scale of 0, the sum."""
-    n, n_latents = F.shape
+def _soft_maxima(F: Array, scale: float, relative: bool, z: Array, slopes: Array) -> None:
+    """Write the value and slopes of `LogSumExp`, or for a scale of 0, of `Sum`."""
+    (n, n_latents), sign = F.shape, math.copysign(1.0, scale)
     for i in range(n):
-        top, total = F[i, 0], 0.0
+        base, total = F[i, 0] * relative, 0.0
+        top = F[i, 0] - base
         for k in range(n_latents):
-            top, total = max(top, F[i, k]), total + F[i, k]
-            slopes[i, k] = 1.0
+            slopes[i, k], total = 1.0, total + F[i, k]
+            top = max(top, F[i, k]) if k else top
         if scale:
             mass = 0.0
             for k in range(n_latents):
-                if F[i, k] < top:
-                    slopes[i, k] = math.exp(max((F[i, k] - top) / abs(scale), -100.0))
+                depth = F[i, k] - (0.0 if k else base) - top
+                if depth < 0:
+                    slopes[i, k] = math.exp(max(depth / abs(scale), -100.0))
                 mass += slopes[i, k]
-            total = math.copysign(1.0, scale) * top + scale * math.log(mass)
+            total = sign * (base + top) + scale * math.log(mass)
             for k in range(n_latents):
-                slopes[i, k] *= math.copysign(1.0, scale) / mass
+                slopes[i, k] *= sign / mass
+            if relative:
+                slopes[i, 0] = sign
         z[i] = total
 
 
 @jit
 def _built_in(
-    F: Array, scale: float, y: Array, known: Array, unit: float, dispersion: float
+    F: Array, scale: float, relative: bool, y: Array, known: Array, unit: float, dispersion: float
 ) -> tuple[float, Array]:
     """`known` is a measurement's precision, where `unit` is 0; else a count's log rate at z = 0."""
     z, slopes, total = np.empty(len(F)), np.empty(F.shape), 0.0
-    _soft_maxima(F, scale, z, slopes)
+    _soft_maxima(F, scale, relative, z, slopes)
     for i in range(len(F)):
         if unit:
             log_rate = known[i] + unit * z[i]
@@ -74,15 +78,15 @@ class Rows:
         self.built_in: tuple | None = None
         if outputs.censored is None and type(link) in (Sum, LogSumExp):
             scale = link._sign * math.exp(self.theta[0]) if isinstance(link, LogSumExp) else 0.0
-            y = self.y[:, 0].copy()
+            y, relative = self.y[:, 0].copy(), bool(getattr(link, "relative", False))
             if type(likelihood) is Gaussian:
                 precision = 1 / (self.errors[:, 0] + self.values["noise"] ** 2)
                 self.constant += 0.5 * np.log(precision).sum()
-                self.built_in = scale, y, precision, 0.0, 0.0
+                self.built_in = scale, relative, y, precision, 0.0, 0.0
             elif type(likelihood) is Poisson or type(likelihood) is NegativeBinomial:
                 self.constant = likelihood._log_constant(y, self.values).sum() if self.values else 0
                 dispersion = float(likelihood._dispersion(self.values))
-                self.built_in = scale, y, self.offset[:, 0], outputs.unit[0], dispersion
+                self.built_in = scale, relative, y, self.offset[:, 0], outputs.unit[0], dispersion
 
     def __call__(self, F: Array) -> tuple[float, Array]:
         if self.built_in:
