@@ -13,6 +13,7 @@ from skgprn._impute._chunks import row_chunks
 from skgprn._impute._conditioning import Mixture
 from skgprn._impute._em import EM, Moments, Prior
 from skgprn._impute._fitting import fit_gaussian, split, subsample
+from skgprn._impute._labels import Label
 from skgprn._impute._marginals import NormalScores, to_latent
 from skgprn._impute._model import Member
 from skgprn._runtime import Array, parallel_map
@@ -22,6 +23,9 @@ _MIN_ROWS_PER_COMPONENT = 4
 _MAX_COVARIANCE_CELLS = 2_000_000
 _MAX_TRIAL_ROWS = 5_000
 _N_FOLDS = 4
+# Labels already tell groups of rows apart, and their contrasts make each component cost more.
+_SIZES_WITH_LABELS = (1, 8)
+_N_FOLDS_WITH_LABELS = 2
 _HIDDEN_SHARE = 0.1
 _TRIAL_STEPS = 4
 _FINAL_STEPS = 2
@@ -33,6 +37,7 @@ _MIN_WEIGHT = 0.02
 
 def fit_average(
     rows: Array,
+    labels: tuple[Label, ...],
     gaussians: list[tuple[NormalScores | None, Moments]],
     shrinkage: float | None,
     em: EM,
@@ -41,15 +46,18 @@ def fit_average(
     """Return the members, given the one Gaussian on each scale that they may use."""
     trial_rows = subsample(rows, _MAX_TRIAL_ROWS, rng)
     folds = rng.random(trial_rows.shape) // _HIDDEN_SHARE
+    for label in labels:
+        folds[:, label.block] = folds[:, [label.start]]
     folds[np.isnan(trial_rows)] = -1
+    n_folds = _N_FOLDS_WITH_LABELS if labels else _N_FOLDS
     serial = replace(em, n_jobs=1)
     tasks = [
-        (trial_rows, folds == fold, scores, shrinkage, serial, stream)
+        (trial_rows, labels, folds == fold, scores, shrinkage, serial, stream)
         for scores, _ in gaussians
-        for fold, stream in enumerate(rng.spawn(_N_FOLDS))
+        for fold, stream in enumerate(rng.spawn(n_folds))
     ]
     results = list(parallel_map(_run_trial, tasks, em.n_jobs, threads=True))
-    trials = [results[start : start + _N_FOLDS] for start in range(0, len(results), _N_FOLDS)]
+    trials = [results[start : start + n_folds] for start in range(0, len(results), n_folds)]
     errors = np.vstack([np.hstack([errors for _, errors in trial]) for trial in trials])
     weights = _stacking_weights(errors).reshape(len(gaussians), -1)
 
@@ -69,6 +77,7 @@ def fit_average(
 
 def _run_trial(
     rows: Array,
+    labels: tuple[Label, ...],
     hidden: Array,
     scores: NormalScores | None,
     shrinkage: float | None,
@@ -83,16 +92,27 @@ def _run_trial(
     largest = min(len(rows) / _MIN_ROWS_PER_COMPONENT, _MAX_COVARIANCE_CELLS / prior.target.size)
     fits = [gaussian] + [
         em.take_steps(latent, split(latent, gaussian, size, prior, rng), prior, _TRIAL_STEPS)
-        for size in _SIZES[1:]
+        for size in (_SIZES_WITH_LABELS if labels else _SIZES)[1:]
         if size <= largest
     ]
-    errors, seen_range = [], (np.fmin.reduce(rows), np.fmax.reduce(rows))
-    for fit in fits:
-        member = Member(1, Mixture.from_covariances(*fit), scores)
-        chunks = row_chunks(rows.shape, len(fit.weights))
-        fills = np.vstack([member.moments(shown[chunk], False)[0] for chunk in chunks])
-        errors.append((fills.clip(*seen_range) - rows)[hidden])
-    return fits, np.array(errors)
+    members = [Member(1, Mixture.from_covariances(*fit), scores) for fit in fits]
+    return fits, np.array([_errors(member, rows, labels, hidden) for member in members])
+
+
+def _errors(member: Member, rows: Array, labels: tuple[Label, ...], hidden: Array) -> Array:
+    """Return the errors of the hidden numbers, and those of the labels' probabilities (Brier)."""
+    shown, numbers = np.where(hidden, np.nan, rows), slice(labels[0].start if labels else None)
+    chunks = row_chunks(rows.shape, len(member.mixture.weights))
+    fills = np.vstack([member.moments(shown[chunk], False)[0] for chunk in chunks])
+    fills = fills.clip(np.fmin.reduce(rows), np.fmax.reduce(rows))
+    errors = [(fills - rows)[:, numbers][hidden[:, numbers]]]
+    for label in labels:
+        gaps = hidden[:, label.start]
+        truth = np.eye(len(label.shares))[label.decode(rows[gaps])]
+        # In units of the error of guessing, as for a standardised number.
+        guessing = np.sqrt(1 - label.shares @ label.shares)
+        errors.append((member.probabilities(shown[gaps], label) - truth).ravel() / guessing)
+    return np.concatenate(errors)
 
 
 def _stacking_weights(errors: Array) -> Array:

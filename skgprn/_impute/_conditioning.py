@@ -7,12 +7,13 @@ many gaps are inverted side by side, one per vector lane.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from skgprn._jit import jit
-from skgprn._runtime import Array, chunks
+from skgprn._runtime import Array, Caching, chunks
 
 _LANES = 32
 _MAX_BLOCK_CELLS = 2**24
@@ -21,7 +22,7 @@ _NEGLIGIBLE_SHARE = 1e-12
 
 
 @dataclass(frozen=True)
-class Mixture:
+class Mixture(Caching):
     """K Gaussians over d latent columns."""
 
     weights: Array  # (K,)
@@ -37,6 +38,7 @@ class Mixture:
         log_determinants = 2 * np.log(roots.diagonal(axis1=1, axis2=2)).sum(axis=1)
         return cls(weights, means, inverse_roots.mT @ inverse_roots, log_determinants)
 
+    @cached_property
     def covariances(self) -> Array:
         return np.linalg.inv(self.precisions)
 
@@ -49,10 +51,13 @@ class Conditional(NamedTuple):
     residuals: Array  # (K, n, d), from the component's mean; conditional means in the gaps
     variances: Array  # (K, n, d), zero where observed; without rows unless asked for
     gap_scatter: Array  # (K, d, d), the sum over rows of share times conditional covariance
+    covariances: Array  # (K, n, r, r), of the r columns in `joint`
 
 
-def condition(mixture: Mixture, rows: Array, with_variances: bool = False) -> Conditional:
-    """Condition on the cells of `rows` that are not NaN."""
+def condition(
+    mixture: Mixture, rows: Array, with_variances: bool = False, joint: slice = slice(0, 0)
+) -> Conditional:
+    """Condition on the cells of `rows` that are not NaN. The columns `joint` must be all gaps."""
     rows = np.require(rows, np.float64, ["C", "W"])  # any other kind of array compiles again
     means = np.require(mixture.means, requirements=["C", "W"])
     precisions = np.require(mixture.precisions, requirements=["C", "W"])
@@ -67,6 +72,7 @@ def condition(mixture: Mixture, rows: Array, with_variances: bool = False) -> Co
         residuals=residuals,
         variances=np.zeros((n_components, n_rows * with_variances, n_columns)),
         gap_scatter=np.zeros(precisions.shape),
+        covariances=np.empty((n_components, n_rows, *[joint.stop - joint.start] * 2)),
     )
     order = np.argsort(n_gaps, kind="stable")
     size = int(n_gaps[order[-1]]) + 1
@@ -74,6 +80,7 @@ def condition(mixture: Mixture, rows: Array, with_variances: bool = False) -> Co
     log_factors = np.log(mixture.weights) - mixture.log_determinants / 2
     gradients = residuals @ precisions
     workspace = (
+        joint.start,
         np.empty((n_components, size * (size + 1) // 2, n_lanes)),
         np.empty((size + 3, n_lanes)),
         np.empty((size, n_lanes), np.uint32),
@@ -106,6 +113,7 @@ def _condition_rows(
     precisions: Array,
     log_factors: Array,
     gradients: Array,
+    first_joint: int,
     blocks: Array,
     scratch: Array,
     gaps: Array,
@@ -115,6 +123,7 @@ def _condition_rows(
     residuals: Array,
     variances: Array,
     gap_scatter: Array,
+    covariances: Array,
 ) -> None:
     for start in range(0, len(order), len(n_gaps)):
         batch = order[start : start + len(n_gaps)]
@@ -139,10 +148,27 @@ def _condition_rows(
                         for j in range(i + 1):
                             covariance = -blocks[k, np.uint32(first + j), lane]
                             gap_scatter[k, column, gaps[j, lane]] += share * covariance
+        if covariances.shape[2]:
+            _copy_joint(blocks, batch, gaps, first_joint, covariances)
     for k in range(len(precisions)):
         for i in range(rows.shape[1]):
             for j in range(i):
                 gap_scatter[k, j, i] = gap_scatter[k, i, j]
+
+
+@jit
+def _copy_joint(blocks: Array, batch: Array, gaps: Array, first: int, covariances: Array) -> None:
+    """Unpack the covariance of the adjacent gaps that start at the column `first`."""
+    for lane in range(len(batch)):
+        offset = 0
+        while gaps[offset, lane] < first:
+            offset += 1
+        for k in range(len(blocks)):
+            for i in range(covariances.shape[2]):
+                entry = (offset + i) * (offset + i + 1) // 2 + offset
+                for j in range(i + 1):
+                    covariances[k, batch[lane], i, j] = -blocks[k, entry + j, lane]
+                    covariances[k, batch[lane], j, i] = -blocks[k, entry + j, lane]
 
 
 @jit

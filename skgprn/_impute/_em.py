@@ -67,7 +67,7 @@ class EM:
         history: deque[tuple[Array, Array]] = deque(maxlen=_ANDERSON_MEMORY)
         for n_iter in range(1, self.max_iter + 1):
             if learn_prior:
-                prior = Prior(prior.target, _best_prior_rows(statistics))
+                prior = Prior(prior.target, best_prior_rows(*(part[0] for part in statistics[1:])))
             update = maximise(statistics, best.means, prior)
             if _step_length(best, update, mixture.precisions) <= self.tol:
                 return Fit(update, prior, n_iter, True)
@@ -99,7 +99,7 @@ class EM:
 
 
 def _expect_chunk(rows: Array, mixture: Mixture) -> Statistics:
-    log_density, shares, residuals, _, gap_scatter = condition(mixture, rows)
+    log_density, shares, residuals, _, gap_scatter, _ = condition(mixture, rows)
     sums = (shares[:, None, :] @ residuals)[:, 0]
     if len(shares) > 1:
         residuals *= np.sqrt(shares)[:, :, None]
@@ -153,10 +153,9 @@ def _candidates(update: Moments, history: deque[tuple[Array, Array]]) -> list[Mo
     return [mixed, update] if mixed.weights.min() > 0 else [update]
 
 
-def _best_prior_rows(statistics: Statistics) -> float:
+def best_prior_rows(n_rows: float, sums: Array, products: Array) -> float:
     """Maximise the marginal likelihood of an inverse-Wishart prior whose mean is the identity."""
-    n_rows, sums = statistics.counts[0], statistics.sums[0]
-    scatter = statistics.scatters[0] - np.outer(sums, sums) / n_rows
+    scatter = products - np.outer(sums, sums) / n_rows
     eigenvalues = np.maximum(np.linalg.eigvalsh(scatter), 0)
     grid, powers, constants = _evidence_terms(n_rows, len(sums))
     evidence = constants - powers * np.log(eigenvalues + grid[:, None]).sum(axis=1)

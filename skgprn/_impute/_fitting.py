@@ -8,10 +8,11 @@ from sklearn.cluster import kmeans_plusplus
 
 from skgprn._impute._chunks import row_chunks
 from skgprn._impute._conditioning import Mixture, condition
-from skgprn._impute._em import EM, Fit, Moments, Prior, Statistics, maximise
+from skgprn._impute._em import EM, Fit, Moments, Prior, Statistics, best_prior_rows, maximise
 from skgprn._runtime import Array
 
 _POOLED_ROWS = 3
+_FEW_ROWS = 100
 _MAX_CLUSTERED_ROWS = 10_000
 
 
@@ -34,6 +35,13 @@ def fit_gaussian(rows: Array, shrinkage: float | None, em: EM) -> Fit:
     vectors *= np.sqrt(np.maximum(eigenvalues, min(noise, 1)))
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     start = Moments(np.ones(1), np.zeros((1, n_columns)), (vectors @ vectors.T)[None])
+
+    if shrinkage is None and len(rows) <= _FEW_ROWS:
+        # Gaps filled under much shrinkage are vague, and so seem to call for it. In a small table
+        # that is a trap, which the exact evidence of the whole rows avoids if they are most.
+        whole = rows[~np.isnan(rows).any(axis=1)].astype(float)
+        if len(whole) >= max(n_columns + 2, len(rows) / 2):
+            shrinkage = best_prior_rows(len(whole), whole.sum(axis=0), whole.T @ whole)
 
     # EM's steps shorten with the share of pairs that are observed, however far it has to go.
     em = replace(em, tol=em.tol * typical_pairs / len(rows))

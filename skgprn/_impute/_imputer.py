@@ -1,10 +1,13 @@
 """The imputer as a scikit-learn transformer."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
 from typing import Any, Self
 
 import numpy as np
+from sklearn import get_config
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.impute import MissingIndicator
@@ -12,14 +15,23 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from skgprn._impute._checks import RULES, check_size, read_bounds
-from skgprn._impute._chunks import row_chunks
+from skgprn._impute._draws import draw
 from skgprn._impute._em import EM
-from skgprn._impute._marginals import Scaling
-from skgprn._impute._model import Model
-from skgprn._impute._posterior import draw_models
-from skgprn._impute._training import fit_members
-from skgprn._inputs.numbers import marks_with_nan, read_numbers
-from skgprn._inputs.settings import check_settings, integer
+from skgprn._impute._frames import reopen_gaps, write_frame, write_objects
+from skgprn._impute._layout import (
+    Layout,
+    Table,
+    as_numbers,
+    is_one_float,
+    marks_with_nan,
+    open_table,
+    position_of,
+)
+from skgprn._impute._posterior import draw_tables
+from skgprn._impute._training import Settings, fit_model
+from skgprn._inputs.columns import as_array, as_columns, column_names, is_frame
+from skgprn._inputs.schema import check_names
+from skgprn._inputs.settings import AUTO, check_settings, integer
 from skgprn._runtime import Array, Seed, as_generator, parallel_map
 from skgprn._store import imputer as recorder
 from skgprn._store.record import Stored
@@ -29,7 +41,8 @@ from skgprn._threads import single_threaded_blas
 class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
     """Fill each gap with its conditional mean under a Gaussian, or a mixture, fitted by EM.
 
-    Columns may be in any units. Observed cells come back unchanged.
+    Columns may hold numbers in any units, dates, flags, text or categories. A label's fill is its
+    most probable value. Observed cells come back unchanged.
 
     Parameters
     ----------
@@ -37,7 +50,7 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
         The number of Gaussians. `"auto"` averages mixtures of 1 to 27 components, weighted by
         how well they fill hidden cells. It is the most accurate choice and the slowest.
     marginals : {"gaussian", "empirical"}, default="gaussian"
-        `"empirical"` models the normal scores of each column, so that draws follow a skewed one.
+        `"empirical"` models the normal scores of each column, which straightens some curves.
         With `"gaussian"`, `n_components="auto"` averages over both kinds. Under `"empirical"` or
         `"auto"`, fills and draws stay within the range that `fit` saw in their column.
     shrinkage : float or "auto", default="auto"
@@ -45,19 +58,23 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
         0 gives maximum likelihood, and `"auto"` learns the number.
     missing_values : float, None or pandas.NA, default=np.nan
         The marker of a gap. NaN, None and `pandas.NA` each stand for every kind of null.
+    categorical_features : "from_dtype" or array-like, default="from_dtype"
+        Text, categories and a frame's flags are labels. Names, positions or a mask add to them
+        the columns whose labels are coded as numbers. A column may have 200 labels.
     min_value : float, array-like of shape (n_features,) or "auto", default="auto"
-        The least fill. `"auto"` is 0 for a column that was never negative in `fit`.
+        The least fill of a number. `"auto"` is 0 for a column whose distribution ends there.
     max_value : float or array-like of shape (n_features,), default=np.inf
-        The greatest fill.
+        The greatest fill of a number.
     add_indicator : bool, default=False
         Append a column that marks the gaps of each column that had any in `fit`.
     keep_empty_features : bool, default=False
-        Keep the columns that had no value in `fit`, and fill them with 0.
+        Keep the columns that had no value in `fit`, and fill those of numbers with 0.
     sample_posterior : bool, default=False
         Make `transform` return a fresh conditional draw under the fitted parameters.
         For multiple imputation use `sample`.
     copy : bool, default=True
-        If False, `transform` fills a writable float array in place.
+        If False, `transform` fills a writable float array in place, whatever `missing_values`,
+        unless columns are dropped or added. A frame is never changed.
     max_iter : int, default=200
         The most iterations of EM.
     tol : float, default=0.01
@@ -72,8 +89,11 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
     ----------
     mean_ : ndarray of shape (n_features,)
         The mean of one Gaussian fitted to the columns, whatever `n_components` and `marginals`.
+        It is in days for dates, and NaN for labels.
     covariance_ : ndarray of shape (n_features, n_features)
         Its covariance. A constant or empty column has zeros.
+    categories_ : dict
+        The labels of each column that has any, by its name, or by its position in an array.
     shrinkage_ : float
         Its number of imaginary rows.
     n_iter_ : int
@@ -106,6 +126,7 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
         marginals: str = "gaussian",
         shrinkage: float | str = "auto",
         missing_values: Any = np.nan,
+        categorical_features: Any = "from_dtype",
         min_value: Any = "auto",
         max_value: Any = np.inf,
         add_indicator: bool = False,
@@ -121,6 +142,7 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
         self.marginals = marginals
         self.shrinkage = shrinkage
         self.missing_values = missing_values
+        self.categorical_features = categorical_features
         self.min_value = min_value
         self.max_value = max_value
         self.add_indicator = add_indicator
@@ -138,7 +160,7 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
         Parameters
         ----------
         X : array-like or data frame of shape (n_samples, n_features)
-            Numbers, with gaps.
+            A table with gaps.
         y : None
             Ignored.
 
@@ -147,66 +169,110 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
         self : GaussianImputer
         """
         check_settings(self, RULES)
-        values = read_numbers(X, self.missing_values)
-        check_size(values.shape, 1 if self.n_components == "auto" else int(self.n_components))
-        scaling = Scaling.fit(values)
-        bounds, limits = read_bounds(self.min_value, self.max_value, scaling.minimum)
-        if self.n_components == "auto" or self.marginals == "empirical":
-            # Local slopes and the tails of normal scores say nothing beyond the data.
-            limits = np.clip([scaling.minimum, scaling.maximum], *limits)
+        table, marker = open_table(X), self.missing_values
+        layout, steps = Layout.fit(X, table, marker, self.categorical_features)
+        values = layout.encode(table, marker)
+        settings = Settings(
+            None if self.n_components == "auto" else int(self.n_components),
+            self.marginals == "empirical",
+            None if self.shrinkage == "auto" else float(self.shrinkage),
+            read_bounds(self.min_value, self.max_value, layout),
+            AUTO.accepts(self.min_value),
+            self._em(),
+        )
+        check_size(len(values), layout, settings.n_components or 1)
         rng = as_generator(self.random_state)
         with single_threaded_blas():
-            members, gaussian, last = fit_members(
-                scaling.training_rows(values),
-                None if self.n_components == "auto" else int(self.n_components),
-                self.marginals == "empirical",
-                None if self.shrinkage == "auto" else float(self.shrinkage),
-                self._em(),
-                rng,
-            )
+            model, gaussian, last = fit_model(values, layout, steps, settings, rng)
         if not last.converged:
             message = f"EM did not converge in {self.max_iter} iterations. Raise max_iter or tol."
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        scaling = model.scaling
         with np.errstate(over="ignore"):  # the square of a scale of 1e200 is not a float
             covariance = scaling.spread(scaling.spread(gaussian.moments.covariances[0]).T)
+        mean, others = scaling.restore(gaussian.moments.means)[0], layout.not_numbers
+        mean[others] = covariance[others] = covariance[:, others] = np.nan
         gappy = np.where(scaling.n_observed < len(values), np.nan, 0)[None]
         indicator = MissingIndicator(error_on_new=False).fit(gappy) if self.add_indicator else None
 
         # Nothing is stored before this point, so a failed refit leaves the last fit whole.
         validate_data(self, X, skip_check_array=True)
-        self._model = Model(len(values), scaling, tuple(members), bounds, limits)
+        self._model, self._layout = model, layout
         self._kept = np.flatnonzero((scaling.n_observed > 0) | self.keep_empty_features)
         self._rng = np.random.default_rng(rng.integers(2**63))
-        self.mean_, self.covariance_ = scaling.restore(gaussian.moments.means)[0], covariance
+        self.mean_, self.covariance_ = mean, covariance
         self.shrinkage_, self.indicator_ = gaussian.prior.n_rows, indicator
         self.n_iter_, self.converged_ = last.n_iter, last.converged
         return self
 
-    def transform(self, X: Any) -> Array:
+    @property
+    def categories_(self) -> dict[Any, list[Any]]:
+        """The labels of each column that has any, in the order of `transform_proba`."""
+        return {self._layout.names[j]: list(labels) for j, labels in self._layout.labels.items()}
+
+    def transform(self, X: Any) -> Any:
         """Fill the gaps.
 
         Parameters
         ----------
         X : array-like or data frame of shape (n_samples, n_features)
-            Numbers, with gaps.
+            A table with gaps.
 
         Returns
         -------
-        filled : ndarray of shape (n_samples, n_features_out)
-            Of dtype float32 if `X` is, and else float64.
+        filled : ndarray or data frame of shape (n_samples, n_features_out)
+            A table of numbers and flags gives an array, of float32 if `X` is and else of float64.
+            A frame with labels or dates gives a frame, with each column in its own dtype.
         """
-        values = self._read(X)
-        if len(self._kept) < values.shape[1]:
-            dropped = np.delete(self._names_in(None), self._kept).tolist()
-            warnings.warn(
-                f"Skipping features without any observed values: {dropped}. "
-                "Set keep_empty_features=True to keep them.",
-                stacklevel=3,
-            )
-        in_place = not self.copy and values.flags.writeable
+        table, values = self._read(X)
+        self._warn_of_unfilled(values)
+        in_place = not self.copy and table is X and np.asarray(X).flags.writeable
+        # Labels are written by position first, so they cannot go straight into `X`.
+        out = X if in_place and not self._layout.labels else None
         if self.sample_posterior:
-            return self._tabulate(self._model.draw, values, in_place, self._rng)
-        return self._tabulate(self._model.fill, values, in_place)
+            filled = self._tabulate(partial(draw, self._model), values, out, self._rng)
+        else:
+            filled = self._tabulate(self._model.fill, values, out)
+        default = get_config()["transform_output"]
+        library = getattr(self, "_sklearn_output_config", {}).get("transform", default)
+        result = self._write(X, table, values, filled, library)
+        if (
+            in_place
+            and result is not X
+            and result.shape == X.shape == values.shape[:1] + self._kept.shape
+        ):
+            X[:] = result
+            return X
+        return result
+
+    def transform_proba(self, X: Any, column: Any) -> Array:
+        """Return the probability of each label of one column, given the rest of each row.
+
+        Parameters
+        ----------
+        X : array-like or data frame of shape (n_samples, n_features)
+            A table with gaps.
+        column : str or int
+            The name or the position of a column of labels or flags.
+
+        Returns
+        -------
+        probabilities : ndarray of shape (n_samples, n_labels)
+            In the order of `categories_[column]`. An observed label has probability 1.
+        """
+        values, names = self._read(X)[1], self._layout.names
+        position = position_of(column, names, "column")
+        if position not in self._layout.labels:
+            raise ValueError(
+                f"Column {names[position]!r} has no labels; those that do are "
+                f"{list(self.categories_)}. Name one that is coded as numbers in "
+                "categorical_features."
+            )
+        for label in self._model.labels:
+            if label.column == position:
+                answer = partial(self._model.probabilities, label=label)
+                return np.vstack([part for _, part in self._by_chunk(answer, values)])
+        return np.ones((len(values), 1))
 
     def transform_std(self, X: Any) -> Array:
         """Return the conditional standard deviation of each fill, before any bound applies.
@@ -214,26 +280,26 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
         Parameters
         ----------
         X : array-like or data frame of shape (n_samples, n_features)
-            Numbers, with gaps.
+            A table with gaps.
 
         Returns
         -------
         std : ndarray of shape (n_samples, n_features_out)
-            Aligned with `transform`. Observed cells, indicators, and columns that were constant
-            or empty in `fit` have 0.
+            Aligned with `transform`; in days for dates. Observed cells, indicators, and columns
+            that were constant or empty in `fit` have 0. Columns of labels have NaN.
         """
-        values = self._read(X)
-        std = self._tabulate(self._model.std, values)
+        std = self._tabulate(self._model.std, self._read(X)[1])
         std[:, len(self._kept) :] = 0
+        std[:, np.flatnonzero(np.isin(self._kept, self._layout.not_numbers))] = np.nan
         return std
 
-    def sample(self, X: Any, n_samples: int = 1, random_state: Seed = None) -> Array:
+    def sample(self, X: Any, n_samples: int = 1, random_state: Seed = None) -> Any:
         """Draw completed tables for multiple imputation, each under its own parameters.
 
         Parameters
         ----------
         X : array-like or data frame of shape (n_rows, n_features)
-            Numbers, with gaps. For inference, pass the table that was fitted: only then does the
+            A table with gaps. For inference, pass the table that was fitted: only then does the
             uncertainty of the parameters reflect where the gaps are.
         n_samples : int, default=1
             The number of tables.
@@ -242,15 +308,19 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
 
         Returns
         -------
-        tables : ndarray of shape (n_samples, n_rows, n_features_out)
+        tables : ndarray of shape (n_samples, n_rows, n_features_out), or list of data frames
+            A list if `X` is a frame with labels or dates.
         """
-        values, rng = self._read(X), as_generator(random_state)
+        (table, values), rng = self._read(X), as_generator(random_state)
         integer(1).check("n_samples", n_samples)
-        models = draw_models(self._model, values, self.shrinkage_, self._em(), rng)
+        self._warn_of_unfilled(values, dropped=False)
+        drawn, tables = draw_tables(self._model, values, self.shrinkage_, self._em(), rng), []
         with single_threaded_blas():
-            return np.array(
-                [self._tabulate(next(models).draw, values, rng=rng) for _ in range(n_samples)]
-            )
+            for completed in islice(drawn, n_samples):
+                filled = self._allocate(values)
+                filled[:, : len(self._kept)] = completed[:, self._kept]
+                tables.append(self._write(X, table, values, filled, "default"))
+        return tables if is_frame(tables[0]) else np.array(tables)
 
     def score_samples(self, X: Any) -> Array:
         """Return the log density of each row's observed cells.
@@ -258,25 +328,21 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
         Parameters
         ----------
         X : array-like or data frame of shape (n_samples, n_features)
-            Numbers, with gaps.
+            A table with gaps.
 
         Returns
         -------
         log_density : ndarray of shape (n_samples,)
             Columns that were constant or empty in `fit` do not count.
         """
-        values = self._read(X)
-        tasks = [(values[rows],) for rows in row_chunks(values.shape, self._model.max_components)]
-        with single_threaded_blas():
-            return np.concatenate(
-                [*parallel_map(self._model.log_density, tasks, self.n_jobs, threads=True)]
-            )
+        values = self._read(X)[1]
+        return np.concatenate([part for _, part in self._by_chunk(self._model.log_density, values)])
 
     def score(self, X: Any, y: Any = None) -> float:
         """Return the mean of `score_samples`, so that a search needs no target."""
         return float(self.score_samples(X).mean())
 
-    def inverse_transform(self, X: Any) -> Array:
+    def inverse_transform(self, X: Any) -> Any:
         """Put the gaps back where the indicators mark them. Needs `add_indicator=True`.
 
         Parameters
@@ -286,20 +352,26 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
 
         Returns
         -------
-        X_original : ndarray of shape (n_samples, n_features)
+        X_original : ndarray or data frame of shape (n_samples, n_features)
             Columns that `transform` dropped are all gaps.
         """
         check_is_fitted(self)
         if self.indicator_ is None:
             raise ValueError("inverse_transform needs indicators. Fit with add_indicator=True.")
-        values, marked = read_numbers(X, np.nan), self.indicator_.features_
-        n_kept, n_out = len(self._kept), len(self._kept) + len(marked)
-        if values.shape[1] != n_out:
-            raise ValueError(f"X has {values.shape[1]} columns, but transform returns {n_out}.")
+        kept, marked = self._kept, self.indicator_.features_
+        columns, n_out = as_columns(table := open_table(X)), len(kept) + len(marked)
+        if len(columns) != n_out:
+            raise ValueError(f"X has {len(columns)} columns, but transform returns {n_out}.")
+        gaps = np.zeros((len(columns[0].values), self.n_features_in_), bool)
+        for j, column in zip(marked, columns[len(kept) :], strict=True):
+            gaps[:, j] = column.values != 0
         marker = np.nan if marks_with_nan(self.missing_values) else self.missing_values
-        original = np.full((len(values), self.n_features_in_), marker, values.dtype)
-        original[:, self._kept] = values[:, :n_kept]
-        original[:, marked] = np.where(values[:, n_kept:] != 0, marker, original[:, marked])
+        if self._layout.is_mixed and is_frame(X):
+            return reopen_gaps(X, self._layout, kept, gaps, marker)
+        values = as_array(X, "X") if self._layout.is_mixed else as_numbers(table)
+        original = np.full(gaps.shape, marker, values.dtype)
+        original[:, kept] = values[:, : len(kept)]
+        original[gaps] = marker
         return original
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
@@ -324,37 +396,82 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
     def _names_in(self, input_features: Any) -> Array:
         return OneToOneFeatureMixin.get_feature_names_out(self, input_features)
 
-    def _read(self, X: Any) -> Array:
+    def _read(self, X: Any) -> tuple[Table, Array]:
+        """Return the table, and its encoding as floats."""
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
-        values = read_numbers(X, self.missing_values)
-        unnamed = isinstance(X, np.ndarray) and not hasattr(self, "feature_names_in_")
+        table = open_table(X)
+        unnamed = table is X and not hasattr(self, "feature_names_in_")
         # scikit-learn's checks take as long as filling a row, so they run where they can object.
-        if not unnamed or values.shape[1] != self.n_features_in_:
+        if not unnamed or X.shape[1] != self.n_features_in_:
             validate_data(self, X, reset=False, skip_check_array=True)
-        return values
+            check_names(column_names(X), self._layout.names)
+        return table, self._layout.encode(table, self.missing_values)
+
+    def _warn_of_unfilled(self, values: Array, dropped: bool = True) -> None:
+        layout = self._layout
+        if dropped and len(self._kept) < values.shape[1]:
+            warnings.warn(
+                "Skipping features without any observed values: "
+                f"{np.delete(self._names_in(None), self._kept).tolist()}. "
+                "Set keep_empty_features=True to keep them.",
+                stacklevel=4,
+            )
+        ids = [j for j in self._kept if layout.kinds[j] == "id"] if layout.is_mixed else []
+        if gappy := [layout.names[j] for j in ids if np.isnan(values[:, j]).any()]:
+            warnings.warn(
+                f"The gaps in {gappy} stay, as fit found no value that recurs there: IDs and free "
+                "text are passed through. Name a column of labels in categorical_features.",
+                stacklevel=4,
+            )
+
+    def _by_chunk(
+        self, answer: Callable[..., Array], values: Array, rng: np.random.Generator | None = None
+    ) -> Iterator[tuple[slice, Array]]:
+        chunks = self._model.chunks(len(values))
+        tasks = [(values[rows], *([] if rng is None else rng.spawn(1))) for rows in chunks]
+        with single_threaded_blas():
+            parts = parallel_map(answer, tasks, self.n_jobs, threads=True)
+            yield from zip(chunks, parts, strict=True)
+
+    def _allocate(self, values: Array, out: Array | None = None) -> Array:
+        """Return room for the kept columns, followed by the indicators; `out` if it is that."""
+        marked, n_kept = (
+            [] if self.indicator_ is None else self.indicator_.features_,
+            len(self._kept),
+        )
+        if out is not None and n_kept == values.shape[1] and not len(marked):
+            return out
+        table = np.empty((len(values), n_kept + len(marked)), values.dtype)
+        table[:, n_kept:] = np.isnan(values[:, marked])
+        return table
 
     def _tabulate(
         self,
         answer: Callable[..., Array],
         values: Array,
-        in_place: bool = False,
+        out: Array | None = None,
         rng: np.random.Generator | None = None,
     ) -> Array:
         """Lay out `answer` for each chunk as the kept columns, followed by the indicators."""
-        marked = [] if self.indicator_ is None else self.indicator_.features_
-        n_kept = len(self._kept)
+        table, n_kept = self._allocate(values, out), len(self._kept)
         kept = slice(None) if n_kept == values.shape[1] else self._kept
-        if in_place and n_kept == values.shape[1] and not len(marked):
-            table = values
-        else:
-            table = np.empty((len(values), n_kept + len(marked)), values.dtype)
-            table[:, n_kept:] = np.isnan(values[:, marked])
-        chunks = row_chunks(values.shape, self._model.max_components)
-        tasks = [(values[rows], *([] if rng is None else rng.spawn(1))) for rows in chunks]
-        with single_threaded_blas():
-            for rows, part in zip(
-                chunks, parallel_map(answer, tasks, self.n_jobs, threads=True), strict=True
-            ):
-                table[rows, :n_kept] = part[:, kept]
+        for rows, part in self._by_chunk(answer, values, rng):
+            table[rows, :n_kept] = part[:, kept]
         return table
+
+    def _write(self, X: Any, table: Table, values: Array, filled: Array, library: str) -> Any:
+        """Return `filled` with labels for their positions, in the container that `X` calls for."""
+        layout, kept = self._layout, self._kept
+        if is_frame(X) and (layout.is_mixed or (library != "default" and not is_one_float(X))):
+            indicators = self.get_feature_names_out()[len(kept) :].tolist()
+            frame = write_frame(X, layout, kept, np.isnan(values), filled, indicators)
+            return frame.to_native() if library == "default" else getattr(frame, f"to_{library}")()
+        if layout.is_mixed:
+            return write_objects(X, layout, kept, np.isnan(values), filled)
+        for j, labels in layout.labels.items():
+            column, given = filled[:, kept.searchsorted(j)], as_numbers(table)[:, j]
+            column[:] = np.where(
+                np.isnan(values[:, j]), np.array(labels)[column.astype(int)], given
+            )
+        return filled

@@ -4,49 +4,77 @@ There are two steps: a column is standardised, and then optionally turned into n
 """
 
 from dataclasses import dataclass
-from typing import Self
+from functools import cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import ndtr, ndtri
 
-from skgprn._impute._chunks import row_chunks
 from skgprn._jit import jit
-from skgprn._runtime import Array
+from skgprn._runtime import Array, Caching
 
+QUANTILE_SCORES = np.linspace(-4, 4, 33)
+QUANTILE_LEVELS = np.r_[0, ndtr(QUANTILE_SCORES[1:-1]), 1]
 # Squares of standardised values must not overflow.
 _LARGEST = 1e100
 # A column with a smaller range counts as constant, as its reciprocal would overflow.
 _SMALLEST = 1e-300
+# Far values that fill more of a column's side than this are a group, and no suspects.
+_MAX_SUSPECT_SHARE = 0.2
+# However many they are, values beyond a gap of this many times the others' range are suspects.
+_WIDEST_GAP = 30
 _MAX_KNOTS = 40
 _NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(12)
 
 
-@dataclass(frozen=True)
-class Scaling:
-    """What `fit` saw in each column."""
+class Summary(NamedTuple):
+    """What `fit` sees in each column. Its bulk is what no wide gap cuts off."""
 
     n_observed: Array
     minimum: Array
     maximum: Array
-    centre: Array  # the value of a constant column, and 0 for an empty one
-    scale: Array  # 0 for a constant or empty column, which the model leaves out
-    # The range of the other values, on a side where a column had wild ones; else infinite.
+    centre: Array  # of the bulk; the value of a constant column, and 0 for an empty one
+    scale: Array  # of the bulk; 0 for a constant or empty column
+    quantiles: Array  # of the bulk at `QUANTILE_SCORES`, from its least to its greatest value
+
+    @classmethod
+    def of(cls, X: Array) -> Self:
+        table = np.zeros((X.shape[1], 5 + len(QUANTILE_LEVELS)))
+        for column, out in zip(X.T, table, strict=True):
+            ordered = column.astype(np.float64)
+            ordered.sort()
+            _summarise(ordered, QUANTILE_LEVELS, out)
+        n_observed, minimum, maximum, centre, scale = table.T[:5].copy()
+        return cls(n_observed, minimum, maximum, centre, scale, table.T[5:])
+
+
+@dataclass(frozen=True)
+class Scaling(Caching):
+    """Standardises the columns of numbers that vary, and leaves out the others."""
+
+    n_observed: Array
+    minimum: Array
+    maximum: Array
+    centre: Array
+    scale: Array  # 0 for a column that is left out
+    # A value beyond these informs its row as if it stood on them.
     lower: Array
     upper: Array
 
     @classmethod
-    def fit(cls, X: Array) -> Self:
-        summary = np.empty((7, X.shape[1]))
-        for index, column in enumerate(X.T):
-            summary[:, index] = _summarise(np.sort(column.astype(np.float64)))
-        return cls(*summary)
+    def fit(cls, summary: Summary, labelled: list[int]) -> Self:
+        n_observed, minimum, maximum, centre, scale, _ = summary
+        centre, scale = centre.copy(), scale.copy()
+        centre[labelled] = scale[labelled] = 0
+        with np.errstate(over="ignore"):
+            reach = _LARGEST * scale
+        return cls(n_observed, minimum, maximum, centre, scale, centre - reach, centre + reach)
 
-    @property
+    @cached_property
     def varying(self) -> Array:
         return np.flatnonzero(self.scale)
 
     def standardise(self, X: Array) -> Array:
-        """Rescale, with wild values moved to the end of the others' range."""
         return self.rescale(np.minimum(np.maximum(X, self.lower), self.upper))
 
     def rescale(self, X: Array) -> Array:
@@ -56,21 +84,10 @@ class Scaling:
             rows = X - self.centre
             rows = rows if len(varying) == X.shape[1] else rows[:, varying]
             rows /= self.scale[varying]
-        return rows.clip(-_LARGEST, _LARGEST, out=rows)
-
-    def training_rows(self, X: Array) -> Array:
-        """Rescale, with wild values as gaps, and leave out the rows that then say nothing."""
-        rows, count = np.empty((len(X), len(self.varying)), X.dtype), 0
-        for chunk in row_chunks(X.shape):
-            wild = (X[chunk] < self.lower) | (X[chunk] > self.upper)
-            part = self.rescale(np.where(wild, np.nan, X[chunk]))
-            part = part[~np.isnan(part).all(axis=1)]
-            rows[count : count + len(part)] = part
-            count += len(part)
-        return rows[:count] if len(self.varying) else rows
+        return rows
 
     def restore(self, rows: Array) -> Array:
-        """Return standardised values in the user's units, for all columns."""
+        """Return the numbers of latent rows in the user's units, for all columns."""
         return self.spread(rows) + self.centre
 
     def spread(self, rows: Array) -> Array:
@@ -79,60 +96,85 @@ class Scaling:
         if len(varying) == len(self.scale):
             return rows * self.scale
         result = np.zeros((len(rows), len(self.scale)))
-        result[:, varying] = rows * self.scale[varying]
+        result[:, varying] = rows[:, : len(varying)] * self.scale[varying]
         return result
 
 
 @jit
-def _summarise(ordered: Array) -> tuple[float, ...]:
-    """Return the fields of `Scaling` for one sorted column, whose NaNs come last."""
-    count, n_distinct = 0, 0
-    while count < len(ordered) and not np.isnan(ordered[count]):
-        n_distinct += count == 0 or ordered[count] != ordered[count - 1]
-        count += 1
+def _summarise(ordered: Array, levels: Array, out: Array) -> None:
+    """Write the fields of `Summary` for one sorted column, whose NaNs come last."""
+    count = len(ordered)
+    while count and np.isnan(ordered[count - 1]):
+        count -= 1
     if count == 0:
-        return 0.0, 0.0, 0.0, 0.0, 0.0, -np.inf, np.inf
-
-    # Grow the bulk outwards. A value is wild if a gap wider than all the rest cuts it off, which
-    # spares a long but unbroken tail. The gap must be wider for each value beyond it, which spares
-    # a rare group, and far wider in a column with few distinct values.
-    trim, reach = 1 + n_distinct // 25, 1 + 100 / n_distinct
-    first, last = trim, count - 1 - trim
-    if count < 8 or ordered[last] - ordered[first] < _SMALLEST:
-        first, last = 0, count - 1
-    while True:
-        gap, n_above = reach * (ordered[last] - ordered[first]), count - 1 - last
-        if first > 0 and ordered[first] - ordered[first - 1] <= first * gap:
-            first -= 1
-        elif n_above > 0 and ordered[last + 1] - ordered[last] <= n_above * gap:
-            last += 1
-        else:
-            break
+        return
+    first, last = _bulk(ordered[:count])
+    out[0], out[1], out[2] = count, ordered[0], ordered[count - 1]
+    n_bulk = last - first + 1
+    for index, level in enumerate(levels):
+        position = min(max(level * n_bulk - 0.5, 0.0), n_bulk - 1.0)
+        below = first + int(position)
+        step = ordered[min(below + 1, last)] - ordered[below]
+        out[5 + index] = ordered[below] + (position - int(position)) * step
 
     # In units of the range, so that no square overflows or underflows.
     middle, span = ordered[(first + last) // 2], ordered[last] - ordered[first]
-    if span < _SMALLEST:
-        return float(count), ordered[0], ordered[count - 1], middle, 0.0, -np.inf, np.inf
-    total, squares, n_tame = 0.0, 0.0, last - first + 1
-    for value in ordered[first : last + 1]:
-        offset = (value - middle) / span
-        total += offset
-        squares += offset * offset
-    mean = total / n_tame
-    return (
-        float(count),
-        ordered[0],
-        ordered[count - 1],
-        middle + span * mean,
-        span * np.sqrt(squares / n_tame - mean * mean),
-        ordered[first] if first > 0 else -np.inf,
-        ordered[last] if last < count - 1 else np.inf,
-    )
+    out[3] = middle
+    if span >= _SMALLEST:
+        total, squares = 0.0, 0.0
+        for value in ordered[first : last + 1]:
+            offset = (value - middle) / span
+            total += offset
+            squares += offset * offset
+        mean = total / n_bulk
+        out[3], out[4] = middle + span * mean, span * np.sqrt(squares / n_bulk - mean * mean)
+
+
+@jit
+def _bulk(ordered: Array) -> tuple[int, int]:
+    """Return the first and the last position of the bulk, which grows from the middle outwards.
+
+    It stops at a gap wider than its own range, which spares a long but unbroken tail. The gap must
+    be wider for each value beyond it, which spares a rare group, and far wider in a column with few
+    distinct values. A value that recurs counts once, as codes such as -999 do; but not 0.
+    """
+    count, n_distinct = len(ordered), 1
+    for index in range(1, count):
+        n_distinct += ordered[index] != ordered[index - 1]
+    first = int(_MAX_SUSPECT_SHARE * count)
+    last, reach = count - 1 - first, 1 + 100 / n_distinct
+    if count < 8:
+        return 0, count - 1
+    while True:
+        span = ordered[last] - ordered[first]
+        below = ordered[first] - ordered[first - 1] if first else np.inf
+        above = ordered[last + 1] - ordered[last] if last < count - 1 else np.inf
+        gap = reach * span
+        if span < _SMALLEST and min(below, above) < np.inf:
+            gap = min(below, above)  # a constant says nothing of what is far
+        if first and below <= gap:
+            first -= 1
+        elif last < count - 1 and above <= gap:
+            last += 1
+        elif first and below <= gap * _n_values(ordered[:first]):
+            first -= 1
+        elif last < count - 1 and above <= gap * _n_values(ordered[last + 1 :]):
+            last += 1
+        else:
+            return first, last
+
+
+@jit
+def _n_values(ordered: Array) -> int:
+    count = 1
+    for index in range(1, len(ordered)):
+        count += ordered[index] != ordered[index - 1] or ordered[index] == 0
+    return min(count, _WIDEST_GAP)
 
 
 @dataclass(frozen=True)
 class NormalScores:
-    """An increasing piecewise-linear map per column, which makes its values standard normal."""
+    """An increasing piecewise-linear map per column of numbers, to standard normal values."""
 
     knots: tuple[Array, ...]  # per column, the rows are standardised values and their scores
 
@@ -141,7 +183,7 @@ class NormalScores:
         return cls(tuple(_knots(column) for column in rows.T))
 
     def forward(self, rows: Array) -> Array:
-        scores = np.empty_like(rows)
+        scores = rows.copy()
         for index, knots in enumerate(self.knots):
             scores[:, index] = np.interp(rows[:, index], *knots)
         return scores
@@ -152,7 +194,7 @@ class NormalScores:
     def log_jacobian(self, rows: Array) -> Array:
         """Sum the log slope over the observed cells of each row."""
         total = np.zeros(len(rows))
-        for column, (values, scores) in zip(rows.T, self.knots, strict=True):
+        for column, (values, scores) in zip(rows.T, self.knots, strict=False):
             log_slopes = np.log(np.diff(scores) / np.diff(values))
             segments = np.searchsorted(values[1:-1], column)
             total += np.where(np.isnan(column), 0, log_slopes[segments])
@@ -179,8 +221,11 @@ def _knots(column: Array) -> Array:
     scores = ndtri((counts.cumsum() - counts / 2) / counts.sum())
     targets = np.linspace(scores[0], scores[-1], _MAX_KNOTS)
     kept = np.unique(np.searchsorted(scores, targets))
-    values, scores = values[kept], scores[kept]
-    # Each tail goes on at the average slope of its last standard deviation.
+    return with_tails(values[kept], scores[kept])
+
+
+def with_tails(values: Array, scores: Array) -> Array:
+    """Return the knots, with each tail going on at the slope of its last standard deviation."""
     ends, inner = scores[[0, -1]], np.clip(scores[[0, -1]] + [1, -1], scores[0], scores[-1])
     slopes = (values[[0, -1]] - np.interp(inner, scores, values)) / (ends - inner)
     reach = np.array([-1e4, 1e4])

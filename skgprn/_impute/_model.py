@@ -1,36 +1,45 @@
-"""The fitted model, a weighted average of mixtures, and its answers for a chunk of rows."""
+"""The fitted model, a weighted average of mixtures, and its answers for a chunk of rows.
 
-from dataclasses import dataclass
+A latent row holds the standardised numbers that vary, and then the contrasts of each label.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
-from scipy.linalg import solve_triangular
 from scipy.special import logsumexp
-from scipy.stats import truncnorm
 
+from skgprn._impute._chunks import row_chunks
 from skgprn._impute._conditioning import Mixture, condition
+from skgprn._impute._labels import Correction, Label
 from skgprn._impute._marginals import NormalScores, Scaling, to_latent
-from skgprn._runtime import Array
+from skgprn._impute._outliers import Fences
+from skgprn._impute._relations import feasible
+from skgprn._impute._shapes import Shape
+from skgprn._runtime import Array, chunks
+
+_MAX_JOINT_CELLS = 2**22
+# A component with a smaller share of a row has no say in its labels.
+_LEAST_SHARE = 1e-3
 
 
 @dataclass(frozen=True)
 class Member:
-    """One mixture, over the standardised columns or their normal scores.
-
-    Its methods take and return standardised values.
-    """
+    """One mixture, over latent rows or their normal scores. Its methods take latent rows."""
 
     weight: float
     mixture: Mixture
     scores: NormalScores | None
+    corrections: dict[int, Correction] = field(default_factory=dict)  # by the label's column
 
     def moments(self, rows: Array, with_variances: bool) -> tuple[Array, Array]:
         """Return the conditional means of the gaps and, if asked for, their variances."""
-        _, shares, means, variances, _ = condition(
+        _, shares, means, variances, *_ = condition(
             self.mixture, to_latent(self.scores, rows), with_variances or self.scores is not None
         )
         means += self.mixture.means[:, None]
         if self.scores is not None:
-            gaps = np.isnan(rows)
+            gaps = np.isnan(rows[:, : len(self.scores.knots)])
             for column in np.flatnonzero(gaps.any(axis=0)).tolist():
                 components, gappy_rows = np.nonzero(gaps[:, column] & (shares > 0))
                 cells = components, gappy_rows, column
@@ -39,77 +48,161 @@ class Member:
                 )
         return _blend(shares, means, variances, with_variances)
 
-    def log_density(self, rows: Array) -> Array:
-        log_density = condition(self.mixture, to_latent(self.scores, rows)).log_density
-        return log_density if self.scores is None else log_density + self.scores.log_jacobian(rows)
+    def probabilities(self, rows: Array, label: Label) -> Array:
+        """Return (n, L) for rows in which this label is a gap."""
+        result, filled = self._discriminate(rows, label)
+        correction = self.corrections.get(label.column)
+        return result if correction is None else correction.apply(label, result, filled)
 
-    def draw(self, rows: Array, bounds: Array, rng: np.random.Generator) -> Array:
-        """Draw each row's gaps jointly, and again one by one where they leave the bounds."""
-        latent = to_latent(self.scores, rows)
-        given = condition(self.mixture, latent, with_variances=True)
-        components = (given.shares.cumsum(axis=0)[:-1] < rng.random(len(rows))).sum(axis=0)
-        chosen = (components, np.arange(len(rows)))
-        centres = self.mixture.means[components]
+    def corrected(self, rows: Array, labels: tuple[Label, ...]) -> Self:
+        """Return the member with a correction for each label, learned from these rows."""
+        corrections = {}
+        for label in labels:
+            shown = rows[~np.isnan(rows[:, label.start])]
+            positions, shown[:, label.block] = label.decode(shown), np.nan
+            corrections[label.column] = Correction.fit(
+                label, *self._discriminate(shown, label), positions
+            )
+        return replace(self, corrections=corrections)
 
-        # Matheron's rule: an unconditional draw, plus the conditional mean of what it misses.
-        noise = rng.standard_normal(rows.shape)
-        for k in np.unique(components):
-            root = np.linalg.cholesky(self.mixture.precisions[k], upper=True)
-            noise[components == k] = solve_triangular(root, noise[components == k].T).T
-        draws = centres + noise + condition(self.mixture, latent - noise).residuals[chosen]
+    def _discriminate(self, rows: Array, label: Label) -> tuple[Array, Array]:
+        """Return the label's probabilities under the mixture, and the rows' conditional means."""
+        block, mixture = label.block, self.mixture
+        result, filled = np.zeros((len(rows), len(label.shares))), np.empty(rows.shape)
+        means = mixture.means[:, block]
+        priors = label.log_priors(means, mixture.covariances[:, block, block])
+        size = _MAX_JOINT_CELLS // (len(mixture.weights) * label.contrasts.size)
+        for part in chunks(len(rows), size):
+            given = condition(mixture, to_latent(self.scores, rows[part]), joint=block)
+            k, row = np.nonzero(given.shares > _LEAST_SHARE * given.shares.max(axis=0))
+            after = means[k] + given.residuals[k, row, block], given.covariances[k, row]
+            weighted = given.shares[k, row, None] * label.probabilities(priors[k], *after)
+            np.add.at(result[part], row, weighted)
+            filled[part] = np.einsum("kn,knd->nd", given.shares, given.residuals)
+            filled[part] += given.shares.T @ mixture.means
+        return result / result.sum(axis=1, keepdims=True), filled
 
-        lower, upper = to_latent(self.scores, bounds)
-        outside = np.nonzero(np.isnan(rows) & ((draws < lower) | (draws > upper)))
-        if len(outside[0]):
-            mean = (centres + given.residuals[chosen])[outside]
-            std = np.sqrt(given.variances[chosen][outside])
-            ends = (np.array([lower, upper])[:, outside[1]] - mean) / std
-            draws[outside] = mean + std * truncnorm.ppf(rng.random(len(mean)), *ends)
-        return draws if self.scores is None else self.scores.inverse(draws)
+    def log_density(self, rows: Array, labels: tuple[Label, ...]) -> Array:
+        """That of the numbers, plus the log probability of each label given all before it."""
+        known = rows.copy()
+        for label in labels:
+            known[:, label.block] = np.nan
+        total = condition(self.mixture, to_latent(self.scores, known)).log_density
+        for label in labels:
+            seen = ~np.isnan(rows[:, label.start])
+            chances = self.probabilities(known[seen], label)
+            chances = chances[np.arange(seen.sum()), label.decode(rows[seen])]
+            total[seen] += np.log(np.maximum(chances, np.finfo(float).tiny))
+            known[:, label.block] = rows[:, label.block]
+        return total if self.scores is None else total + self.scores.log_jacobian(rows)
 
 
 @dataclass(frozen=True)
 class Model:
-    """All that `fit` learns. Its methods take and return all columns, in the user's units."""
+    """All that `fit` learns. `X` has all columns, in the user's units, with labels as positions."""
 
     n_rows: int
     scaling: Scaling
     members: tuple[Member, ...]
-    bounds: Array  # (2, d), as the user gave them: draws are truncated to these
-    limits: Array  # (2, d), with the automatic ones: fills and draws are clipped to these
+    bounds: Array  # (2, d): draws are truncated to these
+    limits: Array  # (2, d), as narrow or narrower: fills and draws are clipped to these
+    steps: Array  # (d,): fills and draws are multiples of these, where they are not 0
+    labels: tuple[Label, ...]
+    fences: Fences
+    judge: Mixture | None  # the one Gaussian that judges suspects; None for the first member
+    relations: Array  # as `find_relations` gives them
+    shapes: dict[int, Shape]  # of the latent columns that are not Gaussian
 
     @property
     def weights(self) -> Array:
         return np.array([member.weight for member in self.members])
 
     @property
-    def max_components(self) -> int:
-        return max(len(member.mixture.weights) for member in self.members)
+    def related(self) -> Array:
+        """Whether each latent column of numbers is in an exact relation."""
+        return np.count_nonzero(self.relations[:, :-1], axis=0) > 0
+
+    def chunks(self, n_rows: int) -> list[slice]:
+        return row_chunks((n_rows, max(member.mixture.means.size for member in self.members)))
+
+    def encode(self, X: Array) -> Array:
+        """Return the latent rows, with recording errors as gaps."""
+        rows = latent_rows(self.scaling, self.labels, X)
+        rows[self._errors(rows, X)] = np.nan
+        return rows
 
     def fill(self, X: Array) -> Array:
-        """Return `X` with the conditional means in its gaps."""
-        return self._complete(X, self._moments(X, False)[0])
+        """Return `X` with the conditional means, and the most probable labels, in its gaps."""
+        rows = self.encode(X)
+        filled = self._moments(rows, False)[0]
+        for label in self.labels:
+            gaps = np.isnan(rows[:, label.start])
+            likeliest = self._probabilities(rows[gaps], label).argmax(axis=1)
+            filled[gaps, label.block] = label.contrasts[likeliest]
+        if len(self.relations):
+            limits = self.scaling.rescale(self.bounds)
+            for column in np.flatnonzero(self.related).tolist():
+                gaps = np.isnan(rows[:, column])
+                values = filled[gaps, column]
+                values = values.clip(*feasible(self.relations, rows[gaps], column, limits))
+                filled[gaps, column] = rows[gaps, column] = self.round(values, column)
+        return self.complete(X, filled)
 
     def std(self, X: Array) -> Array:
-        std = self.scaling.spread(np.sqrt(self._moments(X, True)[1]))
-        return np.where(np.isnan(X), std, 0)
+        rows = self.encode(X)
+        variances = self._moments(rows, True)[1]
+        for relation in self.relations:
+            columns = np.flatnonzero(relation[:-1])
+            variances[np.ix_(np.isnan(rows[:, columns]).sum(axis=1) == 1, columns)] = 0
+        return np.where(np.isnan(X), self.scaling.spread(np.sqrt(variances)), 0)
 
-    def draw(self, X: Array, rng: np.random.Generator) -> Array:
-        """Return `X` with conditional draws in its gaps."""
-        rows, bounds = self.scaling.standardise(X), self.scaling.rescale(self.bounds)
-        choices = rng.choice(len(self.members), len(rows), p=self.weights)
-        for index in np.unique(choices):
-            rows[choices == index] = self.members[index].draw(rows[choices == index], bounds, rng)
-        return self._complete(X, rows)
+    def probabilities(self, X: Array, label: Label) -> Array:
+        """Return (n, L); a label that was observed has probability 1."""
+        rows = self.encode(X)
+        gaps = np.isnan(rows[:, label.start])
+        result = (X[:, label.column, None] == np.arange(len(label.shares))).astype(float)
+        result[gaps] = self._probabilities(rows[gaps], label)
+        return result
 
     def log_density(self, X: Array) -> Array:
-        rows = self.scaling.standardise(X)
-        by_member = [member.log_density(rows) + np.log(member.weight) for member in self.members]
+        rows = latent_rows(self.scaling, self.labels, X)
         log_scales = np.log(self.scaling.scale[self.scaling.varying])
-        return logsumexp(by_member, axis=0) - ~np.isnan(rows) @ log_scales
+        total = -(~np.isnan(rows[:, : len(log_scales)]) @ log_scales)
+        # An error has the density of a Cauchy tail, 1 / (pi x²).
+        errors = self._errors(rows, X)
+        np.subtract.at(total, errors[0], np.log(np.pi * rows[errors] ** 2))
+        rows[errors] = np.nan
+        by_member = [m.log_density(rows, self.labels) + np.log(m.weight) for m in self.members]
+        return total + logsumexp(by_member, axis=0)
 
-    def _moments(self, X: Array, with_variances: bool) -> tuple[Array, Array]:
-        rows = self.scaling.standardise(X)
+    def round(self, values: Array, column: int) -> Array:
+        """Round the values of one latent column to its step."""
+        position = self.scaling.varying[column]
+        if not (step := self.steps[position]):
+            return values
+        centre, scale = self.scaling.centre[position], self.scaling.scale[position]
+        return (np.round((values * scale + centre) / step) * step - centre) / scale
+
+    def complete(self, X: Array, rows: Array, drawn: bool = False) -> Array:
+        """Return `X` with valid values from the latent `rows` in its gaps."""
+        limits = self.limits
+        if drawn:  # an exact relation holds beyond the values seen
+            related, limits = self.scaling.varying[self.related], limits.copy()
+            limits[:, related] = self.bounds[:, related]
+        fills = self.scaling.restore(rows)
+        if self.steps.any():
+            stepped, steps = self.steps > 0, self.steps[self.steps > 0]
+            fills[:, stepped] = np.round(fills[:, stepped] / steps) * steps + 0.0  # no -0
+        fills = np.minimum(np.maximum(fills, limits[0]), limits[1])
+        for label in self.labels:
+            fills[:, label.column] = label.decode(rows)
+        return np.where(np.isnan(X), fills, X)
+
+    def _errors(self, rows: Array, X: Array) -> tuple[Array, Array]:
+        judge = self.judge or self.members[0].mixture
+        return self.fences.errors(judge, rows, X, self.scaling.varying)
+
+    def _moments(self, rows: Array, with_variances: bool) -> tuple[Array, Array]:
         if len(self.members) == 1:
             return self.members[0].moments(rows, with_variances)
         means, variances = zip(
@@ -118,9 +211,13 @@ class Model:
         shares = np.broadcast_to(self.weights[:, None], (len(means), len(rows)))
         return _blend(shares, np.array(means), np.array(variances), with_variances)
 
-    def _complete(self, X: Array, rows: Array) -> Array:
-        fills = np.minimum(np.maximum(self.scaling.restore(rows), self.limits[0]), self.limits[1])
-        return np.where(np.isnan(X), fills, X)
+    def _probabilities(self, rows: Array, label: Label) -> Array:
+        return np.sum([m.weight * m.probabilities(rows, label) for m in self.members], axis=0)
+
+
+def latent_rows(scaling: Scaling, labels: tuple[Label, ...], X: Array) -> Array:
+    rows = scaling.standardise(X)
+    return np.hstack([rows, *(label.encode(X) for label in labels)]) if labels else rows
 
 
 def _blend(

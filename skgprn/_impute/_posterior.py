@@ -1,4 +1,4 @@
-"""Draw the model's parameters, so that completed tables carry their uncertainty too."""
+"""Multiple imputation: each completed table has its own draw of the model's parameters."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,44 +6,64 @@ from dataclasses import replace
 import numpy as np
 from scipy.linalg import solve_triangular
 
+from skgprn._impute._chained import refine
 from skgprn._impute._conditioning import Mixture
+from skgprn._impute._draws import draw_rows
 from skgprn._impute._em import EM
 from skgprn._impute._fitting import fit_gaussian, fit_mixture
-from skgprn._impute._marginals import Scaling, to_latent
+from skgprn._impute._marginals import Summary, to_latent
 from skgprn._impute._model import Model
-from skgprn._runtime import Array
+from skgprn._impute._outliers import outside
+from skgprn._runtime import Array, parallel_map
 
 
-def draw_models(
+def draw_tables(
     model: Model, X: Array, shrinkage: float, em: EM, rng: np.random.Generator
-) -> Iterator[Model]:
-    """Yield models from the approximate posterior, for completing `X`.
+) -> Iterator[Array]:
+    """Yield completions of `X`, each under a model from the approximate posterior.
 
     How much the gaps cost depends on where they are, which only the training table can tell. If
     `X` is that table, each model is fitted to a bootstrap sample of it. The model keeps no rows,
     so for another table the uncertainty comes from each column's number of observed cells.
     """
-    rows = model.scaling.training_rows(X) if _is_training_table(model, X) else None
+    chunks = model.chunks(len(X))
+    rows = np.vstack([model.encode(X[chunk]) for chunk in chunks])
+    # As in `fit`, a far value is left out even if it is sound: it would decide every slope.
+    far = outside(rows[:, : len(model.scaling.varying)], model.fences.limits).any(axis=1)
+    usable = np.flatnonzero(~far & ~np.isnan(rows).all(axis=1))
+    refit = len(usable) > 0 and _is_training_table(model, X)
     # EM must stop well within the spread between bootstrap samples.
     precise = replace(em, tol=min(em.tol, 0.1 / np.sqrt(model.n_rows)))
     while True:
         member = model.members[rng.choice(len(model.members), p=model.weights)]
-        if rows is None:
-            counts = model.scaling.n_observed[model.scaling.varying]
-            mixture = _perturb(member.mixture, counts, model.n_rows, shrinkage, rng)
-        else:
-            resampled = to_latent(member.scores, rows[rng.integers(len(rows), size=len(rows))])
-            gaussian = fit_gaussian(resampled, shrinkage, precise)
-            fit = fit_mixture(resampled, gaussian, len(member.mixture.weights), em, rng)
+        n_components = len(member.mixture.weights)
+        if refit:
+            resampled = rng.choice(usable, len(usable))
+            latent = to_latent(member.scores, rows[resampled])
+            gaussian = fit_gaussian(latent, shrinkage, precise)
+            fit = fit_mixture(latent, gaussian, n_components, em, rng)
             mixture = Mixture.from_covariances(*fit.moments)
-        yield replace(model, members=(replace(member, weight=1.0, mixture=mixture),))
+        else:
+            mixture = _perturb(member.mixture, _counts(model), model.n_rows, shrinkage, rng)
+        drawn = replace(model, members=(replace(member, weight=1.0, mixture=mixture),))
+        streams = zip(chunks, rng.spawn(len(chunks)), strict=True)
+        tasks = [(drawn, rows[chunk], stream) for chunk, stream in streams]
+        completed = np.vstack([*parallel_map(draw_rows, tasks, em.n_jobs, threads=True)])
+        if refit and n_components == 1 and member.scores is None:
+            completed = refine(model, rows, completed, resampled, shrinkage, rng)
+        yield model.complete(X, completed, drawn=True)
 
 
 def _is_training_table(model: Model, X: Array) -> bool:
-    """Compare summaries of the sorted columns, which do not depend on the order of rows."""
-    return len(X) == model.n_rows and all(
-        map(np.array_equal, vars(Scaling.fit(X)).values(), vars(model.scaling).values())
-    )
+    """Compare summaries of the columns, which do not depend on the order of rows."""
+    known = model.scaling.n_observed, model.scaling.minimum, model.scaling.maximum
+    return len(X) == model.n_rows and np.array_equal(Summary.of(X)[:3], known)
+
+
+def _counts(model: Model) -> Array:
+    """Return the number of observed cells behind each latent column."""
+    sources = [np.full(label.contrasts.shape[1], label.column) for label in model.labels]
+    return model.scaling.n_observed[np.concatenate([model.scaling.varying, *sources])]
 
 
 def _perturb(
@@ -52,7 +72,7 @@ def _perturb(
     """Draw each column's regression on the better-observed ones (Bartlett's decomposition)."""
     order = np.argsort(-counts, kind="stable")
     undo, n_columns = np.argsort(order), len(counts)
-    means, covariances = mixture.means.copy(), mixture.covariances()
+    means, covariances = mixture.means.copy(), mixture.covariances.copy()
     for weight, mean, covariance in zip(mixture.weights, means, covariances, strict=True):
         # The extra rows keep the draws of a nearly empty component finite in variance.
         freedom = weight * counts[order] + shrinkage + 3

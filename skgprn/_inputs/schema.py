@@ -204,10 +204,9 @@ def _warn_of_lookalike(column: Column, pair: tuple[str, str] | None) -> None:
 
 def _check_complete(column: Column) -> None:
     if column.missing.any():
-        cure = "with skgprn.GaussianImputer" if column.kind == "number" else "first"
         raise ValueError(
             f"Column {column.name!r} of X contains NaN or another missing value. Drop those "
-            f"rows, or fill the gaps {cure}."
+            "rows, or fill the gaps with skgprn.GaussianImputer."
         )
     if column.kind == "number" and np.isinf(column.values).any():
         raise ValueError(

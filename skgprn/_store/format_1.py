@@ -39,15 +39,34 @@ def read(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _imputer(attributes: dict[str, Any]) -> dict[str, Any]:
+    """It took only numbers, clipped its wild values, and drew from plain Gaussians."""
     model = _fields(attributes.pop("_model"))
+    scaling = _fields(model.scaling)
+    width, n_varying = len(scaling.scale), np.count_nonzero(scaling.scale)
+    with np.errstate(over="ignore"):
+        scaling.lower = np.maximum(scaling.lower, scaling.centre - 1e100 * scaling.scale)
+        scaling.upper = np.minimum(scaling.upper, scaling.centre + 1e100 * scaling.scale)
+    names = list(attributes.get("feature_names_in_", range(width)))
+    layout = {"names": names, "kinds": ["number"] * width, "labels": {}, "zones": {}}
     return {
         "n_rows": model.n_rows,
-        "scaling": vars(model.scaling),
+        "scaling": vars(scaling),
+        "layout": layout | {"ordered": [], "whole": []},
+        "steps": np.zeros(width),
+        "labels": [],
+        "fences": {
+            "limits": np.outer([-np.inf, np.inf], np.ones(n_varying)),
+            "faulty": np.zeros((2, n_varying), bool),
+        },
+        "judge": None,
+        "relations": np.empty((0, n_varying + 1)),
+        "shapes": [],
         "members": [
             {
                 "weight": member.weight,
                 "mixture": vars(member.mixture),
                 "knots": None if member.scores is None else list(_fields(member.scores).knots),
+                "corrections": [],
             }
             for member in map(_fields, model.members)
         ],

@@ -1,10 +1,15 @@
 """The record of a fitted imputer."""
 
+from dataclasses import fields
 from typing import Any
 
 from skgprn._impute._conditioning import Mixture
+from skgprn._impute._labels import Correction, Label
+from skgprn._impute._layout import Layout
 from skgprn._impute._marginals import NormalScores, Scaling
 from skgprn._impute._model import Member, Model
+from skgprn._impute._outliers import Fences
+from skgprn._impute._shapes import Shape
 from skgprn._store.record import Record
 
 
@@ -12,19 +17,22 @@ def describe(attributes: dict[str, Any]) -> Record | None:
     if "_model" not in attributes:
         return None
     model = attributes.pop("_model")
-    return {
-        "n_rows": model.n_rows,
-        "scaling": dict(vars(model.scaling)),
+    return _plain(model) | {
+        "scaling": _plain(model.scaling),
         "members": [
             {
                 "weight": member.weight,
-                "mixture": dict(vars(member.mixture)),
+                "mixture": _plain(member.mixture),
                 "knots": member.scores and list(member.scores.knots),
+                "corrections": [(j, *correction) for j, correction in member.corrections.items()],
             }
             for member in model.members
         ],
-        "bounds": model.bounds,
-        "limits": model.limits,
+        "labels": [_plain(label) for label in model.labels],
+        "fences": _plain(model.fences),
+        "judge": model.judge and _plain(model.judge),
+        "shapes": [(j, _plain(shape)) for j, shape in model.shapes.items()],
+        "layout": _plain(attributes.pop("_layout")),
         "kept": attributes.pop("_kept"),
         "rng": attributes.pop("_rng"),
     }
@@ -36,8 +44,22 @@ def restore(fit: Record) -> dict[str, Any]:
             member["weight"],
             Mixture(**member["mixture"]),
             None if member["knots"] is None else NormalScores(tuple(member["knots"])),
+            {j: Correction(*correction) for j, *correction in member["corrections"]},
         )
         for member in fit["members"]
     )
-    model = Model(fit["n_rows"], Scaling(**fit["scaling"]), members, fit["bounds"], fit["limits"])
-    return {"_model": model, "_kept": fit["kept"], "_rng": fit["rng"]}
+    model = Model(
+        **{name: fit[name] for name in ("n_rows", "bounds", "limits", "steps", "relations")},
+        scaling=Scaling(**fit["scaling"]),
+        members=members,
+        labels=tuple(Label(**label) for label in fit["labels"]),
+        fences=Fences(**fit["fences"]),
+        judge=fit["judge"] and Mixture(**fit["judge"]),
+        shapes={j: Shape(**shape) for j, shape in fit["shapes"]},
+    )
+    layout = Layout(**fit["layout"])
+    return {"_model": model, "_layout": layout, "_kept": fit["kept"], "_rng": fit["rng"]}
+
+
+def _plain(part: Any) -> Record:
+    return {field.name: getattr(part, field.name) for field in fields(part)}

@@ -97,7 +97,11 @@ PLAIN = np.array(list(COLUMNS.values()), dtype=float).T
 @pytest.mark.parametrize("marker", [np.nan, None, pd.NA])
 def test_every_kind_of_null_is_a_gap(table, marker):
     fills = GaussianImputer(missing_values=marker).fit_transform(table)
-    assert_allclose(fills, GaussianImputer().fit_transform(PLAIN), rtol=1e-12)
+    gaps = np.isnan(PLAIN)
+    assert_array_equal(fills[~gaps], PLAIN[~gaps])
+    # A frame's count and flag get whole values.
+    assert_allclose(fills[:, :2].round(), GaussianImputer().fit_transform(PLAIN)[:, :2].round())
+    assert_allclose(fills[:, 2], GaussianImputer().fit_transform(PLAIN)[:, 2])
 
 
 @pytest.mark.parametrize("container", [np.asarray, pd.DataFrame, pl.DataFrame])
@@ -129,21 +133,28 @@ def test_input_is_written_only_on_request(gappy, order, writable, copy):
     assert_array_equal(table, fills if writable and not copy else gappy)
 
 
+@pytest.mark.parametrize("marker", [np.nan, -1])
+@pytest.mark.parametrize("labels", ["from_dtype", [0]])
+def test_copy_false_fills_in_place_whatever_the_marker(gappy, marker, labels):
+    gappy[:, 0] = 5 + np.sign(gappy[:, 0])
+    table = np.nan_to_num(gappy, nan=marker)
+    imputer = GaussianImputer(missing_values=marker, categorical_features=labels, copy=False)
+    assert imputer.fit_transform(table) is table
+    assert_array_equal(table, GaussianImputer(categorical_features=labels).fit_transform(gappy))
+
+
 @pytest.mark.parametrize(
     ("table", "message"),
     [
         (pd.DataFrame({"a": [1, 2], "b": [1, np.inf]}), "'b' contains infinity"),
-        (pd.DataFrame({"a": [1, 2], "town": [None, "Bern"]}), "'town' holds text.*encode"),
-        (pd.DataFrame({"rate": ["1.5", "#DIV/0!"]}), "'rate'.*#DIV/0!"),
-        (pd.DataFrame({"zip": ["01", "02"]}), "'zip' holds text"),
-        (pd.DataFrame({"kind": pd.Categorical(["x", "y"])}), "'kind' holds text"),
-        (pd.DataFrame({"day": pd.date_range("2020", periods=2)}), "'day' holds Datetime"),
-        (pl.DataFrame({"a": [1, 2], "town": [None, "Bern"]}), "'town' holds text"),
-        ([[1, "x"], [2, "y"]], "Column 1 holds text"),
+        (pd.DataFrame({"rate": ["1.5", "2", "#DIV/0!"]}), "'rate'.*#DIV/0!"),
+        (pd.DataFrame({"zip": ["01", "02"]}), "'zip' of X holds numbers.*categorical"),
+        (pd.DataFrame({"rate": np.arange(0.5, 40).astype(str)}), "'rate' of X holds numbers"),
+        (pl.DataFrame({"town": [f"t{i}" for i in range(201)] * 2}), "'town' has 201.*limit is 200"),
         (sparse.eye_array(3), "sparse.*toarray"),
         (np.zeros((2, 50_000)), "50000 columns.*limit is 5000"),
-        (pd.DataFrame({"a": []}), "0 sample"),
-        (pd.DataFrame(index=[0, 1]), "0 feature"),
+        (pd.DataFrame({"a": []}), "needs a row"),
+        (pd.DataFrame(index=[0, 1]), "needs a row and a column"),
     ],
 )
 def test_bad_table_is_named_and_leaves_the_last_fit_whole(gappy, table, message):
@@ -162,6 +173,9 @@ def test_bad_table_is_named_and_leaves_the_last_fit_whole(gappy, table, message)
         {"marginals": "normal"},
         {"shrinkage": -1},
         {"missing_values": "?"},
+        {"categorical_features": "all"},
+        {"categorical_features": ["town"]},
+        {"categorical_features": [True, False]},
         {"min_value": [0, 1]},
         {"min_value": 1, "max_value": 1},
         {"max_value": "auto"},

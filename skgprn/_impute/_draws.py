@@ -1,0 +1,93 @@
+"""Draw the gaps of each row from their conditional distribution.
+
+Labels, and numbers with a shape, a bound or an exact relation, are drawn one at a time, each given
+the valid values before it. What remains is Gaussian, and is drawn at once.
+"""
+
+import numpy as np
+from scipy.linalg import solve_triangular
+from scipy.stats import truncnorm
+
+from skgprn._impute._conditioning import Mixture, condition
+from skgprn._impute._marginals import to_latent
+from skgprn._impute._model import Member, Model
+from skgprn._impute._relations import feasible
+from skgprn._runtime import Array
+
+# In standard deviations. It keeps a point mass on a bound inside it, and an interval from closing.
+_SLACK = 1e-6
+
+
+def draw(model: Model, X: Array, rng: np.random.Generator) -> Array:
+    """Return `X` with conditional draws in its gaps."""
+    return model.complete(X, draw_rows(model, model.encode(X), rng), drawn=True)
+
+
+def draw_rows(model: Model, rows: Array, rng: np.random.Generator) -> Array:
+    """Complete a copy of the latent `rows`."""
+    rows, choices = rows.astype(float), rng.choice(len(model.members), len(rows), p=model.weights)
+    for index in np.unique(choices):
+        chosen = choices == index
+        rows[chosen] = _draw_from(model, model.members[index], rows[chosen], rng)
+    return rows
+
+
+def choose(probabilities: Array, rng: np.random.Generator) -> Array:
+    """Draw a position from each row of probabilities."""
+    return (probabilities.cumsum(axis=1)[:, :-1] < rng.random((len(probabilities), 1))).sum(axis=1)
+
+
+def _draw_from(model: Model, member: Member, rows: Array, rng: np.random.Generator) -> Array:
+    mixture, scores = member.mixture, member.scores
+    for label in model.labels:
+        if (gaps := np.isnan(rows[:, label.start])).any():
+            probabilities = member.probabilities(rows[gaps], label)
+            rows[gaps, label.block] = label.contrasts[choose(probabilities, rng)]
+
+    bounds, latent = model.scaling.rescale(model.bounds), to_latent(scores, rows)
+    singly = np.isfinite(bounds).any(axis=0) | model.related
+    singly[list(model.shapes)] = True
+    for column in np.flatnonzero(singly & np.isnan(rows[:, : len(singly)]).any(axis=0)).tolist():
+        gaps = np.isnan(rows[:, column])
+        given = condition(mixture, latent[gaps], with_variances=True)
+        components = choose(given.shares.T, rng)
+        cells = components, np.arange(len(components)), column
+        mean = mixture.means[components, column] + given.residuals[cells]
+        std, knots = np.sqrt(given.variances[cells]), None
+        if scores is not None:
+            knots = scores.knots[column]
+        elif shape := model.shapes.get(column):
+            (mean, std), knots = shape.match(mean, std**2, rng), shape.knots
+        interval = feasible(model.relations, rows[gaps], column, bounds)
+        rows[gaps, column] = model.round(_draw_within(interval, mean, std, knots, rng), column)
+        if scores is not None:
+            latent[gaps, column] = np.interp(rows[gaps, column], *scores.knots[column])
+
+    draws = _draw_jointly(mixture, latent, rng)
+    return np.where(np.isnan(rows), draws if scores is None else scores.inverse(draws), rows)
+
+
+def _draw_within(
+    interval: Array, mean: Array, std: Array, knots: Array | None, rng: np.random.Generator
+) -> Array:
+    """Draw truncated Gaussians; with `knots`, as the scores of the values to return."""
+    ends = interval + [[-_SLACK], [_SLACK]]
+    if knots is not None:
+        ends = np.interp(ends, *knots)
+    ends = (ends - mean) / std
+    noise = rng.standard_normal(len(mean))
+    if (again := ((noise < ends[0]) | (noise > ends[1])) & (ends[0] < ends[1])).any():
+        noise[again] = truncnorm.ppf(rng.random(again.sum()), *ends[:, again])
+    draws = mean + std * np.nan_to_num(noise)
+    return (draws if knots is None else np.interp(draws, *knots[::-1])).clip(*interval)
+
+
+def _draw_jointly(mixture: Mixture, latent: Array, rng: np.random.Generator) -> Array:
+    """Matheron's rule: an unconditional draw, plus the conditional mean of what it misses."""
+    components = choose(condition(mixture, latent).shares.T, rng)
+    noise = rng.standard_normal(latent.shape)
+    for k in np.unique(components):
+        root = np.linalg.cholesky(mixture.precisions[k], upper=True)
+        noise[components == k] = solve_triangular(root, noise[components == k].T).T
+    residuals = condition(mixture, latent - noise).residuals[components, np.arange(len(latent))]
+    return mixture.means[components] + noise + residuals

@@ -1,0 +1,129 @@
+"""Labels in a Gaussian: the general location model (Olkin and Tate, 1961).
+
+A label c enters a row as a vector of contrasts e_c, and the rest of the row is Gaussian around a
+mean that is linear in e_c. Bayes' rule then gives linear discriminant analysis,
+
+    p(c | rest) ∝ p(c) N(e_c | rest) / N(e_c),
+
+where both densities are those of the one Gaussian over contrasts and numbers. That is too sure of
+itself where the rest holds other labels, so a logistic regression on the observed cells corrects
+it.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.spatial.distance import cdist
+from scipy.special import log_softmax, softmax
+
+from skgprn._runtime import Array
+
+# Ordered labels act through a trend, a bend and a twist; more would mostly fit noise.
+_ORDERED_DEGREE = 3
+# The least share of a label in a component, relative to its share in the table.
+_LEAST_RATIO = 1e-3
+# Precisions of the Gaussian priors that hold a correction to none: it takes about 100 rows to move
+# a slope half way, and a few to move an intercept.
+_SLOPE_PRECISION = 20
+_INTERCEPT_PRECISION = 0.3
+# No evidence counts for more than this log likelihood ratio, so that no label is impossible.
+_STRONGEST = 30
+
+
+@dataclass(frozen=True)
+class Label:
+    """One column of L labels, which stand in the table as their positions 0 to L - 1."""
+
+    column: int  # in the table
+    start: int  # of its r contrasts in a latent row
+    shares: Array  # (L,), among the observed cells
+    contrasts: Array  # (L, r), with mean 0 and covariance I under those shares
+
+    @classmethod
+    def fit(cls, X: Array, column: int, start: int, ordered: bool) -> Self:
+        counts = np.bincount(X[~np.isnan(X[:, column]), column].astype(int))
+        shares = counts / counts.sum()
+        if ordered:
+            ranks = shares.cumsum() - shares / 2 - 0.5
+            basis = np.vander(ranks, min(len(shares), _ORDERED_DEGREE + 1), increasing=True)
+        else:
+            # Common labels first, so that renaming the labels changes nothing.
+            indicators = np.eye(len(shares))[:, np.argsort(-counts, kind="stable")[:-1]]
+            basis = np.column_stack([np.ones(len(shares)), indicators])
+        roots = np.sqrt(shares)[:, None]
+        orthonormal, triangle = np.linalg.qr(roots * basis)
+        return cls(
+            column, start, shares, (orthonormal * np.sign(triangle.diagonal()) / roots)[:, 1:]
+        )
+
+    @property
+    def block(self) -> slice:
+        return slice(self.start, self.start + self.contrasts.shape[1])
+
+    def encode(self, X: Array) -> Array:
+        """Return the contrasts of each row; NaN for a gap, or for -1, a label that is new."""
+        positions = np.nan_to_num(X[:, self.column], nan=-1).astype(int)
+        return np.vstack([self.contrasts, np.full(self.contrasts.shape[1], np.nan)])[positions]
+
+    def decode(self, rows: Array) -> Array:
+        """Return the positions of the labels in latent rows."""
+        return cdist(rows[:, self.block], self.contrasts, "sqeuclidean").argmin(axis=1)
+
+    def log_priors(self, means: Array, covariances: Array) -> Array:
+        """Return log p(c) - log N(e_c), from the contrasts' moments in the whole population."""
+        shares = self.shares * np.maximum(1 + means @ self.contrasts.T, _LEAST_RATIO)
+        return np.log(shares) + self._distances(means, covariances) / 2
+
+    def probabilities(self, log_priors: Array, means: Array, covariances: Array) -> Array:
+        """Return (n, L), from the contrasts' moments given the rest of each row."""
+        return softmax(log_priors - self._distances(means, covariances) / 2, axis=-1)
+
+    def _distances(self, means: Array, covariances: Array) -> Array:
+        """Squared Mahalanobis distances to each label, up to a term that all labels share."""
+        pulled = np.linalg.solve(covariances, self.contrasts.T)
+        return ((self.contrasts.T - 2 * means[..., None]) * pulled).sum(axis=-2)
+
+
+class Correction(NamedTuple):
+    """log p'(c) = log p(c) - discount · log(p(c) / share of c) + [1, row] · slopes_c + constant."""
+
+    discount: float
+    slopes: Array  # (1 + columns of a row, L)
+
+    @classmethod
+    def fit(cls, label: Label, probabilities: Array, rows: Array, positions: Array) -> Self:
+        """Maximise the posterior, given each row's uncorrected probabilities and true label."""
+        design, evidence = _terms(label, probabilities, rows)
+        truth, offset = np.eye(len(label.shares))[positions], np.log(label.shares) + evidence
+        precisions = np.r_[_INTERCEPT_PRECISION, np.full(rows.shape[1], _SLOPE_PRECISION)]
+        # Units in which the curvature is about 1, so that L-BFGS needs few steps.
+        units = (np.outer((design**2).sum(axis=0), label.shares) + precisions[:, None]) ** -0.5
+        unit = ((probabilities * evidence**2).sum() / 4 + _SLOPE_PRECISION) ** -0.5
+
+        def loss(x: Array) -> tuple[float, Array]:
+            discount, slopes = x[0] * unit, x[1:].reshape(units.shape) * units
+            logs = log_softmax(offset - discount * evidence + design @ slopes, axis=1)
+            errors, pulls = np.exp(logs) - truth, precisions[:, None] * slopes
+            value = (np.vdot(pulls, slopes) + _SLOPE_PRECISION * discount**2) / 2
+            first = _SLOPE_PRECISION * discount - np.vdot(errors, evidence)
+            rest = (design.T @ errors + pulls) * units
+            return value - np.vdot(logs, truth), np.append(first * unit, rest)
+
+        x = minimize(
+            loss, np.zeros(1 + units.size), jac=True, method="L-BFGS-B", options={"gtol": 0.01}
+        ).x
+        # The probabilities have seen these rows, so only a discount can be trusted.
+        return cls(max(x[0] * unit, 0), x[1:].reshape(units.shape) * units)
+
+    def apply(self, label: Label, probabilities: Array, rows: Array) -> Array:
+        design, evidence = _terms(label, probabilities, rows)
+        logits = np.log(label.shares) + (1 - self.discount) * evidence + design @ self.slopes
+        return softmax(logits, axis=1)
+
+
+def _terms(label: Label, probabilities: Array, rows: Array) -> tuple[Array, Array]:
+    design = np.column_stack([np.ones(len(rows)), rows])
+    design[:, 1:][:, label.block] = 0
+    return design, np.log(probabilities / label.shares + np.exp(-_STRONGEST))

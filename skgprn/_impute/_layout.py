@@ -1,0 +1,265 @@
+"""What the table's columns were in `fit`, and their encoding as one float matrix with gaps."""
+
+import datetime
+from collections import Counter
+from dataclasses import dataclass
+from math import isnan
+from numbers import Real
+from typing import Any, Self
+
+import narwhals.stable.v2 as nw
+import numpy as np
+from narwhals.stable.v2.dependencies import get_pandas, is_polars_dataframe
+from scipy.sparse import issparse
+
+from skgprn._inputs.columns import (
+    Column,
+    as_columns,
+    column_names,
+    is_frame,
+    plain_numbers,
+    read_table,
+)
+from skgprn._inputs.labels import as_labels, figures_among, sort_of
+from skgprn._inputs.schema import check_text, check_zone, encode_labels
+from skgprn._runtime import Array
+
+# A row with a gap among L labels costs L³.
+MAX_LABELS = 200
+_FEWEST_IDS = 10
+_TIME_STEPS = (1, 1 / 24, 1 / 1440, 1 / 86_400)  # in days
+_SORTS = {nw.Boolean: "flag", nw.Duration: "duration", nw.Date: "day"}
+_OBJECT_SORTS = {bool: "flag", np.bool_: "flag", int: "integer", datetime.date: "day"}
+_INFINITE = "contains infinity. Replace it with NaN to have it filled."
+
+Table = Array | list[Column]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The columns, by position.
+
+    A kind is "number", "duration", "date", "day" (a date without a time), "text", "category", or
+    "id" for a column that is passed through. Flags and labels coded as numbers are of the kind
+    "number", and have labels too.
+    """
+
+    names: list[Any]
+    kinds: list[str]
+    labels: dict[int, list[Any]]
+    ordered: list[int]
+    whole: list[int]  # the columns of integers
+    zones: dict[int, str]  # of the dates that have one
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether a float array cannot hold the table."""
+        return self.kinds.count("number") < len(self.kinds)
+
+    @property
+    def not_numbers(self) -> list[int]:
+        return [j for j, kind in enumerate(self.kinds) if kind == "id" or j in self.labels]
+
+    @classmethod
+    def fit(
+        cls, X: Any, table: Table, marker: Any, categorical_features: Any
+    ) -> tuple[Self, Array]:
+        """Return the layout, and the step between the valid values of each column, or 0."""
+        width = len(table) if isinstance(table, list) else table.shape[1]
+        layout = cls(column_names(X) or list(range(width)), ["number"] * width, {}, [], [], {})
+        steps, declared = np.zeros(width), _positions(categorical_features, layout.names)
+        if isinstance(table, np.ndarray) and not declared and (not is_frame(X) or is_one_float(X)):
+            return layout, steps
+        frame = nw.from_native(X) if is_frame(X) else None
+        for j, column in enumerate(_columns(table, layout.names, marker)):
+            series = None if frame is None else frame[:, j]
+            present = column.values[~column.missing]
+            sort = None if series is None else _type_of(series)
+            layout.kinds[j] = sort if sort in ("duration", "day") else column.kind
+            if column.zones:
+                layout.zones[j] = getattr(getattr(series, "dtype", None), "time_zone", "UTC")
+            if column.kind in ("text", "category") or sort == "flag" or j in declared:
+                layout._add_labels(j, column, series, j in declared)
+            elif sort == "integer":
+                layout.whole.append(j)
+                steps[j] = 1
+            elif layout.kinds[j] != "number":
+                steps[j] = _time_step(present)
+            if not len(present) and layout.kinds[j] != "number":
+                layout.kinds[j] = "id"  # 0 is no value for such a column
+        return layout, steps
+
+    def _add_labels(self, j: int, column: Column, series: Any, declared: bool) -> None:
+        if self.kinds[j] in ("date", "day", "duration"):
+            raise ValueError(
+                f"categorical_features names {column.name!r}, which holds times. Give the column a "
+                "categorical dtype instead."
+            )
+        present = column.values[~column.missing]
+        counts = Counter(as_labels(np.unique(present)) if column.kind == "number" else present)
+        if not declared and _is_id(column, counts):
+            self.kinds[j] = "id"
+            return
+        labels = sorted(counts, key=lambda label: (sort_of(label), label))
+        if column.kind == "text" and not declared:
+            check_text(column, labels)
+        if len(labels) > MAX_LABELS:
+            raise ValueError(
+                f"Column {column.name!r} has {len(labels):,} labels, but the limit is "
+                f"{MAX_LABELS}. Merge the rare ones, or leave it out with a ColumnTransformer."
+            )
+        if column.kind == "category":
+            # The dtypes of pandas, and polars' Enum, list their categories in order.
+            dtype = getattr(series.to_native(), "dtype", None)
+            if series.dtype == nw.Enum or hasattr(dtype, "ordered"):
+                known = as_labels(np.fromiter(dtype.categories, object))  # type: ignore[union-attr]
+                labels = [label for label in known if label in counts]
+            if getattr(dtype, "ordered", False):
+                self.ordered.append(j)
+        if labels:
+            self.labels[j] = labels
+
+    def encode(self, table: Table, marker: Any) -> Array:
+        """Return floats with NaN in the gaps, which may be a view of the table.
+
+        A date is in days, and a label is its position, or -1 if it is new. An ID is 0.
+        """
+        if isinstance(table, np.ndarray) and not self.labels and not self.is_mixed:
+            return _with_gaps(table, self.names, marker)
+        columns = _columns(table, self.names, marker)
+        values = np.full(
+            (len(columns[0].values), len(columns)), np.nan, getattr(table, "dtype", float)
+        )
+        for j, column in enumerate(columns):
+            present = ~column.missing
+            if present.any():
+                values[present, j] = self._encode(j, column._replace(values=column.values[present]))
+        return values
+
+    def _encode(self, j: int, column: Column) -> Array | int:
+        kind = {"duration": "number", "day": "date"}.get(self.kinds[j], self.kinds[j])
+        if kind == "id":
+            return 0
+        if j in self.labels and column.kind != "date":
+            levels, index = {label: code for code, label in enumerate(self.labels[j])}, slice(None)
+            if column.kind == "number":
+                distinct, index = np.unique(column.values, return_inverse=True)  # type: ignore[assignment]
+                column = column._replace(values=distinct)
+            return np.maximum(encode_labels(column, levels), -1)[index]
+        if column.kind == "category" and all(isinstance(v, Real) for v in set(column.values)):
+            column = column._replace(kind="number")
+        if column.kind != kind:
+            raise ValueError(
+                f"Column {column.name!r} of X was a {self.kinds[j]} column in fit and is a "
+                f"{column.kind} column now. Give it the same type."
+            )
+        check_zone(column, j in self.zones)
+        return column.values
+
+
+def open_table(X: Any) -> Table:
+    """Return a float32 or float64 matrix if `X` is all numbers, and else its columns."""
+    if (values := plain_numbers(X)) is not None:
+        return values if values.dtype == np.float32 else values.astype(float, copy=False)
+    if issparse(X):
+        raise ValueError(
+            "GaussianImputer does not take sparse input, as its result is dense. Pass X.toarray()."
+        )
+    table = read_table(X, "X")
+    return table.astype(np.float32) if getattr(X, "dtype", None) == np.float32 else table  # type: ignore[union-attr]
+
+
+def as_numbers(table: Table) -> Array:
+    return table if isinstance(table, np.ndarray) else np.column_stack([c.values for c in table])
+
+
+def is_one_float(frame: Any) -> bool:
+    """Whether a frame's columns share one plain float type, so that an array can stand for it."""
+    dtypes = set(map(str, set(getattr(frame, "dtypes", ()))))
+    plain = ("Float32", "Float64") if is_polars_dataframe(frame) else ("float32", "float64")
+    return len(dtypes) == 1 and dtypes.issubset(plain)
+
+
+def marks_with_nan(missing_values: Any) -> bool:
+    """Whether `missing_values` is one of the nulls, all of which are read as NaN."""
+    if isinstance(missing_values, Real):
+        return isnan(missing_values)
+    return missing_values is None or missing_values is getattr(get_pandas(), "NA", None)
+
+
+def _is_id(column: Column, counts: Counter[Any]) -> bool:
+    """Whether the next label is likely new, as most were seen once (Good and Turing)."""
+    singles = [label for label, count in counts.items() if count == 1]
+    if len(singles) < _FEWEST_IDS or 2 * len(singles) <= counts.total():
+        return False
+    # Measurements and dates as text do not recur either. Plain digits may well be IDs.
+    some = [label for label in singles[:100] if not str(label).isdigit()]
+    if column.kind == "text" and 2 * len(figures_among(some)) > len(some):
+        check_text(column, some)
+    return True
+
+
+def _type_of(series: Any) -> str | None:
+    """Name the type of a frame's column, where it restricts the values."""
+    dtype = series.dtype
+    if dtype == nw.Object:
+        sorts = {_OBJECT_SORTS.get(kind) for kind in set(map(type, series.drop_nulls().to_list()))}
+        return sorts.pop() if len(sorts) == 1 else None
+    return "integer" if dtype.is_integer() else _SORTS.get(dtype.base_type())
+
+
+def _time_step(days: Array) -> float:
+    """Return the longest of a day, an hour, a minute and a second that divides them all, or 0."""
+    fitting = (s for s in _TIME_STEPS if np.allclose(days, (days / s).round() * s, 0, 1e-9))
+    return next(fitting, 0)
+
+
+def _columns(table: Table, names: list[Any], marker: Any) -> list[Column]:
+    """Return the columns, with the marker's cells as missing too."""
+    columns = []
+    for j, column in enumerate(as_columns(table)):
+        # float32 labels, such as 0.1, are read in their own precision.
+        values = table[:, j] if isinstance(table, np.ndarray) else column.values
+        missing = column.missing
+        if column.kind in ("number", "category") and not marks_with_nan(marker):
+            missing = missing | (values == float(marker))
+        if column.kind == "number":
+            _refuse((np.isinf(values) & ~missing)[:, None], [names[j]], _INFINITE)
+        columns.append(column._replace(name=names[j], values=values, missing=missing))
+    return columns
+
+
+def _with_gaps(values: Array, names: list[Any], marker: Any) -> Array:
+    if not marks_with_nan(marker):
+        problem = f"contains NaN, but missing_values={marker!r}. Mark all gaps in one way."
+        _refuse(np.isnan(values), names, problem)
+        values = np.where(values == float(marker), np.nan, values)
+    _refuse(np.isinf(values), names, _INFINITE)
+    return values
+
+
+def _refuse(faults: Array, names: list[Any], problem: str) -> None:
+    if faults.any():
+        raise ValueError(f"Column {names[int(faults.any(axis=0).argmax())]!r} {problem}")
+
+
+def position_of(column: Any, names: list[Any], role: str) -> int:
+    """Return the position of a column given by name or by position."""
+    if isinstance(column, int | np.integer) and -len(names) <= column < len(names):
+        return int(column) % len(names)
+    if isinstance(column, str) and column in names:
+        return names.index(column)
+    raise ValueError(f"{role} names {column!r}, but the columns of X are {names}.")
+
+
+def _positions(wanted: Any, names: list[Any]) -> set[int]:
+    """Read `categorical_features`."""
+    if isinstance(wanted, str):
+        return set()
+    if np.asarray(wanted).dtype != bool:
+        return {position_of(column, names, "categorical_features") for column in wanted}
+    if len(wanted) != len(names):
+        raise ValueError(
+            f"categorical_features has {len(wanted)} flags, but X has {len(names)} columns."
+        )
+    return set(np.flatnonzero(wanted).tolist())
