@@ -1,7 +1,7 @@
 """The Kalman filter and smoother as the lowest layer of the Markov solver."""
 
 from collections.abc import Sized
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -135,15 +135,19 @@ class Filter(Layer):
         """A new row needs only what the rows on either side of it say of the states."""
         (n, n_latents, width), s = vectors.shape, self.model.size
         stride = _STRIDE if width > 1 and n * s * width > _SAVED else 1
-        given, counts = (self.T, self.panel.gap, self.H, vectors), np.arange(0, n + 1, stride)
-        saved, start = np.zeros((2, len(counts), s, width)), np.zeros((1, s, width))
-        for backward, out in zip((False, True), saved, strict=True):
+        given = self.T, self.panel.gap, self.H, vectors
+
+        @cache
+        def saved(backward: bool) -> Array:
+            counts, start = np.arange(0, n + 1, stride), np.zeros((1, s, width))
+            out = np.zeros((len(counts), s, width))
             kalman.carry(*given, backward, start, n + 1, counts, np.eye(s)[:, :, None], out)
+            return out
 
         def read(X: Array) -> Array:
             (before, sides), out = self._sides(X), np.zeros((len(X), n_latents, width))
-            kalman.carry(*given, False, saved[0], stride, before, sides.from_left, out)
-            kalman.carry(*given, True, saved[1], stride, n - before, sides.from_right, out)
+            kalman.carry(*given, False, saved(False), stride, before, sides.from_left, out)
+            kalman.carry(*given, True, saved(True), stride, n - before, sides.from_right, out)
             return out
 
         return read

@@ -42,9 +42,10 @@ class Layer(ABC):
     def cross(self, vectors: Array) -> Reader:
         """Multiply the vectors by the prior covariance of new rows with these."""
 
-    def condition(self, vectors: Array) -> Reader:
-        """Return the posterior means for these site values."""
-        return self.cross(self.solve(vectors))
+    def condition(self, vectors: Array) -> tuple[Array, Reader]:
+        """Return C⁻¹ times these site values, and their posterior means."""
+        alpha = self.solve(vectors)
+        return alpha, self.cross(alpha)
 
     @abstractmethod
     def blocks(self, X: Array) -> Array:
@@ -156,10 +157,11 @@ class FeatureLayer(Layer):
     def cross(self, vectors: Array) -> Reader:
         return self._plus(self._project(self.values, vectors), self.base.cross(vectors))
 
-    def condition(self, vectors: Array) -> Reader:
+    def condition(self, vectors: Array) -> tuple[Array, Reader]:
+        """Weights found as `Φᵀ C⁻¹ vectors` would lose their digits where the noise is tiny."""
         weights = self.inverse @ self._project(self.corrections, vectors)
-        left = vectors - self._expand([(self.values, weights)])
-        return self._plus(weights, self.base.condition(left))
+        alpha, base = self.base.condition(vectors - self._expand([(self.values, weights)]))
+        return alpha, self._plus(weights, base)
 
     @cached_property
     def _absorbed(self) -> Reader:

@@ -6,7 +6,7 @@ then those that all share.
 """
 
 from collections.abc import Callable, Sized
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from skgprn._solvers.contract import (
 )
 from skgprn._solvers.features import FeatureSet
 from skgprn._solvers.filtering import Filter
-from skgprn._solvers.layers import FeatureLayer, Layer
+from skgprn._solvers.layers import FeatureLayer, Layer, Reader
 from skgprn._solvers.panel import Panel
 from skgprn._solvers.plan import Plan
 from skgprn._solvers.state_space import StateSpace
@@ -83,19 +83,17 @@ class _Layers(Factorisation):
         return self.panel.unsort(draw), lambda by, grad: adjoint(self.panel.sort(by), grad)
 
     def condition(self, vectors: Array) -> tuple[Posterior, float]:
-        quadratic = np.vdot(self.solve(vectors[:1]), vectors[0])
-        return _Smoother(self.solver, self.top, self._columns(vectors)), quadratic
+        values = self._columns(vectors)
+        alpha, read = self.top.condition(values)
+        posterior = _Smoother(self.solver, self.top, read, len(vectors))
+        return posterior, np.vdot(alpha[:, :, 0], values[:, :, 0])
 
 
 class _Smoother(Posterior):
-    def __init__(self, solver: MarkovSolver, top: Layer, values: Array) -> None:
-        self.top, self.values = top, values
-        cells = solver.model.size**2 + len(solver.latents) * (solver.size + values.shape[2])
-        self.batch = max(2**16 // cells, 256)  # so that the work stays in the cache
-
-    @cached_property
-    def _read(self) -> Callable[[Array], Array]:
-        return self.top.condition(self.values)
+    def __init__(self, solver: MarkovSolver, top: Layer, read: Reader, count: int) -> None:
+        self.top, self._read = top, read
+        cells = solver.model.size**2 + len(solver.latents) * (solver.size + count)
+        self.batch = max(2**16 // cells, 60)  # so that the work stays in the cache
 
     def _batches(self, X: Array) -> list[Array]:
         return [X[rows] for rows in chunks(len(X), self.batch)]
