@@ -14,7 +14,7 @@ from skgprn._predictive.base import CELLS, Detail, Predictor, draw_sources
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._runtime import Array, chunks
 
-_N_DRAWS = 200, 4000  # the least and the most; a 5% quantile then errs by 0.15 and 0.03 deviations
+_N_DRAWS = 400, 4000  # the least and the most; a 5% quantile then errs by 0.1 and 0.03 deviations
 _EDGE = 0.25  # of a row's ordinary deviation: where an event begins and ends
 _BREAK = 8.0  # usual gaps between rows, across which no event goes on
 
@@ -34,7 +34,7 @@ def excess_quantiles(
     predictor: Predictor, X: Array, y: Array, y_err: Array, firsts: Array, levels: Array
 ) -> Array:
     """Return the quantiles (levels, groups) of the excess in the groups of rows from `firsts`."""
-    rng, count = np.random.default_rng(0), int(np.clip(4 * CELLS // len(X), *_N_DRAWS))
+    rng, count = np.random.default_rng(0), int(np.clip(CELLS // 2 // len(X), *_N_DRAWS))
     draws = (
         sample_expected(predictor, X, some.stop - some.start, rng)
         for some in chunks(count, 8 * CELLS // len(X))

@@ -59,7 +59,7 @@ def _kernels(spec: Spec, link: Link, layout: Layout, height: float, spread: floa
         first, *others = (default_kernel(layout) for _ in range(spec.n_latents))
     if isinstance(spec.likelihood, Poisson):
         first += components.overdispersion(abs(link.units_[0]))
-    return [first, *others]
+    return [as_kernel(kernel) for kernel in (first, *others)]  # with no part in two places
 
 
 def _share_within(data: Data, labels: list[int]) -> float:

@@ -46,39 +46,41 @@ def _read(estimator: Any, X: Any, y: Any, level: float) -> tuple[Any, list[_Seri
 
 
 class _SeriesDisplay:
-    """One plot for each series, with a median and a band."""
+    """One plot for each series, with a mean and a band."""
 
     def __init__(
         self,
         *,
         names: list[str],
         x: list[Array],
-        quantiles: list[Array],
+        bands: list[Array],
         feature_name: str,
         output_name: str,
     ) -> None:
         self.names = names
         self.x = x
-        self.quantiles = quantiles
+        self.bands = bands
         self.feature_name = feature_name
         self.output_name = output_name
 
     @staticmethod
     def _summarise(series: list[_Series], draws: list[Array], level: float) -> dict[str, Any]:
-        levels = [0.5 - level / 2, 0.5, 0.5 + level / 2]
+        ends = [np.quantile(own, [0.5 - level / 2, 0.5 + level / 2], axis=1) for own in draws]
         return {
             "names": [", ".join(map(str, own.key)) for own in series],
             "x": [own.x for own in series],
-            "quantiles": [np.quantile(own, levels, axis=1) for own in draws],
+            "bands": [
+                np.insert(e, 1, own.mean(axis=1), 0) for e, own in zip(ends, draws, strict=True)
+            ],
         }
 
     def _draw_bands(self, ax: Any, y_name: str) -> None:
         self.axes_ = panels(ax, len(self.x), height=1.9 if self.x[1:] else 2.8)
         self.figure_, self.lines_ = self.axes_[0].figure, []
-        for own, name, x, (low, median, high) in zip(
-            self.axes_, self.names, self.x, self.quantiles, strict=True
+        for own, name, x, (low, mean, high) in zip(
+            self.axes_, self.names, self.x, self.bands, strict=True
         ):
-            self.lines_.append(curve(own, x, median, color="C0", lw=1))
+            self.lines_.append(curve(own, x, mean, color="C0", lw=1))
             band(own, x, low, high, "C0", 0.3)
             own.set_title(name, loc="right", fontsize="medium", parse_math=False)
             label(own, "" if self.x[1:] else self.feature_name, y_name)
@@ -99,8 +101,8 @@ class EventDisplay(_SeriesDisplay):
         The series' labels.
     x : list of ndarray
         Each series' times, in order.
-    quantiles : list of ndarray of shape (3, n_rows)
-        The lower end, the median and the upper end of what was expected.
+    bands : list of ndarray of shape (3, n_rows)
+        The lower end, the mean and the upper end of what was expected.
     feature_name, output_name : str
         The axes' labels.
 
@@ -111,7 +113,7 @@ class EventDisplay(_SeriesDisplay):
     figure_ : matplotlib Figure
         Their figure.
     lines_ : list of matplotlib Line2D
-        The expected medians.
+        The expected means.
     """
 
     def __init__(self, *, observed: list[Array], events: list[list[tuple]], **series: Any) -> None:
@@ -178,7 +180,8 @@ class EventDisplay(_SeriesDisplay):
         self._draw_bands(ax, self.output_name)
         for own, x, y, events in zip(self.axes_, self.x, self.observed, self.events, strict=True):
             points = observations(own, x, y)
-            own.set_ymargin(0.05 + 0.2 * bool(events))
+            bottom, top = own.get_ylim()
+            own.set_ylim(bottom, top + 0.13 * min(len(events), _N_LABELLED) * (top - bottom))
             for rank, (start, end, *totals) in enumerate(events):
                 own.axvspan(start, end, color="C3", alpha=0.18, lw=0.5, zorder=0)
                 if rank < _N_LABELLED:
@@ -186,8 +189,8 @@ class EventDisplay(_SeriesDisplay):
                     excess, low, high = (format(total, digits) for total in totals)
                     late = start - x[0] > x[-1] - end
                     own.text(
-                        end if late else start, 0.98 - 0.11 * rank, f"{excess} ({low} to {high})",
-                        transform=own.get_xaxis_transform(), color="C3", fontsize="small",
+                        end if late else start, 0.98 - 0.09 * rank, f"{excess} ({low} to {high})",
+                        transform=own.get_xaxis_transform(), color="C3", fontsize="x-small",
                         ha="right" if late else "left", va="top",
                     )  # fmt: skip
             if own is self.axes_[0]:
@@ -206,8 +209,8 @@ class ExcessDisplay(_SeriesDisplay):
         The series' labels.
     x : list of ndarray
         Each series' times, in order.
-    quantiles : list of ndarray of shape (3, n_rows)
-        The lower end, the median and the upper end of the excess up to each row.
+    bands : list of ndarray of shape (3, n_rows)
+        The lower end, the mean and the upper end of the excess up to each row.
     feature_name, output_name : str
         The axes' labels.
 
@@ -218,7 +221,7 @@ class ExcessDisplay(_SeriesDisplay):
     figure_ : matplotlib Figure
         Their figure.
     lines_ : list of matplotlib Line2D
-        The medians.
+        The means.
     """
 
     @classmethod
