@@ -47,3 +47,15 @@ def map_mean_and_std(X, y, X_test):
     model.fit(y=y, X=trend(X))
     predicted = model.predict(gp_coords_pred=X_test, X_pred=trend(X_test), predict_var=True)
     return predicted["mu"], np.sqrt(predicted["var"])
+
+
+def map_sampler(X, y, grid, count):
+    """Fit a Matérn-3/2 kernel; return a function that draws new values on the grid."""
+    model = gpboost.GPModel(
+        gp_coords=X, cov_function="matern", cov_fct_shape=1.5, gp_approx="vecchia"
+    )
+    model.fit(y=y)
+    model.set_prediction_data(vecchia_pred_type="order_obs_first_cond_all")
+    return lambda: model.predict(
+        gp_coords_pred=grid, predict_response=True, sample_posterior=True, num_post_samples=count
+    )["posterior_samples"]
