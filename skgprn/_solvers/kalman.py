@@ -18,7 +18,23 @@ import numpy as np
 
 from skgprn._jit import jit
 from skgprn._runtime import Array
-from skgprn._solvers.simd import WIDTH, add_up, fma, get, load, put, scratch, store, zeros
+from skgprn._solvers.simd import (
+    STACK_ROWS,
+    WIDTH,
+    add_up,
+    fma,
+    get,
+    load,
+    put,
+    scratch,
+    store,
+    zeros,
+)
+
+
+def can_unroll(n_states: int, n_latents: int) -> bool:
+    """Say whether the lengths may be tuples: all scratch arrays then have to fit on the stack."""
+    return max(n_states, n_latents) <= WIDTH and n_states * max(n_latents, 3) <= STACK_ROWS
 
 
 @jit

@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 
 from skgprn._runtime import Array, Caching, chunks
+from skgprn._solvers import kalman
 from skgprn._solvers.contract import (
     DrawAdjoint,
     FactoringSolver,
@@ -27,7 +28,7 @@ from skgprn._solvers.state_space import StateSpace
 
 
 class MarkovSolver(Caching, FactoringSolver):
-    """`unroll` compiles the filter for this number of states."""
+    """`unroll` compiles the filter for this number of states, if they are few."""
 
     name = "markov"
     is_cheap = True
@@ -51,7 +52,8 @@ class MarkovSolver(Caching, FactoringSolver):
 
     def factor(self, x: Array, noise: Array, *, differentiable: bool = True) -> Factorisation:
         lengths = self.model.size, len(self.latents)
-        sizes: list[Sized] = [(0,) * n if self.unroll else np.zeros(n) for n in lengths]
+        unroll = self.unroll and kalman.can_unroll(*lengths)
+        sizes: list[Sized] = [(0,) * n if unroll else np.zeros(n) for n in lengths]
         layer: Callable[[Array], Layer]
         layer = partial(Filter, self.model, self.panel, sizes, x, differentiable)
         for role, features in self.features.items():

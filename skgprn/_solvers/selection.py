@@ -22,7 +22,6 @@ from skgprn._solvers.markov import MarkovSolver
 from skgprn._solvers.neighbors import NeighborSolver
 from skgprn._solvers.plan import Plan, assign_roles, time_column, unlabelled
 from skgprn._solvers.screening import measure_screening
-from skgprn._solvers.simd import STACK_ROWS
 from skgprn._solvers.state_space import StateSpace
 from skgprn.kernels._terms import diagonal
 
@@ -184,8 +183,7 @@ class SolverChoice:
             elif missed and not plan.labels:
                 reason = f"the terms beside the states need more than {max_rank} features"
             else:
-                small = states <= 6 and states * len(latents) <= STACK_ROWS
-                solver.unroll = small and len(X) >= (2000 if self.latent_draws else 200_000)
+                solver.unroll = len(X) >= (2000 if self.latent_draws else 200_000)
                 return solver
             problem = f'solver="markov" cannot be used: {reason}. Use solver="auto".'
         if self.name == "markov":
