@@ -211,6 +211,9 @@ def run_information(
                 for m in range(max(c - 2, 0), min(c + WIDTH + 2, s)):
                     pack = fma(half[i, m], load(T, (g, m, c)), pack)
                 put(N, (i, c), pack)
+        for i in range(s if K > 1 else 0):  # with several latents, rounding's asymmetry can grow
+            for j in range(i):
+                N[j, i] = N[i, j]
     for i in range(s):
         for j in range(max(i - 1, 0), min(i + 2, s)):
             by_drift[i, j] += add_up(get(drift, (2 * i + j, 0)))
