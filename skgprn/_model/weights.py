@@ -47,10 +47,6 @@ class Weights:
     def on_nodes(self, nodes: list[int]) -> Self:
         return replace(self, **{name: a[:, nodes] for name, a in self._slots().items()})
 
-    def stretch(self, x: Array, node: int, log_factor: float) -> None:
-        """Multiply one node's weights in `x`."""
-        x[self.constant[:, node]] *= np.exp(log_factor)
-
     def at(self, x: Array, X: Array) -> WeightMoments:
         def adjoint(by_mean: Array, by_variance: Array, grad: Array) -> None:
             grad[self.constant] += by_mean.sum(axis=2)
@@ -126,12 +122,6 @@ class VariationalWeights(VaryingWeights):
     log_precisions: Array
 
     _per_weight = (*VaryingWeights._per_weight, "targets", "log_precisions")
-
-    def stretch(self, x: Array, node: int, log_factor: float) -> None:
-        super().stretch(x, node, log_factor)
-        x[self.log_scales[:, node]] += log_factor
-        x[self.targets[:, node]] *= np.exp(log_factor)
-        x[self.log_precisions[:, node]] -= 2 * log_factor
 
     def _regression(self, x: Array, prior: Array) -> tuple[Array, ...]:
         """Return the scales, and the noise, targets, C⁻¹, log |C| and C⁻¹ targets at unit scale."""

@@ -144,7 +144,7 @@ class Conditioned(Caching, ABC):
         Each state is factored once for many batches. Without `spread` the covariances are zero.
         """
         n_states, n_latents = len(self.states), len(self.solver.latents)
-        for outer in chunks(len(X), min(4 * CELLS // (n_states * n_latents**2), 2**18)):
+        for outer in chunks(len(X), min(4 * CELLS // (n_states * n_latents**2 or 1), 2**18)):
             means = np.empty((n_latents, n_states, len(X[outer])))
             covariances = np.zeros((n_latents, *means.shape))
             for state in range(n_states):

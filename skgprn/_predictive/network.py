@@ -1,23 +1,15 @@
 """Predictions of a regression network."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import log_softmax
 
-from skgprn._likelihoods.network import (
-    Update,
-    apply,
-    diagonal_matrix,
-    dot,
-    observe,
-    times,
-    transposed,
-)
-from skgprn._linalg import invert_lanes
-from skgprn._model.base import Model, Observation
+from skgprn._model.base import Observation
+from skgprn._model.network import NetworkModel
+from skgprn._model.network_rows import apply, diagonal_matrix, times
 from skgprn._model.outputs import Scale
 from skgprn._model.weights import VariationalWeights
 from skgprn._predictive.base import (
@@ -28,150 +20,170 @@ from skgprn._predictive.base import (
     as_correlation,
     draw_sources,
     fixed_normals,
+    mixed_correlation,
 )
-from skgprn._predictive.drift import Drift
+from skgprn._predictive.latent import LatentPredictor, _check_mean_exists
 from skgprn._predictive.mixtures import GaussianMixture, log_sum
+from skgprn._predictive.network_cells import Lanes, error_values, error_variances
+from skgprn._predictive.network_private import OwnProcess
 from skgprn._runtime import Array, chunks
 from skgprn._solvers import Sites, Solver
 from skgprn.kernels._terms import diagonal
+from skgprn.likelihoods import StudentT
 
 _WEIGHT_DRAWS = 128
-_TINY = 1e-12
-
-
-class _Rows(NamedTuple):
-    """Gaussian nodes for each draw of the weights, in lanes (S, n)."""
-
-    W: Array
-    signal: Array  # the mean of f
-    signal_spread: Array
-    total: Array  # the mean of f plus the node noise
-    total_spread: Array
-    doubt: Array | float  # the variance (p, S, n) of each output's drift
-    log_weights: Array | None = None
 
 
 class NetworkPredictor(Conditioned, Predictor):
-    drift: Drift | None = None
+    """`own` has the private GPs that are solved apart. q counts the other private GPs too."""
 
-    def __init__(self, model: Model, solver: Solver, states: Array) -> None:
+    def __init__(
+        self,
+        model: NetworkModel,
+        solver: Solver,
+        states: Array,
+        own: dict[int, OwnProcess] | None = None,
+        volatility: LatentPredictor | None = None,
+    ) -> None:
         super().__init__(solver, states)
-        self.model = model
-        self.p, self.q = model.weights.constant.shape
+        self.model, self.own, self.volatility = model, own or {}, volatility
+        self.p, self.q = len(model.offsets), len(model.private) + len(model.nodes)
         *parts, scales = zip(*map(model.observation, states), strict=True)
         offsets, node_noise, output_noise = (np.array(part).T[:, :, None] for part in parts)
         self.observed = Observation(offsets, node_noise, output_noise, Scale.stack(list(scales)))
+
+    @property
+    def n_latents(self) -> int:
+        return max(len(self.solver.latents), 1)
+
+    def sites(self, state: int) -> Sites:
+        return self.model.collapse(self.states[state]).sites
+
+    @cached_property
+    def _widths(self) -> tuple[Array, Array, Array]:
+        """The lanes (J, 1) of a row's noise: log weights, scales, and normal scores of u."""
+        dof, (log_weights, scales), scores = self.model.noise.dof, ([0.0], [1.0]), np.zeros(1)
+        if dof < np.inf:
+            log_weights, scales = StudentT()._widths(1.0, dof=dof)
+        if self.volatility:  # the heavy tails smooth a coarse rule
+            scores = np.linspace(-3.6, 3.6, 7) if dof < np.inf else np.linspace(-5, 5, 31)
+        weights = np.add.outer(log_weights, log_softmax(-(scores**2) / 2))
+        grid = weights, *np.meshgrid(scales, scores, indexing="ij")
+        return tuple(part.reshape(-1, 1) for part in grid)  # type: ignore[return-value]
 
     @cached_property
     def _normals(self) -> dict[Detail, Array]:
         """Fixed draws (p, q, J, 1) of the weights; 2 q of them already give exact moments."""
         normals = dict.fromkeys(Detail, np.zeros((self.p, self.q, 1, 1)))
         if isinstance(self.model.weights, VariationalWeights):
-            count = _WEIGHT_DRAWS if self.p < 50 else _WEIGHT_DRAWS // 4
+            count, n_widths = _WEIGHT_DRAWS // (1 if self.p < 50 else 4), len(self._widths[0])
+            count = count if n_widths == 1 else count // 16 * n_widths
             for detail, needed in (Detail.MOMENTS, 2 * self.q), (Detail.SHAPE, count):
                 normals[detail] = fixed_normals(needed, self.p, self.q)[..., None]
         return normals
 
-    @property
-    def n_latents(self) -> int:
-        return len(self.solver.latents)
+    def log_scale(self, X: Array) -> tuple[Array, Array]:
+        """Return the mean and the deviation (n,) of the volatility u."""
+        if not self.volatility:
+            return np.zeros(1), np.zeros(1)
+        return tuple(self.volatility.moments(X, False)[..., 0])
 
-    def sites(self, state: int) -> Sites:
-        return self.model.collapse(self.states[state]).sites
-
-    def objective(self) -> float:
-        """Return the model's objective at the first state; the factors stay for prediction."""
-        return self.model.collapse(self.states[0]).constant + self.posterior(0).evidence
+    def _typical(self, X: Array) -> Observation:
+        """Return the noise with its expected scale at each row."""
+        (mean, deviation), dof = self.log_scale(X), self.model.noise.dof
+        heavy = StudentT()._variance(1.0, dof=dof) if dof < np.inf else 1.0
+        return _scaled(self.observed, min(heavy, 1e100) * np.exp(mean + deviation**2 / 2))
 
     def weight_moments(self, X: Array) -> tuple[Array, Array]:
         """Return the weights' means and variances (p, q, states, n or 1)."""
         moments = [self.model.weights.at(x, X)[:2] for x in self.states]
         means = np.stack([mean for mean, _ in moments], axis=2)
-        variance = moments[0][1]
-        return means, np.zeros(means.shape) if variance is None else variance[:, :, None]
+        variance = np.zeros(means.shape) if moments[0][1] is None else moments[0][1][:, :, None]
+        return self.model.with_private(means), self.model.with_private(variance, 0.0)
+
+    def node_weights(self, X: Array) -> tuple[Array, Array]:
+        """The same for the shared nodes. The weights of one of noise alone carry the volatility."""
+        (mean, deviation), shared = self.log_scale(X), slice(len(self.model.private), None)
+        noise_alone = (np.arange(self.q) >= len(self.solver.latents))[shared, None, None]
+        first = np.exp(noise_alone * (mean / 2 + deviation**2 / 8))
+        second = np.exp(noise_alone * (mean + deviation**2 / 2))
+        W, variance = (part[:, shared] for part in self.weight_moments(X))
+        return W * first, variance * second + W**2 * (second - first**2)
+
+    def private_kernel(self, output: int, x: Array) -> Any:
+        """Return an output's private kernel, if any, in its own units and with its noise."""
+        if output in self.own:
+            gp = self.own[output].heaviest
+            return gp.model.kernels[0].fitted(gp.states[gp.weights.argmax()])
+        if (kernel := self.model.private.get(output)) is None:
+            return None
+        x, unit = x.copy(), np.log(self.model.outputs.unit[output])
+        x[[term.amplitudes[0] for term in kernel.terms]] += unit
+        x[[term.amplitudes[0] for term in kernel.noise]] = unit + x[self.model.log_noise[output]]
+        return kernel.fitted(x)
 
     def weight_batches(self, n_rows: int) -> list[slice]:
-        return chunks(n_rows, CELLS // (self.p * self.q * (len(self.states) + 32)))
+        return chunks(n_rows, CELLS // (self.p * (self.q + 1) * (len(self.states) + 32)))
 
     def node_batches(
         self, X: Array, detail: Detail, width: int = 1
     ) -> Iterator[tuple[slice, Array, Array]]:
         """`latent_batches`, with zeros for the nodes that are noise alone."""
-        lanes = len(self.states) * self._normals[detail].shape[2]
-        cells = lanes * self.q * (self.p + self.q) + width
-        if self.drift:
-            cells += 3 * len(self.states) * len(self.drift.gaps[0][1])
+        n_widths = len(self._widths[0]) if detail == Detail.SHAPE else 1
+        lanes = len(self.states) * max(self._normals[detail].shape[2], n_widths)
+        cells = lanes * (self.q + 1) * (self.p + self.q) + width
         for rows, mean, covariance in self.latent_batches(X, cells, detail > Detail.MEAN):
             if len(mean) < self.q:
                 pad, rest = (0, self.q - len(mean)), [(0, 0)] * 2
                 mean, covariance = np.pad(mean, [pad, *rest]), np.pad(covariance, [pad, pad, *rest])
             yield rows, mean, covariance
 
-    def _drift_roots(self, X: Array, nodes: Array) -> Iterable[tuple[int, Array]]:
-        return self.drift.roots(X, nodes) if self.drift else ()
+    def _apart(self, X: Array, detail: Detail) -> Array:
+        moments = np.zeros((2, self.p, 1, len(X)))
+        for j, process in self.own.items():
+            moments[:, j, 0] = process.moments(X, detail)
+        return moments
 
-    def _doubt(self, X: Array, nodes: Array) -> Array | float:
-        if not self.drift:
-            return 0.0
-        doubt = np.zeros((self.p, *nodes.shape[1:]))
-        for j, root in self.drift.roots(X, nodes):
-            doubt[j] = dot(root.T, root.T).T
-        return doubt
+    def _batches(self, X: Array, detail: Detail, width: int = 1) -> Iterator[tuple[slice, Lanes]]:
+        for outer in chunks(len(X), 2 * CELLS // self.p):  # the private GPs want many rows at once
+            apart = self._apart(X[outer], detail)
+            for rows, mean, covariance in self.node_batches(X[outer], detail, width):
+                lanes = self._lanes(X[outer][rows], mean, covariance, apart[..., rows], detail)
+                yield (
+                    slice(outer.start + rows.start, outer.start + rows.start + mean.shape[2]),
+                    lanes,
+                )
 
-    def _batches(
-        self, X: Array, given: Array | None, detail: Detail
-    ) -> Iterator[tuple[slice, _Rows]]:
-        normals = self._normals[detail]
-        for rows, mean, covariance in self.node_batches(X, detail):
-            W, variance = self.weight_moments(X[rows])
-            if normals.shape[2] > 1:
-                W = W + np.sqrt(variance) * normals
-            total = covariance + diagonal_matrix(self.observed.node_noise)
-            doubt = self._doubt(X[rows], mean) if detail > Detail.MEAN else 0.0
-            batch = _Rows(W, mean, covariance, mean, total, doubt)
-            yield rows, batch if given is None else self._given(batch, X[rows], given[rows])
-
-    def _see(
-        self, batch: _Rows, mean: Array, spread: Array, y: Array, errors: Array | float = 0.0
-    ) -> tuple[Update, Array]:
-        """Condition nodes plus noise on the cells y (n, p); also return their prior precision."""
-        W, noise = batch.W, self.observed.output_noise + batch.doubt
-        z, slope = (lanes.transpose(2, 0, 1) for lanes in self.observed.scale.forward(y))
-        seen = np.isfinite(z)
-        residual = np.where(seen, z - self.observed.offsets - apply(W, mean), 0.0)
-        slope = np.where(np.isnan(y.T[:, None]), 1.0, slope)
-        precision = seen / (noise + (errors * slope) ** 2 + 1e-300)
-        prior, log_det = invert_lanes(spread + _TINY * np.eye(self.q)[:, :, None, None])
-        update = observe(W, residual, precision, prior, log_det)
-        with np.errstate(divide="ignore"):  # a value outside the warp's domain has density zero
-            log_density = update.log_density + np.log(slope).sum(axis=0)
-        return update._replace(log_density=log_density), prior
-
-    def _given(self, batch: _Rows, X: Array, given: Array) -> _Rows:
-        """Condition on measured cells. Those that the fit saw tell only about the node noise."""
-        W, mean, spread = batch.W, batch.signal, batch.signal_spread
-        counted, errors = self._counted(X, given)
-        total, total_spread, covary = mean, batch.total_spread, spread
-        if counted.any():
-            node_noise = diagonal_matrix(self.observed.node_noise)
-            old, inverse_noise = self._see(
-                batch, mean, node_noise, np.where(counted, given, np.nan), errors.T[:, None]
+    def _lanes(self, X: Array, mean: Array, spread: Array, apart: Array, detail: Detail) -> Lanes:
+        (W, variance), normals = self.weight_moments(X), self._normals[detail]
+        if normals.shape[2] > 1:
+            W = W + np.sqrt(variance) * normals
+        observed, log_weights = self.observed, np.zeros((W.shape[2], 1))
+        if detail == Detail.SHAPE and self.model.noise.scales_rows:
+            log_weights, scales, scores = self._widths
+            (centre, deviation), count = self.log_scale(X), len(scales)
+            scales = scales * np.exp(centre + deviation * scores)
+            if len(self.states) > 1:
+                W, mean, spread, *parts = (
+                    a.repeat(count, -2) for a in (W, mean, spread, *observed[:3])
+                )
+                observed = Observation(*parts, observed.scale.repeated(count))  # type: ignore[call-arg]
+            copies = (max(W.shape[2] // count, 1), 1)
+            observed, log_weights = (
+                _scaled(observed, np.tile(scales, copies)),
+                np.tile(log_weights, copies),
             )
-            carry = times(old.covariance, inverse_noise)
-            total, covary = mean + old.shift, times(carry, spread)
-            total_spread = times(covary, transposed(carry)) + old.covariance
-        new, precision = self._see(batch, total, total_spread, np.where(counted, np.nan, given))
-        gain = transposed(times(precision, covary))
-        learned = times(times(gain, total_spread - new.covariance), transposed(gain))
-        signal = mean + apply(gain, new.shift)
-        return _Rows(
-            W,
-            signal,
-            spread - learned,
-            total + new.shift,
-            new.covariance,
-            batch.doubt,
-            new.log_density,
+        elif detail == Detail.MOMENTS:
+            observed = self._typical(X)
+        total, errors = spread + diagonal_matrix(observed.node_noise), self.model.noise.errors
+        return Lanes(W, mean, spread, mean, total, observed, apart, errors, log_weights)
+
+    def _given(self, lanes: Lanes, X: Array, given: Array | None) -> Lanes:
+        if given is None:
+            return lanes
+        counted, stand_ins = self._counted(X, given)
+        return lanes.given(
+            np.where(counted, np.nan, given), np.where(counted, given, np.nan), stand_ins
         )
 
     @cached_property
@@ -182,9 +194,9 @@ class NetworkPredictor(Conditioned, Predictor):
         return index
 
     def _counted(self, X: Array, given: Array) -> tuple[Array, Array]:
-        """Find the given cells that were training data, and their known errors."""
-        outputs = self.model.outputs
-        counted, errors = np.zeros(given.shape, bool), np.zeros(given.shape)
+        """Find the given cells that were training data, and their shifts and known variances."""
+        outputs, twins_of = self.model.outputs, np.zeros(len(X), int)
+        counted = np.zeros(given.shape, bool)
         for i, row in enumerate(X + 0.0):
             twins = self._row_index.get(row.tobytes())
             if twins:
@@ -192,61 +204,75 @@ class NetworkPredictor(Conditioned, Predictor):
                 same = np.abs(known - given[i]) <= 1e-7 * np.abs(known)  # float32 survives
                 agrees = (same | np.isnan(known + given[i])).all(axis=1)
                 best = np.argmax(agrees * same.sum(axis=1))
-                counted[i] = same[best] & agrees[best]
-                errors[i] = outputs.y_err[twins[best]]
-        return counted, errors
-
-    def _mixture(self, batch: _Rows, noise: bool) -> GaussianMixture:
-        mean, spread = batch[3:5] if noise else batch[1:3]
-        variance = np.einsum("pq...,pq...->p...", times(batch.W, spread), batch.W)
-        variance = np.maximum(variance, 0) + (noise * self.observed.output_noise + batch.doubt)
-        mean = self.observed.offsets + apply(batch.W, mean)
-        weights = (
-            None if batch.log_weights is None else softmax(batch.log_weights, axis=0)[..., None]
-        )
-        return GaussianMixture(
-            mean.transpose(1, 2, 0), variance.transpose(1, 2, 0), self.observed.scale, weights
-        )
+                counted[i], twins_of[i] = same[best] & agrees[best], twins[best]
+        cells, known = self.model.cells, outputs.standardise(self.states[0]).variances[twins_of]
+        shift = cells.private_mean[twins_of] + cells.site_shift[twins_of]
+        variance = known + cells.private_variance[twins_of] + cells.site_variance[twins_of]
+        return counted, np.array([shift.T, variance.T])[:, :, None]
 
     def mixtures(
         self, X: Array, noise: bool, given: Array | None = None, detail: Detail = Detail.SHAPE
     ) -> Iterator[GaussianMixture]:
-        if given is not None or self.observed.scale.curves:
-            detail = Detail.SHAPE
-        return (self._mixture(batch, noise) for _, batch in self._batches(X, given, detail))
+        scale, dof = self.observed.scale, self.model.noise.dof
+        if noise and detail < Detail.SHAPE and dof < np.inf:
+            for curves in [{0: curve} for curve in scale.curves.values()] or [{}]:
+                _check_mean_exists(dof, Scale(scale.shift, scale.spread, curves))
+        for rows, lanes in self._batches(
+            X, Detail.SHAPE if given is not None or scale.curves else detail
+        ):
+            known = None if given is None else given[rows]
+            yield self._given(lanes, X[rows], known).mixture(noise, detail)
+
+    def densities(
+        self, X: Array, y: Array, given: Array | None = None, censored: Array | None = None
+    ) -> Array:
+        """Return the log densities (2, n) of the new cells in `given`, and of those with y."""
+        out = np.empty((2, len(X)))
+        for rows, prior in self._batches(X, Detail.SHAPE):
+            known, sides = (None if table is None else table[rows] for table in (given, censored))
+            lanes = self._given(prior, X[rows], known)
+            both = lanes.log_weights + lanes.see(y[rows], sides).log_density
+            out[0, rows], out[1, rows] = log_sum(lanes.log_weights), log_sum(both)
+            out[:, rows] -= log_sum(prior.log_weights)
+        return out
 
     def log_density(
         self, X: Array, y: Array, given: Array | None = None, censored: Array | None = None
     ) -> Array:
-        densities = []
-        for rows, batch in self._batches(X, given, Detail.SHAPE):
-            terms = self._see(batch, batch.total, batch.total_spread, y[rows])[0].log_density
-            if len(terms) > 1:
-                weights = np.zeros(terms.shape) if batch.log_weights is None else batch.log_weights
-                terms = (log_sum(terms + weights) - log_sum(weights))[None]
-            densities.append(terms[0])
-        return np.where(np.isnan(y).all(axis=1), 0.0, np.concatenate(densities))
+        of_given, of_both = self.densities(X, y, given, censored)
+        return np.where(np.isnan(y).all(axis=1), 0.0, of_both - of_given)
 
     def _joint(self, state: int, X: Array, noise: bool) -> tuple[Array, Array]:
         """Return one state's means (p, n) and covariances (p, n, n) on the standardised scale."""
-        x, n_signal = self.states[state], len(self.solver.latents)
-        (mean, spread), weights = self.posterior(state).joint(X), self.model.weights.at(x, X)
+        model, x, n_signal = self.model, self.states[state], len(self.solver.latents)
+        (mean, spread), weights = self.posterior(state).joint(X), model.weights.at(x, X)
         nodes, covariance = mean[0].T, np.zeros((self.p, len(X), len(X)))
-        W = np.broadcast_to(weights.mean, (self.p, self.q, len(X)))
+        W = np.broadcast_to(model.with_private(weights.mean), (self.p, self.q, len(X)))
         for k in range(n_signal):
-            crosses = np.ascontiguousarray(spread[:, k].transpose(2, 0, 1))
+            crosses, node = (
+                np.ascontiguousarray(spread[:, k].transpose(2, 0, 1)),
+                k - len(model.private),
+            )
             for j in range(self.p):
                 mixed = np.einsum("lim,lm->im", crosses, W[j, :n_signal])
                 covariance[j] += W[j, k, :, None] * mixed
-                if weights.variance is not None:
+                if weights.variance is not None and node >= 0:
                     second = crosses[k] + np.outer(nodes[k], nodes[k])
-                    covariance[j] += self.model.weights.covariance(x, X, j, k) * second
-        for j, root in self._drift_roots(X, nodes):
-            covariance[j] += root @ root.T
-        offsets, node_noise, output_noise = (part[:, state] for part in self.observed[:3])
-        squares = W**2 + (0.0 if weights.variance is None else weights.variance)
-        np.einsum("pii->pi", covariance)[...] += noise * (apply(squares, node_noise) + output_noise)
-        return offsets + apply(W[:, :n_signal], nodes), covariance
+                    covariance[j] += model.weights.covariance(x, X, j, node) * second
+        for j, process in self.own.items():
+            covariance[j] += process.covariance(X)
+        typical = self._typical(X)
+        offsets, node_noise, output_noise = (part[:, state] for part in typical[:3])
+        if noise:
+            squares = W**2
+            if weights.variance is not None:
+                squares += model.with_private(weights.variance, 0.0)
+            errors = error_variances(model.noise.errors, W[:, :, None], typical).mean(axis=1)
+            np.einsum("pii->pi", covariance)[...] += (
+                apply(squares, node_noise) + output_noise + errors
+            )
+        apart = self._apart(X, Detail.MEAN)[0, :, 0]
+        return offsets + apart + apply(W[:, :n_signal], nodes), covariance
 
     def covariance(self, X: Array, noise: bool) -> tuple[Array, Array]:
         scale = self.observed.scale
@@ -257,70 +283,88 @@ class NetworkPredictor(Conditioned, Predictor):
         return scale.inverse(mean.T[None])[0], covariance.transpose(1, 2, 0)
 
     def correlation(self, X: Array, noise: bool) -> Array:
-        total, means, unit = np.zeros((self.p, len(X), len(X))), [], None
-        for state, x in enumerate(self.states):
-            mean, covariance = self._joint(state, X, noise)
-            scale = self.model.observation(x).scale if self.states[1:].size else self.observed.scale
-            mixture = GaussianMixture(mean.T[None], np.einsum("pii->ip", covariance)[None], scale)
-            correlation = mixture.unwarp_correlation(as_correlation(covariance), "ip,jp->pij")
-            if len(self.states) == 1:
-                return correlation.transpose(1, 2, 0)
-            centre, deviation = (moment.T for moment in mixture.moments())
-            unit = deviation + 1e-300 if unit is None else unit  # squares of y's units may overflow
-            total += correlation * (deviation / unit)[:, None] * (deviation / unit)[:, :, None]
-            means.append(centre / unit)
-        apart = (np.array(means) - np.mean(means, axis=0)).transpose(1, 2, 0)
-        return as_correlation(total + apart @ apart.mT).transpose(1, 2, 0)
+        def states() -> Iterator[tuple[Array, Array, Array]]:
+            for state, x in enumerate(self.states):
+                (mean, covariance), scale = (
+                    self._joint(state, X, noise),
+                    self.model.observation(x).scale,
+                )
+                mixture = GaussianMixture(
+                    mean.T[None], np.einsum("pii->ip", covariance)[None], scale
+                )
+                centre, deviation = mixture.moments()
+                yield (
+                    centre.T,
+                    deviation.T,
+                    mixture.unwarp_correlation(as_correlation(covariance), "ip,jp->pij"),
+                )
+
+        weights = np.full(len(self.states), 1 / len(self.states))
+        return mixed_correlation(states(), weights).transpose(1, 2, 0)
 
     def sample(self, X: Array, count: int, rng: np.random.Generator, noise: bool) -> Array:
-        out = np.empty((count, len(X), self.p))
+        model, out = self.model, np.zeros((count, len(X), self.p))
+        sizes = np.full((count, len(X)), float(noise))
+        if noise and self.volatility:
+            sizes *= np.exp(self.volatility.sample(X, count, rng, False)[:, :, 0] / 2)
+        if noise and (dof := model.noise.dof) < np.inf:
+            sizes *= np.sqrt(dof / rng.chisquare(dof, sizes.shape))
+        for j, process in self.own.items():
+            out[:, :, j] = process.draws(X, count, rng)
+        if noise and model.noise.errors:
+            rates, scales = error_values(model.noise.errors, self.p)
+            out += (rng.random(out.shape) < rates) * rng.normal(0, scales, out.shape)
         for state, which in draw_sources(np.ones(len(self.states)), count, rng):
-            signal = self.latent_draws(state, X, len(which), rng)
-            x, nodes = self.states[state], np.zeros((self.q, len(which), len(X)))
-            offsets, node_noise, output_noise, scale = self.model.observation(x)
-            nodes[: signal.shape[2]] = signal.transpose(2, 0, 1)
-            if noise and node_noise.any():
-                nodes += np.sqrt(node_noise)[:, None, None] * rng.standard_normal(nodes.shape)
-            z = offsets + apply(self.model.weights.draws(x, X, len(which), rng), nodes).transpose(
-                1, 2, 0
+            x, size = self.states[state], sizes[which]
+            offsets, node_noise, output_noise, scale = model.observation(x)
+            nodes = (
+                np.sqrt(node_noise)[:, None, None]
+                * size
+                * rng.standard_normal((self.q, *size.shape))
             )
-            if self.drift:
-                for j, root in self.drift.roots(X, self.latent_means(state, X)):
-                    z[:, :, j] += rng.standard_normal((len(which), root.shape[1])) @ root.T
-            if noise:
-                z += np.sqrt(output_noise) * rng.standard_normal(z.shape)
+            if model.latents:
+                nodes[: len(model.latents)] += self.latent_draws(
+                    state, X, len(which), rng
+                ).transpose(2, 0, 1)
+            W = model.with_private(model.weights.draws(x, X, len(which), rng))
+            z = out[which] + offsets + apply(W, nodes).transpose(1, 2, 0)
+            z += np.sqrt(output_noise) * size[:, :, None] * rng.standard_normal(z.shape)
             out[which] = scale.inverse(z)
         return out
 
     def output_covariance(self, X: Array, part: str) -> Array:
         """Return (n, p, p) on the warped scale, or for "predictive" in the units of y."""
-        out, identity = np.empty((len(X), self.p, self.p)), np.eye(self.p)
-        node_noise = diagonal_matrix(self.observed.node_noise)
-        detail = Detail.SHAPE if self.observed.scale.curves else Detail.MOMENTS
-        detail = detail if part == "predictive" else Detail.MEAN
-        for rows, mean, spread in self.node_batches(X, detail, self.p**2):
-            W, variance = self.weight_moments(X[rows])
+        out, predictive = np.empty((len(X), self.p, self.p)), part == "predictive"
+        curved = predictive and bool(self.observed.scale.curves)
+        detail = Detail.SHAPE if curved else Detail.MOMENTS if predictive else Detail.MEAN
+        for rows, lanes in self._batches(X, detail, self.p**2):
+            (W, variance), typical = self.weight_moments(X[rows]), self._typical(X[rows])
+            step = lanes.signal.shape[1] // len(self.states)  # the lanes of one state
+            mean, spread = lanes.signal[:, ::step], lanes.signal_spread[:, :, ::step]
             W = np.broadcast_to(W, (*W.shape[:3], mean.shape[2]))
             if part == "signal":
-                inner = diagonal_matrix(self._prior_variances(X[rows]))
+                inner, own = (
+                    diagonal_matrix(self._prior_variances(X[rows])),
+                    np.zeros((self.p, 1, 1)),
+                )
+                own[list(self.own), 0, 0] = [process.signal for process in self.own.values()]
             else:
-                inner = node_noise + spread
-            second = np.einsum("kk...->k...", inner) + (part == "predictive") * mean**2
-            doubt = self._doubt(X[rows], mean) if part == "predictive" else 0.0
-            own = apply(variance, second) + (part != "signal") * self.observed.output_noise + doubt
-            left, right = (
-                A.transpose(3, 0, 1, 2).reshape(W.shape[3], self.p, -1)
-                for A in (times(W, inner), W)
-            )
-            covariance = (
-                left @ right.mT / len(self.states) + own.mean(axis=1).T[:, :, None] * identity
-            )
-            if part == "predictive":
+                inner = diagonal_matrix(typical.node_noise) + spread
+                own = (
+                    typical.output_noise
+                    + lanes.apart[1]
+                    + error_variances(lanes.errors, W, typical)
+                )
+            own = own + apply(variance, np.einsum("kk...->k...", inner) + predictive * mean**2)
+            shape = W.shape[3], self.p, self.q * len(self.states)
+            left, right = (A.transpose(3, 0, 1, 2).reshape(shape) for A in (times(W, inner), W))
+            covariance = left @ right.mT / len(self.states)
+            covariance += own.mean(axis=1).T[:, :, None] * np.eye(self.p)
+            if predictive:
                 centres = (self.observed.offsets + apply(W, mean)).transpose(2, 0, 1)
-                apart = centres - centres.mean(axis=2, keepdims=True)
-                covariance += apart @ apart.mT / len(self.states)
-                drawn = W + np.sqrt(variance) * self._normals[detail]
-                mixture = self._mixture(_Rows(drawn, mean, spread, mean, inner, doubt), noise=True)
+                centres -= centres.mean(axis=2, keepdims=True)
+                covariance += centres @ centres.mT / len(self.states)
+                mixture = lanes.mixture(True, Detail.MOMENTS)
                 deviation = mixture.moments()[1]
                 correlation = mixture.unwarp_correlation(as_correlation(covariance), "ni,nj->nij")
                 covariance = (
@@ -337,3 +381,9 @@ class NetworkPredictor(Conditioned, Predictor):
             for k, terms in enumerate(self.solver.latents):
                 variances[k, state] = diagonal(terms, x, X)[0]
         return variances
+
+
+def _scaled(observed: Observation, scale: Array) -> Observation:
+    return observed._replace(
+        node_noise=observed.node_noise * scale, output_noise=observed.output_noise * scale
+    )

@@ -17,7 +17,7 @@ class _Blend(Mixture):
     """`parts` has each rival's consecutive batches of the same rows."""
 
     parts: list[list[Any]]
-    weights: Array  # (R, 1, 1)
+    weights: Array  # (R, n or 1, 1), the heaviest rival's first
 
     @property
     def n_rows(self) -> int:
@@ -32,7 +32,10 @@ class _Blend(Mixture):
         )
 
     def expectation(self) -> Array:
-        return (self.weights * self._each("expectation")).sum(axis=0)
+        means = [
+            np.vstack([b.expectation().reshape(b.n_rows, -1) for b in own]) for own in self.parts
+        ]
+        return (self.weights * means).sum(axis=0)
 
     def moments(self) -> tuple[Array, Array]:
         means, deviations = self._each("moments").swapaxes(0, 1)
@@ -49,7 +52,7 @@ class _Blend(Mixture):
 
     def quantiles(self, levels: Array) -> Array:
         own, scores = self._each("quantiles", levels), ndtri(levels)[:, None, None]
-        guess = own[self.weights.argmax()]
+        guess = own[0]
         return solve_quantiles(self._distribution, scores, own.min(axis=0), own.max(axis=0), guess)
 
 

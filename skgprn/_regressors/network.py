@@ -1,11 +1,11 @@
 """Gaussian process regression networks."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from skgprn._inference.amplitudes import with_wider_amplitudes
 from skgprn._inference.mcmc.chains import Schedule
 from skgprn._inference.mcmc.collapsed import (
     CollapsedTarget,
@@ -14,40 +14,45 @@ from skgprn._inference.mcmc.collapsed import (
     with_sampled_weights,
 )
 from skgprn._inference.mcmc.sampling import sample
-from skgprn._inference.network import NetworkModel
 from skgprn._inference.optimise import Effort
-from skgprn._inference.variational import NetworkSpec, fit_network
 from skgprn._inputs.data import Data
 from skgprn._inputs.settings import AUTO, NOT_NEGATIVE, integer, one_of
+from skgprn._model.network import NetworkModel, Noise
 from skgprn._model.outputs import Outputs, resolve_warps
 from skgprn._model.weights import VaryingWeights
 from skgprn._parameters import Parameters
-from skgprn._predictive.base import ConstantPredictor, Detail, as_correlation
-from skgprn._predictive.drift import Drift
+from skgprn._predictive.base import Detail, as_correlation
 from skgprn._predictive.network import NetworkPredictor
+from skgprn._predictive.network_rivals import RivalNetworks
 from skgprn._regressors.base import Regressor
+from skgprn._regressors.process import GPRegressor
 from skgprn._regressors.reporting import iteration_trouble, progress
+from skgprn._regressors.shared_fit import Fitted
 from skgprn._runtime import Array, Seed, as_generator
+from skgprn._search.network import NetworkSearch
+from skgprn._search.network_kernels import node_kernel, private_kernel, volatility_kernel
+from skgprn._search.network_private import PrivateSearch
+from skgprn._search.network_rivals import Network, fit_networks
+from skgprn._search.network_start import blank_network
+from skgprn._search.spec import as_likelihood
 from skgprn._solvers.selection import Budget, SolverChoice
 from skgprn._threads import single_threaded_blas
 from skgprn.kernels import Constant, Kernel, White
 from skgprn.kernels._base import as_kernel, as_kernels
 from skgprn.kernels._binding import Binder
-from skgprn.kernels._defaults import (
-    Layout,
-    default_kernel,
-    default_weight_kernel,
-    drift_kernel,
-    with_noise,
-)
+from skgprn.kernels._defaults import Layout, default_weight_kernel, with_noise
+from skgprn.likelihoods import Contaminated, Gaussian, Likelihood, StudentT
+
+_FIRST_DOF = 5.0  # the median of the prior of StudentT
 
 
 class GPRNRegressor(Regressor):
     """Many outputs, whose signal and noise correlations change with the input.
 
-    The model is ``y(x) = μ + W(x) (f(x) + node noise) + output noise``, where the nodes f and the
-    weights W are independent GPs (Wilson, Knowles and Ghahramani 2012). Where the data show no
-    change in W it stays constant, which is the linear model of coregionalisation.
+    The model is ``y(x) = μ + W(x) (f(x) + node noise) + g(x) + output noise``, where the shared
+    nodes f and the weights W are independent GPs (Wilson, Knowles and Ghahramani 2012), and each
+    output may have a private GP g. The fit adds sharing and changing weights only where the data
+    show them, so separate GPs are one of its limits.
 
     Parameters
     ----------
@@ -56,11 +61,17 @@ class GPRNRegressor(Regressor):
         and may add one of noise alone.
     node_kernel : kernel or list of kernels, default=None
         One kernel, copied for each node, or one per node. Its overall amplitude is held, since
-        the weights carry it. None is as for :class:`GPRegressor`, with its :ref:`allowance
-        <amplitudes>`.
+        the weights carry it. None is a Matérn kernel; a date adds time scales and cycles.
     weight_kernel : kernel, default=None
         The kernel of the weights' deviations from a constant; ``Constant()`` allows none. None is
-        a smooth kernel that is kept only if it raises the bound.
+        a smooth kernel, or on a series a rough one for the size of the noise, and is kept only if
+        it raises the bound.
+    private_kernel : kernel, "auto" or None, default="auto"
+        The kernel of each output's own GP, which is kept only if it raises the bound. "auto" is as
+        for :class:`GPRegressor`. None allows none, which is the published model.
+    likelihood : {"auto", "gaussian", "student_t"} or Likelihood, default="auto"
+        The noise. "auto" is Gaussian, and with the default node kernel allows for recording errors
+        in each output without a warp. Student-t noise has one random scale for each row.
     warp : {"log", "boxcox", "tanh"}, Warp, list or None, default=None
         Model this transformation of the outputs, or one for each.
     inference : {"vb", "mcmc"}, default="vb"
@@ -78,7 +89,7 @@ class GPRNRegressor(Regressor):
     n_draws : int or "auto", default="auto"
         Each chain's draws. "auto" goes on until the diagnostics pass; see :ref:`sampling`.
     n_jobs : int, default=None
-        Parallel jobs, over chains or the blocks of the neighbors solver.
+        Parallel jobs, over private GPs, chains or the blocks of the neighbors solver.
     verbose : bool, default=False
         Show a progress bar.
     random_state : int, RandomState, Generator or None, default=None
@@ -87,13 +98,20 @@ class GPRNRegressor(Regressor):
     Attributes
     ----------
     n_nodes_ : int
-        The number of nodes kept.
+        The number of shared nodes, which may be 0. Where predictions average rival networks, all
+        attributes describe the heaviest.
     node_relevance_ : ndarray of shape (n_nodes,)
         Each node's share of the signal, largest first; 0 for a node of noise alone.
     node_kernels_ : list of kernels
         The nodes' fitted kernels, each with its noise as a `White` term.
     weight_kernel_ : kernel
         The fitted kernel of the weights; ``Constant()`` if they do not change.
+    private_kernels_ : list of kernels or None
+        Each output's private kernel, in its units; None if it has no private GP.
+    volatility_kernel_ : kernel or None
+        The kernel of the logarithm of the noise variance, if that follows a rough GP in time.
+    likelihood_ : list of Likelihood
+        Each output's noise, with its learned values.
     mean_, noise_std_ : ndarray of shape (n_outputs,)
         μ and the output noise, on the warped scale where there is a warp.
     warp_ : Warp, None or list
@@ -147,6 +165,8 @@ class GPRNRegressor(Regressor):
         *,
         node_kernel: Any = None,
         weight_kernel: Any = None,
+        private_kernel: Any = "auto",
+        likelihood: Any = "auto",
         warp: Any = None,
         inference: str = "vb",
         solver: str = "auto",
@@ -162,6 +182,8 @@ class GPRNRegressor(Regressor):
         self.n_nodes = n_nodes
         self.node_kernel = node_kernel
         self.weight_kernel = weight_kernel
+        self.private_kernel = private_kernel
+        self.likelihood = likelihood
         self.warp = warp
         self.inference = inference
         self.solver = solver
@@ -175,12 +197,21 @@ class GPRNRegressor(Regressor):
         self.random_state = random_state
 
     def _given_kernels(self) -> list[Kernel]:
-        return as_kernels(self.node_kernel) + as_kernels(self.weight_kernel)
+        kernels = self.node_kernel, self.weight_kernel, self._private_kernel()
+        return [kernel for given in kernels for kernel in as_kernels(given)]
 
-    def _spec(self, data: Data) -> NetworkSpec:
+    def _private_kernel(self) -> Kernel | None:
+        """Return the private GPs' kernel, if the user gave one."""
+        if isinstance(self.private_kernel, str) and self.private_kernel != "auto":
+            raise ValueError(
+                f'private_kernel must be "auto", None or a kernel; got {self.private_kernel!r}.'
+            )
+        return None if self.private_kernel in ("auto", None) else as_kernel(self.private_kernel)
+
+    def _search(self, data: Data, table: Parameters, tick: Any) -> NetworkSearch:
         automatic, listed = self.n_nodes == "auto", isinstance(self.node_kernel, list | tuple)
         layout = Layout(data.schema, data.X)
-        nodes = [with_noise(k) for k in as_kernels(self.node_kernel) or [default_kernel(layout)]]
+        nodes = [with_noise(k) for k in as_kernels(self.node_kernel) or [node_kernel(layout)]]
         if any(all(isinstance(leaf, White) for leaf in node._leaves()) for node in nodes):
             raise ValueError("node_kernel needs a term other than White.")
         if listed and not automatic and len(nodes) != self.n_nodes:
@@ -192,72 +223,114 @@ class GPRNRegressor(Regressor):
         constant = all(isinstance(leaf, Constant) for leaf in weights._leaves())
         if any(isinstance(leaf, White) for leaf in weights._leaves()):
             raise ValueError("weight_kernel cannot have a White term. Put it in node_kernel.")
-        return NetworkSpec(nodes, automatic and not listed, None if constant else weights, given)
+        return NetworkSearch(
+            nodes,
+            automatic and not listed,
+            None if constant else weights,
+            given,
+            None if given else volatility_kernel(layout),
+            Binder(data.schema, data.X, table, sampled=self.inference == "mcmc"),
+            SolverChoice(self.solver, self.n_jobs),
+            Effort(self.max_iter, self.tol, patience=8, restart=100, report=tick),
+        )
+
+    def _noise(self) -> Likelihood:
+        """Return the likelihood, which is `Contaminated` to look for recording errors."""
+        if AUTO.accepts(self.likelihood):
+            return Contaminated() if self.node_kernel is None else Gaussian()
+        likelihood = as_likelihood(self.likelihood)
+        if type(likelihood) not in (Gaussian, StudentT, Contaminated):
+            raise ValueError(
+                f"GPRNRegressor takes Gaussian or Student-t noise; got {self.likelihood!r}. "
+                "GPRegressor takes counts and any other likelihood."
+            )
+        likelihood._parameters(Parameters())  # checks its arguments
+        return likelihood
+
+    def _fit_alone(self, warps: list[Any], output: int, data: Data) -> Fitted:
+        """Fit what `GPRegressor` would to one output, which is on the warped scale already."""
+        gp, likelihood = GPRegressor(self._private_kernel(), solver=self.solver), self._noise()
+        if not isinstance(likelihood, Contaminated):
+            gp.likelihood = likelihood
+        elif warps[output]:
+            gp.likelihood = Gaussian()
+        if warps[output] or data.censored is not None or isinstance(likelihood, StudentT):
+            gp.warp = None
+        return gp._fit_output(gp._specs(data)[0], data, 1, None)
 
     def _fit(self, data: Data) -> str | None:
-        if data.censored is not None:
-            raise ValueError("GPRNRegressor does not take censored values.")
-        self._warps = resolve_warps(self.warp, data.y, data.names)
+        self._warps, p = resolve_warps(self.warp, data.y, data.names), len(data.names)
         varying, constant = (np.flatnonzero(data.varies == v).tolist() for v in (True, False))
-        self.mean_, self.noise_std_ = np.nanmax(data.y, axis=0), np.zeros(len(data.names))
-        self._groups = [(constant, ConstantPredictor(self.mean_[constant]))] if constant else []
+        self._groups = []
+        for j in constant:
+            fit = self._fit_alone(self._warps, j, data.of_outputs([j]))
+            self._groups.append(([j], fit.predictor))
+        self.mean_, self.noise_std_ = np.nanmax(data.y, axis=0), np.zeros(p)
         self.n_nodes_, self.node_relevance_, self.node_kernels_ = 0, np.empty(0), []
-        self.weight_kernel_, self.solver_, self.elbo_ = Constant(), "dense", 0.0
-        self.n_iter_, self.converged_, warps = 1, True, [None] * len(data.names)
-        trouble = None
+        self.weight_kernel_, self.volatility_kernel_ = Constant(), None
+        self.private_kernels_, self.likelihood_ = [None] * p, [Gaussian()] * p
+        self.solver_, self.elbo_, self.n_iter_, self.converged_ = "dense", 0.0, 1, True
+        self.warp_, trouble = [None] * p, None
         if varying:
             with progress(self.verbose, type(self).__name__) as tick:
-                trouble = self._fit_network(data.of_outputs(varying), varying, warps, tick)
-        self.warp_ = warps[0] if self._flat else warps
+                trouble = self._fit_network(data.of_outputs(varying), varying, tick)
+        self.warp_ = self.warp_[0] if self._flat else self.warp_
         return trouble
 
-    def _fit_network(
-        self, data: Data, varying: list[int], warps: list[Any], tick: Any
-    ) -> str | None:
-        table, choice = Parameters(), SolverChoice(self.solver, self.n_jobs)
-        outputs = Outputs(data.y, data.y_err, [self._warps[j] for j in varying], table)
-        binder = Binder(data.schema, data.X, table, sampled=self.inference == "mcmc")
-        effort = Effort(self.max_iter, self.tol, patience=8, restart=100, report=tick)
-        fit = fit_network(self._spec(data), binder, outputs, choice, effort)
-        model, x = fit.model.changed(X=data.X, outputs=outputs), fit.x
-        if self.node_kernel is None and self.inference == "vb":
-            x = model.normalised(with_wider_amplitudes(fit))
-        relevance = model.shares(x)[0].sum(axis=0)
-        order = np.argsort(-relevance, kind="stable")
-        model = model.on_nodes(order.tolist())
-        solver = model.solver(x, choice)
-        predictor = NetworkPredictor(model, solver, x[None])
-        self.elbo_ = predictor.objective()
-        drift = self._drift(data, model, x, predictor)
-        self.n_iter_, self.converged_ = sum(effort.counts), fit.converged
-        trouble = iteration_trouble(self.converged_, self.max_iter)
+    def _networks_of(self, data: Data, warps: list[Any], tick: Any) -> tuple[list[Network], Array]:
+        table, likelihood, noise = Parameters(), self._noise(), Noise()
+        if isinstance(likelihood, StudentT):
+            noise = Noise(likelihood.dof or _FIRST_DOF, learns_dof=likelihood.dof is None)
+        outputs = Outputs(data.y, data.y_err, warps, table)
+        blank = blank_network(
+            table, data.X, outputs.with_values(data.y, data.y_err, data.censored), noise
+        )
+        kernel = self._private_kernel() or private_kernel(Layout(data.schema, data.X))
+        private = PrivateSearch(
+            data, partial(self._fit_alone, warps), self.private_kernel and kernel, self.n_jobs
+        )
+        screen = isinstance(likelihood, Contaminated) and not all(warps)
+        return fit_networks(blank, self._search(data, table, tick), private, screen)
+
+    def _fit_network(self, data: Data, varying: list[int], tick: Any) -> str | None:
+        networks, weights = self._networks_of(data, [self._warps[j] for j in varying], tick)
+        members, best = [network.predictor() for network in networks], networks[0]
+        self.elbo_, self.n_iter_ = best.evidence, max(sum(best.search.effort.counts), 1)
+        self.converged_ = best.fit.converged
+        trouble, top = iteration_trouble(self.converged_, self.max_iter), members[0]
         if self.inference == "mcmc":
-            model, states, trouble = self._sample(*with_sampled_weights(model, x), choice, tick)
-            predictor, x = NetworkPredictor(model, solver, states), np.median(states, axis=0)
-        predictor.drift = drift
-        self._groups.insert(0, (varying, predictor))
-        self.n_nodes_, self.solver_ = len(model.nodes), solver.name
-        self.node_relevance_ = relevance[order] / (relevance.sum() or 1.0)
+            start = with_sampled_weights(top.model, top.states[0])
+            model, states, trouble = self._sample(*start, best.search.choice, tick)
+            members[0] = NetworkPredictor(model, top.solver, states, top.own, top.volatility)
+        self._groups.insert(0, (varying, RivalNetworks(members, weights)))
+        self._describe_network(members[0], varying, top.model.shares(top.states[0])[0].sum(axis=0))
+        return trouble
+
+    def _describe_network(
+        self, network: NetworkPredictor, varying: list[int], signal: Array
+    ) -> None:
+        model, x = network.model, np.median(network.states, axis=0)
+        (offsets, _, noise, _), outputs = model.observation(x), model.outputs
+        gps = [network] * bool(model.latents) + [
+            o.heaviest.components[0] for o in network.own.values()
+        ]
+        self.n_nodes_, self.solver_ = len(model.nodes), (gps or [network])[0].solver.name
+        self.node_relevance_ = signal / (signal.sum() or 1.0)
         self.node_kernels_ = [node.fitted(x) for node in model.nodes]
         if isinstance(model.weights, VaryingWeights):
             self.weight_kernel_ = model.weights.kernel.fitted(x)
-        offsets, _, noise, _ = model.observation(x)
+        if volatility := model.noise.volatility:
+            self.volatility_kernel_ = volatility.model.kernel.fitted(volatility.x)
         self.mean_[varying] = outputs.centre + outputs.unit * offsets
         self.noise_std_[varying] = outputs.unit * np.sqrt(noise)
-        for j, warp in zip(varying, outputs.fitted_warps(x), strict=True):
-            warps[j] = warp
-        return trouble
-
-    def _drift(
-        self, data: Data, model: NetworkModel, x: Array, predictor: NetworkPredictor
-    ) -> Drift | None:
-        """A weight kernel that the user gave is trusted across gaps too."""
-        if self.weight_kernel is not None or not np.isnan(data.y).any():
-            return None
-        binder = Binder(data.schema, data.X, Parameters())
-        kernel = binder.bind(drift_kernel(Layout(data.schema, data.X)), normalised=True)
-        drift = Drift(model, x, predictor.posterior(0), kernel.terms, binder.table.start)
-        return drift if drift.gaps else None
+        for i, (j, warp) in enumerate(zip(varying, outputs.fitted_warps(x), strict=True)):
+            self.warp_[j], self.private_kernels_[j] = warp, network.private_kernel(i, x)
+            likelihood, values = Gaussian(), {"noise": np.sqrt(noise[i])}
+            if model.noise.dof < np.inf:
+                likelihood, values = self._noise(), values | {"dof": model.noise.dof}
+            elif i in model.noise.errors:
+                likelihood, values = Contaminated(), values | model.noise.errors[i]
+            self.likelihood_[j] = likelihood._fitted(values, outputs.unit[i])
 
     def _sample(
         self, model: NetworkModel, x: Array, choice: SolverChoice, tick: Any
@@ -291,10 +364,8 @@ class GPRNRegressor(Regressor):
         states = align_nodes(model, target.expand(samples.hypers[samples.kept]), x)
         return model, states, samples.report.trouble()
 
-    def _networks(self) -> list[tuple[Array, NetworkPredictor]]:
-        return [
-            (np.array(j), group) for j, group in self._groups if isinstance(group, NetworkPredictor)
-        ]
+    def _networks(self) -> list[tuple[Array, RivalNetworks]]:
+        return [(np.array(j), own) for j, own in self._groups if isinstance(own, RivalNetworks)]
 
     def output_covariance(self, X: ArrayLike, part: str = "predictive") -> Array:
         """Return the covariance of the outputs at each row.
@@ -304,8 +375,9 @@ class GPRNRegressor(Regressor):
         X : array-like or data frame of shape (n_samples, n_features)
             Inputs.
         part : {"predictive", "signal", "noise"}, default="predictive"
-            That of a new observation, ``E[W Wᵀ]``, or that of the node and output noise. The last
-            two are on the warped scale where there is a warp.
+            That of a new observation, ``E[W Wᵀ]`` plus the private GPs' variances, or that of the
+            node and output noise. The last two describe the heaviest network, on the warped scale
+            where there is a warp.
 
         Returns
         -------
@@ -363,9 +435,11 @@ class GPRNRegressor(Regressor):
         out = np.zeros((2, len(inputs), self.n_nodes_))
         detail = Detail.MOMENTS if return_std else Detail.MEAN
         with single_threaded_blas():
-            for _, network in self._networks():
+            for _, rivals in self._networks():
+                network, shared = rivals.heaviest, slice(len(rivals.heaviest.model.private), None)
                 for rows, means, covariances in network.node_batches(inputs, detail):
-                    out[:, rows] = _pooled(means, np.einsum("kk...->k...", covariances).clip(0))
+                    variances = np.einsum("kk...->k...", covariances).clip(0)
+                    out[:, rows] = _pooled(means[shared], variances[shared])
         return tuple(out) if return_std else out[0]
 
     def predict_weights(self, X: ArrayLike, return_std: bool = False) -> Any:
@@ -387,10 +461,11 @@ class GPRNRegressor(Regressor):
         """
         inputs = self._encode(X)
         out = np.zeros((2, len(inputs), self.n_outputs_, self.n_nodes_))
-        for outputs, network in self._networks():
+        for outputs, rivals in self._networks():
+            network = rivals.heaviest
             for rows in network.weight_batches(len(inputs)):
                 with single_threaded_blas():
-                    moments = _pooled(*network.weight_moments(inputs[rows]))
+                    moments = _pooled(*network.node_weights(inputs[rows]))
                 out[:, rows, outputs] = moments * network.model.outputs.unit[:, None]
         mean, std = self._shaped(out, 2)
         return (mean, std) if return_std else mean

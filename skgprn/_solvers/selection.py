@@ -66,6 +66,7 @@ class Budget(Enum):
     EACH_DRAW = 500, 800  # in predicting from sampled latents
     PILOT = 600, 300
     NETWORK_STEP = 450, 200
+    PRIVATE_STEP = 450, 800  # with a latent for each output beside the nodes
     NETWORK_REFINEMENT = 450, 200, None, True
     LATENT_STEP = 200, 200
 

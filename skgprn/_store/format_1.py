@@ -153,7 +153,7 @@ def _predictor(old: Any, attributes: dict[str, Any]) -> dict[str, Any]:
         weights["kernel"] = _kernel(weights["kernel"])
     if "loads" in weights:
         weights.setdefault("vagueness", np.ones(weights["loads"].shape))
-    return record | {
+    record |= {
         "kind": "network",
         "nodes": [_kernel(node) for node in model.nodes],
         "mixing": weights,
@@ -161,6 +161,7 @@ def _predictor(old: Any, attributes: dict[str, Any]) -> dict[str, Any]:
         "log_noise": model.log_noise,
         "solver": solver,
     }
+    return {"kind": "networks", "members": [record], "weights": np.ones(1)}
 
 
 def _leaves(kernel: Any) -> list[Any]:

@@ -8,15 +8,18 @@ from dataclasses import fields
 from functools import singledispatch
 from typing import Any
 
-from skgprn._inference.network import NetworkModel
 from skgprn._inputs import Schema
 from skgprn._model.latent import LatentModel, RowSites
+from skgprn._model.network import NetworkModel, Noise, Volatility
 from skgprn._model.process import ProcessModel
 from skgprn._model.weights import SampledWeights, VariationalWeights, Weights
 from skgprn._predictive.base import Conditioned, ConstantPredictor, Predictor
 from skgprn._predictive.latent import Component, LatentPredictor
 from skgprn._predictive.network import NetworkPredictor
+from skgprn._predictive.network_private import OwnProcess
+from skgprn._predictive.network_rivals import RivalNetworks
 from skgprn._predictive.rivals import Rivals
+from skgprn._solvers.empty import EmptySolver
 from skgprn._store.columns import describe_columns, restore_columns
 from skgprn._store.parts import (
     Restorer,
@@ -85,11 +88,13 @@ def _restore_constant(record: Record, schema: Schema) -> ConstantPredictor:
 @_describe.register
 def _describe_rivals(predictor: Rivals) -> Record:
     members = [_describe(member) for member in predictor.members]
-    return {"kind": "rivals", "members": members, "weights": predictor.weights}
+    kind = "networks" if isinstance(predictor, RivalNetworks) else "rivals"
+    return {"kind": kind, "members": members, "weights": predictor.weights}
 
 
 def _restore_rivals(record: Record, schema: Schema) -> Rivals:
-    return Rivals([_restore(member, schema) for member in record["members"]], record["weights"])
+    kind = RivalNetworks if record["kind"] == "networks" else Rivals
+    return kind([_restore(member, schema) for member in record["members"]], record["weights"])
 
 
 @_describe.register
@@ -156,6 +161,11 @@ def _describe_network(predictor: NetworkPredictor) -> Record:
         "mixing": weights,
         "offsets": model.offsets,
         "log_noise": model.log_noise,
+        "private": {j: describe_kernel(kernel) for j, kernel in model.private.items()},
+        "own": {j: (_describe(own.predictor), *own[1:]) for j, own in predictor.own.items()},
+        "cells": {name: part for name, part in model.cells._asdict().items() if part.any()},
+        "noise": tuple(model.noise[:3]),
+        "volatility": predictor.volatility and _describe(predictor.volatility),
         "solver": _describe_conditioned(predictor),
     }
 
@@ -176,9 +186,20 @@ def _restore_network(record: Record, schema: Schema) -> NetworkPredictor:
         parts.table, parts.X, parts.outputs(), [parts.kernel(node) for node in record["nodes"]],
         kind(**mixing), parts.values(record["offsets"]), parts.values(record["log_noise"]),
     )  # fmt: skip
-    predictor = NetworkPredictor(
-        model, parts.solver(record["solver"], model.latents), parts.states()
+    volatility = record.get("volatility") and _restore(record["volatility"], schema)
+    model.private = {j: parts.kernel(own) for j, own in record.get("private", {}).items()}
+    model.cells = model.cells._replace(**record.get("cells", {}))
+    model.noise = Noise(*record.get("noise", ()))._replace(
+        volatility=volatility and Volatility(volatility.model, volatility.states[0])
     )
+    own = {
+        j: OwnProcess(_restore(gp, schema), *units)
+        for j, (gp, *units) in record.get("own", {}).items()
+    }
+    solver = (
+        parts.solver(record["solver"], model.latents) if model.latents else EmptySolver([], parts.X)
+    )
+    predictor = NetworkPredictor(model, solver, parts.states(), own, volatility)
     _recall_means(predictor, record["solver"])
     return predictor
 
@@ -186,6 +207,7 @@ def _restore_network(record: Record, schema: Schema) -> NetworkPredictor:
 _RESTORERS: dict[str, Callable[[Record, Schema], Predictor]] = {
     "constant": _restore_constant,
     "rivals": _restore_rivals,
+    "networks": _restore_rivals,
     "process": _restore_latent,
     "latent": _restore_latent,
     "network": _restore_network,

@@ -100,11 +100,3 @@ def default_weight_kernel(layout: Layout) -> Kernel:
     typical = spreads * (0.6 * np.count_nonzero(spreads))
     lengths = [LogNormal(float(length), 1.0) if length > 0 else None for length in typical]
     return layout.joint(Matern(lengths or None, nu=2.5, columns=layout.names(layout.continuous)))
-
-
-def drift_kernel(layout: Layout) -> Kernel:
-    """A change of the weights that takes about the whole range of the inputs."""
-    spreads = layout.X[:, layout.continuous].std(axis=0)
-    lengths = 3 * spreads * np.sqrt(np.count_nonzero(spreads))
-    given = [float(length) or None for length in lengths]
-    return layout.joint(Matern(given or None, nu=1.5, columns=layout.names(layout.continuous)))

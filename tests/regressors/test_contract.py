@@ -16,7 +16,7 @@ from sklearn.model_selection import GridSearchCV, KFold, cross_validate
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from skgprn import GPRegressor
+from skgprn import GPRegressor, GPRNRegressor
 from skgprn._predictive import base
 from skgprn.kernels import RBF
 from tests.models import MAKERS, OPTIMISED, related_outputs, short_chains, sine
@@ -71,6 +71,8 @@ def test_search_with_gaps_picks_the_better_candidate(name, make):
 def test_nested_kernel_values_can_be_searched(name, make):
     argument = KERNEL_ARGUMENT[name]
     model = make(**{argument: RBF(fixed="length_scale")})
+    if isinstance(model, GPRNRegressor):  # its private GPs would make up for the bad nodes
+        model.set_params(private_kernel=None)
     search = GridSearchCV(model, {f"{argument}__length_scale": [1e-3, 0.3]}, cv=3)
     assert search.fit(*related_outputs()).best_index_ == 1
 

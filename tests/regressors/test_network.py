@@ -2,11 +2,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy.stats import multivariate_normal, norm
+from scipy.stats import multivariate_normal
 
 from benchmarks.problems import rotating_correlation
 from skgprn import GPRegressor, GPRNRegressor
-from skgprn._inference.network import NetworkModel
 from skgprn.datasets import make_gprn
 from skgprn.kernels import RBF, Constant, Matern, Periodic
 from tests.models import related_outputs, sine
@@ -197,7 +196,7 @@ def with_long_gap(seed, **options):
 
 
 def test_intervals_hold_across_a_long_gap():
-    """Without the allowance for drift they cover about half."""
+    """The heaviest network's own intervals cover about half."""
     scores = []
     for seed in range(20, 30):
         model, X, known, Y = with_long_gap(seed)
@@ -217,8 +216,10 @@ def test_all_calls_agree_on_the_doubt_in_a_gap():
     assert_allclose(
         np.cov(model.sample_y(X, 20_000, 0)[:, 0]), covariance, atol=0.04 * std[-1] ** 2
     )
-    density = model.log_density(X, Y[:3] * [1, np.nan, np.nan])
-    assert_allclose(density, norm.logpdf(Y[:3, 0], mean, std), rtol=1e-6)
+    grid = np.linspace(mean[1] - 12 * std[1], mean[1] + 12 * std[1], 2001)
+    cells = np.column_stack([grid, np.full((2001, 2), np.nan)])
+    mass = np.exp(model.log_density(X[[1] * 2001], cells)) * (grid[1] - grid[0])
+    assert_allclose([mass.sum(), mass @ (grid - mean[1]) ** 2], [1, std[1] ** 2], rtol=2e-3)
 
 
 def test_a_weak_node_does_not_hide_changing_weights():
@@ -237,14 +238,3 @@ def test_constant_weights_are_refined_beyond_the_rows_of_the_search():
     model = GPRNRegressor(node_kernel=RBF()).fit(X, Y)
     assert isinstance(model.weight_kernel_, Constant)
     assert_allclose(model.predict(X[:50], return_std=True)[1], 0.1, rtol=0.05)
-
-
-@pytest.mark.parametrize("weight_kernel", [Constant(), RBF()], ids=str)
-def test_moving_amplitudes_into_the_weights_changes_no_prediction(weight_kernel, monkeypatch):
-    X, Y = related_outputs(40)
-    model = GPRNRegressor(2, weight_kernel=weight_kernel).fit(X, Y)
-    assert_allclose([kernel.k1.amplitude for kernel in model.node_kernels_], 1)
-    monkeypatch.setattr(NetworkModel, "normalised", lambda self, x: x)
-    unmoved = GPRNRegressor(2, weight_kernel=weight_kernel).fit(X, Y)
-    assert all(kernel.k1.amplitude > 1 for kernel in unmoved.node_kernels_)
-    assert_allclose(model.predict(X + 0.3, True), unmoved.predict(X + 0.3, True), atol=1e-4)

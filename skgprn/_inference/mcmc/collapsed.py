@@ -11,9 +11,9 @@ from scipy.optimize import linear_sum_assignment
 
 from skgprn._inference.mcmc.diagnostics import N_FITTED, monitored_rows
 from skgprn._inference.mcmc.hmc import Density, Metric, Target
-from skgprn._inference.network import NetworkModel
 from skgprn._inference.optimise import log_prior, whitening
 from skgprn._model.base import Model
+from skgprn._model.network import NetworkModel
 from skgprn._model.weights import SampledWeights, VariationalWeights
 from skgprn._runtime import Array
 from skgprn._solvers import Solver

@@ -2,39 +2,55 @@
 
 import numpy as np
 
-from skgprn._inference.network import NetworkModel
 from skgprn._inference.optimise import Effort, climb
 from skgprn._inputs import is_map
+from skgprn._model.network import NetworkModel, Noise
 from skgprn._model.outputs import Outputs
 from skgprn._model.process import ProcessModel
 from skgprn._model.weights import Weights
+from skgprn._parameters import Parameters
 from skgprn._runtime import Array
 from skgprn._search.process import fit_process
 from skgprn._search.subsets import subset
 from skgprn._solvers.selection import SolverChoice
-from skgprn.kernels import Kernel
+from skgprn.kernels import Kernel, White
 from skgprn.kernels._base import as_kernel
 from skgprn.kernels._binding import Binder
 from skgprn.kernels._bound import BoundKernel
 from skgprn.kernels._terms import diagonal, gram
 
-MAX_AUTO_NODES = 8
+MAX_AUTO_NODES = 8  # their cost is cubic, and private GPs take what they leave
 _NOISY = 0.3  # of the variance; with more noise a table cannot show how smooth a node is
+_WILD = 9.0  # a row's noise scale, of three deviations
 WEIGHT_SPREAD = 3.0  # of the constant weights' prior, in standardised units
 
 
+def blank_network(table: Parameters, X: Array, outputs: Outputs, noise: Noise) -> NetworkModel:
+    """Return a network that only holds the data and the kind of noise."""
+    none = np.empty((outputs.y.shape[1], 0), int)
+    model = NetworkModel(table, X, outputs, [], Weights(none), none.ravel(), none.ravel())
+    return model.changed(noise=noise)
+
+
+def tame_values(model: NetworkModel) -> Array:
+    """Return the values, with NaN for those that the noise model has all but set aside."""
+    cells = model.cells
+    wild = (cells.site_variance > 1) | (cells.noise_scale > _WILD)[:, None]
+    return np.where(wild, np.nan, model.data(model.table.start).values)
+
+
 def start_network(
+    blank: NetworkModel,
     kernels: list[Kernel],
     choose_nodes: bool,
     binder: Binder,
-    outputs: Outputs,
     choice: SolverChoice,
     effort: Effort,
 ) -> NetworkModel:
-    """Return a model with constant weights, whose start is in its table."""
-    table, p = binder.table, outputs.y.shape[1]
-    rows = subset(binder.X, outputs.y, 1000)
-    X, values = binder.X[rows], outputs.standardise(table.start).values[rows]
+    """Return a model with constant weights on the data of `blank`, whose start is in its table."""
+    table, p = binder.table, blank.outputs.y.shape[1]
+    rows = subset(blank.X, blank.outputs.y, 1000)
+    X, values = blank.X[rows], tame_values(blank.on_rows(rows))
     scores, loadings, variances = _principal_components(values)
     if choose_nodes:
         kernels = kernels * _count_nodes(variances, len(X), p)
@@ -46,24 +62,46 @@ def start_network(
     full = full[subset(X[full], values[full], 300)]
     X, scores = X[full], scores[full, :rank]
     if rank > 1:
-        probe, _ = _fit_node(kernels[0], binder, X, scores[:, 0], choice, effort)
+        probe, _ = fit_node(kernels[0], binder, X, scores[:, 0], choice, effort)
         rotation = _by_predictability(probe, table.start, X, scores)
         scores, loadings = scores @ rotation, loadings @ rotation
     nodes, W = [], np.empty((p, len(kernels)))
     for k, kernel in enumerate(kernels):
-        node, size = _fit_node(kernel, binder, X, scores[:, k % rank], choice, effort)
+        node, size = fit_node(kernel, binder, X, scores[:, k % rank], choice, effort)
         # A further node on the same component starts smaller, at a finer scale.
         table.start[node.lengths] -= k // rank * np.log(4)
         W[:, k] = (size if k < rank else 0.4 * size) * loadings[:, k % rank]
         nodes.append(node)
-    weights = Weights(table.add(W, centre=0.0, spread=WEIGHT_SPREAD))
     least = ([node.noise_variance(table.start) for node in nodes] * (W**2).sum(axis=0)).min()
-    log_noise = 0.5 * np.log(unexplained + 0.3 * least + 1e-8)
-    noise, offsets = (
-        table.add(log_noise, centre=np.log(0.2), spread=2.0),
-        table.add(np.zeros(p), spread=2.0),
+    return _assembled(blank, nodes, W, unexplained + 0.3 * least)
+
+
+def start_noise_network(blank: NetworkModel, binder: Binder) -> NetworkModel:
+    """Return a factor model: nodes of noise alone, for values that have no signal left."""
+    values = tame_values(blank.on_rows(subset(blank.X, blank.outputs.y, 1000)))
+    (n, p), n_seen = values.shape, (~np.isnan(values)).sum(axis=0)
+    spread = np.sqrt(np.nansum(values**2, axis=0) / n_seen.clip(1)) + 1e-6
+    _, loadings, variances = _principal_components(values / spread)
+    q = min(_count_nodes(variances, n, p), len(variances) - 1)
+    W = (
+        spread[:, None]
+        * loadings[:, :q]
+        * np.sqrt(1 - variances[q:].mean() / (variances[:q] + 1e-300))
     )
-    return NetworkModel(table, binder.X, outputs, nodes, weights, offsets, noise)
+    nodes = [binder.bind(White(), normalised=True) for _ in range(q)]
+    return _assembled(blank, nodes, W, np.maximum(spread**2 - (W**2).sum(axis=1), 0.01 * spread**2))
+
+
+def _assembled(
+    blank: NetworkModel, nodes: list[BoundKernel], W: Array, noise: Array
+) -> NetworkModel:
+    table = blank.table
+    return blank.changed(
+        nodes=nodes,
+        weights=Weights(table.add(W, centre=0.0, spread=WEIGHT_SPREAD)),
+        log_noise=table.add(0.5 * np.log(noise + 1e-8), centre=np.log(0.2), spread=2.0),
+        offsets=table.add(np.zeros(len(W)), spread=2.0),
+    )
 
 
 def _principal_components(values: Array) -> tuple[Array, Array, Array]:
@@ -106,7 +144,7 @@ def _signs(directions: Array) -> Array:
     return np.where(directions @ (1 + np.arange(directions.shape[1]) / 7.3) < 0, -1.0, 1.0)
 
 
-def _fit_node(
+def fit_node(
     kernel: Kernel, binder: Binder, X: Array, scores: Array, choice: SolverChoice, effort: Effort
 ) -> tuple[BoundKernel, float]:
     """Fit `size × node` to the scores, and make the node's values its start."""

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from skgprn._inference.network import NetworkModel
-from skgprn._inference.network_start import WEIGHT_SPREAD
 from skgprn._inference.optimise import Optimum
+from skgprn._model.network import NetworkModel
 from skgprn._model.weights import VariationalWeights
 from skgprn._runtime import Array
+from skgprn._search.network_start import WEIGHT_SPREAD
 from skgprn._solvers.inducing import InducingBasis, choose_inducing
 from skgprn._solvers.selection import shortened
 from skgprn.kernels import White
@@ -28,7 +28,7 @@ def with_noise_node(model: NetworkModel, x: Array, binder: Binder) -> tuple[Netw
     column = table.add(np.sqrt(model.row_noise(x) / 2), centre=0.0, spread=WEIGHT_SPREAD)
     weights = replace(model.weights, constant=np.column_stack([model.weights.constant, column]))
     amplitudes = [term.amplitudes[0] for old in model.nodes for term in old.noise]
-    x, others = table.extended(x), np.append(model.log_noise, amplitudes)
+    x, others = table.extended(x), np.array([*model.log_noise, *amplitudes])
     x[others[table.free[others]]] -= 0.5 * np.log(2)
     return model.changed(nodes=[*model.nodes, node], weights=weights), x
 
@@ -70,7 +70,7 @@ def trading_nodes_for_changes(
     With constant weights such nodes stand in for the changes, which then have nothing to gain.
     """
     model, x = fit.model, fit.model.table.extended(fit.x)
-    if len(model.nodes) == 1:
+    if len(model.nodes) < 2 or len(model.latents) != len(model.nodes) or model.private:
         return None
     W, noise, (signal, node_noise) = x[model.weights.constant], model.row_noise(x), model.shares(x)
     rows, order = model.X[:: len(model.X) // 1000 + 1], np.argsort(-signal.sum(axis=0))

@@ -13,10 +13,14 @@ from skgprn._runtime import Array
 from skgprn._solvers import Evidence, Sites
 
 _RIDGE = 1e-6  # keeps a site proper along nodes that its row says nothing about
+_BLAS_WORK = 1000  # multiplications in one lane, from which a call of BLAS for each is quicker
 
 
 def times(A: Array, B: Array) -> Array:
-    return np.einsum("ab...,bc...->ac...", A, B)
+    if A.shape[0] * A.shape[1] * B.shape[1] < _BLAS_WORK:
+        return np.einsum("ab...,bc...->ac...", A, B)
+    left, right = (np.ascontiguousarray(np.moveaxis(M, (0, 1), (-2, -1))) for M in (A, B))
+    return np.moveaxis(left @ right, (-2, -1), (0, 1))
 
 
 def apply(A: Array, v: Array) -> Array:
@@ -64,22 +68,25 @@ class RowGradients(NamedTuple):
     weights: Array  # (p, q, J, n)
     residual: Array  # (p, n)
     output_noise: Array  # (p, n)
-    node_noise: Array  # (q,)
+    node_noise: Array  # (q, n)
 
 
 class NetworkRows:
     """The log likelihood averaged over draws of W, which is `constant` plus the sites'.
 
-    The first `n_signal` nodes are GPs plus noise, and the rest are noise alone.
+    The first `n_signal` nodes are GPs plus noise, and the rest are noise alone. `node_noise` is
+    (q, n), or (q, 1) where it does not change.
     """
 
     def __init__(
         self, W: Array, residual: Array, precision: Array, node_noise: Array, n_signal: int
     ) -> None:
         self.W, self.residual, self.precision = W, residual[:, None], precision[:, None]
-        self.inverse_noise = (1 / node_noise)[:, None, None]
+        self.inverse_noise = (1 / node_noise)[:, None]
         prior = diagonal_matrix(self.inverse_noise)
-        self.update = observe(W, self.residual, self.precision, prior, np.log(node_noise).sum())
+        self.update = observe(
+            W, self.residual, self.precision, prior, np.log(node_noise).sum(axis=0)
+        )
         self.signal = signal = slice(n_signal)
         # With the node noise integrated out, each draw is a quadratic in f with these terms.
         self.linear = self.update.shift * self.inverse_noise
@@ -99,14 +106,18 @@ class NetworkRows:
             + 0.5 * (np.vdot(linear, self.values) - log_det.sum() + linear.size * np.log(2 * np.pi))
         )
 
-    def gradients(self, evidence: Evidence) -> RowGradients:
-        """Differentiate the collapsed bound: the expected gradient under the nodes' posterior."""
+    def posterior(self, evidence: Evidence) -> tuple[Array, Array]:
+        """Return the means (K, n) and covariances (K, K, n) of f that the evidence implies."""
         assert evidence.noise_gradient is not None
-        alpha, W, signal = np.ascontiguousarray(evidence.alpha.T), self.W, self.signal
-        n_draws = W.shape[2]
+        alpha = np.ascontiguousarray(evidence.alpha.T)
         inverse = alpha[:, None] * alpha - 2 * evidence.noise_gradient.transpose(1, 2, 0)
-        mean = (self.values - apply(self.noise, alpha))[:, None]
-        spread = (self.noise - times(self.noise, times(inverse, self.noise)))[:, :, None]
+        spread = self.noise - times(self.noise, times(inverse, self.noise))
+        return self.values - apply(self.noise, alpha), spread
+
+    def gradients(self, mean: Array, spread: Array) -> RowGradients:
+        """Differentiate the collapsed bound: the expected gradient under this posterior of f."""
+        W, signal, n_draws = self.W, self.signal, self.W.shape[2]
+        mean, spread = mean[:, None], spread[:, :, None]
         # The nodes plus their noise, given f and the row, are `shift + carry f`.
         carry = self.update.covariance[:, signal] * self.inverse_noise[signal]
         total = self.update.shift + apply(carry, mean)
@@ -120,5 +131,5 @@ class NetworkRows:
         pull = self.linear - apply(self.quadratic, mean)
         own = np.einsum("ab...,ba...->a...", self.update.covariance, self.update.information)
         doubt = np.einsum("ab...,ab...->a...", times(self.quadratic, spread), self.quadratic)
-        by_node = 0.5 * (pull**2 + doubt - own * self.inverse_noise).sum(axis=(1, 2)) / n_draws
+        by_node = 0.5 * (pull**2 + doubt - own * self.inverse_noise).mean(axis=1)
         return RowGradients(by_weights, -left.mean(axis=1), by_output.mean(axis=1), by_node)

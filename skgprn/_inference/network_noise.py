@@ -1,0 +1,219 @@
+"""Gaussian stand-ins for a network's noise, where it is not Gaussian or not of constant size.
+
+A value that is censored or may be a recording error gets a site by expectation propagation.
+
+The noise of a row with d values has the scale `exp(u) / τ`. Under Student-t noise τ is gamma
+distributed, and under stochastic volatility u is a GP in time. With Q the row's misfit,
+
+    ℓ(u) = -d u / 2 - (ν + d) / 2 · log(1 + Q exp(-u) / ν) + constant.
+
+Variational Bayes then gives the network the precision scale `E[-2 ∂ℓ/∂Q]`, and gives u sites that
+match `E[ℓ']` and `E[ℓ'']` (Khan and Lin 2017).
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+from scipy.special import gammaln
+
+from skgprn._inference.optimise import Effort, climb
+from skgprn._model.network import NetworkModel, Residuals, Volatility
+from skgprn._model.process import ProcessModel
+from skgprn._quadrature.convolution import gaussian
+from skgprn._runtime import Array
+from skgprn._solvers import Solver
+from skgprn._solvers.selection import SolverChoice
+from skgprn.likelihoods import Contaminated, Gaussian, Values
+
+_GAUSSIAN_DOF = 1e6
+_WEAKEST = 1e-3  # a site's least precision, as a share of its cavity's, or for u in itself
+_DAMPING = 0.7
+_MAX_SWEEPS = 40
+_LEARNED_ROWS = 20_000  # the latest, for the volatility's kernel
+_NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(9)
+_WEIGHTS /= _WEIGHTS.sum()
+
+# Returns a solver for the network, or for its volatility, at this `x`.
+Build = Callable[[NetworkModel | ProcessModel, Array], Solver]
+
+
+class Settled(NamedTuple):
+    model: NetworkModel
+    x: Array
+    value: float  # the log evidence, or its approximation
+
+
+def is_gaussian(model: NetworkModel) -> bool:
+    noise = model.noise
+    return model.outputs.censored is None and not (noise.errors or noise.scales_rows)
+
+
+def settle(
+    model: NetworkModel,
+    x: Array,
+    build: Build,
+    learn: Callable[[NetworkModel, Array], Array] | None = None,
+    hopeless: float = -np.inf,
+) -> Settled:
+    """Update the stand-ins, and `x` by `learn` if given, until the evidence stays put.
+
+    It gives up if the first update leaves the evidence below `hopeless`.
+    """
+    if is_gaussian(model):
+        return Settled(model, x, model.objective(x, build(model, x)))
+    last, tol = np.inf, (0.1 if learn else 0.003) * max(1.0, model.outputs.y.size / 1000)
+    for sweep in range(_MAX_SWEEPS):
+        solver = build(model, x)
+        value, residuals = model.objective(x, solver), model.residuals(x, solver)
+        model, by_cells = with_cell_sites(model, residuals, learn is not None, _DAMPING)
+        model, by_rows = with_row_scales(model, residuals, build, learn is not None, not sweep)
+        value += by_cells + by_rows
+        if abs(value - last) < tol or value < hopeless:
+            break
+        last, x = value, learn(model, x) if learn else x
+    return Settled(model, x, value)
+
+
+def with_cell_sites(
+    model: NetworkModel, residuals: Residuals, learn: bool, step: float = 1.0
+) -> tuple[NetworkModel, float]:
+    """Update the cells' sites; also return what the true terms add to the evidence of the old."""
+    cells, censored, errors, total = model.cells, model.outputs.censored, model.noise.errors, 0.0
+    sides = np.zeros(model.outputs.y.shape) if censored is None else censored
+    shifts, variances = cells.site_shift.copy(), cells.site_variance.copy()
+    learned = {}
+    for j in sorted({*errors, *np.flatnonzero(sides.any(axis=0)).tolist()}):
+        rows = np.flatnonzero(~np.isnan(model.outputs.y[:, j]) & (j in errors or sides[:, j] != 0))
+        error, spread = residuals.error[rows, j], residuals.variance[rows, j]
+        miss, cavity = (
+            error + shifts[rows, j],
+            np.maximum(spread - variances[rows, j], 1e-6 * spread),
+        )
+        likelihood, values = Contaminated() if j in errors else Gaussian(), errors.get(j, {})
+        side = sides[rows, j]
+        log_z, slope, curvature = likelihood._convolve(
+            miss, np.zeros(()), cavity, values | {"noise": 0.0}, side
+        )
+        total += (log_z - gaussian(error, spread).log_z).sum()
+        # Cavity and site together have the precision -curvature, and the mean that gives the slope.
+        precision = (-curvature).clip(_WEAKEST / cavity, 1 / cavity)
+        if j in errors:
+            shares = 1 - (1 - values["error_rate"]) * np.exp(
+                gaussian(miss, cavity, side).log_z - log_z
+            )
+            # That is unstable with two modes, so an error's site only widens, to match the slope.
+            widened = (1 - shares) / cavity + shares / (cavity + values["error_scale"] ** 2)
+            precision = np.where(side == 0, widened, precision)
+            values = _error_values(shares * (side == 0), miss, cavity) if learn else values
+        precision = step * precision + (1 - step) / spread
+        slope = step * slope + (1 - step) * error / spread
+        shifts[rows, j] = np.where(side == 0, 0.0, miss - slope / precision)
+        variances[rows, j] = (1 / precision - cavity).clip(0)
+        if values:
+            learned[j] = values
+        elif j in errors:
+            variances[rows[side == 0], j] = 0.0
+    cells = cells._replace(site_shift=shifts, site_variance=variances)
+    return model.changed(cells=cells, noise=model.noise._replace(errors=learned)), total
+
+
+def _error_values(shares: Array, miss: Array, cavity: Array) -> Values:
+    """Return EM's next rate and scale of an output's errors; none if it seems to have none."""
+    if shares.sum() < 0.5:
+        return {}
+    variance = np.average(np.maximum(miss**2 - cavity, 9 * cavity), weights=shares.clip(0))
+    rate = min(shares.mean(), Contaminated._highest_rate)
+    return {"error_rate": float(rate), "error_scale": float(np.sqrt(variance))}
+
+
+def with_row_scales(
+    model: NetworkModel, residuals: Residuals, build: Build, learn: bool, first: bool = False
+) -> tuple[NetworkModel, float]:
+    """Update the rows' noise scales; also return what their law adds to the evidence of the old."""
+    noise, old = model.noise, model.cells.noise_scale
+    if not noise.scales_rows:
+        return model, 0.0
+    rows = _Rows(residuals.misfit, (~np.isnan(model.outputs.y)).sum(axis=1))
+    dof, volatility = min(noise.dof, _GAUSSIAN_DOF), noise.volatility
+    u, divergence = np.zeros((1, 1)), 0.0
+    if volatility:
+        u, divergence = _log_scales(volatility, build)
+    for _ in range((12 if first else 3) if volatility else 1):
+        if learn and noise.learns_dof:
+            dof = rows.best_dof(u)
+        if volatility:
+            volatility = _updated(volatility, u, *rows.slopes(u, dof), learn)
+            u, divergence = _log_scales(volatility, build)
+    gaussian_terms = -0.5 * (rows.misfit / old + rows.count * np.log(old)).sum()
+    noise = noise._replace(volatility=volatility, dof=dof if noise.learns_dof else noise.dof)
+    cells = model.cells._replace(noise_scale=1 / _mean(rows.precision(u, dof)))
+    return (
+        model.changed(cells=cells, noise=noise),
+        rows.expected(u, dof) - divergence - gaussian_terms,
+    )
+
+
+def _mean(values: Array) -> Array:
+    """Average over the quadrature's nodes, or over the one that stands for a known u."""
+    return _WEIGHTS @ values if len(values) > 1 else values[0]
+
+
+class _Rows(NamedTuple):
+    """Q and d of each row. Log scales u are (nodes, n)."""
+
+    misfit: Array
+    count: Array
+
+    def expected(self, u: Array, dof: float) -> float:
+        d = self.count
+        terms = -0.5 * (d * u + (dof + d) * np.log1p(self.misfit * np.exp(-u) / dof))
+        constant = gammaln((dof + d) / 2) - gammaln(dof / 2) - d / 2 * np.log(dof / 2)
+        return float((_mean(terms) + constant).sum())
+
+    def precision(self, u: Array, dof: float) -> Array:
+        return (dof + self.count) / (dof * np.exp(u) + self.misfit)
+
+    def slopes(self, u: Array, dof: float) -> tuple[Array, Array]:
+        """Return `E[ℓ']` and `-E[ℓ'']`."""
+        weighted = self.precision(u, dof) * self.misfit
+        curvature = weighted * (1 - weighted / (dof + self.count))
+        return (_mean(weighted) - self.count) / 2, _mean(curvature) / 2
+
+    def best_dof(self, u: Array) -> float:
+        """The prior is that of `StudentT`."""
+
+        def loss(theta: float) -> float:
+            return 0.5 * ((theta - np.log(3)) / 1.5) ** 2 - self.expected(u, 2 + np.exp(theta))
+
+        best = minimize_scalar(loss, bounds=(-3, 6), method="bounded", options={"xatol": 0.01})
+        return 2 + float(np.exp(best.x))
+
+
+def _log_scales(volatility: Volatility, build: Build) -> tuple[Array, float]:
+    """Return the nodes of u's posterior at each row, and its divergence from the prior."""
+    model, x = volatility
+    sites = model.collapse(x).sites
+    evidence = build(model, x).evidence(x, sites, np.zeros(len(x)))
+    assert evidence.precision is not None
+    noise, alpha = sites.noise[:, 0, 0], evidence.alpha[:, 0]
+    kept = (1 - noise * evidence.precision[:, 0, 0]).clip(0)
+    of_sites = -0.5 * (noise * alpha**2 + kept + np.log(2 * np.pi * noise)).sum()
+    u = sites.values[:, 0] - noise * alpha + _NODES[:, None] * np.sqrt(noise * kept)
+    return u, of_sites - evidence.value
+
+
+def _updated(
+    volatility: Volatility, u: Array, slope: Array, curvature: Array, learn: bool
+) -> Volatility:
+    (model, x), mean = volatility, _mean(u)
+    old, curvature = model.outputs.y_err[:, 0] ** -2, curvature.clip(_WEAKEST)
+    precision = _DAMPING * curvature + (1 - _DAMPING) * old
+    linear = _DAMPING * (slope + curvature * mean) + (1 - _DAMPING) * old * model.outputs.y[:, 0]
+    outputs = model.outputs.with_values((linear / precision)[:, None], precision[:, None] ** -0.5)
+    model = model.changed(outputs=outputs)
+    if learn:
+        latest = model.on_rows(np.arange(len(model.X))[-_LEARNED_ROWS:])
+        x = climb(latest, x, SolverChoice(), Effort(2, 0.01)).x
+    return Volatility(model, x)

@@ -1,1 +1,0 @@
-"""One row's density, gradient and site, for each model."""

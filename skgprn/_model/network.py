@@ -1,0 +1,271 @@
+"""The regression network (Wilson, Knowles and Ghahramani 2012), with its GPs integrated out.
+
+    y = μ + W(x) (f(x) + node noise) + g(x) + output noise
+
+The nodes f are shared, and each g is private to one output. A private GP is either a latent of the
+network's own solver, or is solved apart and known here through `Cells`. So is all that is not
+Gaussian in the noise.
+"""
+
+from itertools import permutations
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from scipy import sparse
+
+from skgprn._model.base import Collapsed, Model, Observation
+from skgprn._model.network_rows import NetworkRows
+from skgprn._model.outputs import Outputs, Standardised
+from skgprn._model.process import ProcessModel
+from skgprn._model.weights import VariationalWeights, Weights
+from skgprn._parameters import Parameters
+from skgprn._runtime import Array
+from skgprn._solvers import Evidence, Latents, Solver
+from skgprn._solvers.empty import EmptySolver
+from skgprn._solvers.selection import SolverChoice
+from skgprn.kernels._bound import BoundKernel
+from skgprn.kernels._terms import diagonal
+from skgprn.likelihoods import Values
+
+N_WEIGHT_DRAWS = 8
+_FLOOR = 1e-7  # the least noise variance of a node or a standardised output
+
+
+def antithetic_normals(shape: tuple[int, ...]) -> Array:
+    """Return fixed normal draws (p, q, J, n) with exact means and variances over the J."""
+    p, q, n_draws, n = shape
+    half = np.random.default_rng(0).standard_normal((p, q, n_draws // 2, n))
+    half /= np.sqrt((half**2).mean(axis=2, keepdims=True))
+    return np.concatenate([half, -half], axis=2)
+
+
+class Cells(NamedTuple):
+    """Held Gaussian stand-ins (n, p). Each is a mean to take from a value, and a variance to add.
+
+    One is the cavity of a private GP. The other is the site of a value that is censored or may be a
+    recording error. `noise_scale` (n,) multiplies the variances of the node and output noise.
+    """
+
+    private_mean: Array
+    private_variance: Array
+    site_shift: Array
+    site_variance: Array
+    noise_scale: Array
+
+    @classmethod
+    def plain(cls, n: int, p: int) -> "Cells":
+        return cls(*[np.broadcast_to(0.0, (n, p))] * 4, np.ones(n))  # type: ignore[call-arg]
+
+
+class Volatility(NamedTuple):
+    """A GP on the logarithm of the rows' noise scale, whose sites are the outputs of `model`."""
+
+    model: ProcessModel
+    x: Array
+
+
+class Noise(NamedTuple):
+    """How the noise departs from a Gaussian of constant size.
+
+    Each row's noise is multivariate Student-t with `dof`. `errors` has the values of
+    `Contaminated` for each output with recording errors.
+    """
+
+    dof: float = np.inf
+    learns_dof: bool = False
+    errors: dict[int, Values] = {}  # noqa: RUF012
+    volatility: Volatility | None = None
+
+    @property
+    def scales_rows(self) -> bool:
+        return self.dof < np.inf or self.volatility is not None
+
+
+class Residuals(NamedTuple):
+    """Each cell's error and variance (n, p) when it is left out, NaN where none was measured.
+
+    `misfit` (n,) is the expected squared Mahalanobis norm of each row's noise, at scale 1.
+    """
+
+    error: Array
+    variance: Array
+    misfit: Array
+
+
+class NetworkModel(Model):
+    """`nodes` lists those with a GP first; the others are noise alone.
+
+    `offsets` and `log_noise` are the positions of the outputs' means and noise deviations.
+    `private` has the kernels of the private GPs that are latents; they come before the nodes.
+    """
+
+    def __init__(
+        self,
+        table: Parameters,
+        X: Array,
+        outputs: Outputs,
+        nodes: list[BoundKernel],
+        weights: Weights,
+        offsets: Array,
+        log_noise: Array,
+    ) -> None:
+        self.table, self.X, self.outputs, self.nodes = table, X, outputs, nodes
+        self.weights, self.offsets, self.log_noise = weights, offsets, log_noise
+        self.private: dict[int, BoundKernel] = {}
+        self.cells, self.noise = Cells.plain(*outputs.y.shape), Noise()
+        self._normals = np.empty(0)
+
+    @property
+    def latents(self) -> Latents:
+        return [kernel.terms for kernel in [*self.private.values(), *self.nodes] if kernel.terms]
+
+    @property
+    def positions(self) -> Array:
+        own = [self.weights.positions, self.offsets, self.log_noise, self.outputs.positions]
+        return np.concatenate(own + [k.positions for k in [*self.private.values(), *self.nodes]])
+
+    def on_rows(self, rows: Array) -> Self:
+        if len(rows) == len(self.X):
+            return self
+        return super().on_rows(rows).changed(cells=Cells(*(part[rows] for part in self.cells)))
+
+    def on_rows_of(self, other: "NetworkModel") -> Self:
+        return self.changed(X=other.X, outputs=other.outputs, cells=other.cells, noise=other.noise)
+
+    def on_nodes(self, nodes: list[int]) -> Self:
+        return self.changed(
+            nodes=[self.nodes[k] for k in nodes], weights=self.weights.on_nodes(nodes)
+        )
+
+    def with_private(self, W: Array, weight: float = 1.0) -> Array:
+        """Put the private latents' fixed columns before the weights (p, q, ...)."""
+        if not self.private:
+            return W
+        columns = np.zeros((len(W), len(self.private), *W.shape[2:]))
+        columns[list(self.private), np.arange(len(self.private))] = weight
+        return np.concatenate([columns, W], axis=1)
+
+    def solver(self, x: Array, choice: SolverChoice) -> Solver:
+        if not self.latents:
+            return EmptySolver([], self.X)
+        if not self.private:
+            return super().solver(x, choice)
+        # No row tells a private GP from the nodes, so take each one's noise given the others.
+        precision = np.einsum("nkk->nk", np.linalg.inv(self.collapse(x).sites.noise))
+        return choice.build(self.latents, self.X, x, 1 / precision.mean(axis=0))
+
+    def _noise(self, x: Array) -> tuple[Array, Array]:
+        nodes = np.array([node.noise_variance(x) for node in self.nodes])
+        return nodes + _FLOOR, np.exp(2 * x[self.log_noise]) + _FLOOR
+
+    def observation(self, x: Array) -> Observation:
+        node_noise, output_noise = self._noise(x)
+        node_noise = np.append(np.full(len(self.private), _FLOOR), node_noise)
+        scale = self.outputs.standardise(x).scale
+        return Observation(x[self.offsets], node_noise, output_noise, scale)
+
+    def data(self, x: Array) -> Standardised:
+        """Return the values and known variances that the network has to explain."""
+        data, cells = self.outputs.standardise(x), self.cells
+        return data._replace(
+            values=data.values - cells.private_mean - cells.site_shift,
+            variances=data.variances + cells.private_variance + cells.site_variance,
+        )
+
+    def _rows(self, x: Array, data: Standardised, W: Array) -> NetworkRows:
+        (node_noise, output_noise), seen = self._noise(x), ~np.isnan(data.values)
+        node_noise = np.append(np.full(len(self.private), _FLOOR), node_noise)
+        scale = self.cells.noise_scale[: None if self.noise.scales_rows else 1]
+        residual = np.where(seen, data.values - x[self.offsets], 0.0).T.copy()
+        precision = (seen / (data.variances + output_noise * scale[:, None])).T.copy()
+        return NetworkRows(
+            self.with_private(W),
+            residual,
+            precision,
+            np.outer(node_noise, scale),
+            len(self.latents),
+        )
+
+    def collapse(self, x: Array) -> Collapsed:
+        data, weights, shared = self.data(x), self.weights.at(x, self.X), len(self.private)
+        W = weights.mean[:, :, None]
+        if weights.variance is not None:
+            shape = (*W.shape[:2], N_WEIGHT_DRAWS, len(self.X))
+            if self._normals.shape != shape:
+                self._normals = antithetic_normals(shape)
+            normals, deviation = self._normals, np.sqrt(weights.variance)
+            W = W + deviation[:, :, None] * normals
+        rows = self._rows(x, data, W)
+
+        def adjoint(evidence: Evidence, grad: Array) -> None:
+            by, scale = rows.gradients(*rows.posterior(evidence)), self.cells.noise_scale
+            by_weights, by_variance = by.weights[:, shared:], np.zeros(0)
+            if weights.variance is not None:
+                by_variance = np.einsum("pqjn,pqjn->pqn", by_weights, normals) / (2 * deviation)
+            weights.adjoint(by_weights.sum(axis=2), by_variance, grad)
+            grad[self.offsets] -= by.residual.sum(axis=1)
+            grad[self.log_noise] += 2 * np.exp(2 * x[self.log_noise]) * (by.output_noise @ scale)
+            for node, by_noise in zip(self.nodes, by.node_noise[shared:] @ scale, strict=True):
+                node.pull_noise(x, by_noise, grad)
+            data.adjoint(by.residual.T, by.output_noise.T, grad)
+
+        return Collapsed(
+            rows.sites, rows.constant + data.log_jacobian - weights.divergence, adjoint
+        )
+
+    def residuals(self, x: Array, solver: Solver) -> Residuals:
+        """Compare the values with the fit, in which the weights are held at their means."""
+        rows = self._rows(x, self.data(x), self.weights.at(x, self.X).mean[:, :, None])
+        (mean,), spread = solver.posterior(x, rows.sites).marginals(self.X)
+        by = rows.gradients(mean.T, spread.T)
+        # The slopes in a value and in its noise are -α and (α² - diag C⁻¹) / 2.
+        precision, seen = (by.residual**2 - 2 * by.output_noise).T, ~np.isnan(self.outputs.y)
+        variance = np.where(
+            seen, 1 / np.maximum(precision, 1e-9 * rows.precision[:, 0].T + 1e-300), np.nan
+        )
+        (nodes, outputs), scale = self._noise(x), self.cells.noise_scale
+        slope = outputs @ by.output_noise + nodes @ by.node_noise[len(self.private) :]
+        misfit = scale * (seen.sum(axis=1) + 2 * scale * slope)
+        return Residuals(-by.residual.T * variance, variance, misfit.clip(0))
+
+    def shares(self, x: Array) -> tuple[Array, Array]:
+        """Return the signal and the noise variance (p, q) that each node gives each output."""
+        rows = self.X[:: len(self.X) // 2000 + 1]
+        weights = self.weights.at(x, rows)
+        squares = weights.mean**2 + (0.0 if weights.variance is None else weights.variance)
+        signal = np.array([diagonal(node.terms, x, rows)[0] for node in self.nodes])
+        signal = signal.reshape(len(self.nodes), len(rows))
+        return (squares * signal).mean(axis=2), squares.mean(axis=2) * self._noise(x)[0]
+
+    def row_noise(self, x: Array) -> Array:
+        """Return each output's noise variance, that of the nodes included."""
+        return self.shares(x)[1].sum(axis=1) + self._noise(x)[1]
+
+    def metric(self, x: Array) -> Any:
+        """Weights and means are stiff one by one, but soft where the nodes can follow them."""
+        constant, (p, q), n = self.weights.constant, self.weights.constant.shape, len(self.X)
+        W, (node_noise, output_noise) = x[constant], self._noise(x)
+        # With few nodes for many outputs, the outputs' own noise sets the weights' errors.
+        noise = output_noise + self.shares(x)[1].sum(axis=1) * (q / p) ** 4
+        error = np.sqrt(noise / np.maximum((~np.isnan(self.outputs.y)).sum(axis=0), 1))
+        step = self.table.step * min(1.0, 10 / np.sqrt(n))
+        step[constant], step[self.offsets] = 2 * error[:, None], 2 * error
+        for j, kernel in self.private.items():  # which can make up for both
+            size = np.sqrt(diagonal(kernel.terms, x, self.X[:1])[0][0])
+            step[constant[j]] += 2 * size / np.sqrt(n)
+            step[self.offsets[j]] += 0.5 * size
+        if isinstance(self.weights, VariationalWeights):
+            step[self.weights.targets] = np.exp(-0.5 * x[self.weights.log_precisions])
+            step[self.weights.log_precisions], step[self.weights.log_scales] = 1.0, 0.4
+        moves = [(constant[:, k], 0.1 * W[:, k]) for k in range(q)]
+        moves += [(self.offsets, 0.3 * W[:, k]) for k in range(q)]
+        # Node j can make up for a share of its weights in another column, the more so the noisier.
+        blur = node_noise + 1 / ((W**2).T @ (1 / output_noise) + 1)
+        give = np.sqrt(np.outer(0.3 * np.sqrt(blur / n), 1 / (1 + node_noise)))
+        moves += [(constant[:, k], give[j, k] * W[:, j]) for j, k in permutations(range(q), 2)]
+        if not moves:
+            return sparse.diags_array(step[self.free])
+        rows, values = (np.concatenate(part) for part in zip(*moves, strict=True))
+        columns = np.repeat(np.arange(len(moves)), p)
+        soft = sparse.csr_array((values, (rows, columns)), (len(x), len(moves)))
+        return sparse.hstack([sparse.diags_array(step[self.free]), soft[self.free]], format="csr")

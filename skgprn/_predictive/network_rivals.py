@@ -1,0 +1,52 @@
+"""The weighted average of rival networks. Cells that are given change each row's weights."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.special import softmax
+
+from skgprn._predictive.base import CELLS, Detail
+from skgprn._predictive.mixtures import Mixture, log_sum
+from skgprn._predictive.rivals import Rivals, _Blend
+from skgprn._runtime import Array, chunks
+
+
+class RivalNetworks(Rivals):
+    def _densities(self, *arguments: Array | None) -> Array:
+        each = np.array([member.densities(*arguments) for member in self.members])
+        return each + np.log(self.weights)[:, None, None]
+
+    def mixtures(
+        self, X: Array, noise: bool, given: Array | None = None, detail: Detail = Detail.SHAPE
+    ) -> Iterator[Mixture]:
+        if len(self.members) == 1:
+            yield from self.heaviest.mixtures(X, noise, given, detail)
+            return
+        for rows in chunks(len(X), CELLS // 128 // self.heaviest.p):
+            known, weights = None if given is None else given[rows], self.weights[:, None]
+            if known is not None:
+                weights = softmax(self._densities(X[rows], np.nan * known, known)[:, 0], axis=0)
+            parts = [
+                list(member.mixtures(X[rows], noise, known, detail)) for member in self.members
+            ]
+            yield _Blend(parts, weights[:, :, None])
+
+    def log_density(
+        self, X: Array, y: Array, given: Array | None = None, censored: Array | None = None
+    ) -> Array:
+        of_given, of_both = log_sum(self._densities(X, y, given, censored))
+        return np.where(np.isnan(y).all(axis=1), 0.0, of_both - of_given)
+
+    def covariance(self, X: Array, noise: bool) -> tuple[Array, Array]:
+        return (super() if self.members[1:] else self.heaviest).covariance(X, noise)
+
+    def output_covariance(self, X: Array, part: str) -> Array:
+        """The signal and the noise are those of the heaviest network."""
+        if part != "predictive" or len(self.members) == 1:
+            return self.heaviest.output_covariance(X, part)
+        means = np.array([member.moments(X, True)[0] for member in self.members])
+        means -= np.tensordot(self.weights, means, 1)
+        return sum(
+            weight * (member.output_covariance(X, part) + apart[:, None] * apart[:, :, None])
+            for weight, member, apart in zip(self.weights, self.members, means, strict=True)
+        )

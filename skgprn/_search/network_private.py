@@ -1,0 +1,180 @@
+"""Give a network's outputs GPs of their own.
+
+On a series, or where the functions are smooth, they join the nodes in one solver. Otherwise each is
+fitted apart, and reaches the network by one step of expectation propagation: its cavity, the
+leave-one-out prediction m ± √v, is taken from each value, and v joins the noise. Then
+
+    log Z = log Z(network | y - m, v) + Σ [log Z(private GP) - Σ log p(y | its cavity)],
+
+and time and memory are linear in the outputs.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from skgprn._inference.network_noise import with_cell_sites
+from skgprn._inference.optimise import climb
+from skgprn._inputs.data import Data
+from skgprn._model.network import NetworkModel, Residuals
+from skgprn._predictive.network_private import Cavities, OwnProcess
+from skgprn._runtime import Array, parallel_map
+from skgprn._search.network import Fit, NetworkSearch, node_price
+from skgprn._search.network_start import fit_node, tame_values
+from skgprn._search.subsets import subset
+from skgprn.kernels import Kernel
+from skgprn.kernels._bound import BoundKernel
+from skgprn.kernels._defaults import with_noise
+from skgprn.likelihoods import Contaminated
+
+_MAX_JOINT = 24  # private GPs in the nodes' solver, whose time is cubic in their number
+_FIRST_SHARE = 0.3  # of an output's amplitude, with which its GP there starts
+_WILD, _AROUND = 7.5, 15  # median sizes, or five deviations, among so many rows
+_HARMFUL = 0.25  # of the noise variance
+
+
+class Private(NamedTuple):
+    """A GP that was fitted apart. `fit` is what `GPRegressor` keeps of it."""
+
+    fit: Any
+    process: OwnProcess
+    cavities: Cavities
+
+    @property
+    def correction(self) -> float:
+        """Its term in the sum above."""
+        return self.fit.evidence - self.cavities.log_density
+
+
+@dataclass(frozen=True)
+class PrivateSearch:
+    """`fit_alone(output, data)` is the fit of `GPRegressor`. `kernel` is for the nodes' solver."""
+
+    data: Data
+    fit_alone: Callable[[int, Data], Any]
+    kernel: Kernel | None  # None if the fits serve only to find outliers
+    n_jobs: int | None
+
+    def apart(self, model: NetworkModel, x: Array, known: dict[int, Any]) -> dict[int, Private]:
+        """Fit each of these outputs, less its `known` part, on the warped scale that users see."""
+        outputs, tasks = model.outputs, []
+        values, variances = outputs.standardise(x)[:2]
+        for j, part in known.items():
+            y, y_err, unit = outputs.y[:, j], outputs.y_err[:, j], outputs.unit[j]
+            if j in outputs.warps:
+                y, y_err = outputs.centre[j] + unit * values[:, j], unit * np.sqrt(variances[:, j])
+            sides = None if outputs.censored is None else outputs.censored[:, [j]]
+            data = Data(
+                self.data.schema, model.X, (y - unit * part)[:, None], y_err[:, None],
+                [self.data.names[j]], censored=sides if sides is not None and sides.any() else None,
+            )  # fmt: skip
+            tasks.append((j, data.on_rows(np.flatnonzero(~np.isnan(y)))))
+        fits = parallel_map(self.fit_alone, tasks, self.n_jobs)
+        return {j: _private(model, j, fit) for j, fit in zip(known, fits, strict=True)}
+
+    def joint(self, shared: Fit, search: NetworkSearch) -> Fit | None:
+        """Fit nodes and private GPs in one solver, if that is quick, doubling the nodes."""
+        table, p = shared.model.table, len(shared.model.offsets)
+        quick = shared.solver.name in ("markov", "low_rank") or shared.model.X.shape[1] == 1
+        if not (quick and 1 < p <= _MAX_JOINT):
+            return None
+        values = tame_values(shared.model)
+        private = {j: self._start(shared.model.X, values[:, [j]], search) for j in range(p)}
+        own = np.concatenate([kernel.positions for kernel in private.values()])
+        blank, best = shared.model.changed(private=private), None
+        noise = 0.5 * np.log(shared.model.row_noise(shared.x))
+        for count in (1, 2, 4, 8) if search.choose_nodes else (1,):
+            fixed = replace(search, node_kernels=search.node_kernels * count, choose_nodes=False)
+            model = fixed.start(blank)
+            x, target = table.start.copy(), -np.inf
+            x[model.log_noise] = np.minimum(x[model.log_noise], noise)
+            if best:
+                x[own] = (x[own] + best.x[own]) / 2
+                target = best.score + node_price(model) * count / 2
+            if model.solver(x, search.quick).name == "neighbors":
+                break
+            fit = climb(model, x, search.quick, search.effort, target=target)
+            best = best if fit.score < target else fit
+            if best is not fit or count >= p:
+                break
+        return best and search.pruned(best)
+
+    def _start(self, X: Array, values: Array, search: NetworkSearch) -> BoundKernel:
+        assert self.kernel
+        table, rows = search.binder.table, np.flatnonzero(~np.isnan(values[:, 0]))
+        rows = rows[subset(X[rows], values[rows], 300)]
+        kernel, size = fit_node(
+            with_noise(self.kernel),
+            search.binder,
+            X[rows],
+            values[rows, 0],
+            search.first,
+            search.effort,
+        )
+        amplitudes = np.unique([term.amplitudes[0] for term in kernel.terms])
+        table.start[amplitudes] += np.log(_FIRST_SHARE * size)
+        table.centre[amplitudes], table.spread[amplitudes] = table.start[amplitudes], 1.5
+        table.free[amplitudes] = True
+        table.free[[term.amplitudes[0] for term in kernel.noise]] = False  # the output has its own
+        return kernel
+
+
+def _private(model: NetworkModel, j: int, fit: Any) -> Private:
+    process = OwnProcess(fit.predictor, model.outputs.centre[j], model.outputs.unit[j])
+    cavities = process.cavities()
+    signal = float(cavities.mean.var() + cavities.variance.mean())
+    return Private(fit, process._replace(signal=signal), cavities)
+
+
+def with_first_sites(
+    blank: NetworkModel, own: dict[int, Private]
+) -> tuple[NetworkModel, dict[int, Private]]:
+    """Learn from the outputs' own GPs which values are wild, and keep those out of the units."""
+    outputs, x = blank.outputs.with_values(*_values(blank)), blank.table.start
+    outputs.centre, outputs.unit = outputs.centre.copy(), outputs.unit.copy()
+    blank, errors, own = blank.changed(outputs=outputs), {}, dict(own)
+    robust = [j for j in own if own[j].fit.model.likelihood_slots.size or blank.noise.scales_rows]
+    for j in robust:
+        if not len(outputs.slots.get(j, ())):
+            tame = own[j].fit.model.outputs
+            outputs.centre[j], outputs.unit[j] = tame.centre[0], tame.unit[0]
+            own[j] = _private(blank, j, own[j].fit)
+    error, variance = (part.copy() for part in outputs.standardise(x)[:2])
+    for j, (fit, _, cavities) in own.items():
+        seen, values = ~np.isnan(error[:, j]), fit.model.values(fit.x)
+        ratio = fit.model.outputs.unit[0] / outputs.unit[j]
+        error[seen, j] -= cavities.mean
+        variance[seen, j] += cavities.variance + (ratio * values["noise"]) ** 2
+        if isinstance(fit.model.likelihood, Contaminated):
+            wild = _isolated(blank.X[seen], error[seen, j] / np.sqrt(variance[seen, j]))
+            if wild.any():
+                scale = np.sqrt(np.mean(error[seen, j][wild] ** 2))
+                errors[j] = {"error_rate": wild.mean(), "error_scale": scale}
+    blank = blank.changed(noise=blank.noise._replace(errors=errors))
+    if blank.noise.scales_rows:
+        squares, dof = (
+            np.where(outputs.measured, error**2, 0) / (variance + 1e-300),
+            blank.noise.dof,
+        )
+        scales = (dof + squares.sum(axis=1)) / (dof + outputs.measured.sum(axis=1))
+        blank = blank.changed(cells=blank.cells._replace(noise_scale=scales))
+    return with_cell_sites(blank, Residuals(error, variance, np.empty(0)), learn=False)[0], own
+
+
+def _isolated(X: Array, scores: Array) -> Array:
+    """Return which scores are recording errors, and not a change in the size of the noise.
+
+    Those stand out among the rows around them. If they hardly raise the noise, none are returned.
+    """
+    points, sizes = (X - X[0]) / np.maximum(X.std(axis=0), 1e-300), np.abs(scores)
+    wild = sizes > _WILD * np.median(sizes)
+    around = KDTree(points).query(points[wild], min(_AROUND, len(X)))[1]
+    wild[wild] = sizes[wild] > _WILD * np.median(sizes[around], axis=1)
+    return wild & (np.sum(scores[wild] ** 2) > _HARMFUL * np.sum(scores[~wild] ** 2))
+
+
+def _values(model: NetworkModel) -> tuple[Array, Array, Array | None]:
+    return model.outputs.y, model.outputs.y_err, model.outputs.censored
