@@ -1,6 +1,7 @@
 """What goes in is read as it was meant, or refused."""
 
 import datetime
+import pickle
 import warnings
 from decimal import Decimal
 from zoneinfo import ZoneInfo
@@ -13,12 +14,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.stats import norm
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as sk
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from skgprn import GaussianImputer, GPRegressor, metrics
+from skgprn import GaussianImputer, GPRegressor, GPRNRegressor, LogSumExpGPRegressor, metrics
 from skgprn._inputs import Schema, read_errors
 from skgprn.datasets import make_peaks
 from skgprn.kernels import RBF, Matern, Periodic, White
@@ -225,6 +227,48 @@ def test_converted_kernels_keep_what_was_fixed(kernel):
     ours, theirs = GPRegressor(kernel), GaussianProcessRegressor(kernel, optimizer=None)
     ours, theirs = (m.fit(X, y).predict([[0.5], [9.0]], return_std=True)[1] for m in (ours, theirs))
     assert_allclose(ours, theirs, rtol=1e-5)
+
+
+def test_a_fixed_amplitude_holds_on_one_reading_too():
+    model = GPRegressor(C * SMOOTH + sk.WhiteKernel(0.01, "fixed")).fit([[0.0]], [3.0])
+    assert_allclose(model.predict([[50.0]], return_std=True, noise=False)[1], 2)
+
+
+def test_the_evidence_is_not_given_for_other_values_than_those_asked():
+    (X, y), kernel = sine(20), sk.ConstantKernel() * sk.RBF() + sk.WhiteKernel()
+    model, theta = GPRegressor(kernel).fit(X, y), np.log([2.0, 0.3, 0.1])
+    with pytest.raises(ValueError, match="takes no theta"):
+        model.log_marginal_likelihood(theta)
+    assert len(model.log_marginal_likelihood(True)) == len(
+        model.log_marginal_likelihood(None, True)
+    )
+    cure = GPRegressor(kernel.clone_with_theta(theta), optimize=False).fit(X, y)
+    theirs = GaussianProcessRegressor(kernel, optimizer=None).fit(X, y - y.mean())
+    assert_allclose(cure.log_marginal_likelihood_, theirs.log_marginal_likelihood(theta), 1e-6)
+
+
+@pytest.mark.parametrize("unit", [1.0, 1e-9, 1e200])
+@pytest.mark.parametrize("make", [GPRegressor, GPRNRegressor, LogSumExpGPRegressor])
+def test_equal_readings_are_as_sure_as_their_errors_allow(make, unit):
+    X, y, errors = np.arange(4.0)[:, None], np.array([4, 4, 4, np.nan]), np.array([1, 2, 2, 0.1])
+    level = 1.5**-0.5
+    model = pickle.loads(pickle.dumps(make().fit(X, unit * y, unit * errors)))
+    assert_allclose(model.predict([[9.0]], return_std=True), [[4 * unit], [level * unit]])
+    assert_allclose(model.log_density([[9.0]], [5 * unit]), norm(4, level).logpdf(5) - np.log(unit))
+    draws = model.sample_y(X, 2000, 0) / unit
+    assert_allclose([draws.std(), np.ptp(draws, axis=0).max()], [level, 0], rtol=0.06)
+    once = make().fit(X[2:], unit * y[2:], unit * errors[2:])
+    assert_allclose(once.predict(X, return_std=True)[1], 2 * unit)
+
+
+def test_equal_readings_beside_others():
+    X, Y = related_outputs(16)
+    Y[:, 1] = 4.0
+    network = GPRNRegressor(1).fit(X, Y, y_err=0.2)
+    assert_allclose(network.predict(X, return_std=True)[1][:, 1], 0.05)
+    assert_allclose(network.output_covariance(X)[:, 1, 1], 0.05**2)
+    left_out = GPRegressor(RBF()).fit(X, Y, y_err=0.2).predict_loo(return_std=True)[1]
+    assert_allclose(left_out[:, 1], 0.2 * np.sqrt(1 + 1 / 15))
 
 
 def test_no_seed_follows_the_global_one():

@@ -67,34 +67,47 @@ class Predictor(ABC):
 
 
 class ConstantPredictor(Predictor):
-    """Outputs that never changed. Their spread is that of rounding, so densities stay finite."""
+    """Outputs that never changed: each is one level, as sure as its readings' errors (n, p) allow.
 
-    def __init__(self, values: Array) -> None:
-        self.values = values
+    Its spread is at least that of rounding, so densities stay finite.
+    """
 
-    @property
-    def _rounding(self) -> Array:
-        return 1e-12 * np.where(self.values == 0, 1.0, np.abs(self.values))
+    def __init__(self, values: Array, y_err: Array | None = None) -> None:
+        self.values, self.y_err = values, np.zeros((1, len(values))) if y_err is None else y_err
+        rounding = 1e-12 * np.where(values == 0, 1.0, np.abs(values))
+        least = np.maximum(self.y_err.min(axis=0), rounding)
+        self._weights = (least / np.maximum(self.y_err, rounding)) ** 2  # precisions, at most 1
+        self._least = least
+        self._spread = np.maximum(least / np.sqrt(self._weights.sum(axis=0)), rounding)
+
+    def leave_one_out(self) -> Array:
+        """Return the mean and deviation (2, n) of each reading of the first output."""
+        weights, errors = self._weights[:, 0], self.y_err[:, 0]
+        with np.errstate(divide="ignore"):  # a single reading has no other to go by
+            level = self._least[0] / np.sqrt(weights.sum() - weights) if errors.any() else 0.0
+        return np.array([np.full(len(errors), self.values[0]), np.hypot(errors, level)])
 
     def mixtures(
         self, X: Array, noise: bool, given: Array | None = None, detail: Detail = Detail.SHAPE
     ) -> Iterator[Mixture]:
         zeros = np.zeros((1, len(X), len(self.values)))
-        yield GaussianMixture(zeros, zeros + 1, Scale(self.values, self._rounding, {}))
+        yield GaussianMixture(zeros, zeros + 1, Scale(self.values, self._spread, {}))
 
     def log_density(
         self, X: Array, y: Array, given: Array | None = None, censored: Array | None = None
     ) -> Array:
         with np.errstate(over="ignore", invalid="ignore"):
-            terms = gaussian((y - self.values) / self._rounding, np.ones(y.shape), censored).log_z
-        terms -= np.log(self._rounding) * (1 if censored is None else censored == 0)
+            terms = gaussian((y - self.values) / self._spread, np.ones(y.shape), censored).log_z
+        terms -= np.log(self._spread) * (1 if censored is None else censored == 0)
         return np.nansum(terms, axis=1)
 
     def correlation(self, X: Array, noise: bool) -> Array:
-        return np.eye(len(X))[:, :, None] * np.ones(len(self.values))
+        return np.ones((len(X), len(X), len(self.values)))
 
     def sample(self, X: Array, count: int, rng: np.random.Generator, noise: bool) -> Array:
-        return np.tile(self.values, (count, len(X), 1))
+        spread = self._spread * self.y_err.all(axis=0)
+        levels = self.values + spread * rng.standard_normal((count, 1, len(spread)))
+        return levels.repeat(len(X), axis=1)
 
 
 class Conditioned(Caching, ABC):

@@ -21,7 +21,7 @@ from skgprn._model.network import NetworkModel, Noise
 from skgprn._model.outputs import Outputs, resolve_warps
 from skgprn._model.weights import VaryingWeights
 from skgprn._parameters import Parameters
-from skgprn._predictive.base import Detail, as_correlation
+from skgprn._predictive.base import ConstantPredictor, Detail, as_correlation
 from skgprn._predictive.network import NetworkPredictor
 from skgprn._predictive.network_rivals import RivalNetworks
 from skgprn._regressors.base import Regressor
@@ -394,6 +394,9 @@ class GPRNRegressor(Regressor):
         for outputs, network in self._networks():
             with single_threaded_blas():
                 out[:, outputs[:, None], outputs] = network.output_covariance(inputs, part)
+        for (j, *_), group in self._groups:
+            if part == "predictive" and isinstance(group, ConstantPredictor) and group.y_err.any():
+                out[:, j, j] = group.moments(inputs, True)[1, :, 0] ** 2
         return out
 
     def output_correlation(self, X: ArrayLike, part: str = "predictive") -> Array:

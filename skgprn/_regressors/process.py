@@ -166,11 +166,14 @@ class GPRegressor(LatentRegressor):
         self._check_fitted()
         return [(outputs[0], predictor) for outputs, predictor in self._groups]
 
-    def log_marginal_likelihood(self, eval_gradient: bool = False) -> Any:
+    def log_marginal_likelihood(self, theta: None = None, eval_gradient: bool = False) -> Any:
         """Evaluate the log evidence again, at the fitted values.
 
         Parameters
         ----------
+        theta : None
+            Refused if given, as the values have another order and meaning than in scikit-learn.
+            For the evidence at other values, fit with them and ``optimize=False``.
         eval_gradient : bool, default=False
             Also return the gradient in the logarithms of the learned values.
 
@@ -181,6 +184,14 @@ class GPRegressor(LatentRegressor):
         gradient : ndarray
             Only with `eval_gradient`.
         """
+        if FLAG.accepts(theta):  # the one argument may be given by position
+            theta, eval_gradient = None, bool(theta)
+        if theta is not None:
+            raise ValueError(
+                "log_marginal_likelihood takes no theta. For the evidence at other values, use "
+                "GPRegressor(kernel.clone_with_theta(theta), optimize=False).fit(X, y)"
+                ".log_marginal_likelihood_, where kernel is your scikit-learn kernel."
+            )
         total, gradients = 0.0, [np.empty(0)]
         for _, predictor in self._processes():
             if isinstance(predictor, LatentPredictor):
@@ -216,7 +227,7 @@ class GPRegressor(LatentRegressor):
                 if isinstance(predictor, LatentPredictor):
                     out[:, rows[j], j] = leave_one_out(predictor)
                 else:
-                    out[:, rows[j], j] = predictor.values, [0.0]
+                    out[:, rows[j], j] = predictor.leave_one_out()
         mean, std = self._shaped(out, 2)
         return (mean, std) if return_std else mean
 

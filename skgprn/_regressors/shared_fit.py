@@ -119,9 +119,8 @@ class LatentRegressor(Regressor):
         return report.trouble()
 
     def _fit_output(self, spec: Spec, data: Data, n_jobs: int | None, rng: Any) -> Fitted:
-        if spec.additive and not (spec.hold or data.varies[0] or data.y_err.any()):
-            if data.censored is None:
-                return Fitted(ConstantPredictor(data.y[0]))
+        if spec.additive and not (data.varies[0] or spec.holds_signal) and data.censored is None:
+            return Fitted(ConstantPredictor(data.y[0], data.y_err))
         choice = SolverChoice(self.solver, n_jobs)
         with progress(self.verbose, type(self).__name__) as tick:
             effort = Effort(self.max_iter, self.tol, report=tick)

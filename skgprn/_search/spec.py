@@ -54,6 +54,12 @@ class Spec:
         return self.likelihood is None or isinstance(self.likelihood, _ScaleMixture)
 
     @property
+    def holds_signal(self) -> bool:
+        """Whether the user set an amplitude, so that even equal readings may hide a signal."""
+        addends = (addend for kernel in self.kernels or () for addend in kernel._addends())
+        return self.hold or not all(addend._learns_amplitude() for addend in addends)
+
+    @property
     def counts(self) -> bool:
         return isinstance(self.likelihood, _Counts)
 

@@ -89,9 +89,6 @@ class Restorer:
         table.free, table._groups = free > 0, list(record["pools"])
         self._binder = _Replay(schema, self.X, table)
 
-    def values(self, columns: Array) -> Array:
-        return columns
-
     def kernel(self, record: Record) -> BoundKernel:
         leaves, binder = list(record["kernel"]._leaves()), self._binder
         binder.stored = {(id(leaves[place]), name): at for place, name, at in record["values"]}

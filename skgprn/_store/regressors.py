@@ -78,11 +78,11 @@ def _recall_means(part: Conditioned, solver: Record) -> None:
 
 @_describe.register
 def _describe_constant(predictor: ConstantPredictor) -> Record:
-    return {"kind": "constant", "values": predictor.values}
+    return {"kind": "constant", "values": predictor.values, "y_err": predictor.y_err}
 
 
 def _restore_constant(record: Record, schema: Schema) -> ConstantPredictor:
-    return ConstantPredictor(record["values"])
+    return ConstantPredictor(record["values"], record.get("y_err"))
 
 
 @_describe.register
@@ -134,8 +134,8 @@ def _restore_latent(record: Record, schema: Schema) -> LatentPredictor:
         (link, by_link), (likelihood, by_likelihood) = record["link"], record["likelihood"]
         noise = record["noise"]
         model = LatentModel(
-            parts.table, parts.X, outputs, kernels, parts.values(record["means"]),
-            link, parts.values(by_link), likelihood, parts.values(by_likelihood),
+            parts.table, parts.X, outputs, kernels, record["means"],
+            link, by_link, likelihood, by_likelihood,
             kernels[noise] if isinstance(noise, int) else noise and parts.kernel(noise),
             record["exposure"],
         )  # fmt: skip
@@ -179,12 +179,11 @@ def _restore_network(record: Record, schema: Schema) -> NetworkPredictor:
         if "targets" in mixing
         else Weights
     )
-    mixing |= {name: parts.values(mixing[name]) for name in kind._per_weight}
     if "kernel" in mixing:
         mixing["kernel"] = parts.kernel(mixing["kernel"])
     model = NetworkModel(
         parts.table, parts.X, parts.outputs(), [parts.kernel(node) for node in record["nodes"]],
-        kind(**mixing), parts.values(record["offsets"]), parts.values(record["log_noise"]),
+        kind(**mixing), record["offsets"], record["log_noise"],
     )  # fmt: skip
     volatility = record.get("volatility") and _restore(record["volatility"], schema)
     model.private = {j: parts.kernel(own) for j, own in record.get("private", {}).items()}
