@@ -15,7 +15,7 @@ from skgprn._solvers.blocks import factor_rows
 from skgprn._solvers.contract import Means, Posterior, Sites, Solver
 from skgprn._solvers.dense import DenseMeans, DenseSolver
 from skgprn._solvers.labels import group_rows
-from skgprn._solvers.ordering import NeighborSearch, informative_rows
+from skgprn._solvers.ordering import NeighborSearch, informative_rows, nearest
 
 _JOINT_SUPPORT = 3000  # training rows times latents behind a joint covariance
 _PADDING_NOISE = 1e30
@@ -90,7 +90,7 @@ class LocalPosterior(Posterior):
         """Take the correlations from the dense solver on the nearest training rows."""
         rows, tree, _ = self.search.layers[0]
         depth = min(max(_JOINT_SUPPORT // len(X), 64), 2 * self.search.width, len(rows))
-        by_rank = rows[tree.query(self.points(X), range(1, depth + 1))[1]].T.ravel()
+        by_rank = rows[nearest(tree, self.points(X), depth)].T.ravel()
         first = np.sort(np.unique(by_rank, return_index=True)[1])
         support = by_rank[first[: max(_JOINT_SUPPORT // len(self.solver.latents), len(X))]]
         joint, blocks = self._exact_on(support).covariance(X), self.marginals(X)[1]

@@ -12,6 +12,7 @@ from skgprn._runtime import Array, chunks, parallel_map
 from skgprn.kernels._maps import RotatedFactor, SphereFactor
 from skgprn.kernels._terms import Terms, column_weights
 
+_EXACT_SEARCH = 2000  # rows, among which even a full search is quick
 _COARSER = 8  # how much sparser each further layer of a prediction's neighbours is
 _UNMEASURED = 1e3  # a site's noise, in standardised units, beyond which it says nothing
 _TILE_REACH = 0.75  # from a tile's centre to its corner, over the radius of its neighbours
@@ -39,6 +40,18 @@ class Nearness:
     def points(self, X: Array) -> Array:
         plain = (X[:, self.columns] - self.origin) * self.weights
         return np.hstack([plain, *(f._scaled(self.x, X, scale) for f, scale in self.maps)])
+
+
+def nearest(tree: KDTree, points: Array, count: int) -> Array:
+    """Return the places (..., count) in the tree of about the nearest, beginning with the nearest.
+
+    In many dimensions, proving that no row is nearer takes nearly quadratic time. The slack saves
+    that, and those found are on average within 1% of the true distances.
+    """
+    squares = (tree.maxes - tree.mins) ** 2 + 1e-100
+    dimension = squares.sum() ** 2 / (squares**2).sum()
+    slack = np.clip(dimension / 8, 1, 3) if dimension > 3 and tree.n > _EXACT_SEARCH else 0
+    return tree.query(points, range(1, min(count, tree.n) + 1), eps=slack)[1]
 
 
 def _compact_order(points: Array, size: int) -> Array:
@@ -102,7 +115,7 @@ def surrounding(points: Array, own: Array, among: Array, count: int) -> Array:
     block_of[own], found = np.arange(len(own))[:, None], []
     for some in chunks(len(own), 128):
         members = np.where(own[some] < len(points), own[some], own[some, :1])
-        near = among[tree.query(points[members], range(1, min(count // 2, tree.n) + 1))[1]]
+        near = among[nearest(tree, points[members], count // 2)]
         found.append(
             _share(near, block_of[near] != block_of[members][:, :, None], count, len(points))
         )
@@ -126,7 +139,7 @@ def _earlier_neighbors(
     tree: KDTree, points: Array, shuffled: Array, block_of: Array, own: Array, count: int
 ) -> Array:
     members = np.where(own < len(points), own, own[:, :1])
-    near = shuffled[tree.query(points[members], range(1, min(count, tree.n) + 1))[1]]
+    near = shuffled[nearest(tree, points[members], count)]
     earlier = block_of[near] < block_of[members][:, :, None]
     return np.hstack([_share(near, earlier, count, len(points)), own])
 
@@ -165,7 +178,7 @@ class NeighborSearch:
         self.width = sum(k for _, _, k in self.layers)
 
     def find(self, points: Array) -> Array:
-        found = [rows[tree.query(points, range(1, k + 1))[1]] for rows, tree, k in self.layers]
+        found = [rows[nearest(tree, points, k)] for rows, tree, k in self.layers]
         return without_repeats(np.hstack(found), self.n)
 
     def tile_centres(self) -> Array:
