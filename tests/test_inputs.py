@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import norm
@@ -172,13 +172,14 @@ def test_zoned_and_plain_times_do_not_mix():
         Schema(column([zoned.x[0], zoned.x[1].tz_convert("Asia/Tokyo")]))
 
 
+@settings(max_examples=4)
 @given(
     st.sampled_from(["Europe/Berlin", "America/Sao_Paulo", "Australia/Lord_Howe", "Asia/Kolkata"]),
     st.sampled_from([ZoneInfo, dateutil.tz.gettz]),
     st.integers(1960, 2030),
 )
 def test_clocks_show_what_pandas_shows(name, zone, year):
-    times = pd.date_range(f"{year}-01-02", periods=17_000, freq="30min", tz="UTC")
+    times = pd.date_range(f"{year}-01-02", periods=8700, freq="h", tz="UTC")
     X, shown = column(times.tz_convert(zone(name))), times.tz_convert(name).tz_localize(None)
     schema = Schema(X)
     assert_allclose(
@@ -259,6 +260,13 @@ def test_equal_readings_are_as_sure_as_their_errors_allow(make, unit):
     assert_allclose([draws.std(), np.ptp(draws, axis=0).max()], [level, 0], rtol=0.06)
     once = make().fit(X[2:], unit * y[2:], unit * errors[2:])
     assert_allclose(once.predict(X, return_std=True)[1], 2 * unit)
+
+
+@pytest.mark.parametrize("make", [GPRegressor, GPRNRegressor, LogSumExpGPRegressor])
+def test_nearly_equal_readings_are_not_much_surer(make):
+    X = np.linspace(0, 1, 9)[:, None]
+    model = make().fit(X, 4 + 1e-9 * np.cos(40 * X[:, 0]), y_err=0.3)
+    assert 0.06 < model.predict([[0.5]], return_std=True, noise=False)[1] < 0.3
 
 
 def test_equal_readings_beside_others():

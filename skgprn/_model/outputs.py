@@ -45,12 +45,16 @@ def check_domain(warps: list[Any], y: Array, names: list[Any], role: str) -> Non
             )
 
 
-def moments(values: Array) -> tuple[Array, Array]:
-    """Return column means and standard deviations, safe from overflow; 1 for a constant."""
+def moments(values: Array, errors: Array | float = 0.0) -> tuple[Array, Array]:
+    """Return column means and standard deviations, safe from overflow; 1 for a constant.
+
+    Readings that agree better than their errors do so by chance, so the least error is a floor.
+    """
     centre = np.nanmean(values, axis=0)
     reach = np.nanmax(np.abs(values - centre), axis=0)
     reach = np.where(reach > 0, reach, 1.0)
     spread = reach * np.nanstd((values - centre) / reach, axis=0)
+    spread = np.maximum(spread, np.where(np.isnan(values), np.inf, errors).min(axis=0))
     return centre, np.where(spread > 0, spread, 1.0)
 
 
@@ -131,11 +135,13 @@ class Outputs:
         self.warps = {j: warp for j, warp in enumerate(warps) if warp is not None}
         self.slots = {j: w._bind(y[~np.isnan(y[:, j]), j], table) for j, w in self.warps.items()}
         self.positions = np.concatenate([np.empty(0, int), *self.slots.values()])
-        shown = y.copy()
+        shown, errors = y.copy(), y_err.copy()
         for j, warp in self.warps.items():
+            slopes: Array | float = 0.0  # a learned warp keeps the spread that the data have
             if not warp._keeps_spread:
-                shown[:, j] = warp._curve(np.empty(0), y[:, j])[0]
-        self.centre, self.unit = moments(shown)
+                shown[:, j], slopes = warp._curve(np.empty(0), y[:, j])
+            errors[:, j] *= slopes
+        self.centre, self.unit = moments(shown, errors)
         self._fixed: tuple[Array, Array, float, Scale] | None = None
 
     def on_rows(self, rows: Array) -> "Outputs":

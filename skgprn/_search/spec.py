@@ -100,7 +100,7 @@ class WorkingData:
 
 def working_data(spec: Spec, data: Data) -> WorkingData:
     if spec.additive:
-        (centre,), (unit,) = moments(data.y)
+        (centre,), (unit,) = moments(data.y, data.y_err)
         return WorkingData(data, centre, unit)
     assert spec.likelihood
     exposure = np.ones(data.y.shape) if spec.exposure is None else data.X[:, [spec.exposure]]
