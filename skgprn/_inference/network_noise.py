@@ -12,6 +12,7 @@ match `E[ℓ']` and `E[ℓ'']` (Khan and Lin 2017).
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,6 @@ from scipy.special import gammaln
 
 from skgprn._inference.optimise import Effort, climb
 from skgprn._model.network import NetworkModel, Residuals, Volatility
-from skgprn._model.process import ProcessModel
 from skgprn._quadrature.convolution import gaussian
 from skgprn._runtime import Array
 from skgprn._solvers import Solver
@@ -34,9 +34,6 @@ _MAX_SWEEPS = 40
 _LEARNED_ROWS = 20_000  # the latest, for the volatility's kernel
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(9)
 _WEIGHTS /= _WEIGHTS.sum()
-
-# Returns a solver for the network, or for its volatility, at this `x`.
-Build = Callable[[NetworkModel | ProcessModel, Array], Solver]
 
 
 class Settled(NamedTuple):
@@ -53,7 +50,7 @@ def is_gaussian(model: NetworkModel) -> bool:
 def settle(
     model: NetworkModel,
     x: Array,
-    build: Build,
+    choice: SolverChoice,
     learn: Callable[[NetworkModel, Array], Array] | None = None,
     hopeless: float = -np.inf,
 ) -> Settled:
@@ -62,13 +59,13 @@ def settle(
     It gives up if the first update leaves the evidence below `hopeless`.
     """
     if is_gaussian(model):
-        return Settled(model, x, model.objective(x, build(model, x)))
+        return Settled(model, x, model.objective(x, model.solver(x, choice)))
     last, tol = np.inf, (0.1 if learn else 0.003) * max(1.0, model.outputs.y.size / 1000)
     for sweep in range(_MAX_SWEEPS):
-        solver = build(model, x)
+        solver = model.solver(x, choice)
         value, residuals = model.objective(x, solver), model.residuals(x, solver)
         model, by_cells = with_cell_sites(model, residuals, learn is not None, _DAMPING)
-        model, by_rows = with_row_scales(model, residuals, build, learn is not None, not sweep)
+        model, by_rows = with_row_scales(model, residuals, choice, learn is not None, not sweep)
         value += by_cells + by_rows
         if abs(value - last) < tol or value < hopeless:
             break
@@ -129,7 +126,11 @@ def _error_values(shares: Array, miss: Array, cavity: Array) -> Values:
 
 
 def with_row_scales(
-    model: NetworkModel, residuals: Residuals, build: Build, learn: bool, first: bool = False
+    model: NetworkModel,
+    residuals: Residuals,
+    choice: SolverChoice,
+    learn: bool,
+    first: bool = False,
 ) -> tuple[NetworkModel, float]:
     """Update the rows' noise scales; also return what their law adds to the evidence of the old."""
     noise, old = model.noise, model.cells.noise_scale
@@ -139,13 +140,13 @@ def with_row_scales(
     dof, volatility = min(noise.dof, _GAUSSIAN_DOF), noise.volatility
     u, divergence = np.zeros((1, 1)), 0.0
     if volatility:
-        u, divergence = _log_scales(volatility, build)
+        u, divergence = _log_scales(volatility, choice)
     for _ in range((12 if first else 3) if volatility else 1):
         if learn and noise.learns_dof:
             dof = rows.best_dof(u)
         if volatility:
             volatility = _updated(volatility, u, *rows.slopes(u, dof), learn)
-            u, divergence = _log_scales(volatility, build)
+            u, divergence = _log_scales(volatility, choice)
     gaussian_terms = -0.5 * (rows.misfit / old + rows.count * np.log(old)).sum()
     noise = noise._replace(volatility=volatility, dof=dof if noise.learns_dof else noise.dof)
     cells = model.cells._replace(noise_scale=1 / _mean(rows.precision(u, dof)))
@@ -191,11 +192,16 @@ class _Rows(NamedTuple):
         return 2 + float(np.exp(best.x))
 
 
-def _log_scales(volatility: Volatility, build: Build) -> tuple[Array, float]:
+def volatility_solver(volatility: Volatility, choice: SolverChoice) -> Solver:
+    """It is a series, whichever solver the nodes were given."""
+    return volatility.model.solver(volatility.x, replace(choice, name="auto"))
+
+
+def _log_scales(volatility: Volatility, choice: SolverChoice) -> tuple[Array, float]:
     """Return the nodes of u's posterior at each row, and its divergence from the prior."""
     model, x = volatility
     sites = model.collapse(x).sites
-    evidence = build(model, x).evidence(x, sites, np.zeros(len(x)))
+    evidence = volatility_solver(volatility, choice).evidence(x, sites, np.zeros(len(x)))
     assert evidence.precision is not None
     noise, alpha = sites.noise[:, 0, 0], evidence.alpha[:, 0]
     kept = (1 - noise * evidence.precision[:, 0, 0]).clip(0)

@@ -1,5 +1,6 @@
 """The training data, encoded."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,16 +23,19 @@ class Data:
     rows: Array | None = None  # where these rows stood in what the user gave
     censored: Array | None = None  # -1 or 1 where the true value lies below or above y
 
-    def of_outputs(self, outputs: list[int]) -> "Data":
-        """Return these outputs, on the rows that measure any of them."""
+    def of_columns(self, outputs: list[int]) -> "Data":
         sides = None if self.censored is None else self.censored[:, outputs]
-        own = replace(
+        return replace(
             self,
             y=self.y[:, outputs],
             y_err=self.y_err[:, outputs],
             names=[self.names[j] for j in outputs],
             censored=sides if sides is not None and sides.any() else None,
         )
+
+    def of_outputs(self, outputs: list[int]) -> "Data":
+        """Return these outputs, on the rows that measure any of them."""
+        own = self.of_columns(outputs)
         rows = np.flatnonzero(~np.isnan(own.y).all(axis=1))
         return own.on_rows(rows[canonical_order(self.X[rows], own.y[rows])])
 
@@ -48,3 +52,12 @@ class Data:
     @property
     def varies(self) -> Array:
         return np.nanmax(self.y, axis=0) > np.nanmin(self.y, axis=0)
+
+
+def stacked(parts: Sequence[Data]) -> Data:
+    """Return all their rows, one part after the other, under the schema of the last."""
+    sides = [np.zeros(part.y.shape) if part.censored is None else part.censored for part in parts]
+    columns = [*zip(*((part.X, part.y, part.y_err) for part in parts), strict=True), sides]
+    X, y, y_err, censored = map(np.concatenate, columns)
+    censored = censored if censored.any() else None
+    return replace(parts[-1], X=X, y=y, y_err=y_err, rows=None, censored=censored)

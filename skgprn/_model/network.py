@@ -137,6 +137,10 @@ class NetworkModel(Model):
             nodes=[self.nodes[k] for k in nodes], weights=self.weights.on_nodes(nodes)
         )
 
+    def by_relevance(self, x: Array) -> Self:
+        """Order the nodes by their share of the signal."""
+        return self.on_nodes(np.argsort(-self.shares(x)[0].sum(axis=0), kind="stable").tolist())
+
     def with_private(self, W: Array, weight: float = 1.0) -> Array:
         """Put the private latents' fixed columns before the weights (p, q, ...)."""
         if not self.private:

@@ -129,6 +129,7 @@ class Outputs:
     """
 
     censored: Array | None = None
+    anchor: Array | None = None  # the values that a learned warp standardises, if not y
 
     def __init__(self, y: Array, y_err: Array, warps: list[Warp | None], table: Parameters) -> None:
         self.y, self.y_err = y, y_err
@@ -190,7 +191,8 @@ class Outputs:
             theta = x[self.slots[j]]
             curves[j] = warp, theta.reshape(-1, 1, 1)
             if warp._keeps_spread:
-                curve = warp._curve(theta, self.y[~np.isnan(self.y[:, j]), j])[0]
+                y = (self.y if self.anchor is None else self.anchor)[:, j]
+                curve = warp._curve(theta, y[~np.isnan(y)])[0]
                 shift[j], spread[j] = curve.mean(), curve.std() or 1.0
         scale = Scale(shift[None, None], spread[None, None], curves)
         (values,), (slopes,) = scale.forward(self.y)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import log_softmax
 
+from skgprn._inference.network_noise import volatility_solver
 from skgprn._model.base import Observation
 from skgprn._model.network import NetworkModel
 from skgprn._model.network_rows import apply, diagonal_matrix, times
@@ -28,6 +29,7 @@ from skgprn._predictive.network_cells import Lanes, error_values, error_variance
 from skgprn._predictive.network_private import OwnProcess
 from skgprn._runtime import Array, chunks
 from skgprn._solvers import Sites, Solver
+from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels._terms import diagonal
 from skgprn.likelihoods import StudentT
 
@@ -51,6 +53,17 @@ class NetworkPredictor(Conditioned, Predictor):
         *parts, scales = zip(*map(model.observation, states), strict=True)
         offsets, node_noise, output_noise = (np.array(part).T[:, :, None] for part in parts)
         self.observed = Observation(offsets, node_noise, output_noise, Scale.stack(list(scales)))
+
+    @classmethod
+    def of(
+        cls, model: NetworkModel, x: Array, choice: SolverChoice, own: dict[int, OwnProcess]
+    ) -> "NetworkPredictor":
+        """Return the predictor of an optimum."""
+        scales = None
+        if volatility := model.noise.volatility:
+            solvers = [volatility_solver(volatility, choice)]
+            scales = LatentPredictor.of(volatility.model, solvers, volatility.x[None])
+        return cls(model, model.solver(x, choice), x[None], own, scales)
 
     @property
     def n_latents(self) -> int:
@@ -138,7 +151,8 @@ class NetworkPredictor(Conditioned, Predictor):
                 mean, covariance = np.pad(mean, [pad, *rest]), np.pad(covariance, [pad, pad, *rest])
             yield rows, mean, covariance
 
-    def _apart(self, X: Array, detail: Detail) -> Array:
+    def apart(self, X: Array, detail: Detail) -> Array:
+        """Return the means and variances (2, p, 1, n) of the private GPs in `own`."""
         moments = np.zeros((2, self.p, 1, len(X)))
         for j, process in self.own.items():
             moments[:, j, 0] = process.moments(X, detail)
@@ -146,7 +160,7 @@ class NetworkPredictor(Conditioned, Predictor):
 
     def _batches(self, X: Array, detail: Detail, width: int = 1) -> Iterator[tuple[slice, Lanes]]:
         for outer in chunks(len(X), 2 * CELLS // self.p):  # the private GPs want many rows at once
-            apart = self._apart(X[outer], detail)
+            apart = self.apart(X[outer], detail)
             for rows, mean, covariance in self.node_batches(X[outer], detail, width):
                 lanes = self._lanes(X[outer][rows], mean, covariance, apart[..., rows], detail)
                 yield (
@@ -271,7 +285,7 @@ class NetworkPredictor(Conditioned, Predictor):
             np.einsum("pii->pi", covariance)[...] += (
                 apply(squares, node_noise) + output_noise + errors
             )
-        apart = self._apart(X, Detail.MEAN)[0, :, 0]
+        apart = self.apart(X, Detail.MEAN)[0, :, 0]
         return offsets + apart + apply(W[:, :n_signal], nodes), covariance
 
     def covariance(self, X: Array, noise: bool) -> tuple[Array, Array]:

@@ -1,7 +1,5 @@
 """The calls that all regressors share."""
 
-import copy
-import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -9,7 +7,7 @@ import numpy as np
 from narwhals.stable.v2.dependencies import is_pyarrow_table
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, RegressorMixin
-from sklearn.exceptions import ConvergenceWarning, NotFittedError
+from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 from sklearn.utils.validation import validate_data
 
@@ -23,13 +21,15 @@ from skgprn._inputs import (
 )
 from skgprn._inputs.columns import is_frame
 from skgprn._inputs.data import Data
-from skgprn._inputs.settings import AUTO, JOBS, Rule, check_settings, integer, one_of
+from skgprn._inputs.settings import AUTO, FLAG, JOBS, Rule, check_settings, integer, one_of
 from skgprn._measured import measured_r2
 from skgprn._model.outputs import check_domain
-from skgprn._predictive.base import Detail, Predictor
+from skgprn._predictive.base import Detail
 from skgprn._predictive.mixtures import Mixture
 from skgprn._predictive.slopes import mean_slopes, slope_deviations
+from skgprn._regressors.streaming import Streaming
 from skgprn._runtime import Array, Seed, as_generator
+from skgprn._search.stream import Groups
 from skgprn._solvers.contract import check_joint_size
 from skgprn._solvers.selection import SOLVERS
 from skgprn._store import regressors as recorder
@@ -45,7 +45,7 @@ def read_levels(quantiles: ArrayLike) -> Array:
     return levels
 
 
-class Regressor(Stored, RegressorMixin, BaseEstimator):
+class Regressor(Stored, Streaming, RegressorMixin, BaseEstimator):
     """A fitted regressor is a list of predictors, each for some of the outputs."""
 
     # So that they pass through a Pipeline or a search when metadata routing is on.
@@ -54,7 +54,6 @@ class Regressor(Stored, RegressorMixin, BaseEstimator):
         ("return_std", "return_cov", "noise", "given"), True
     )
 
-    _groups: list[tuple[list[int], Predictor]]
     _warps: list[Any]
     _flat: bool  # y was 1-D
     _joint_outputs = False
@@ -65,6 +64,7 @@ class Regressor(Stored, RegressorMixin, BaseEstimator):
         "n_warmup": integer(0),
         "n_draws": AUTO | integer(4),
         "n_jobs": JOBS,
+        "warm_start": FLAG,
     }
 
     def __sklearn_tags__(self) -> Tags:
@@ -76,8 +76,11 @@ class Regressor(Stored, RegressorMixin, BaseEstimator):
         """Return the user's kernels, which may ask for text to be read as sequences."""
         raise NotImplementedError
 
-    def _fit(self, data: Data) -> str | None:
-        """Set `_groups` and the fitted attributes; return what did not converge, if anything."""
+    def _fit(self, data: Data, previous: Groups | None) -> str | None:
+        """Set `_groups` and the fitted attributes; return what did not converge, if anything.
+
+        `previous` has the predictors to start from, under `warm_start`.
+        """
         raise NotImplementedError
 
     def fit(
@@ -109,10 +112,7 @@ class Regressor(Stored, RegressorMixin, BaseEstimator):
         """
         check_settings(self, self._rules)
         check_pairing(X, y=y, y_err=y_err, censored=censored)
-        fresh = copy.copy(self)
-        for name in [name for name in vars(fresh) if name.endswith("_") and name[0] != "_"]:
-            delattr(fresh, name)
-        fresh.__dict__.pop("_groups", None)  # workers get a copy of it, and need no old fit
+        fresh = self._unfitted()
         schema = Schema(X, [part for k in self._given_kernels() for part in k._sequences()])
         validate_data(
             fresh, X if is_frame(X) else np.empty((0, len(schema.names))), skip_check_array=True
@@ -121,21 +121,17 @@ class Regressor(Stored, RegressorMixin, BaseEstimator):
         values, names, fresh._flat = read_targets(y, len(inputs))
         for position in np.flatnonzero(np.isnan(values).all(axis=0)):
             raise ValueError(f"Output {names[position]!r} of y is NaN in every row. Drop it.")
-        fresh._schema, fresh._output_names = schema, names
+        fresh._output_names = names
         if all(isinstance(name, str) for name in names):
             fresh.output_names_ = np.array(names, dtype=object)
         fresh.n_outputs_ = len(names)
         errors, sides = read_errors(y_err, values, names), read_censoring(censored, values, names)
         data = Data(schema, inputs, values, errors, names, censored=sides)
-        with single_threaded_blas():
-            trouble = fresh._fit(data)
-        self.__dict__ = dict(vars(fresh))  # one step, so no interrupt can split it
-        if trouble:
-            warnings.warn(trouble, ConvergenceWarning, stacklevel=2)
+        self._learn(fresh, *self._warmed(X, data))
         return self
 
     def _check_fitted(self) -> None:
-        if not hasattr(self, "_groups"):
+        if not hasattr(self, "_schema"):
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
 
     def _encode(self, X: Any) -> Array:
@@ -180,13 +176,13 @@ class Regressor(Stored, RegressorMixin, BaseEstimator):
         detail: Detail,
     ) -> Array:
         """Return `count` summaries (count, n, p) of each cell's distribution."""
-        out = np.empty((count, len(X), self.n_outputs_))
+        out, groups = np.empty((count, len(X), self.n_outputs_)), self._groups_for(len(X), given)
         with single_threaded_blas():
-            for outputs, predictor in self._groups:
+            for outputs, predictor in groups:
                 start, own = 0, None if given is None else given[:, outputs]
                 for mixture in predictor.mixtures(X, noise, own, detail):
                     rows = slice(start, start := start + mixture.n_rows)
-                    out[:, rows, outputs if self._groups[1:] else slice(None)] = summary(mixture)
+                    out[:, rows, outputs if groups[1:] else slice(None)] = summary(mixture)
         return out
 
     def _shaped(self, values: Array, axis: int = 1) -> Array:
@@ -354,7 +350,7 @@ class Regressor(Stored, RegressorMixin, BaseEstimator):
             values[~np.isnan(known)] = np.nan
         total, sides = np.zeros(len(inputs)), read_censoring(censored, values, self._output_names)
         with single_threaded_blas():
-            for outputs, predictor in self._groups:
+            for outputs, predictor in self._groups_for(len(inputs), known):
                 own = (None if table is None else table[:, outputs] for table in (known, sides))
                 total += predictor.log_density(inputs, values[:, outputs], *own)
         return total

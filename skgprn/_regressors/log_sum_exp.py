@@ -62,6 +62,8 @@ class LogSumExpGPRegressor(ComponentRegressor):
         Each chain's draws. "auto" goes on until the diagnostics pass; see :ref:`sampling`.
     n_jobs : int, default=None
         Parallel jobs, over chains or the blocks of the neighbors solver.
+    warm_start : bool, default=False
+        Let `fit` start from the last fit's structure and values; see :ref:`streams`.
     verbose : bool, default=False
         Show a progress bar.
     random_state : int, RandomState, Generator or None, default=None
@@ -125,6 +127,7 @@ class LogSumExpGPRegressor(ComponentRegressor):
         n_warmup: int = 120,
         n_draws: int | str = "auto",
         n_jobs: int | None = None,
+        warm_start: bool = False,
         verbose: bool = False,
         random_state: Seed = None,
     ) -> None:
@@ -141,6 +144,7 @@ class LogSumExpGPRegressor(ComponentRegressor):
         self.n_warmup = n_warmup
         self.n_draws = n_draws
         self.n_jobs = n_jobs
+        self.warm_start = warm_start
         self.verbose = verbose
         self.random_state = random_state
 

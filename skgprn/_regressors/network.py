@@ -34,7 +34,9 @@ from skgprn._search.network_kernels import node_kernel, private_kernel, volatili
 from skgprn._search.network_private import PrivateSearch
 from skgprn._search.network_rivals import Network, fit_networks
 from skgprn._search.network_start import blank_network
+from skgprn._search.resume import relearned
 from skgprn._search.spec import as_likelihood
+from skgprn._search.stream import Groups
 from skgprn._solvers.selection import Budget, SolverChoice
 from skgprn._threads import single_threaded_blas
 from skgprn.kernels import Constant, Kernel, White
@@ -90,6 +92,8 @@ class GPRNRegressor(Regressor):
         Each chain's draws. "auto" goes on until the diagnostics pass; see :ref:`sampling`.
     n_jobs : int, default=None
         Parallel jobs, over private GPs, chains or the blocks of the neighbors solver.
+    warm_start : bool, default=False
+        Let `fit` start from the last fit's structure and values; see :ref:`streams`.
     verbose : bool, default=False
         Show a progress bar.
     random_state : int, RandomState, Generator or None, default=None
@@ -176,6 +180,7 @@ class GPRNRegressor(Regressor):
         n_warmup: int = 120,
         n_draws: int | str = "auto",
         n_jobs: int | None = None,
+        warm_start: bool = False,
         verbose: bool = False,
         random_state: Seed = None,
     ) -> None:
@@ -193,6 +198,7 @@ class GPRNRegressor(Regressor):
         self.n_warmup = n_warmup
         self.n_draws = n_draws
         self.n_jobs = n_jobs
+        self.warm_start = warm_start
         self.verbose = verbose
         self.random_state = random_state
 
@@ -258,7 +264,7 @@ class GPRNRegressor(Regressor):
             gp.warp = None
         return gp._fit_output(gp._specs(data)[0], data, 1, None)
 
-    def _fit(self, data: Data) -> str | None:
+    def _fit(self, data: Data, previous: Groups | None) -> str | None:
         self._warps, p = resolve_warps(self.warp, data.y, data.names), len(data.names)
         varying, constant = (np.flatnonzero(data.varies == v).tolist() for v in (True, False))
         self._groups = []
@@ -273,7 +279,11 @@ class GPRNRegressor(Regressor):
         self.warp_, trouble = [None] * p, None
         if varying:
             with progress(self.verbose, type(self).__name__) as tick:
-                trouble = self._fit_network(data.of_outputs(varying), varying, tick)
+                own = data.of_outputs(varying)
+                if previous:
+                    trouble = self._refit_network(own, previous[0][1], tick)
+                else:
+                    trouble = self._fit_network(own, varying, tick)
         self.warp_ = self.warp_[0] if self._flat else self.warp_
         return trouble
 
@@ -305,6 +315,16 @@ class GPRNRegressor(Regressor):
         self._groups.insert(0, (varying, RivalNetworks(members, weights)))
         self._describe_network(members[0], varying, top.model.shares(top.states[0])[0].sum(axis=0))
         return trouble
+
+    def _refit_network(self, data: Data, previous: Any, tick: Any) -> str | None:
+        search, outputs = self._search(data, Parameters(), tick), list(range(len(data.names)))
+        rivals, self.elbo_, self.converged_ = relearned(
+            previous, data, search.choice, search.effort
+        )
+        self._groups, self.n_iter_ = [(outputs, rivals)], max(sum(search.effort.counts), 1)
+        top = rivals.heaviest
+        self._describe_network(top, outputs, top.model.shares(top.states[0])[0].sum(axis=0))
+        return iteration_trouble(self.converged_, self.max_iter)
 
     def _describe_network(
         self, network: NetworkPredictor, varying: list[int], signal: Array
@@ -364,8 +384,9 @@ class GPRNRegressor(Regressor):
         states = align_nodes(model, target.expand(samples.hypers[samples.kept]), x)
         return model, states, samples.report.trouble()
 
-    def _networks(self) -> list[tuple[Array, RivalNetworks]]:
-        return [(np.array(j), own) for j, own in self._groups if isinstance(own, RivalNetworks)]
+    def _networks(self, X: Array) -> list[tuple[Array, RivalNetworks]]:
+        groups = self._groups_for(len(X))
+        return [(np.array(j), own) for j, own in groups if isinstance(own, RivalNetworks)]
 
     def output_covariance(self, X: ArrayLike, part: str = "predictive") -> Array:
         """Return the covariance of the outputs at each row.
@@ -391,7 +412,7 @@ class GPRNRegressor(Regressor):
         one_of("predictive", "signal", "noise").check("part", part)
         inputs = self._encode(X)
         out = np.zeros((len(inputs), self.n_outputs_, self.n_outputs_))
-        for outputs, network in self._networks():
+        for outputs, network in self._networks(inputs):
             with single_threaded_blas():
                 out[:, outputs[:, None], outputs] = network.output_covariance(inputs, part)
         for (j, *_), group in self._groups:
@@ -438,7 +459,7 @@ class GPRNRegressor(Regressor):
         out = np.zeros((2, len(inputs), self.n_nodes_))
         detail = Detail.MOMENTS if return_std else Detail.MEAN
         with single_threaded_blas():
-            for _, rivals in self._networks():
+            for _, rivals in self._networks(inputs):
                 network, shared = rivals.heaviest, slice(len(rivals.heaviest.model.private), None)
                 for rows, means, covariances in network.node_batches(inputs, detail):
                     variances = np.einsum("kk...->k...", covariances).clip(0)
@@ -464,7 +485,7 @@ class GPRNRegressor(Regressor):
         """
         inputs = self._encode(X)
         out = np.zeros((2, len(inputs), self.n_outputs_, self.n_nodes_))
-        for outputs, rivals in self._networks():
+        for outputs, rivals in self._networks(inputs):
             network = rivals.heaviest
             for rows in network.weight_batches(len(inputs)):
                 with single_threaded_blas():

@@ -19,11 +19,13 @@ from skgprn._predictive.latent import LatentPredictor
 from skgprn._regressors.base import Regressor
 from skgprn._regressors.reporting import iteration_trouble, progress
 from skgprn._runtime import Array, Seed, as_generator, parallel_map
+from skgprn._search.resume import relearned
 from skgprn._search.several import fit_several
 from skgprn._search.single import fit_single
 from skgprn._search.spec import LIKELIHOODS, Spec
+from skgprn._search.stream import Groups
 from skgprn._solvers.selection import Budget, SolverChoice
-from skgprn.likelihoods import Likelihood, _Counts
+from skgprn.likelihoods import Likelihood, _Counts, _ScaleMixture
 from skgprn.links import Sum
 
 
@@ -79,23 +81,35 @@ class LatentRegressor(Regressor):
     def _each(self, values: list[Any]) -> Any:
         return values[0] if self._flat else values
 
-    def _fit(self, data: Data) -> str | None:
-        specs, p = self._specs(data), len(data.names)
-        self._exposure = self._locate_exposure(specs[0], data)
-        self._warps, self._likelihood = [spec.warp for spec in specs], specs[0].likelihood
+    def _check_data(self, data: Data) -> None:
         self._check_exposure(data.X)
         self._check_outputs(data.y)
-        if not specs[0].additive and (data.y_err.any() or any(self._warps)):
+        additive = self._likelihood is None or isinstance(self._likelihood, _ScaleMixture)
+        if not additive and (data.y_err.any() or any(self._warps)):
             raise ValueError(
                 f"{'y_err' if data.y_err.any() else 'warp'} applies to Gaussian and Student-t "
                 'noise, not to counts or the like. Leave it out, or use likelihood="gaussian".'
             )
+
+    def _fit(self, data: Data, previous: Groups | None) -> str | None:
+        specs, p = self._specs(data), len(data.names)
+        self._exposure = self._locate_exposure(specs[0], data)
+        self._warps, self._likelihood = [spec.warp for spec in specs], specs[0].likelihood
+        self._check_data(data)
         sampled = self.inference == "mcmc"
         specs = [replace(spec, exposure=self._exposure, sampled=sampled) for spec in specs]
         streams = as_generator(self.random_state).spawn(p) if sampled else [None] * p
         n_jobs = self.n_jobs if p == 1 else 1
         tasks = [(specs[j], data.of_outputs([j]), n_jobs, streams[j]) for j in range(p)]
-        fits: list[Fitted] = list(parallel_map(self._fit_output, tasks, self.n_jobs))
+        fits: list[Fitted] = list(
+            parallel_map(
+                self._refit_output,
+                [(previous[j][1], *tasks[j][1:3]) for j in range(p)],
+                self.n_jobs,
+            )
+            if previous
+            else parallel_map(self._fit_output, tasks, self.n_jobs)
+        )
         self._groups = [([j], fit.predictor) for j, fit in enumerate(fits)]
         self._rows = len(data.X), [task[1].rows for task in tasks]
         self.likelihood_ = self._each(
@@ -117,6 +131,18 @@ class LatentRegressor(Regressor):
             for key, values in (fit.draws or {}).items()
         }
         return report.trouble()
+
+    def _refit_output(self, previous: Predictor, data: Data, n_jobs: int | None) -> Fitted:
+        with progress(self.verbose, type(self).__name__) as tick:
+            effort = Effort(self.max_iter, self.tol, report=tick)
+            predictor, *outcome = relearned(
+                previous, data, SolverChoice(self.solver, n_jobs), effort
+            )
+        top, (evidence, converged) = getattr(predictor, "heaviest", predictor), outcome
+        x, solver = top.states[top.weights.argmax()], top.components[0].solver.name
+        return Fitted(
+            predictor, top.model, x, solver, evidence, max(sum(effort.counts), 1), converged
+        )
 
     def _fit_output(self, spec: Spec, data: Data, n_jobs: int | None, rng: Any) -> Fitted:
         if spec.additive and not (data.varies[0] or spec.holds_signal) and data.censored is None:

@@ -66,15 +66,8 @@ class NetworkSearch:
         """Fit the constant weights and choose the nodes, on as many rows as is quick."""
         if model.latents:
             self.choice.check(model.latents, len(model.X))
-        part = model.on_rows(self.rows(model))
+        part = model.on_rows(quick_rows(model, self.choice))
         return self.pruned(climb(part, model.table.extended(x), self.quick, self.effort))
-
-    def rows(self, model: NetworkModel) -> Array:
-        """Return the rows on which the steps of the search are quick."""
-        in_time = self.choice.name in ("auto", "markov") and time_column(model.latents) is not None
-        lanes = (20_000 if in_time or not model.latents else 8000) // (len(model.nodes) + 1)
-        n, size = len(model.X), max(min(_affordable(model), lanes), 200)
-        return subset(model.X, model.outputs.y, size if n > 1.3 * size else n)
 
     def pruned(self, fit: Fit) -> Fit:
         return _prune(fit, self.quick, self.effort) if self.choose_nodes else fit
@@ -92,6 +85,14 @@ class NetworkSearch:
         larger = fit.model.on_rows_of(whole).on_rows(subset(whole.X, whole.outputs.y, size))
         choice = self.quick if larger.private else self.quick.within(Budget.NETWORK_REFINEMENT)
         return _refine(fit, larger, choice, self.effort.rough(0.3, 25))
+
+
+def quick_rows(model: NetworkModel, choice: SolverChoice) -> Array:
+    """Return the rows on which the steps of a search are quick."""
+    in_time = choice.name in ("auto", "markov") and time_column(model.latents) is not None
+    lanes = (20_000 if in_time or not model.latents else 8000) // (len(model.nodes) + 1)
+    n, size = len(model.X), max(min(_affordable(model), lanes), 200)
+    return subset(model.X, model.outputs.y, size if n > 1.3 * size else n)
 
 
 def _affordable(model: NetworkModel) -> int:

@@ -20,6 +20,7 @@ from skgprn._inference.network_noise import with_cell_sites
 from skgprn._inference.optimise import climb
 from skgprn._inputs.data import Data
 from skgprn._model.network import NetworkModel, Residuals
+from skgprn._model.outputs import Standardised
 from skgprn._predictive.network_private import Cavities, OwnProcess
 from skgprn._runtime import Array, parallel_map
 from skgprn._search.network import Fit, NetworkSearch, node_price
@@ -59,19 +60,9 @@ class PrivateSearch:
     n_jobs: int | None
 
     def apart(self, model: NetworkModel, x: Array, known: dict[int, Any]) -> dict[int, Private]:
-        """Fit each of these outputs, less its `known` part, on the warped scale that users see."""
-        outputs, tasks = model.outputs, []
-        values, variances = outputs.standardise(x)[:2]
-        for j, part in known.items():
-            y, y_err, unit = outputs.y[:, j], outputs.y_err[:, j], outputs.unit[j]
-            if j in outputs.warps:
-                y, y_err = outputs.centre[j] + unit * values[:, j], unit * np.sqrt(variances[:, j])
-            sides = None if outputs.censored is None else outputs.censored[:, [j]]
-            data = Data(
-                self.data.schema, model.X, (y - unit * part)[:, None], y_err[:, None],
-                [self.data.names[j]], censored=sides if sides is not None and sides.any() else None,
-            )  # fmt: skip
-            tasks.append((j, data.on_rows(np.flatnonzero(~np.isnan(y)))))
+        """Fit each of these outputs, less its `known` part."""
+        values = model.outputs.standardise(x)
+        tasks = [(j, output_data(model, values, self.data, j, part)) for j, part in known.items()]
         fits = parallel_map(self.fit_alone, tasks, self.n_jobs)
         return {j: _private(model, j, fit) for j, fit in zip(known, fits, strict=True)}
 
@@ -120,6 +111,19 @@ class PrivateSearch:
         table.free[amplitudes] = True
         table.free[[term.amplitudes[0] for term in kernel.noise]] = False  # the output has its own
         return kernel
+
+
+def output_data(model: NetworkModel, values: Standardised, like: Data, j: int, known: Any) -> Data:
+    """Return one output less its `known` part, on the warped scale that users see."""
+    outputs, unit = model.outputs, model.outputs.unit[j]
+    y, y_err = outputs.y[:, j], outputs.y_err[:, j]
+    if j in outputs.warps:
+        y = outputs.centre[j] + unit * values.values[:, j]
+        y_err = unit * np.sqrt(values.variances[:, j])
+    sides = None if outputs.censored is None else outputs.censored[:, [j]]
+    y, names = (y - unit * known)[:, None], [like.names[j]]
+    data = Data(like.schema, model.X, y, y_err[:, None], names, None, sides).of_columns([0])
+    return data.on_rows(np.flatnonzero(~np.isnan(y[:, 0])))
 
 
 def _private(model: NetworkModel, j: int, fit: Any) -> Private:

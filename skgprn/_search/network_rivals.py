@@ -21,17 +21,15 @@ from skgprn._model.network import NetworkModel, Volatility
 from skgprn._model.outputs import Outputs
 from skgprn._model.process import ProcessModel
 from skgprn._parameters import Parameters
-from skgprn._predictive.latent import LatentPredictor
 from skgprn._predictive.network import NetworkPredictor
 from skgprn._predictive.network_private import with_cavities
 from skgprn._quadrature.convolution import gaussian
 from skgprn._runtime import Array
 from skgprn._search import recording_errors
-from skgprn._search.network import Fit, NetworkSearch, node_price
+from skgprn._search.network import Fit, NetworkSearch, node_price, quick_rows
 from skgprn._search.network_private import Private, PrivateSearch, with_first_sites
 from skgprn._search.network_start import MAX_AUTO_NODES, start_noise_network
-from skgprn._solvers import Solver
-from skgprn._solvers.selection import Budget, SolverChoice
+from skgprn._solvers.selection import Budget
 from skgprn.kernels._binding import Binder
 
 _PRICE = 2.0  # nats that chance alone gives the learned values of a private GP or of the volatility
@@ -68,17 +66,9 @@ class Network:
         )
 
     def predictor(self) -> NetworkPredictor:
-        """Return its predictor, with the nodes in the order of their share of the signal."""
-        model, x, volatility = self.model, self.model.table.extended(self.x), None
-        model = model.on_nodes(np.argsort(-model.shares(x)[0].sum(axis=0), kind="stable").tolist())
-        if model.noise.volatility:
-            process, values = model.noise.volatility
-            solvers = [process.solver(values, SolverChoice())]
-            volatility = LatentPredictor.of(process, solvers, values[None])
         own = {j: private.process for j, private in self.own.items()}
-        return NetworkPredictor(
-            model, model.solver(x, self.search.choice), x[None], own, volatility
-        )
+        x = self.model.table.extended(self.x)
+        return NetworkPredictor.of(self.model.by_relevance(x), x, self.search.choice, own)
 
 
 def fit_networks(
@@ -131,22 +121,19 @@ def _settled(
 ) -> Network:
     """Take a fit to all the rows, and let its values and the noise's stand-ins adapt in turn."""
     model, effort = fit.model.on_rows_of(whole), search.effort.rough(0.1, 10)
-    rows = np.empty(0) if is_gaussian(model) else search.rows(model)
-
-    def build(part: NetworkModel | ProcessModel, x: Array) -> Solver:
-        return part.solver(x, search.choice if isinstance(part, NetworkModel) else SolverChoice())
+    rows = np.empty(0) if is_gaussian(model) else quick_rows(model, search.choice)
 
     def learn(model: NetworkModel, x: Array) -> Array:
         return climb(model.on_rows(rows), x, search.quick, effort).x
 
-    model, x, value = settle(model, whole.table.extended(fit.x), build, learn, hopeless)
+    model, x, value = settle(model, whole.table.extended(fit.x), search.choice, learn, hopeless)
     return Network(model, x, value, fit, search, own or {})
 
 
 def _varying(network: Network) -> Network:
     search, fit = network.search, network.fit
     if not is_gaussian(network.model):  # the stand-ins have changed since
-        part = network.model.on_rows(search.rows(network.model))
+        part = network.model.on_rows(quick_rows(network.model, search.choice))
         fit = climb(part, part.table.extended(network.x), search.quick, search.effort)
     varied = search.varying(fit, network.model)
     if varied.model is fit.model:
@@ -185,7 +172,7 @@ def _behind(shared: Network, separate: Network) -> list[int]:
     """Return the outputs whose left-out cells `separate` predicts better by two standard errors."""
     densities = []
     for network in shared, separate:
-        model = network.model.on_rows(shared.search.rows(shared.model))
+        model = network.model.on_rows(quick_rows(shared.model, shared.search.choice))
         error, variance, _ = model.residuals(
             network.x, model.solver(network.x, network.search.quick)
         )

@@ -9,6 +9,7 @@ from functools import singledispatch
 from typing import Any
 
 from skgprn._inputs import Schema
+from skgprn._inputs.data import Data, stacked
 from skgprn._model.latent import LatentModel, RowSites
 from skgprn._model.network import NetworkModel, Noise, Volatility
 from skgprn._model.process import ProcessModel
@@ -19,7 +20,9 @@ from skgprn._predictive.network import NetworkPredictor
 from skgprn._predictive.network_private import OwnProcess
 from skgprn._predictive.network_rivals import RivalNetworks
 from skgprn._predictive.rivals import Rivals
+from skgprn._search.stream import Past, Stream
 from skgprn._solvers.empty import EmptySolver
+from skgprn._solvers.selection import SolverChoice
 from skgprn._store.columns import describe_columns, restore_columns
 from skgprn._store.parts import (
     Restorer,
@@ -42,20 +45,38 @@ _PLAIN = {
 
 
 def describe(attributes: dict[str, Any]) -> Record | None:
+    stream, record = attributes.pop("_stream", None), {}
+    if stream:  # the rows that were added since the fit are taken in again on demand
+        past = stream.past
+        attributes |= {"_groups": past.learned, "_rows": past.rows}
+        batches = [*past.batches[:1], past.batches[1:] and stacked(past.batches[1:]), stream.recent]
+        record["stream"] = {
+            "batches": [own and (own.X, own.y, own.y_err, own.censored) for own in batches],
+            "settings": past.settings,
+            "solver": (past.choice.name, past.choice.n_jobs),
+        }
     if "_groups" not in attributes:
         return None
-    return {
-        "columns": describe_columns(attributes.pop("_schema")),
-        "groups": [(outputs, _describe(own)) for outputs, own in attributes.pop("_groups")],
-    } | {key: attributes.pop(name, None) for key, name in _PLAIN.items()}
+    record["columns"] = describe_columns(attributes.pop("_schema"))
+    record["groups"] = [(outputs, _describe(own)) for outputs, own in attributes.pop("_groups")]
+    return record | {key: attributes.pop(name, None) for key, name in _PLAIN.items()}
 
 
 def restore(fit: Record) -> dict[str, Any]:
     schema = restore_columns(fit["columns"])
-    return {
-        "_schema": schema,
-        "_groups": [(outputs, _restore(own, schema)) for outputs, own in fit["groups"]],
-    } | {name: fit.get(key) for key, name in _PLAIN.items()}
+    groups = [(outputs, _restore(own, schema)) for outputs, own in fit["groups"]]
+    attributes = {name: fit.get(key) for key, name in _PLAIN.items()} | {"_schema": schema}
+    if not (stream := fit.get("stream")):
+        return attributes | {"_groups": groups}
+    *batches, recent = (
+        Data(schema, *own[:3], fit["outputs"], None, own[3]) if own else None
+        for own in stream["batches"]
+    )
+    past = Past(
+        groups, attributes.pop("_rows"), tuple(filter(None, batches)), stream["settings"],
+        SolverChoice(*stream["solver"]),
+    )  # fmt: skip
+    return attributes | {"_stream": Stream(past, recent)}
 
 
 @singledispatch

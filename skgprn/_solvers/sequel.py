@@ -1,0 +1,76 @@
+"""A few more rows, whose prior is the posterior that the earlier rows left.
+
+That is exact, and the earlier rows are not solved again: with m and S that posterior's mean and
+covariance at the new rows, C = S + noise, and the site values enter less m.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy.linalg import block_diag, cho_solve, solve_triangular
+
+from skgprn._linalg import cholesky, log_determinant
+from skgprn._runtime import Array
+from skgprn._solvers.contract import Evidence, Latents, Posterior, Sites, Solver, log_normal
+
+
+class SequelSolver(Solver):
+    """`earlier` gives the posterior for each `x`. Nothing is learned, so `grad` stays as it is."""
+
+    name = "dense"
+
+    def __init__(self, latents: Latents, X: Array, earlier: Callable[[Array], Posterior]) -> None:
+        super().__init__(latents, X)
+        self.earlier = earlier
+        self._priors: dict[bytes, tuple[Array, Array]] = {}
+
+    @property
+    def footprint(self) -> int:
+        return 2 * (len(self.X) * len(self.latents)) ** 2
+
+    def posterior(self, x: Array, sites: Sites) -> "_Sequel":
+        if (key := x.tobytes()) not in self._priors:
+            self._priors[key] = self.earlier(x).joint(self.X)
+        return _Sequel(lambda: self.earlier(x), self.X, *self._priors[key], sites)
+
+    def evidence(self, x: Array, sites: Sites, grad: Array | None = None) -> Evidence:
+        posterior = self.posterior(x, sites)
+        alpha = posterior.alpha.reshape(sites.values.shape)
+        inverse = cho_solve((posterior.lower, True), np.eye(alpha.size)).reshape(alpha.shape * 2)
+        precision, outer = np.einsum("ikil->ikl", inverse), alpha[:, :, None] * alpha[:, None]
+        return Evidence(posterior.evidence, alpha, precision, 0.5 * (outer - precision))
+
+    def smooth(self, x: Array, noise: Array, vectors: Array, X: Array) -> Array:
+        return np.vstack([self.posterior(x, Sites(v, noise)).means(X) for v in vectors])
+
+
+class _Sequel(Posterior):
+    def __init__(
+        self, earlier: Callable[[], Posterior], X: Array, mean: Array, prior: Array, sites: Sites
+    ) -> None:
+        self.earlier, self.X, residual = earlier, X, (sites.values - mean).ravel()
+        self.lower = cholesky(prior.reshape(len(residual), -1) + block_diag(*sites.noise))
+        self.alpha = cho_solve((self.lower, True), residual)
+        self.evidence = log_normal(
+            self.alpha @ residual, log_determinant(self.lower), len(residual)
+        )
+
+    def joint(self, X: Array) -> tuple[Array, Array]:
+        (mean, prior), m = self.earlier().joint(np.vstack([self.X, X])), len(self.X)
+        cross = prior[:m, :, m:].reshape(len(self.alpha), -1)
+        explained = solve_triangular(self.lower, cross, lower=True)
+        covariance = prior[m:, :, m:]
+        return (
+            mean[:, m:] + (self.alpha @ cross).reshape(len(X), -1),
+            covariance - (explained.T @ explained).reshape(covariance.shape),
+        )
+
+    def means(self, X: Array) -> Array:
+        return self.joint(X)[0]
+
+    def marginals(self, X: Array) -> tuple[Array, Array]:
+        mean, covariance = self.joint(X)
+        return mean, np.einsum("ikil->ikl", covariance)
+
+    def covariance(self, X: Array) -> Array:
+        return self.joint(X)[1]
