@@ -10,6 +10,7 @@ import numpy as np
 
 from skgprn._predictive.base import Conditioned, Detail, Predictor
 from skgprn._predictive.latent import LatentPredictor
+from skgprn._predictive.network import NetworkPredictor
 from skgprn._predictive.rivals import Rivals
 from skgprn._runtime import Array, chunks
 
@@ -34,8 +35,10 @@ def _processes(predictor: Predictor) -> Iterator[Conditioned]:
             yield from _processes(member)
     elif isinstance(predictor, LatentPredictor):
         yield from predictor.components
-    elif isinstance(predictor, Conditioned):
+    elif isinstance(predictor, NetworkPredictor):
         yield predictor
+        for process in predictor.own.values():
+            yield from _processes(process.predictor)
 
 
 def _steps(predictor: Predictor, width: int) -> _Steps:

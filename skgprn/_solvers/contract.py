@@ -74,7 +74,8 @@ class Solver(ABC):
     name: str
     is_cheap = False  # worth learning on all rows, however many
     size = 0  # how fine an approximation is; it is built again when it needs to be larger
-    few_drawn = 2000  # rows times latents whose joint covariance is the quicker way to draws
+    # Rows times latents up to which draws always, and at most, come from the joint covariance.
+    few_drawn, most_drawn = 2000, 5000
 
     def __init__(self, latents: Latents, X: Array) -> None:
         self.latents, self.X = latents, X
@@ -114,7 +115,10 @@ class Solver(ABC):
     ) -> Array:
         """Return joint posterior draws (count, n, K)."""
         n, n_latents = sites.values.shape
-        if (size := len(X) * n_latents) <= self.few_drawn:
+        size = len(X) * n_latents
+        jointly = size**2 * (size / 60 + count / 25 + 30)  # in rough nanoseconds
+        pathwise = 100 * count * (size + sites.values.size)
+        if size <= self.few_drawn or (size <= self.most_drawn and jointly < pathwise):
             mean, covariance = posterior.joint(X)
             root = symmetric_root(covariance.reshape(size, size))
             spread = rng.standard_normal((count, root.shape[1])) @ root.T

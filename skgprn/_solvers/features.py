@@ -11,6 +11,8 @@ from skgprn._solvers.inducing import InducingBasis
 from skgprn._solvers.labels import distinct_rows
 from skgprn.kernels._terms import Term
 
+_BATCH = 8192  # rows
+
 
 def spanned_terms(latents: list[list[tuple[Term, int]]]) -> list[list[Term]]:
     return [[term for term, width in terms if not width] for terms in latents]
@@ -48,6 +50,7 @@ class Features:
 
     def __init__(self, features: FeatureSet, x: Array) -> None:
         self.set, self.x = features, x
+        self.shape = len(features.X), len(features.spanned), features.rank
         self.finite = [
             (k, FiniteBasis(term, term.factors, slot.stop - slot.start, x), slot)
             for k, term, slot in features.finite
@@ -56,35 +59,51 @@ class Features:
             k: InducingBasis(features.spanned[k], x, rows) for k, rows in features.inducing.items()
         }
 
-    def _exact(self, X: Array) -> tuple[Array, Array]:
+    def _exact(self, X: Array) -> Array:
         shape = len(X), len(self.set.spanned)
         values = (np.zeros if shape[1] > 1 else np.empty)((*shape, self.set.rank))
-        for rows in chunks(len(X), 8192):
+        for rows in chunks(len(X), _BATCH):
             for k, basis, slot in self.finite:
                 values[rows, k, slot] = basis.features(X[rows])
-        return values, np.zeros(shape)
+        return values
 
     def at(self, X: Array) -> tuple[Array, Array]:
         """Return the values, and the variance (n, K) that they miss."""
-        values, rest = self._exact(X)
+        values, rest = self._exact(X), np.zeros((len(X), self.shape[1]))
         for k, basis in self.bases.items():
             values[:, k, self.set.slots[k]], rest[:, k] = basis.features(X)
         return values, rest
 
-    def at_training_rows(self) -> tuple[Array, Array]:
-        values, rest = self._exact(self.set.X)
-        self._once = {k: basis.features(self.set.distinct[k][0]) for k, basis in self.bases.items()}
-        for k, (features, missed) in self._once.items():
-            places = self.set.distinct[k][1]
-            values[:, k, self.set.slots[k]], rest[:, k] = features[places], missed[places]
-        return values, rest
+    @cached_property
+    def _once(self) -> dict[int, tuple[Array, Array]]:
+        return {k: basis.features(self.set.distinct[k][0]) for k, basis in self.bases.items()}
 
-    def pull(self, values: Array, by_values: Array, by_rest: Array | None, grad: Array) -> None:
-        """Add the gradient in `x`, given those in the two results of `at_training_rows`."""
-        for k, exact, slot in self.finite:
-            exact.pull(self.set.X, values[:, k, slot], by_values[:, k, slot], grad)
+    @cached_property
+    def rest(self) -> Array:
+        """The variance (n, K) that is missed at the training rows."""
+        rest = np.zeros(self.shape[:2])
+        for k, (_, missed) in self._once.items():
+            rest[:, k] = missed[self.set.distinct[k][1]]
+        return rest
+
+    def __getitem__(self, rows: slice) -> Array:
+        """Return the values at these training rows."""
+        values = self._exact(self.set.X[rows])
+        for k, (features, _) in self._once.items():
+            values[:, k, self.set.slots[k]] = features[self.set.distinct[k][1][rows]]
+        return values
+
+    def pull(self, values: "Columns", by_values: Array, by_rest: Array | None, grad: Array) -> None:
+        """Add the gradient in `x`, given those in the values and the rest at the training rows."""
+        for rows in chunks(len(by_values), _BATCH):
+            own = values[rows]
+            for k, exact, slot in self.finite:
+                exact.pull(self.set.X[rows], own[:, k, slot], by_values[rows, k, slot], grad)
         for k, basis in self.bases.items():
             assert by_rest is not None
-            rows, _, total = self.set.distinct[k]
+            distinct, _, total = self.set.distinct[k]
             by_features = (total @ by_values[:, k])[:, self.set.slots[k]]
-            basis.pull(rows, self._once[k][0], by_features, total @ by_rest[:, k], grad)
+            basis.pull(distinct, self._once[k][0], by_features, total @ by_rest[:, k], grad)
+
+
+Columns = Array | Features  # the latter works out a slice of rows whenever it is asked for

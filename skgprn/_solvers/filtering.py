@@ -15,8 +15,7 @@ from skgprn._solvers.panel import Panel
 from skgprn._solvers.state_space import StateSpace
 from skgprn.kernels._terms import diagonal, gram
 
-_SAVED = 2**22  # numbers; beyond that, only the state at every `_STRIDE`-th row is kept
-_STRIDE = 16
+_SAVED = 2**22  # numbers; beyond that, the states of c columns are kept only at every c-th row
 
 
 class Filter(Layer):
@@ -55,8 +54,8 @@ class Filter(Layer):
         lone = vectors.shape[2] == 1 and isinstance(self.sizes[0], tuple)
         return [*self.sizes, (0,) if lone else np.empty(vectors.shape[2])]
 
-    def solve(self, vectors: Array) -> Array:
-        out = np.empty(vectors.shape)
+    def solve(self, vectors: Array, overwrite: bool = False) -> Array:
+        out = vectors if overwrite else np.empty(vectors.shape)
         kalman.solve(
             self.T, self.panel.gap, self.H, self.gains, self.inverses,
             *self._sizes(vectors), vectors, out,
@@ -134,7 +133,7 @@ class Filter(Layer):
     def cross(self, vectors: Array) -> Reader:
         """A new row needs only what the rows on either side of it say of the states."""
         (n, n_latents, width), s = vectors.shape, self.model.size
-        stride = _STRIDE if width > 1 and n * s * width > _SAVED else 1
+        stride = min(width, 64) if n * s * width > _SAVED else 1
         given = self.T, self.panel.gap, self.H, vectors
 
         @cache

@@ -31,6 +31,10 @@ from skgprn._solvers.simd import (
     zeros,
 )
 
+# Rows between restorings of symmetry. Observations do not correct the asymmetry that rounding
+# leaves in M and N, and with several latents that of N grows from row to row.
+_DRIFT = 32
+
 
 def can_unroll(n_states: int, n_latents: int) -> bool:
     """Say whether the lengths may be tuples: all scratch arrays then have to fit on the stack."""
@@ -64,6 +68,9 @@ def run_filter(
                 pack = fma(pack, get(signs, (0, c)), 0.0)
                 put(M, (i, c), pack)
                 store(explained, (e, i, c), pack)
+        for i in range(s if t % _DRIFT == 0 else 0):
+            for j in range(i):
+                M[j, i] = M[i, j]
         for k in range(K):
             for c in range(0, s, WIDTH):
                 pack = load(H, (h, k, c))
@@ -104,7 +111,10 @@ def solve(
     T: Array, gap: Array, H: Array, gains: Array, inverses: Array, states: Sized, latents: Sized,
     columns: Sized, vectors: Array, out: Array,
 ) -> None:  # fmt: skip
-    """Write C⁻¹ vectors: innovations forwards, then smoothed disturbances backwards."""
+    """Write C⁻¹ vectors: innovations forwards, then smoothed disturbances backwards.
+
+    `out` may be `vectors`.
+    """
     s, K, width = len(states), len(latents), len(columns)
     state, moved, innovation = scratch(s, columns), scratch(s, columns), scratch(K, columns)
     for t in range(len(gap)):
@@ -211,7 +221,7 @@ def run_information(
                 for m in range(max(c - 2, 0), min(c + WIDTH + 2, s)):
                     pack = fma(half[i, m], load(T, (g, m, c)), pack)
                 put(N, (i, c), pack)
-        for i in range(s if K > 1 else 0):  # with several latents, rounding's asymmetry can grow
+        for i in range(s if K > 1 or t % _DRIFT == 0 else 0):
             for j in range(i):
                 N[j, i] = N[i, j]
     for i in range(s):

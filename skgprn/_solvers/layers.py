@@ -15,12 +15,13 @@ import numpy as np
 
 from skgprn._runtime import Array
 from skgprn._solvers.contract import DrawAdjoint, prior_covariance
-from skgprn._solvers.features import Features, FeatureSet
+from skgprn._solvers.features import Columns, Features, FeatureSet
 from skgprn._solvers.labels import group_rows, row_keys
 from skgprn._solvers.panel import Panel, spans
 
 # Maps new rows to an array (rows, K, c).
 Reader = Callable[[Array], Array]
+_KEPT = 2**23  # numbers in Φ, beyond which memory is dearer than working it out again
 
 
 class Layer(ABC):
@@ -30,7 +31,7 @@ class Layer(ABC):
     white_size: int
 
     @abstractmethod
-    def solve(self, vectors: Array) -> Array: ...
+    def solve(self, vectors: Array, overwrite: bool = False) -> Array: ...
 
     @abstractmethod
     def gradient(self, signed: list[tuple[Array, float]], grad: Array) -> Array: ...
@@ -75,9 +76,10 @@ class FeatureLayer(Layer):
         n, n_latents, _ = noise.shape
         self.spans = panel.spans if private else spans(np.array([0, n]))
         self.n_groups = len(panel.keys) if private else 1
-        self.values, self.rest = self.features.at_training_rows()
+        values, self.rest = self.features[:], self.features.rest
+        self.values: Columns = values if values.size <= _KEPT else self.features
         self.base = base(noise + self.rest[:, :, None] * np.eye(n_latents))
-        solved = self.base.solve(self.values)
+        solved = self.base.solve(values, overwrite=self.values is not values)
         lower = np.linalg.cholesky(self._project(self.values, solved) + np.eye(features.rank))
         self.log_det = self.base.log_det + 2 * float(np.log(np.einsum("gii->gi", lower)).sum())
         self.inverse = np.linalg.inv(lower.mT)  # L⁻ᵀ, which needs no pivoting
@@ -85,14 +87,14 @@ class FeatureLayer(Layer):
         self._own_white = self.n_groups * features.rank + self.rest.size
         self.white_size = self._own_white + self.base.white_size
 
-    def _project(self, left: Array, right: Array) -> Array:
+    def _project(self, left: Columns, right: Columns) -> Array:
         """Return `leftᵀ right` over each group's rows."""
         out = np.zeros((self.n_groups, left.shape[2], right.shape[2]))
         for group, rows in self.spans:
             out[group] += np.dot(_flat(left[rows]).T, _flat(right[rows]))
         return out
 
-    def _expand(self, products: list[tuple[Array, Array]], out: Array | None = None) -> Array:
+    def _expand(self, products: list[tuple[Columns, Array]], out: Array | None = None) -> Array:
         """Sum columns times each group's matrix. `out` may be one of the columns' arrays."""
         (first, matrices), *others = products
         out = np.empty((*first.shape[:2], matrices.shape[2])) if out is None else out
@@ -103,9 +105,11 @@ class FeatureLayer(Layer):
             _flat(out[rows])[:] = total
         return out
 
-    def solve(self, vectors: Array) -> Array:
-        solved = self.base.solve(vectors)
-        solved -= self._expand([(self.corrections, self._project(self.corrections, vectors))])
+    def solve(self, vectors: Array, overwrite: bool = False) -> Array:
+        weights = self._project(self.corrections, vectors)
+        solved = self.base.solve(vectors, overwrite)
+        for group, rows in self.spans:
+            _flat(solved[rows])[:] -= np.dot(_flat(self.corrections[rows]), weights[group])
         return solved
 
     def gradient(self, signed: list[tuple[Array, float]], grad: Array) -> Array:

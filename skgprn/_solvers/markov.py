@@ -88,7 +88,7 @@ class _Layers(Factorisation):
         values = self._columns(vectors)
         alpha, read = self.top.condition(values)
         posterior = _Smoother(self.solver, self.top, read, len(vectors))
-        return posterior, np.vdot(alpha[:, :, 0], values[:, :, 0])
+        return posterior, float(np.vdot(alpha[:, :, 0], values[:, :, 0]))
 
 
 class _Smoother(Posterior):

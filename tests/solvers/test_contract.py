@@ -198,7 +198,7 @@ def test_colouring_is_a_root_of_the_prior_with_the_right_adjoint(case):
 )
 def test_draws_have_the_posterior_moments(case, few_drawn):
     p, count = Problem(case), 3000
-    p.solver.few_drawn = few_drawn
+    p.solver.few_drawn = p.solver.most_drawn = few_drawn
     _, mean, covariance = textbook_posterior(p.kernels, p.X, p.sites, p.new)
     posterior, rng = p.solver.posterior(p.x, p.sites), np.random.default_rng(0)
     draws = p.solver.draws(p.x, p.sites, posterior, p.new, count, rng).reshape(count, -1)
