@@ -1,6 +1,7 @@
 """GaussianImputer on tables with labels, and the coverage of its multiple imputation."""
 
 import warnings
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -156,10 +157,11 @@ def _estimates(table, predictor):
     return np.mean(influence, axis=1), np.var(influence, axis=1, ddof=1) / len(table)
 
 
-def _pooled(design, rng, n_rows, n_tables):
-    """Return Rubin's estimates and half-widths. Gaps are likelier where z is high."""
+def _pooled(design, cause, rng, n_rows=500, n_tables=10):
+    """Return Rubin's estimates and half-widths. Gaps are likelier where z, or y, is high."""
     table, predictor = _population(design, rng, n_rows)
-    table[:, 1:][rng.random((n_rows, 3)) < expit(table[:, :1] - 1)] = np.nan
+    column, gappy = (table[:, 0], table[:, 1:]) if cause == "z" else (table[:, 3], table[:, 1:3])
+    gappy[rng.random(gappy.shape) < expit(stats.zscore(column) - 1)[:, None]] = np.nan
     imputer = GaussianImputer(categorical_features=[2]).fit(table)
     drawn = imputer.sample(table, n_tables, rng)
     estimates, variances = np.swapaxes([_estimates(one, predictor) for one in drawn], 0, 1)
@@ -168,24 +170,16 @@ def _pooled(design, rng, n_rows, n_tables):
     return estimates.mean(axis=0), quantile * np.sqrt(within + between)
 
 
-def rubin(bench, n_runs=300):
-    rng = np.random.default_rng(0)
-    for design in DESIGNS:
-        truth = _estimates(*_population(design, rng, 2_000_000))[0]
-        runs = [_pooled(design, rng, 500, 10) for _ in range(n_runs)]
-        estimates, widths = np.swapaxes(runs, 0, 1)
-        covered = (abs(estimates - truth) < widths).mean(axis=0)
-        names = ["mean", "share", "slope"]
-        figures = {f"coverage, {name}": share for name, share in zip(names, covered, strict=True)}
-        targets = dict.fromkeys(figures, ">= 0.91")
-        for name, ratio in zip(names, estimates.mean(axis=0) / truth, strict=True):
-            figures[f"{name} / truth"] = ratio
-        report(
-            f"95% intervals by Rubin's rules,{design.__name__.replace('_', ' ')}",
-            figures,
-            {},
-            targets,
-        )
+def rubin(bench, n_runs=200):
+    rng, rows = np.random.default_rng(0), {}
+    for design, cause in product(DESIGNS, "zy"):
+        truth = _estimates(*_population(design, rng, 1_000_000))[0]
+        estimates, widths = np.swapaxes([_pooled(design, cause, rng) for _ in range(n_runs)], 0, 1)
+        name = f"{design.__name__[1:]}, gaps by {cause}"
+        rows[name] = (abs(estimates - truth) < widths).mean(axis=0)
+    table = pd.DataFrame(rows, ["mean", "share", "slope"]).T
+    table.loc["average"] = table.mean()
+    print(f"Coverage of 95% intervals by Rubin's rules; target: >= 0.91\n{table.round(3)}")
 
 
 def _large_frame(n_rows):

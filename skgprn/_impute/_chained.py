@@ -3,17 +3,22 @@
 One Gaussian knows only straight lines and constant spreads, which biases draws of skewed columns
 when the gaps depend on other columns. So each column in turn is regressed on the others and their
 normal scores, and a gap becomes its prediction plus the residual of a row with a like prediction.
+A label is drawn by discriminant analysis with its logistic correction.
 """
 
 import numpy as np
 
 from skgprn._impute._draws import choose
+from skgprn._impute._labels import MAX_CORRECTION_ROWS, Correction
 from skgprn._impute._marginals import NormalScores
 from skgprn._impute._model import Model
 from skgprn._impute._outliers import outside
+from skgprn._impute._relations import in_order
 from skgprn._runtime import Array
 
+# The chain starts from the Gaussian's draws, which are close. Corrections cost most, so come last.
 _N_SWEEPS = 5
+_N_CORRECTED_SWEEPS = 2
 # With fewer observed rows for each coefficient, the residuals understate the spread.
 _ROWS_PER_FEATURE = 10
 _N_DONORS = 12
@@ -35,20 +40,25 @@ def refine(
     chained = (n_gaps > 0) & (len(rows) - n_gaps >= _ROWS_PER_FEATURE * (width + len(shaped)))
     labels = [label for label in model.labels if chained[label.start]]
     # Given all other columns, one in an exact relation cannot move.
-    free = ~model.related
-    columns = np.flatnonzero(free & chained[: len(free)]).tolist()
+    free = np.delete(np.arange(len(model.scaling.varying)), in_order(model.relations))
+    columns = free[chained[free]].tolist()
     if not labels and not (shaped and columns):
         return drawn
     scores = NormalScores.fit(rows[:, shaped])
     features = np.hstack([drawn, scores.forward(drawn[:, shaped])])
-    limits = model.scaling.rescale(model.bounds)
+    limits = model.scaling.rescale(model.limits)
 
-    for _ in range(_N_SWEEPS):
+    for sweep in range(_N_SWEEPS):
         regressions = _Regressions(features[resampled], shrinkage)
         for label in labels:
             block, gappy = label.block, gaps[:, label.start]
             priors = label.log_priors(regressions.mean[block], regressions.covariance[block, block])
             chances = label.probabilities(priors, *regressions.predict(features[gappy], block))
+            if sweep >= _N_SWEEPS - _N_CORRECTED_SWEEPS:
+                seen = features[resampled[~gappy[resampled]][:MAX_CORRECTION_ROWS]]
+                known = label.probabilities(priors, *regressions.predict(seen, block))
+                correction = Correction.fit(label, known, seen, label.decode(seen))
+                chances = correction.apply(label, chances, features[gappy])
             features[gappy, block] = label.contrasts[choose(chances, rng)]
         for column in columns:
             gappy, own = gaps[:, column], [column]

@@ -11,7 +11,7 @@ from scipy.stats import truncnorm
 from skgprn._impute._conditioning import Mixture, condition
 from skgprn._impute._marginals import to_latent
 from skgprn._impute._model import Member, Model
-from skgprn._impute._relations import feasible
+from skgprn._impute._relations import in_order
 from skgprn._runtime import Array
 
 # In standard deviations. It keeps a point mass on a bound inside it, and an interval from closing.
@@ -20,7 +20,7 @@ _SLACK = 1e-6
 
 def draw(model: Model, X: Array, rng: np.random.Generator) -> Array:
     """Return `X` with conditional draws in its gaps."""
-    return model.complete(X, draw_rows(model, model.encode(X), rng), drawn=True)
+    return model.complete(X, draw_rows(model, model.encode(X), rng))
 
 
 def draw_rows(model: Model, rows: Array, rng: np.random.Generator) -> Array:
@@ -45,10 +45,11 @@ def _draw_from(model: Model, member: Member, rows: Array, rng: np.random.Generat
             rows[gaps, label.block] = label.contrasts[choose(probabilities, rng)]
 
     bounds, latent = model.scaling.rescale(model.bounds), to_latent(scores, rows)
-    singly = np.isfinite(bounds).any(axis=0) | model.related
-    singly[list(model.shapes)] = True
-    for column in np.flatnonzero(singly & np.isnan(rows[:, : len(singly)]).any(axis=0)).tolist():
-        gaps = np.isnan(rows[:, column])
+    related = in_order(model.relations)
+    singly = {*np.flatnonzero(np.isfinite(bounds).any(axis=0)).tolist(), *model.shapes}
+    for column in related + sorted(singly.difference(related)):
+        if not (gaps := np.isnan(rows[:, column])).any():
+            continue
         given = condition(mixture, latent[gaps], with_variances=True)
         components = choose(given.shares.T, rng)
         cells = components, np.arange(len(components)), column
@@ -58,7 +59,7 @@ def _draw_from(model: Model, member: Member, rows: Array, rng: np.random.Generat
             knots = scores.knots[column]
         elif shape := model.shapes.get(column):
             (mean, std), knots = shape.match(mean, std**2, rng), shape.knots
-        interval = feasible(model.relations, rows[gaps], column, bounds)
+        interval = model.interval(rows[gaps], column)
         rows[gaps, column] = model.round(_draw_within(interval, mean, std, knots, rng), column)
         if scores is not None:
             latent[gaps, column] = np.interp(rows[gaps, column], *scores.knots[column])

@@ -14,12 +14,14 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.optimize import minimize
+from scipy.optimize import Bounds, minimize
 from scipy.spatial.distance import cdist
 from scipy.special import log_softmax, softmax
 
 from skgprn._runtime import Array
 
+# Enough rows to settle a correction, which has far fewer slopes.
+MAX_CORRECTION_ROWS = 20_000
 # Ordered labels act through a trend, a bend and a twist; more would mostly fit noise.
 _ORDERED_DEGREE = 3
 # The least share of a label in a component, relative to its share in the table.
@@ -83,47 +85,49 @@ class Label:
     def _distances(self, means: Array, covariances: Array) -> Array:
         """Squared Mahalanobis distances to each label, up to a term that all labels share."""
         pulled = np.linalg.solve(covariances, self.contrasts.T)
-        return ((self.contrasts.T - 2 * means[..., None]) * pulled).sum(axis=-2)
+        squares = np.einsum("lr,...rl->...l", self.contrasts, pulled)
+        return squares - 2 * (means[..., None, :] @ pulled)[..., 0, :]
 
 
 class Correction(NamedTuple):
-    """log p'(c) = log p(c) - discount · log(p(c) / share of c) + [1, row] · slopes_c + constant."""
+    """log p'(c) = log p(c) - discount · log(p(c) / share of c) + slopes_c · [1, row] + constant."""
 
     discount: float
-    slopes: Array  # (1 + columns of a row, L)
+    slopes: Array  # (L, 1 + columns of a row)
 
     @classmethod
     def fit(cls, label: Label, probabilities: Array, rows: Array, positions: Array) -> Self:
         """Maximise the posterior, given each row's uncorrected probabilities and true label."""
         design, evidence = _terms(label, probabilities, rows)
-        truth, offset = np.eye(len(label.shares))[positions], np.log(label.shares) + evidence
+        truth = (positions == np.arange(len(label.shares))[:, None]).astype(float)
+        offset = np.log(label.shares)[:, None] + evidence
         precisions = np.r_[_INTERCEPT_PRECISION, np.full(rows.shape[1], _SLOPE_PRECISION)]
         # Units in which the curvature is about 1, so that L-BFGS needs few steps.
-        units = (np.outer((design**2).sum(axis=0), label.shares) + precisions[:, None]) ** -0.5
-        unit = ((probabilities * evidence**2).sum() / 4 + _SLOPE_PRECISION) ** -0.5
+        units = (np.outer(label.shares, (design**2).sum(axis=0)) + precisions) ** -0.5
+        unit = ((probabilities.T * evidence**2).sum() / 4 + _SLOPE_PRECISION) ** -0.5
 
         def loss(x: Array) -> tuple[float, Array]:
             discount, slopes = x[0] * unit, x[1:].reshape(units.shape) * units
-            logs = log_softmax(offset - discount * evidence + design @ slopes, axis=1)
-            errors, pulls = np.exp(logs) - truth, precisions[:, None] * slopes
-            value = (np.vdot(pulls, slopes) + _SLOPE_PRECISION * discount**2) / 2
+            logs = log_softmax(offset - discount * evidence + slopes @ design.T, axis=0)
+            errors, pulls = np.exp(logs) - truth, precisions * slopes
+            penalty = (np.vdot(pulls, slopes) + _SLOPE_PRECISION * discount**2) / 2
             first = _SLOPE_PRECISION * discount - np.vdot(errors, evidence)
-            rest = (design.T @ errors + pulls) * units
-            return value - np.vdot(logs, truth), np.append(first * unit, rest)
+            rest = (errors @ design + pulls) * units
+            return penalty - np.vdot(logs, truth), np.append(first * unit, rest)
 
-        x = minimize(
-            loss, np.zeros(1 + units.size), jac=True, method="L-BFGS-B", options={"gtol": 0.01}
-        ).x
-        # The probabilities have seen these rows, so only a discount can be trusted.
-        return cls(max(x[0] * unit, 0), x[1:].reshape(units.shape) * units)
+        start, least = np.zeros(1 + units.size), np.r_[0, np.full(units.size, -np.inf)]
+        # The probabilities have seen these rows, so only a discount can be trusted, not a premium.
+        x = minimize(loss, start, jac=True, bounds=Bounds(least), options={"gtol": 0.01}).x
+        return cls(x[0] * unit, x[1:].reshape(units.shape) * units)
 
     def apply(self, label: Label, probabilities: Array, rows: Array) -> Array:
         design, evidence = _terms(label, probabilities, rows)
-        logits = np.log(label.shares) + (1 - self.discount) * evidence + design @ self.slopes
-        return softmax(logits, axis=1)
+        logits = (1 - self.discount) * evidence + self.slopes @ design.T
+        return softmax(np.log(label.shares)[:, None] + logits, axis=0).T
 
 
 def _terms(label: Label, probabilities: Array, rows: Array) -> tuple[Array, Array]:
+    """Return the design matrix, and the log likelihood ratios as (L, n), which sums faster."""
     design = np.column_stack([np.ones(len(rows)), rows])
     design[:, 1:][:, label.block] = 0
-    return design, np.log(probabilities / label.shares + np.exp(-_STRONGEST))
+    return design, np.log(probabilities / label.shares + np.exp(-_STRONGEST)).T.copy()

@@ -71,21 +71,21 @@ class Layout:
         if isinstance(table, np.ndarray) and not declared and (not is_frame(X) or is_one_float(X)):
             return layout, steps
         frame = nw.from_native(X) if is_frame(X) else None
-        for j, column in enumerate(_columns(table, layout.names, marker)):
-            series = None if frame is None else frame[:, j]
-            present = column.values[~column.missing]
-            sort = None if series is None else _type_of(series)
+        types = [None] * width if frame is None else _types_of(frame)
+        for j, (column, sort) in enumerate(
+            zip(_columns(table, layout.names, marker), types, strict=True)
+        ):
             layout.kinds[j] = sort if sort in ("duration", "day") else column.kind
             if column.zones:
-                layout.zones[j] = getattr(getattr(series, "dtype", None), "time_zone", "UTC")
+                layout.zones[j] = getattr(frame and frame[:, j].dtype, "time_zone", "UTC")
             if column.kind in ("text", "category") or sort == "flag" or j in declared:
-                layout._add_labels(j, column, series, j in declared)
+                layout._add_labels(j, column, frame and frame[:, j], j in declared)
             elif sort == "integer":
                 layout.whole.append(j)
                 steps[j] = 1
             elif layout.kinds[j] != "number":
-                steps[j] = _time_step(present)
-            if not len(present) and layout.kinds[j] != "number":
+                steps[j] = _time_step(column.values[~column.missing])
+            if layout.kinds[j] != "number" and column.missing.all():
                 layout.kinds[j] = "id"  # 0 is no value for such a column
         return layout, steps
 
@@ -199,13 +199,15 @@ def _is_id(column: Column, counts: Counter[Any]) -> bool:
     return True
 
 
-def _type_of(series: Any) -> str | None:
-    """Name the type of a frame's column, where it restricts the values."""
-    dtype = series.dtype
-    if dtype == nw.Object:
-        sorts = {_OBJECT_SORTS.get(kind) for kind in set(map(type, series.drop_nulls().to_list()))}
-        return sorts.pop() if len(sorts) == 1 else None
-    return "integer" if dtype.is_integer() else _SORTS.get(dtype.base_type())
+def _types_of(frame: Any) -> list[Any]:
+    """Name the type of each column that restricts its values."""
+    types = []
+    for j, dtype in enumerate(frame.schema.dtypes()):
+        sorts = {"integer" if dtype.is_integer() else _SORTS.get(dtype.base_type())}
+        if dtype == nw.Object:
+            sorts = set(map(_OBJECT_SORTS.get, set(map(type, frame[:, j].drop_nulls().to_list()))))
+        types.append(sorts.pop() if len(sorts) == 1 else None)
+    return types
 
 
 def _time_step(days: Array) -> float:
@@ -223,8 +225,8 @@ def _columns(table: Table, names: list[Any], marker: Any) -> list[Column]:
         missing = column.missing
         if column.kind in ("number", "category") and not marks_with_nan(marker):
             missing = missing | (values == float(marker))
-        if column.kind == "number":
-            _refuse((np.isinf(values) & ~missing)[:, None], [names[j]], _INFINITE)
+        if column.kind == "number" and np.isinf(values[~missing]).any():
+            raise ValueError(f"Column {names[j]!r} {_INFINITE}")
         columns.append(column._replace(name=names[j], values=values, missing=missing))
     return columns
 

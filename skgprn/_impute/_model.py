@@ -13,12 +13,13 @@ from skgprn._impute._chunks import row_chunks
 from skgprn._impute._conditioning import Mixture, condition
 from skgprn._impute._labels import Correction, Label
 from skgprn._impute._marginals import NormalScores, Scaling, to_latent
-from skgprn._impute._outliers import Fences
-from skgprn._impute._relations import feasible
+from skgprn._impute._outliers import Fences, outside
+from skgprn._impute._relations import feasible, in_order
 from skgprn._impute._shapes import Shape
 from skgprn._runtime import Array, chunks
 
 _MAX_JOINT_CELLS = 2**22
+_MAX_CORRECTION_WORK = 2**31  # a row costs the cube of its contrasts
 # A component with a smaller share of a row has no say in its labels.
 _LEAST_SHARE = 1e-3
 
@@ -59,6 +60,7 @@ class Member:
         corrections = {}
         for label in labels:
             shown = rows[~np.isnan(rows[:, label.start])]
+            shown = shown[:: 1 + len(shown) * label.contrasts.shape[1] ** 3 // _MAX_CORRECTION_WORK]
             positions, shown[:, label.block] = label.decode(shown), np.nan
             corrections[label.column] = Correction.fit(
                 label, *self._discriminate(shown, label), positions
@@ -118,9 +120,8 @@ class Model:
         return np.array([member.weight for member in self.members])
 
     @property
-    def related(self) -> Array:
-        """Whether each latent column of numbers is in an exact relation."""
-        return np.count_nonzero(self.relations[:, :-1], axis=0) > 0
+    def gaussian(self) -> Mixture:
+        return self.judge or self.members[0].mixture
 
     def chunks(self, n_rows: int) -> list[slice]:
         return row_chunks((n_rows, max(member.mixture.means.size for member in self.members)))
@@ -139,13 +140,11 @@ class Model:
             gaps = np.isnan(rows[:, label.start])
             likeliest = self._probabilities(rows[gaps], label).argmax(axis=1)
             filled[gaps, label.block] = label.contrasts[likeliest]
-        if len(self.relations):
-            limits = self.scaling.rescale(self.bounds)
-            for column in np.flatnonzero(self.related).tolist():
-                gaps = np.isnan(rows[:, column])
-                values = filled[gaps, column]
-                values = values.clip(*feasible(self.relations, rows[gaps], column, limits))
-                filled[gaps, column] = rows[gaps, column] = self.round(values, column)
+        for column in in_order(self.relations):
+            gaps = np.isnan(rows[:, column])
+            values = filled[gaps, column].clip(*self.scaling.rescale(self.limits)[:, column])
+            values = values.clip(*self.interval(rows[gaps], column))
+            filled[gaps, column] = rows[gaps, column] = self.round(values, column)
         return self.complete(X, filled)
 
     def std(self, X: Array) -> Array:
@@ -175,6 +174,14 @@ class Model:
         by_member = [m.log_density(rows, self.labels) + np.log(m.weight) for m in self.members]
         return total + logsumexp(by_member, axis=0)
 
+    def interval(self, rows: Array, column: int) -> Array:
+        """Return (2, n): the values that a gap of one latent column may take."""
+        # No gap is to force another below zero, if that was never negative.
+        others = self.bounds.copy()
+        others[0] = np.where(self.scaling.minimum >= 0, others[0].clip(0, others[1]), others[0])
+        own = self.scaling.rescale(self.bounds)[:, column]
+        return feasible(self.relations, rows, column, own, self.scaling.rescale(others))
+
     def round(self, values: Array, column: int) -> Array:
         """Round the values of one latent column to its step."""
         position = self.scaling.varying[column]
@@ -183,24 +190,24 @@ class Model:
         centre, scale = self.scaling.centre[position], self.scaling.scale[position]
         return (np.round((values * scale + centre) / step) * step - centre) / scale
 
-    def complete(self, X: Array, rows: Array, drawn: bool = False) -> Array:
+    def complete(self, X: Array, rows: Array) -> Array:
         """Return `X` with valid values from the latent `rows` in its gaps."""
-        limits = self.limits
-        if drawn:  # an exact relation holds beyond the values seen
-            related, limits = self.scaling.varying[self.related], limits.copy()
-            limits[:, related] = self.bounds[:, related]
         fills = self.scaling.restore(rows)
         if self.steps.any():
             stepped, steps = self.steps > 0, self.steps[self.steps > 0]
             fills[:, stepped] = np.round(fills[:, stepped] / steps) * steps + 0.0  # no -0
-        fills = np.minimum(np.maximum(fills, limits[0]), limits[1])
+        free, fills = fills, np.minimum(np.maximum(fills, self.limits[0]), self.limits[1])
+        # An exact relation holds beyond the values seen, unless it leads to a suspect.
+        for column in in_order(self.relations):
+            sound = ~outside(rows[:, column], self.fences.limits[:, column])
+            position = self.scaling.varying[column]
+            fills[sound, position] = free[sound, position].clip(*self.bounds[:, position])
         for label in self.labels:
             fills[:, label.column] = label.decode(rows)
         return np.where(np.isnan(X), fills, X)
 
     def _errors(self, rows: Array, X: Array) -> tuple[Array, Array]:
-        judge = self.judge or self.members[0].mixture
-        return self.fences.errors(judge, rows, X, self.scaling.varying)
+        return self.fences.errors(self.gaussian, rows, X, self.scaling.varying)
 
     def _moments(self, rows: Array, with_variances: bool) -> tuple[Array, Array]:
         if len(self.members) == 1:

@@ -14,7 +14,10 @@ from skgprn._impute._fitting import fit_gaussian, fit_mixture
 from skgprn._impute._marginals import Summary, to_latent
 from skgprn._impute._model import Model
 from skgprn._impute._outliers import outside
+from skgprn._impute._relations import find_relations
 from skgprn._runtime import Array, parallel_map
+
+_PATIENCE = 30
 
 
 def draw_tables(
@@ -32,6 +35,10 @@ def draw_tables(
     far = outside(rows[:, : len(model.scaling.varying)], model.fences.limits).any(axis=1)
     usable = np.flatnonzero(~far & ~np.isnan(rows).all(axis=1))
     refit = len(usable) > 0 and _is_training_table(model, X)
+    if refit:  # beside the refits, a thorough search costs nothing
+        numbers = rows[usable, : len(model.scaling.varying)]
+        precision, added = model.gaussian.precisions[0], shrinkage / len(usable)
+        model = replace(model, relations=find_relations(numbers, precision, added, _PATIENCE))
     # EM must stop well within the spread between bootstrap samples.
     precise = replace(em, tol=min(em.tol, 0.1 / np.sqrt(model.n_rows)))
     while True:
@@ -51,7 +58,7 @@ def draw_tables(
         completed = np.vstack([*parallel_map(draw_rows, tasks, em.n_jobs, threads=True)])
         if refit and n_components == 1 and member.scores is None:
             completed = refine(model, rows, completed, resampled, shrinkage, rng)
-        yield model.complete(X, completed, drawn=True)
+        yield model.complete(X, completed)
 
 
 def _is_training_table(model: Model, X: Array) -> bool:

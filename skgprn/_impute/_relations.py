@@ -10,63 +10,81 @@ from skgprn._runtime import Array
 
 # In standard deviations. It allows for the rounding of float32.
 _EXACT = 1e-5
-# A column is tried if its variance given all others is under this many times what shrinkage adds.
+# A column is tried if its variance given all others is under this many times what shrinkage adds,
 _SHRINKAGE_FACTOR = 12
-_MAX_FAILURES = 3
+# or under this, as EM nears 0 only slowly.
+_TIGHT = 0.02
+# The search starts from the columns with a greater partial correlation than this.
+_PARTIAL = 0.3
+# Further columns are tried while each cuts the squared error to this share.
+_PROGRESS = 0.8
 _MAX_SEARCHED_ROWS = 2_000
 
 
-def find_relations(rows: Array, precision: Array, added_variance: float) -> Array:
-    """Return (r, d + 1): each relation's c and c0, for the d standardised columns of `rows`."""
+def find_relations(rows: Array, precision: Array, added_variance: float, patience: int) -> Array:
+    """Return (r, d + 1): each relation's c and c0, for the d standardised columns of `rows`.
+
+    The search ends after `patience` columns in vain; a tight one counts as a third.
+    """
     n_columns = rows.shape[1]
     variances = 1 / precision.diagonal()[:n_columns]
-    untried = variances < _SHRINKAGE_FACTOR * added_variance + _EXACT
+    untried = variances < _SHRINKAGE_FACTOR * added_variance + _TIGHT
     relations, n_failures = [], 0
-    while untried.any() and n_failures < _MAX_FAILURES:
+    while untried.any() and n_failures < 3 * patience:
         column = int(np.where(untried, variances, np.inf).argmin())
-        untried[column] = False
-        strengths = np.abs(precision[column, :n_columns])
-        others = np.argsort(-strengths, kind="stable")
-        relation = _explain(rows, column, others[others != column])
-        if relation is None:
-            n_failures += 1
+        searched = rows[:: 1 + len(rows) // _MAX_SEARCHED_ROWS]
+        used, is_exact = _pursue(searched, column, precision[:n_columns, :n_columns])
+        untried[used[: None if is_exact or len(used) == 2 else 1]] = False
+        if is_exact:
+            coefficients, residuals = _regress(rows[:, used][~np.isnan(rows[:, used]).any(axis=1)])
+            is_exact = len(used) > 1 and np.abs(residuals).max() < 10 * _EXACT
+        if is_exact:
+            relation = np.zeros(n_columns + 1)
+            relation[np.r_[column, -1, used[1:]]] = np.r_[-1, coefficients]
+            relations.append(relation / np.abs(relation[:-1]).max())
         else:
-            relations.append(relation)
-            untried &= relation[:-1] == 0
+            n_failures += 1 if variances[column] < _TIGHT else 3
     return np.reshape(relations, (-1, n_columns + 1))
 
 
-def _explain(rows: Array, column: int, others: Array) -> Array | None:
-    """Regress a column on as many of `others` as leave over two whole rows for each."""
-    searched = rows[:: 1 + len(rows) // _MAX_SEARCHED_ROWS, np.r_[column, others]]
-    whole = np.logical_and.accumulate(~np.isnan(searched), axis=1)
-    size = (whole.sum(axis=0) >= 2 * np.arange(len(others) + 1) + 1).sum()
-    if size < 2:
-        return None
-    design = searched[whole[:, size - 1], :size].astype(float)
-    target, design[:, 0] = design[:, 0].copy(), 1
-    # One QR decomposition gives the residual after each further column; take the first that is 0.
-    projections = np.linalg.qr(np.column_stack([design, target])).R[:, -1]
-    exact = np.cumsum(projections[::-1] ** 2)[::-1] < len(target) * _EXACT**2
-    if not exact.any():
-        return None
-    slopes = np.linalg.lstsq(design[:, : exact.argmax()], target)[0][1:]
-    used = np.r_[column, others[: len(slopes)][np.abs(slopes) > _EXACT]]
+def _pursue(rows: Array, column: int, precision: Array) -> tuple[Array, bool]:
+    """Return the column and those that explain it, by orthogonal matching pursuit."""
+    squares = 1 / precision[column, column]
+    partial = np.abs(precision[column]) * np.sqrt(squares / precision.diagonal())
+    partial[column] = np.inf
+    used = np.argsort(-partial, kind="stable")[: max(2, (partial > _PARTIAL).sum())]
+    # Each slope needs two whole rows, or chance could make the fit exact.
+    counts = np.logical_and.accumulate(~np.isnan(rows[:, used]), axis=1).sum(axis=0)
+    used = used[: max(1, (counts > 2 * np.arange(len(used))).sum())]
+    while len(whole := rows[~np.isnan(rows[:, used]).any(axis=1)]) >= max(2 * len(used) - 1, 3):
+        residuals = _regress(whole[:, used])[1]
+        last, squares = squares, residuals @ residuals / (len(whole) - len(used))
+        if squares < _EXACT**2:
+            # A column that those before it explain is not needed, which keeps the relation short.
+            design = whole[:, used[1:]] - whole[:, used[1:]].mean(axis=0, dtype=float)
+            lengths = np.abs(np.linalg.qr(design).R.diagonal()) / np.sqrt(len(whole))
+            used = used[np.r_[True, lengths > _EXACT]]
+            return used[np.r_[True, np.abs(_regress(whole[:, used])[0][1:]) > _EXACT]], True
+        if squares > _PROGRESS * last or len(used) == len(partial):
+            break
+        # Shrinkage hides a small part of a total, but the residuals show it.
+        likeness = np.abs(residuals @ np.nan_to_num(whole))
+        likeness[used] = -1
+        used = np.append(used, likeness.argmax())
+    return used, False
 
-    values = rows[:, used].astype(float)
-    values = values[~np.isnan(values).any(axis=1)]
-    target, values[:, 0] = values[:, 0].copy(), 1
-    coefficients = np.linalg.lstsq(values, target)[0]
-    if len(used) < 2 or np.abs(values @ coefficients - target).max() > 10 * _EXACT:
-        return None
-    relation = np.zeros(rows.shape[1] + 1)
-    relation[np.r_[column, -1, used[1:]]] = np.r_[-1, coefficients]
-    return relation
+
+def _regress(values: Array) -> tuple[Array, Array]:
+    """Return the intercept and slopes of the first column on the others, and the residuals."""
+    target, design = values[:, 0].astype(float), values.astype(float)
+    design[:, 0] = 1
+    coefficients = np.linalg.lstsq(design, target)[0]
+    return coefficients, target - design @ coefficients
 
 
-def feasible(relations: Array, rows: Array, column: int, limits: Array) -> Array:
-    """Return (2, n): the interval of a gap in which the other gaps can stay within `limits`."""
-    interval = np.repeat(limits[:, column, None], len(rows), axis=1)
+def feasible(relations: Array, rows: Array, column: int, bounds: Array, limits: Array) -> Array:
+    """Return (2, n): the part of `bounds` in which the other gaps can stay within `limits`."""
+    interval = np.repeat(bounds[:, None], len(rows), axis=1)
     for relation in relations[relations[:, column] != 0]:
         slopes = -relation / relation[column]
         others = np.setdiff1d(np.flatnonzero(slopes[:-1]), column)
@@ -75,3 +93,11 @@ def feasible(relations: Array, rows: Array, column: int, limits: Array) -> Array
         ends = np.where(np.isnan(terms), reach, terms).sum(axis=2) + slopes[-1]
         interval = ends.clip(*interval)
     return interval
+
+
+def in_order(relations: Array) -> list[int]:
+    """Return the related columns, small terms first: the last gap takes up all others' errors."""
+    if not len(relations):
+        return []
+    terms = np.abs(relations[:, :-1]).max(axis=0)
+    return [column for column in np.argsort(terms, kind="stable").tolist() if terms[column]]

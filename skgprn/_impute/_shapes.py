@@ -20,6 +20,8 @@ _SPREADS = np.geomspace(1e-6, 1, 31)
 _EVIDENCE = 2.5
 # Less skew than this is not worth a model, however many rows confirm it.
 _LEAST_SKEW = 0.2
+_SCORE_MINUS_2 = QUANTILE_SCORES.searchsorted(-2)
+_FEW = 10
 
 
 def is_skewed(quantiles: Array, counts: Array) -> Array:
@@ -35,7 +37,8 @@ def ends_at_zero(quantiles: Array, counts: Array) -> Array:
     better than a Gaussian. `quantiles` are in standard deviations, from 0.
     """
     least, mean = quantiles[0], _WEIGHTS @ quantiles
-    reaches = 2 * least <= quantiles[QUANTILE_SCORES.searchsorted(-2)]
+    # 2.3% of the values lie below the score -2. At their density, few would fit under the least.
+    reaches = least * np.maximum(0.023 * counts / _FEW, 1) <= quantiles[_SCORE_MINUS_2] - least
     stops = -counts * log_ndtr(mean)
     # The cube root of a gamma variable is close to Gaussian (Wilson and Hilferty, 1931).
     roots = np.cbrt(np.where(least > 0, quantiles, 1))

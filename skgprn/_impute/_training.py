@@ -9,7 +9,7 @@ from skgprn._impute._chunks import row_chunks
 from skgprn._impute._conditioning import Mixture
 from skgprn._impute._em import EM, Fit
 from skgprn._impute._fitting import fit_gaussian, fit_mixture, subsample
-from skgprn._impute._labels import Label
+from skgprn._impute._labels import MAX_CORRECTION_ROWS, Label
 from skgprn._impute._layout import Layout
 from skgprn._impute._marginals import QUANTILE_LEVELS, NormalScores, Scaling, Summary, to_latent
 from skgprn._impute._model import Member, Model, latent_rows
@@ -20,8 +20,7 @@ from skgprn._runtime import Array
 
 # Contrasts may widen a table to this many cells, a gigabyte; beyond it, EM sees a sample of rows.
 _MAX_LATENT_CELLS = 2**27
-_MAX_CORRECTION_ROWS = 20_000
-# A column of whole numbers ends at its least or greatest value if that fills this share of it,
+# A column ends at 0, or whole numbers at their least or greatest, if that value fills this share
 _PILE_SHARE = 0.02
 # and at least this many cells.
 _PILE_CELLS = 4
@@ -60,7 +59,7 @@ def fit_model(
             gaussian, latent, suspect[:, numbers], bulk[:, numbers], scaling.rescale(bulk)
         )
     added_variance = plain.prior.n_rows / max(1, len(rows))
-    relations = find_relations(rows[:, : len(numbers)], gaussian.precisions[0], added_variance)
+    relations = find_relations(rows[:, : len(numbers)], gaussian.precisions[0], added_variance, 1)
 
     bounds, shapes = _bounds_and_shapes(summary, scaling, steps, settings)
     limits = bounds
@@ -129,7 +128,7 @@ def _fit_members(
         last = fit_mixture(latent, gaussian, n_components or 1, em, rng)
         members = [Member(1.0, Mixture.from_covariances(*last.moments), scores)]
     if labels:
-        rows = subsample(rows, _MAX_CORRECTION_ROWS, np.random.default_rng(0))
+        rows = subsample(rows, MAX_CORRECTION_ROWS, np.random.default_rng(0))
         # The mixtures of an average fit these rows too closely to be corrected on them.
         members = [
             m if averaged and len(m.mixture.weights) > 1 else m.corrected(rows, labels)
@@ -144,14 +143,14 @@ def _bounds_and_shapes(
     """Narrow the user's bounds by each column's distribution, and keep it if not Gaussian."""
     numbers, bounds = scaling.varying, settings.bounds.copy()
     quantiles, counts = summary.quantiles[:, numbers], summary.n_observed[numbers]
-    floored = settings.automatic_floor & ends_at_zero(quantiles / scaling.scale[numbers], counts)
-    ends = np.where([floored, np.zeros_like(floored)], 0, [[-np.inf], [np.inf]])
-    if (whole := steps[numbers] == 1).any():
-        depths = QUANTILE_LEVELS.searchsorted(np.clip((_PILE_CELLS - 1) / counts, _PILE_SHARE, 0.5))
-        inner = np.take_along_axis(quantiles, np.array([depths, -1 - depths]), axis=0)
-        piled = (quantiles[[0, -1]] == inner) & whole
-        piled[0] &= settings.automatic_floor
-        ends = np.where(piled, quantiles[[0, -1]], ends)
+    whole = steps[numbers] == 1
+    depths = QUANTILE_LEVELS.searchsorted(np.clip((_PILE_CELLS - 1) / counts, _PILE_SHARE, 0.5))
+    piled = quantiles[[0, -1]] == quantiles[[depths, -1 - depths], np.arange(len(numbers))]
+    floored = ends_at_zero(quantiles / scaling.scale[numbers], counts)
+    floored = (floored | piled[0] & (quantiles[0] == 0)) & settings.automatic_floor
+    piled[0] &= settings.automatic_floor
+    ends = np.where(piled & whole, quantiles[[0, -1]], [[-np.inf], [np.inf]])
+    ends[0, floored] = np.maximum(ends[0, floored], 0)
     bounds[:, numbers] = ends.clip(*bounds[:, numbers])
     bounds[:, steps == 1] = np.ceil(bounds[0, steps == 1]), np.floor(bounds[1, steps == 1])
     standard = scaling.rescale(summary.quantiles)

@@ -43,7 +43,7 @@ def test_draws_are_fresh_and_follow_the_seed(gappy):
 
 def test_pooled_interval_of_a_slope_covers():
     """The outcome is missing where the predictor is high: fixed parameters cover far less."""
-    rng, n_rows, n_tables, covered = np.random.default_rng(0), 150, 20, []
+    rng, n_rows, n_tables, covered = np.random.default_rng(0), 150, 6, []
     for _ in range(200):
         x = rng.normal(size=n_rows)
         y = np.where(x + rng.normal(0, 0.5, n_rows) > 0, np.nan, 0.6 * x + rng.normal(size=n_rows))
