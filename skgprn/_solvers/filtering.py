@@ -15,7 +15,8 @@ from skgprn._solvers.panel import Panel
 from skgprn._solvers.state_space import StateSpace
 from skgprn.kernels._terms import diagonal, gram
 
-_SAVED = 2**22  # numbers; beyond that, the states of c columns are kept only at every c-th row
+_SAVED = 2**22  # numbers; beyond that, states are kept only at every few rows
+_MAX_STRIDE = 64  # rows that a prediction may have to step through
 
 
 class Filter(Layer):
@@ -133,7 +134,7 @@ class Filter(Layer):
     def cross(self, vectors: Array) -> Reader:
         """A new row needs only what the rows on either side of it say of the states."""
         (n, n_latents, width), s = vectors.shape, self.model.size
-        stride = min(width, 64) if n * s * width > _SAVED else 1
+        stride = min(n * s * width // _SAVED + 1, width, _MAX_STRIDE)
         given = self.T, self.panel.gap, self.H, vectors
 
         @cache

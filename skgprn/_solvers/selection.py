@@ -42,7 +42,7 @@ _QUICK_RANK = 200  # features that cost a few times as much as neighbours
 _EXACTNESS = 25  # how many times the neighbours' cost it is worth to follow a series exactly
 _PANEL_WORK = 1e8  # rows times squared features at which those cost about as much as the states
 _PANEL_RANK = 64  # the least cap on the features of a panel's rough terms
-_MAX_STACKED = 32, 128  # states that cost as much as those features, and the most that are bearable
+_MAX_STACKED = 32, 100  # states that cost as much as those features, and the most that are bearable
 _NO_STATES = (
     'solver="markov" needs a Matern (nu ≤ 2.5) or OrnsteinUhlenbeck term on one column, alone or '
     'times one Periodic or Linear, and perhaps Categorical(0). Use such a kernel, or solver="auto".'
@@ -61,10 +61,8 @@ class Budget(Enum):
     FIT = 8000, 2200, 1500  # in predicting
     LEARNING = 2500, 2200, 600
     PROCESS_STEP = 1000, 2200  # in sampling one GP's hyperparameters
-    HELD = 1200, 1000  # factored once, but solved at every step of the sampler
     SUBSET = 1000, 600, 600
     EACH_DRAW = 500, 800  # in predicting from sampled latents
-    PILOT = 600, 300
     NETWORK_STEP = 450, 200
     PRIVATE_STEP = 450, 800  # with a latent for each output beside the nodes
     NETWORK_REFINEMENT = 450, 200, None, True
@@ -105,7 +103,7 @@ class SolverChoice:
             )
         if self.name == "neighbors" and self.latent_draws:
             raise ValueError(
-                'solver="neighbors" cannot sample the latent functions of a log-sum-exp model. '
+                'solver="neighbors" cannot sample latent functions. '
                 'Use solver="auto" or "low_rank".'
             )
         if self.name == "markov" and time_column(unlabelled(latents)) is None:

@@ -60,7 +60,7 @@ def test_nearly_exact_values_under_long_scales_and_large_trends(unroll):
 
 
 def test_the_lean_ways_of_large_data_give_the_same(monkeypatch):
-    monkeypatch.setattr(filtering, "_SAVED", 0)
+    monkeypatch.setattr(filtering, "_SAVED", 1)
     monkeypatch.setattr(layers, "_KEPT", 0)
     rng = np.random.default_rng(0)
     rows = rng.integers([30, 20], size=(230, 2)) * 1.0
