@@ -91,16 +91,39 @@ class Warp(BaseEstimator):
 
 
 class Log(Warp):
-    """The logarithm, for positive outputs whose noise grows with their size."""
+    """The logarithm, for positive outputs whose noise grows with their size.
+
+    Parameters
+    ----------
+    linear_above : float, default=None
+        Above this value the curve goes on along its tangent. A trend or a wide interval on the log
+        scale then cannot make predictions explode.
+    """
 
     _needs_positive = True
     _keeps_spread = False
+    linear_above: float | None = None
+
+    def __init__(self, linear_above: float | None = None) -> None:
+        self.linear_above = linear_above
+
+    def _bind(self, y: Array, table: Parameters) -> Array:
+        top = self.linear_above
+        if not (top is None or (isinstance(top, int | float | np.number) and 0 < top < np.inf)):
+            raise ValueError(f"linear_above of Log must be None or a positive number; got {top!r}.")
+        return super()._bind(y, table)
 
     def _curve(self, theta: Array, y: Array) -> tuple[Array, Array]:
-        return np.log(y), 1 / y
+        if self.linear_above is None:
+            return np.log(y), 1 / y
+        below = np.minimum(y, self.linear_above)
+        return np.log(below) + (y - below) / self.linear_above, 1 / below
 
     def _invert(self, theta: Array, z: Array) -> Array:
-        return np.exp(np.minimum(z, 300.0))
+        if self.linear_above is None:
+            return np.exp(np.minimum(z, 300.0))
+        below = np.minimum(z, np.log(self.linear_above))
+        return np.exp(below) + (z - below) * self.linear_above
 
 
 class BoxCox(Warp):

@@ -125,7 +125,8 @@ class GaussianMixture(Mixture):
         deviation, median = self._deviation, inverse(self.mean)
         if not self.scale.curves:
             return median, deviation * self.scale.spread
-        if median.shape[2] == 1 and isinstance(self.scale.curves[0][0], Log):
+        warp = self.scale.curves[0][0] if median.shape[2] == 1 else None
+        if isinstance(warp, Log) and warp.linear_above is None:
             variance = np.minimum((deviation * self.scale.spread) ** 2, 200.0)
             mean = median * np.exp(variance / 2)
             return mean, mean * np.sqrt(np.expm1(variance))

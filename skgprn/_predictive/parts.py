@@ -1,14 +1,17 @@
 """What a latent model's prediction is made of: its latents, its kernel's terms, and its rows."""
 
+from typing import Any
+
 import numpy as np
 from scipy.special import softmax
 
 from skgprn._inference.ep import Propagation, sweep
 from skgprn._inference.optimise import Effort, log_prior
 from skgprn._model.base import Model
-from skgprn._predictive.base import CELLS, Detail
+from skgprn._predictive.base import CELLS, ConstantPredictor, Detail
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._predictive.mixtures import total_moments
+from skgprn._predictive.rivals import Rivals
 from skgprn._quadrature.gaussian_sum import latents_at, lattice
 from skgprn._runtime import Array, chunks
 from skgprn._solvers.contract import FactoringSolver
@@ -102,8 +105,16 @@ def cavities(predictor: LatentPredictor) -> tuple[Array, Array, Array]:
     return out[0], out[1].clip(1e-150), out[2]
 
 
-def leave_one_out(predictor: LatentPredictor) -> Array:
+def leave_one_out(predictor: Any) -> Array:
     """Return each training value's mean and deviation (2, n), given the other rows."""
+    if isinstance(predictor, ConstantPredictor):
+        return np.array(predictor.leave_one_out())
+    if isinstance(predictor, Rivals):
+        sizes = np.array([len(member.model.X) for member in predictor.members])
+        whole = np.flatnonzero(sizes == sizes[0])  # a very light rival may know only a subset
+        means, deviations = np.swapaxes([leave_one_out(predictor.members[i]) for i in whole], 0, 1)
+        weights = predictor.weights[whole, None] / predictor.weights[whole].sum()
+        return np.array(total_moments(means, deviations, weights))
     model, (mean, variance, log_density) = predictor.model, cavities(predictor)
     if model.additive:
         variance += [model.outputs.standardise(x).variances[:, 0] for x in predictor.states]

@@ -113,7 +113,7 @@ class GPRegressor(LatentRegressor):
         *,
         likelihood: Any = "auto",
         exposure: str | int | None = None,
-        warp: Any = None,
+        warp: Any = "auto",
         inference: str = "map",
         optimize: bool = True,
         solver: str = "auto",
@@ -149,15 +149,19 @@ class GPRegressor(LatentRegressor):
 
     def _specs(self, data: Data) -> list[Spec]:
         kernels, specs = self._given_kernels() or None, []
-        for warp in resolve_warps(self.warp, data.y, data.names):
+        wanted = self.warp if isinstance(self.warp, list | tuple) else [self.warp] * len(data.names)
+        given = resolve_warps([None if AUTO.accepts(w) else w for w in wanted], data.y, data.names)
+        for entry, warp in zip(wanted, given, strict=True):
             likelihood: Likelihood | None
             if not AUTO.accepts(self.likelihood):
                 likelihood = as_likelihood(self.likelihood)
             else:
                 likelihood = Gaussian() if kernels or warp or not self.optimize else None
-            specs.append(
-                Spec(Sum(), 1, kernels, likelihood, warp, hold=not self.optimize and bool(kernels))
-            )
+            gaussian = likelihood is None or type(likelihood) is Gaussian
+            specs.append(Spec(
+                Sum(), 1, kernels, likelihood, warp, hold=not self.optimize and bool(kernels),
+                weighed=True, open_warp=AUTO.accepts(entry) and gaussian and self.optimize,
+            ))  # fmt: skip
         return specs
 
     def _describe(self, specs: list[Spec], fits: list[Fitted]) -> None:
@@ -167,8 +171,19 @@ class GPRegressor(LatentRegressor):
         self.warp_ = self._each([f.model and f.model.outputs.fitted_warps(f.x)[0] for f in fits])
 
     def _processes(self) -> list[tuple[int, Any]]:
+        """Return each output's position, and the predictor of its draws or its heaviest state."""
         self._check_fitted()
-        return [(outputs[0], predictor) for outputs, predictor in self._groups]
+        processes = []
+        for (j,), predictor in self._groups:
+            own = getattr(predictor, "heaviest", predictor)
+            if (
+                isinstance(own, LatentPredictor)
+                and own.states[1:].size
+                and not hasattr(self, "draws_")
+            ):
+                own = LatentPredictor.of(own.model, [own.components[0].solver], own.states[:1])
+            processes.append((j, own))
+        return processes
 
     def log_marginal_likelihood(self, theta: None = None, eval_gradient: bool = False) -> Any:
         """Evaluate the log evidence again, at the fitted values.
@@ -224,14 +239,14 @@ class GPRegressor(LatentRegressor):
         std : ndarray of the same shape
             Only with `return_std`.
         """
-        processes, (n_rows, rows) = self._processes(), self._rows
+        self._check_fitted()
+        n_rows, rows = self._rows
         out = np.full((2, n_rows, self.n_outputs_), np.nan)
-        for j, predictor in processes:
+        for (j,), predictor in self._groups:
             with single_threaded_blas():
-                if isinstance(predictor, LatentPredictor):
-                    out[:, rows[j], j] = leave_one_out(predictor)
-                else:
-                    out[:, rows[j], j] = predictor.leave_one_out()
+                out[:, rows[j], j] = leave_one_out(predictor)
+        for j, (copies, sources) in enumerate(self._copies):
+            out[:, copies, j] = out[:, sources, j]
         mean, std = self._shaped(out, 2)
         return (mean, std) if return_std else mean
 

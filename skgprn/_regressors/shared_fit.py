@@ -1,12 +1,12 @@
 """The fit of every regressor whose outputs each have a latent model. A preset only says which."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.utils import Tags
 
-from skgprn._inference.amplitudes import with_wider_amplitudes
 from skgprn._inference.ep import Propagation
 from skgprn._inference.laplace import laplace_states
 from skgprn._inference.mcmc import Report, Schedule, combine_reports, sample_posterior
@@ -16,13 +16,17 @@ from skgprn._inputs.settings import NOT_NEGATIVE, integer
 from skgprn._model.latent import RowSites
 from skgprn._predictive.base import ConstantPredictor, Predictor
 from skgprn._predictive.latent import LatentPredictor
+from skgprn._predictive.rivals import Rivals
 from skgprn._regressors.base import Regressor
 from skgprn._regressors.reporting import iteration_trouble, progress
 from skgprn._runtime import Array, Seed, as_generator, parallel_map
+from skgprn._search.copies import originals
 from skgprn._search.resume import relearned
+from skgprn._search.rivals import Weighed
 from skgprn._search.several import fit_several
 from skgprn._search.single import fit_single
 from skgprn._search.spec import LIKELIHOODS, Spec
+from skgprn._search.states import states_around
 from skgprn._search.stream import Groups
 from skgprn._solvers.selection import Budget, SolverChoice
 from skgprn.likelihoods import Likelihood, _Counts, _ScaleMixture
@@ -51,6 +55,7 @@ class Fitted(NamedTuple):
 class LatentRegressor(Regressor):
     _rules = Regressor._rules | {"max_iter": integer(1), "tol": NOT_NEGATIVE}
     _has_components = False  # which name the draws
+    _copies: Sequence[Array] = ()  # for each output, as `_once` returns them
     likelihood: Any
     exposure: Any
     inference: str
@@ -100,7 +105,9 @@ class LatentRegressor(Regressor):
         specs = [replace(spec, exposure=self._exposure, sampled=sampled) for spec in specs]
         streams = as_generator(self.random_state).spawn(p) if sampled else [None] * p
         n_jobs = self.n_jobs if p == 1 else 1
-        tasks = [(specs[j], data.of_outputs([j]), n_jobs, streams[j]) for j in range(p)]
+        distinct = [_once(spec, data.of_outputs([j])) for j, spec in enumerate(specs)]
+        self._copies = [pairs for _, pairs in distinct]
+        tasks = [(specs[j], distinct[j][0], n_jobs, streams[j]) for j in range(p)]
         fits: list[Fitted] = list(
             parallel_map(
                 self._refit_output,
@@ -158,22 +165,13 @@ class LatentRegressor(Regressor):
                     found, found.x[None] if single or spec.sampled else laplace_states(found)
                 )
             else:
-                model, fit = found
-                x = fit.x if spec.kernels or spec.sampled else with_wider_amplitudes(fit)
-                predictor = LatentPredictor.of(model, [model.solver(x, choice)], x[None])
-                solver, evidence = predictor.components[0].solver, fit.value
-                if (
-                    len(fit.model.X) < len(data.X)
-                    or x is not fit.x
-                    or solver.name != fit.solver.name
-                ):
-                    evidence = (
-                        model.collapse(x).constant + predictor.components[0].posterior(0).evidence
-                    )
-                fitted = Fitted(predictor, model, x, solver.name, evidence, converged=fit.converged)
+                fitted = _exact(found[0], spec, choice, effort)
             if spec.sampled and len(fitted.model.free):
                 sites = found.sites if isinstance(found, Propagation) else None
                 fitted = self._sampled(fitted, sites, choice, schedule, rng)
+            if spec.weighed and not isinstance(found, Propagation):
+                blend = _with_rivals(fitted.predictor, found, spec, choice, effort)
+                fitted = fitted._replace(predictor=blend)
         return fitted._replace(n_iter=max(sum(effort.counts), 1))
 
     def _sampled(
@@ -216,6 +214,48 @@ class LatentRegressor(Regressor):
         if self._likelihood is not None:
             for values, name in zip(y.T, self._output_names, strict=True):
                 self._likelihood._check(values[~np.isnan(values)], name)
+
+
+def _once(spec: Spec, data: Data) -> tuple[Data, Array]:
+    """Leave out copied rows; also return where each stood, and where its original did (2, c)."""
+    if spec.kernels or not spec.additive or data.censored is not None:
+        return data, np.empty((2, 0), int)
+    assert data.rows is not None
+    sources = originals(data.X, data.y[:, 0], list(data.schema.levels))
+    copied = sources != np.arange(len(sources))
+    pairs = np.array([data.rows[copied], data.rows[sources[copied]]])
+    return data.on_rows(np.flatnonzero(~copied)), pairs
+
+
+def _conditioned(
+    found: Weighed, spec: Spec, choice: SolverChoice, effort: Effort
+) -> LatentPredictor:
+    """The default kernel's values are averaged over, unless they are to be sampled."""
+    model, fit, weight = found
+    states, weights = fit.x[None], None
+    if not (spec.kernels or spec.sampled):
+        states, weights = states_around(fit, weight, choice, effort)
+    return LatentPredictor.of(model, [model.solver(fit.x, choice)], states, weights)
+
+
+def _exact(found: Weighed, spec: Spec, choice: SolverChoice, effort: Effort) -> Fitted:
+    (model, fit, _), predictor = found, _conditioned(found, spec, choice, effort)
+    solver, evidence = predictor.components[0].solver, fit.value
+    if len(fit.model.X) < len(model.X) or solver.name != fit.solver.name:
+        evidence = model.collapse(fit.x).constant + predictor.components[0].posterior(0).evidence
+    return Fitted(predictor, model, fit.x, solver.name, evidence, converged=fit.converged)
+
+
+def _with_rivals(
+    first: Predictor, found: list[Weighed], spec: Spec, choice: SolverChoice, effort: Effort
+) -> Predictor:
+    """Blend the heaviest fit with the others; draws under a warp only with the unwarped ones."""
+    others, warped = found[1:], bool(found[0].model.outputs.warps)
+    if spec.sampled:
+        others = [rival for rival in others if warped and not rival.model.outputs.warps]
+    weights = np.array([rival.weight for rival in others])
+    members = [_conditioned(rival, spec, choice, effort) for rival in others]
+    return Rivals([first, *members], np.append(1 - weights.sum(), weights)) if others else first
 
 
 def _propagated(run: Propagation, states: Array) -> Fitted:

@@ -13,8 +13,9 @@ from skgprn._search.subsets import ladder, subset
 from skgprn._solvers.selection import SMALL, Budget, SolverChoice
 from skgprn.kernels._bound import SMOOTHNESSES
 
-_PILOT = 250
-_AMPLE = 6000  # rows beyond which only the cheap solvers, for series and maps, go on learning
+PILOT = 250
+AMPLE = 6000  # rows beyond which only the cheap solvers, for series and maps, go on learning
+EXPLORED = 30_000  # rows from which a subset only refines the values, and no longer the kernel
 _WARP_SLACK = 300  # a warp has flat directions, whose last gains take long and change nothing
 _CLOSE = 2.0  # nats within which a subset leaves the choice of smoothness open
 
@@ -31,28 +32,28 @@ def fit_process(
     choice.check(model.latents, len(model.X))
     if not len(model.free):
         return climb(model, x, choice, effort)
-    sizes = ladder(len(model.X), _PILOT)
+    sizes = ladder(len(model.X), PILOT)
     fits: list[Optimum[ProcessModel]] = []
     for size in sizes:
-        if fits and len(fits[0].model.X) >= _AMPLE and not fits[0].solver.is_cheap:
+        if fits and len(fits[0].model.X) >= AMPLE and not fits[0].solver.is_cheap:
             break
         part = model.on_rows(subset(model.X, model.outputs.y, size))
         last = size == sizes[-1]
         pace = effort if last else effort.rough(0.05)
-        solvers = _solver_for(size, choice, first=not fits, last=last)
+        solvers = solver_for(size, choice, first=not fits, last=last)
         if fits:
             fits = _promote(fits, part, solvers, pace)
         else:
-            fits = [climb(part, _scan(part, x, solvers) if scan else x, solvers, pace)]
-            fits = [_explore_tails(fits[0], solvers, pace)]
-        if size == sizes[0] or (not last and fits[0].solver.name != "dense" and size < 30_000):
-            fits = _explore_smoothness(fits, solvers, pace)
+            fits = [climb(part, best_start(part, x, solvers) if scan else x, solvers, pace)]
+            fits = [explore_tails(fits[0], solvers, pace)]
+        if size == sizes[0] or (not last and fits[0].solver.name != "dense" and size < EXPLORED):
+            fits = explore_smoothness(fits, solvers, pace)
         fits = sorted(fits, key=lambda fit: -fit.score)
         fits = [fit for fit in fits[:2] if fit.score > fits[0].score - _CLOSE]
     return fits[0]
 
 
-def _solver_for(size: int, choice: SolverChoice, first: bool, last: bool) -> SolverChoice:
+def solver_for(size: int, choice: SolverChoice, first: bool, last: bool) -> SolverChoice:
     """On few rows, a solver that was asked for would only reach the dense optimum more slowly."""
     markov = choice.name == "markov"
     if choice.name != "auto" and (size <= SMALL or (first and not last and not markov)):
@@ -89,14 +90,14 @@ def _starts(model: ProcessModel, x: Array) -> Iterator[Array]:
             yield shorter
 
 
-def _scan(model: ProcessModel, x: Array, choice: SolverChoice) -> Array:
+def best_start(model: ProcessModel, x: Array, choice: SolverChoice, *others: Array) -> Array:
     """Pick the best start, since a long length scale can mistake the signal for noise."""
     solver = model.solver(x, choice)
 
     def merit(start: Array) -> float:
         return score(model, start, model.solver(start, choice) if solver.size else solver)
 
-    starts = list(_starts(model, x))
+    starts = [*_starts(model, x), *others]
     best = max(starts, key=merit)
     if best is starts[0]:
         return best
@@ -114,7 +115,7 @@ def _noisier(model: ProcessModel, start: Array) -> Array:
     return x
 
 
-def _explore_tails(
+def explore_tails(
     fit: Optimum[ProcessModel], choice: SolverChoice, effort: Effort
 ) -> Optimum[ProcessModel]:
     """Go back to the plain columns if they are clearly better, as for a linear effect."""
@@ -126,7 +127,7 @@ def _explore_tails(
     return plain if plain.score > target else fit
 
 
-def _explore_smoothness(
+def explore_smoothness(
     fits: list[Optimum[ProcessModel]], choice: SolverChoice, effort: Effort
 ) -> list[Optimum[ProcessModel]]:
     """Walk from the best fit to rougher and to smoother kernels while the evidence rises."""

@@ -23,11 +23,20 @@ class Screen(NamedTuple):
     gain: float
     scale: float
 
+    @property
+    def stands_apart(self) -> bool:
+        """The more errors there are, the wider they must be to differ from uneven noise."""
+        return bool(self.scale > _WIDER + 1 + 50 * self.errors.mean())
 
-def screen(scores: Array, highest_rate: float) -> Screen:
-    """Return which of the standardised residuals are more likely errors than not."""
+
+def screen(scores: Array, highest_rate: float, step: float = 0.0) -> Screen:
+    """Return which of the standardised residuals are more likely errors than not.
+
+    `step` is that to which the readings are rounded, as equal ones are no sign of less noise.
+    """
     centre, total = np.median(scores), scores.var() + 1e-300
-    narrow = max((_MAD * np.median(np.abs(scores - centre))) ** 2, 1e-12 * total)
+    least = max(1e-12 * total, step**2 / 4)
+    narrow = max((_MAD * np.median(np.abs(scores - centre))) ** 2, least)
     rate, wide = min(0.05, highest_rate), np.ptp(scores) ** 2 / 4
     for _ in range(15):
         squares, wide = (scores - centre) ** 2, max(wide, _WIDER**2 * narrow)
@@ -35,7 +44,7 @@ def screen(scores: Array, highest_rate: float) -> Screen:
         erroneous = np.log(rate / np.sqrt(wide)) - squares / (2 * wide)
         shares = expit(erroneous - usual).clip(1e-12, 1 - 1e-12)
         rate, centre = min(shares.mean(), highest_rate), np.average(scores, weights=1 - shares)
-        narrow = max(np.average(squares, weights=1 - shares), 1e-12 * total)
+        narrow = max(np.average(squares, weights=1 - shares), least)
         wide = np.average(squares, weights=shares)
     gain = np.logaddexp(usual, erroneous).sum() + len(scores) * (np.log(total) + 1) / 2
     return Screen(shares > 0.5, float(gain), float(np.sqrt(wide / narrow)))

@@ -5,44 +5,55 @@ from dataclasses import replace
 import numpy as np
 
 from skgprn._inference.ep import Propagation
-from skgprn._inference.optimise import Effort, Optimum
+from skgprn._inference.optimise import Effort
 from skgprn._inputs.data import Data
 from skgprn._model.latent import LatentModel, RowSites
+from skgprn._model.outputs import Outputs
 from skgprn._model.process import ProcessModel
 from skgprn._parameters import Parameters
 from skgprn._runtime import Array
 from skgprn._search import recording_errors
 from skgprn._search.process import fit_process
+from skgprn._search.rivals import Weighed, fit_rivals, rival_warps
 from skgprn._search.spec import Spec, WorkingData, outputs_for, working_data
+from skgprn._search.terms import TermSearch
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels import White
 from skgprn.kernels._base import as_kernel
 from skgprn.kernels._binding import Binder
-from skgprn.kernels._defaults import Layout, default_kernel, with_noise
+from skgprn.kernels._defaults import Layout, with_noise
 from skgprn.likelihoods import Contaminated, Gaussian, Likelihood, Poisson
+from skgprn.warps import Warp
 
 _MAX_REFITS = 3  # without the rows that look like errors
 
 
 def fit_gaussian(
     spec: Spec, working: WorkingData, choice: SolverChoice, effort: Effort
-) -> tuple[ProcessModel, Optimum[ProcessModel]]:
-    """Return the model on all the rows, and its optimum, which may be that of a subset."""
-    data, table = working.data, Parameters()
-    outputs = outputs_for(spec, working, table)
-    binder = Binder(
-        data.schema, data.X, table, unit=outputs.unit[0], measured=(data.X, data.y),
-        hold=spec.hold, sampled=spec.sampled, reserved=spec.exposure,
-    )  # fmt: skip
-    layout = Layout(data.schema, data.X, spec.exposure)
-    kernel = as_kernel(spec.kernels[0]) if spec.kernels else default_kernel(layout)
+) -> list[Weighed]:
+    """Return the Gaussian fit, and under the default kernel its lighter rivals after it."""
+    data = working.data
+
+    def prepared(warp: Warp | None) -> tuple[Binder, Outputs]:
+        table = Parameters()
+        outputs = outputs_for(replace(spec, warp=warp), working, table)
+        return Binder(
+            data.schema, data.X, table, unit=outputs.unit[0], measured=(data.X, data.y),
+            hold=spec.hold, sampled=spec.sampled, reserved=spec.exposure,
+        ), outputs  # fmt: skip
+
+    if not spec.kernels:
+        layout, warps = Layout(data.schema, data.X, spec.exposure), [spec.warp]
+        warps += rival_warps(data) if spec.open_warp else []
+        noisy = spec.additive or isinstance(spec.likelihood, Poisson)
+        return fit_rivals([TermSearch(layout, *prepared(w), noisy) for w in warps], choice, effort)
+    kernel, (binder, outputs) = as_kernel(spec.kernels[0]), prepared(spec.warp)
     if all(isinstance(leaf, White) for leaf in kernel._leaves()):
         raise ValueError("kernel needs a term other than White; Constant() is the simplest.")
-    if spec.additive or (isinstance(spec.likelihood, Poisson) and not spec.kernels):
-        kernel = with_noise(kernel)
-    model = ProcessModel(table, data.X, outputs, binder.bind(kernel))
-    fit = fit_process(model, table.start.copy(), choice, effort)
-    return model.changed(kernel=fit.model.kernel), fit
+    bound = binder.bind(with_noise(kernel) if spec.additive else kernel)
+    model = ProcessModel(binder.table, data.X, outputs, bound)
+    fit = fit_process(model, binder.table.start.copy(), choice, effort)
+    return [Weighed(model.changed(kernel=fit.model.kernel), fit, 1.0)]
 
 
 def _left_out(
@@ -87,11 +98,14 @@ def _propagation(
 
 def fit_single(
     spec: Spec, data: Data, choice: SolverChoice, effort: Effort
-) -> tuple[ProcessModel, Optimum[ProcessModel]] | Propagation:
+) -> list[Weighed] | Propagation:
     """Return the Gaussian fit where its sites are exact, and else EP's."""
     working = working_data(spec, data)
     exact = spec.additive and data.censored is None
-    pilot, fit = gaussian = fit_gaussian(spec, working, choice, effort)
+    gaussian = fit_gaussian(
+        spec if exact else replace(spec, open_warp=False), working, choice, effort
+    )
+    (pilot, fit, _), spec = gaussian[0], replace(spec, open_warp=False)
     if exact and isinstance(spec.likelihood, Gaussian):
         return gaussian
     if not spec.additive or isinstance(spec.likelihood, Gaussian):
@@ -106,10 +120,15 @@ def fit_single(
     kept, likelihood = np.ones(len(data.X), bool), spec.likelihood or Contaminated()
     for attempt in range(_MAX_REFITS + 1):
         residuals, variances, evidence = _left_out(pilot, fit.x, choice, data, kept)
-        found = recording_errors.screen(residuals / np.sqrt(variances), Contaminated._highest_rate)
+        levels = np.unique(pilot.outputs.standardise(fit.x).values)
+        step = np.diff(levels).min(initial=np.ptp(levels)) / np.sqrt(np.median(variances))
+        found = recording_errors.screen(
+            residuals / np.sqrt(variances), Contaminated._highest_rate, step
+        )
         if not attempt:
             plain = evidence
         tail = recording_errors.belongs_to_the_mean(residuals, data.y[:, 0], found.errors)
+        tail = tail or not (attempt or found.stands_apart)
         if spec.likelihood is None and (found.gain < recording_errors.PRICE or tail):
             return (
                 gaussian
@@ -119,10 +138,14 @@ def fit_single(
         clean = data.on_rows(np.flatnonzero(~found.errors))
         # The rows that change sides must matter more than the sampling error of the fit.
         moved = np.abs(residuals / np.sqrt(variances))[kept == found.errors]
-        if attempt == _MAX_REFITS or (moved**2).sum() < 0.2 * len(kept) or not clean.varies[0]:
+        settled = attempt == _MAX_REFITS or (moved**2).sum() < 0.2 * len(kept)
+        if pilot.outputs.warps and spec.warp is None:  # recording errors never go with a warp
+            pilot, fit, _ = next(rival for rival in gaussian if not rival.model.outputs.warps)
+            settled = False
+        if settled or not clean.varies[0]:
             break
         kept = ~found.errors
-        pilot, fit = fit_gaussian(spec, working_data(spec, clean), choice, effort)
+        pilot, fit, _ = fit_gaussian(spec, working_data(spec, clean), choice, effort)[0]
     values, known = pilot.outputs.with_values(data.y, data.y_err).standardise(fit.x)[:2]
     noise = (
         known + pilot.noise_variance(fit.x) + np.where(found.errors, 100 * residuals**2, 0)[:, None]

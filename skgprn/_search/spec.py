@@ -37,7 +37,8 @@ _LEAST_SPREAD = 0.05  # of a log rate: counts that show no change still leave th
 class Spec:
     """`kernels` is None for the defaults, and `likelihood` None to allow for recording errors.
 
-    `hold` keeps the kernel values that were given, and `sampled` asks for proper priors.
+    `hold` keeps the kernel values that were given, and `sampled` asks for proper priors. `weighed`
+    averages over the default kernel's rivals, and `open_warp` adds those on the log scale.
     """
 
     link: Link
@@ -48,6 +49,8 @@ class Spec:
     exposure: int | None = None
     hold: bool = False
     sampled: bool = False
+    weighed: bool = False
+    open_warp: bool = False
 
     @property
     def additive(self) -> bool:

@@ -94,14 +94,32 @@ class BoundKernel:
         slots = (s for s in self.slots if s.name == "amplitude" and s.kernel.amplitude is None)
         return np.array([s.positions[0] for s in slots if s.positions[0] in scaled], dtype=int)
 
-    def addends(self) -> list[list[Term]]:
-        """Group the terms by the addend of the public kernel that they came from."""
-        groups = []
+    def __add__(self, other: "BoundKernel") -> "BoundKernel":
+        return BoundKernel(
+            self.kernel + other.kernel, self.terms + other.terms, self.noise + other.noise,
+            np.append(self.positions, other.positions), np.append(self.lengths, other.lengths),
+            self.slots + other.slots,
+        )  # fmt: skip
+
+    def split(self) -> list["BoundKernel"]:
+        """Return the addends of the public kernel, each bound as it is here."""
+        parts = []
         for addend in self.kernel._addends():
             leaves = {id(leaf) for leaf in addend._leaves()}
-            own = {p for slot in self.slots if id(slot.kernel) in leaves for p in slot.positions}
-            groups.append([term for term in self.terms if term.amplitudes[0] in own])
-        return [terms for terms in groups if terms]
+            slots = [slot for slot in self.slots if id(slot.kernel) in leaves]
+            own = {position for slot in slots for position in slot.positions.tolist()}
+            terms, noise = (
+                [term for term in part if term.amplitudes[0] in own]
+                for part in (self.terms, self.noise)
+            )
+            positions = np.unique(np.concatenate([term.positions for term in terms + noise]))
+            lengths = np.array([p for p in self.lengths.tolist() if p in own], int)
+            parts.append(BoundKernel(addend, terms, noise, positions, lengths, slots))
+        return parts
+
+    def addends(self) -> list[list[Term]]:
+        """Group the terms by the addend of the public kernel that they came from."""
+        return [part.terms for part in self.split() if part.terms]
 
     def noise_variance(self, x: Array) -> float:
         return sum(term.variance(x) for term in self.noise)

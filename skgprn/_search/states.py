@@ -1,0 +1,53 @@
+"""A few weighted states for the uncertainty of the hyperparameters, by quadrature along a ridge.
+
+A function that turns only a few times shows little of its range, so its amplitude has a long upper
+tail, along which the length scales and the noise move too. At the optimum alone, the intervals
+beyond the data are too narrow. With aᵀx the log amplitude and Σ the posterior covariance, tilting
+the log posterior by `λ aᵀx` moves the optimum by `λ Σ a`. That finds the ridge with no Hessian, and
+the trapezoid rule integrates along it.
+"""
+
+import copy
+
+import numpy as np
+from scipy.special import softmax
+
+from skgprn._inference.optimise import Effort, Optimum, climb, score
+from skgprn._runtime import Array
+from skgprn._solvers.selection import SolverChoice
+
+_TILT = 3.0  # nats for each unit of log amplitude: about two posterior deviations
+_NODES = np.array([0.0, -1.5, 1.5, 3.0])  # in posterior deviations; the lower tail is short
+_MAX_FREEDOM = 40  # degrees of freedom in the fit, which pin the amplitude down to about a tenth
+_MAX_ROWS = 5000  # beyond them, each state costs too much to build and to keep
+_SLIGHT = 0.01  # a weight below which a state is not worth its predictions
+
+
+def states_around(
+    fit: Optimum, weight: float, choice: SolverChoice, effort: Effort
+) -> tuple[Array, Array]:
+    """Return states (S, len(x)), of which the optimum is the first, and their weights.
+
+    `weight` is that of the whole fit among its rivals.
+    """
+    model, x, alone = fit.model, fit.x, (fit.x[None], np.ones(1))
+    sites = model.collapse(x).sites
+    if len(model.X) > _MAX_ROWS or weight < 3 * _SLIGHT:
+        return alone
+    if np.sum(1 - sites.noise.ravel() / fit.solver.left_out(x, sites)[1]) > _MAX_FREEDOM:
+        return alone
+    shares = np.zeros(len(x))
+    for term in model.latents[0]:
+        shares[term.amplitudes[0]] = np.sqrt(term.variance(x))
+    shares *= model.table.free / shares.sum()
+    table, read = copy.copy(model.table), shares > 0
+    table.centre = table.centre.copy()
+    table.centre[read] += _TILT * shares[read] * table.spread[read] ** 2  # a tilted normal prior
+    metric = fit.curvature(len(model.X))
+    move = climb(model.changed(table=table), x, choice, effort.rough(0.1, 15), metric).x - x
+    if not shares @ move > 0.01:
+        return alone
+    states = x + np.outer(_NODES, move / np.sqrt(_TILT * shares @ move))
+    weights = softmax([fit.score, *(score(model, state, fit.solver) for state in states[1:])])
+    kept = (weight * weights > _SLIGHT) | (_NODES == 0)
+    return states[kept], weights[kept] / weights[kept].sum()

@@ -1,0 +1,264 @@
+"""Choose which terms of the nested default kernel one output needs, on one scale.
+
+This is a stepwise search for the mode under a spike-and-slab prior on each amplitude. A term is
+left out once it has faded, and is offered again whenever more rows are taken in.
+"""
+
+import functools
+import operator
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+from sklearn.base import clone
+
+from skgprn._inference.optimise import Effort, Optimum, climb, log_prior, safely
+from skgprn._model.outputs import Outputs
+from skgprn._model.process import ProcessModel
+from skgprn._runtime import Array
+from skgprn._search.process import EXPLORED, PILOT, best_start, explore_smoothness, explore_tails
+from skgprn._search.screening import screen_columns
+from skgprn._search.subsets import ladder
+from skgprn._solvers.selection import Budget, SolverChoice
+from skgprn.kernels import Kernel, White
+from skgprn.kernels._base import as_kernel
+from skgprn.kernels._binding import Binder
+from skgprn.kernels._bound import BoundKernel
+from skgprn.kernels._defaults import Layout, nested_terms
+from skgprn.kernels._maps import planes
+
+Fit: TypeAlias = Optimum[ProcessModel]
+WANDERING = ("long", "scales", "walk")  # the roles of the terms that move the level of a series
+
+_WORTH = 1.5  # nats that a term must gain: the log odds of the spike against the slab
+_WORTH_A_ROW = 0.002  # nats a row that it must gain too, where each term slows every step
+_WORTH_THE_STATES = 0.02  # the same, for one that makes the Markov solver far slower or unusable
+_MAX_DRIFTING = 100_000  # rows whose drifting cycles fit into the Markov solver's memory
+
+
+def parts_of(model: ProcessModel) -> list[BoundKernel]:
+    """Return the addends of the kernel, apart from its noise."""
+    return [part for part in model.kernel.split() if part.terms]
+
+
+def _amplitude(part: BoundKernel) -> int:
+    """Return where a part's amplitude is in `x`, which also tells it from the other parts."""
+    return int(part.positions[0])
+
+
+class TermSearch:
+    """`terms` has the nested kernel's terms by role, all bound to one table.
+
+    On a `short` record, the first subset is all the rows.
+    """
+
+    def __init__(self, layout: Layout, binder: Binder, outputs: Outputs, noisy: bool) -> None:
+        self.layout, self.binder, self.table = layout, binder, binder.table
+        self.short = len(ladder(len(layout.X), PILOT)) == 1
+        self._roles: dict[int, str] = {}
+        self.terms = {role: self._bind(role, *own) for role, own in nested_terms(layout).items()}
+        self.terms["long"] = [part.with_smoothness(1.5) for part in self.of_roles("long")]
+        self.noise = self._bind("noise", White()) if noisy else []
+        kernel = (self.noise or self.of_roles(*self.terms))[0]
+        self.whole = ProcessModel(self.table, layout.X, outputs, kernel)
+
+    def _bind(self, role: str, *kernels: Kernel) -> list[BoundKernel]:
+        parts = [self.binder.bind(as_kernel(kernel), afresh=False) for kernel in kernels]
+        self._roles |= {_amplitude(part): role for part in parts}
+        return parts
+
+    def of_roles(self, *roles: str) -> list[BoundKernel]:
+        return [part for role in roles for part in self.terms.get(role, [])]
+
+    def role(self, part: BoundKernel) -> str:
+        return self._roles[_amplitude(part)]
+
+    def holds(self, model: ProcessModel, *roles: str) -> bool:
+        return any(self._roles[term.amplitudes[0]] in roles for term in model.kernel.terms)
+
+    def with_parts(self, model: ProcessModel, parts: list[BoundKernel]) -> ProcessModel:
+        kernel = functools.reduce(operator.add, parts + self.noise)
+        return model.changed(kernel=kernel.with_smoothness(kernel.smoothness))
+
+    def screen(self, model: ProcessModel) -> bool:
+        """If only a few columns show an effect, add terms that read those alone, and say so."""
+        layout, values = self.layout, model.outputs.standardise(self.table.start).values[:, 0]
+        found = screen_columns(model.X[:, layout.numbers], values, 10) if layout.numbers[1:] else {}
+        if not 0 < len(found) <= len(layout.numbers) / 2:
+            return False
+        columns = [layout.numbers[place] for place in sorted(found)]
+        self.terms["few"] = self._bind("few", layout.smooth(columns), layout.linear(columns))
+        self._widths = np.log([found[place] for place in sorted(found)])
+        return True
+
+    def start(self, model: ProcessModel, choice: SolverChoice) -> Array:
+        """Return the best start; some have the screened widths, or faster time scales."""
+        x, others = self.table.start.copy(), []
+        if self.holds(model, "few"):
+            others.append(x.copy())
+            others[-1][self.terms["few"][0].terms[0].factors[0].lengths] = self._widths
+        # A ripple survives only from a start with little noise and a small rough term.
+        for faster in (1, 3, 9) if self.holds(model, "scales") else ():
+            others.append(x.copy())
+            others[-1][list(map(_amplitude, self.noise))] -= np.log(3)
+            for part in self.terms["scales"]:
+                factor: Any = part.terms[0].factors[0]
+                others[-1][_amplitude(part)] -= np.log(20 if factor.nu == 0.5 else 3)
+                others[-1][factor.lengths] -= np.log(1 if factor.nu == 0.5 else faster)
+        return best_start(model, x, choice.for_learning(), *others)
+
+    def resume(
+        self, fit: Fit, model: ProcessModel, x: Array, choice: SolverChoice, effort: Effort,
+        target: float = -np.inf,
+    ) -> Fit:  # fmt: skip
+        """Climb another model, with the curvature of the values that it shares with this fit."""
+        return climb(model, self.table.extended(x), choice, effort, _metric(fit, model), target)
+
+    def settle(self, fit: Fit, choice: SolverChoice, effort: Effort) -> list[Fit]:
+        """Choose the terms and their forms on the first rows; return each smoothness tried."""
+        lacking = ["smooth"] if self.holds(fit.model, "few") else []
+        model, x = self._offer(fit.model, fit.x, self.of_roles("rare", *lacking), choice)
+        if model is not fit.model:
+            fit = self.resume(fit, model, x, choice, effort)
+        return self.reshape(self.prune(explore_tails(fit, choice, effort), choice), choice, effort)
+
+    def reshape(self, fit: Fit, choice: SolverChoice, effort: Effort) -> list[Fit]:
+        """Return each smoothness tried, the best first and with its best grain."""
+        if self.holds(fit.model, "long"):
+            if self.short:  # its rivals stand for the other smoothnesses
+                return [fit]
+            choice = replace(choice, states_only=True)
+        best, *others = sorted(explore_smoothness([fit], choice, effort), key=lambda f: -f.score)
+        if best is not fit:
+            best = self.prune(best, choice)
+        return [self._rotate(best, choice, effort), *others]
+
+    def promote(self, fit: Fit, rows: Array, choice: SolverChoice, effort: Effort) -> Fit:
+        """Go on to more rows, which may show terms that fewer could not."""
+        model = self.whole.on_rows(rows).changed(kernel=fit.model.kernel)
+        if len(rows) >= EXPLORED:
+            return self.resume(fit, model, fit.x, choice, effort)
+        barred = ["walk", "drifting", "few"] + ["drift"] * (len(self.whole.X) > _MAX_DRIFTING)
+        barred += ["smooth", "rough"] * self.holds(model, "turned")
+        offered = self.of_roles(*(role for role in self.terms if role not in barred))
+        model, x = self._offer(model, fit.x, offered, choice)
+        return self.prune(self.resume(fit, model, x, choice, effort), choice)
+
+    def _price(self, part: BoundKernel, with_it: str, without: str, n_rows: int) -> float:
+        """Return the nats that a term must gain, given the solvers with it and without."""
+        leaves = without == "markov" != with_it and len(self.whole.X) > Budget.LEARNING.dense
+        if leaves or self.role(part) == "drift":
+            return max(_WORTH, _WORTH_THE_STATES * n_rows)
+        return max(_WORTH, _WORTH_A_ROW * n_rows * (with_it != "markov"))
+
+    def _offer(
+        self, model: ProcessModel, x: Array, offered: list[BoundKernel], choice: SolverChoice
+    ) -> tuple[ProcessModel, Array]:
+        """Add the terms that raise the evidence at once, and those that the residuals suggest."""
+        parts, (base, alpha, name) = (
+            parts_of(model),
+            _profile(model, self.table.extended(x), choice),
+        )
+        offered = [part for part in offered if _amplitude(part) not in map(_amplitude, parts)]
+        columns = sorted({*self.layout.numbers, *self.layout.dates})
+        for place, length in screen_columns(model.X[:, columns], alpha, 3).items():
+            offered += self._bind("effect", self.layout.effect(columns[place], length))
+        x = self.table.extended(x)
+        # α has the inverse size of the leave-one-out residuals, of which a new term may take half.
+        amplitude = np.log(0.5 * model.outputs.unit[0] / (np.sqrt(np.mean(alpha**2)) + 1e-3))
+        for part in offered:
+            trial, moved = self.with_parts(model, [*parts, part]), x.copy()
+            moved[part.positions] = self.table.start[part.positions]
+            moved[_amplitude(part)] = amplitude
+            value, _, other = _profile(trial, moved, choice)
+            # It has yet to be fitted, so half of its price will do.
+            if value > base + (_WORTH + self._price(part, other, name, len(model.X))) / 2:
+                model, x, base, name, parts = trial, moved, value, other, [*parts, part]
+        return model, x
+
+    def prune(self, fit: Fit, choice: SolverChoice) -> Fit:
+        """Leave out the terms that have faded, or that only imitate noise, the weakest first."""
+        parts, fit = parts_of(fit.model), replace(fit, x=self.table.extended(fit.x))
+        for part in sorted(parts, key=lambda part: part.terms[0].variance(fit.x)):
+            others = [other for other in parts if other is not part]
+            if not others or self._is_kept(part, others):
+                continue
+            model, starts = self.with_parts(fit.model, others), [fit.x]
+            try:
+                solver = model.solver(fit.x, choice.for_learning())
+            except ValueError:  # the solver that was asked for needs this term
+                continue
+            if self.noise and self.role(part) in ("rough", "scales"):
+                ratio = part.terms[0].variance(fit.x) / model.kernel.noise_variance(fit.x)
+                starts.append(fit.x.copy())
+                starts[1][_amplitude(self.noise[0])] += 0.5 * np.log1p(ratio)
+            values = [safely(model.objective, x, solver) for x in starts]
+            x, value = starts[np.argmax(values)], max(values)
+            score = value + log_prior(model, x, np.zeros(len(x)))
+            if score > fit.score - self._price(part, fit.solver.name, solver.name, len(model.X)):
+                metric, parts = _metric(fit, model), others
+                fit = Optimum(model, x, value, score, fit.converged, solver, metric)
+        return fit
+
+    def _is_kept(self, part: BoundKernel, others: list[BoundKernel]) -> bool:
+        """No record shows that a level cannot move, nor a short one that there is no trend."""
+        if self.role(part) in WANDERING:
+            return not any(self.role(other) in WANDERING for other in others)
+        return self.short and self.role(part) == "trend"
+
+    def _rotate(self, fit: Fit, choice: SolverChoice, effort: Effort) -> Fit:
+        """On a map, let the grain of its terms run at an angle if that is clearly better."""
+        numbers = np.array(self.layout.numbers)
+        if len(numbers) not in (2, 3) or not self.holds(fit.model, "smooth", "rough"):
+            return fit
+        parts, x, factors = parts_of(fit.model), fit.x, []
+        units = self.binder.spreads(numbers)
+        for index, part in enumerate(parts):
+            if self.role(part) in ("smooth", "rough"):
+                kernel = clone(part.kernel)
+                next(kernel._leaves()).set_params(rotate=True, units=units.tolist(), tails=None)
+                parts[index] = self._bind("turned", kernel)[0]
+                parts[index] = parts[index].with_smoothness(fit.model.kernel.smoothness)
+                factor: Any = parts[index].terms[0].factors[0]
+                x, factors = self.table.extended(x), [*factors, factor]
+                x[np.setdiff1d(parts[index].positions, factor.angles)] = x[part.positions]
+                x[factor.lengths] -= np.log(units)
+        # Equal length scales leave an angle no gradient, so each diagonal is a start too.
+        model, starts = self.with_parts(fit.model, parts), [x]
+        for index, plane in enumerate(planes(len(numbers))):
+            for stretch in (-0.3, 0.3):
+                starts.append(x.copy())
+                for factor in factors:
+                    pair = factor.lengths[list(plane)]
+                    starts[-1][pair] = x[pair].mean() + np.array([stretch, -stretch])
+                    starts[-1][factor.angles[index]] = np.pi / 4
+        solver = model.solver(x, choice.for_learning())
+        start = max(starts, key=lambda start: safely(model.objective, start, solver))
+        target = fit.score + max(_WORTH * len(numbers), _WORTH_A_ROW * len(model.X))
+        rotated = self.resume(fit, model, start, choice, effort, target)
+        return self.prune(rotated, choice) if rotated.score > target else fit
+
+
+def _profile(model: ProcessModel, x: Array, choice: SolverChoice) -> tuple[float, Array, str]:
+    """Return the evidence at the best multiple of the covariance, α, and the solver's name."""
+    sites = model.collapse(x).sites
+    try:
+        solver = model.solver(x, choice.for_learning())
+        value, alpha = solver.evidence(x, sites)[:2]
+    except ValueError:  # a singular matrix, or a term that the solver asked for cannot take
+        return -np.inf, np.zeros(len(model.X)), ""
+    ratio = max(np.vdot(alpha, sites.values) / alpha.size, 1e-3)
+    if not model.outputs.y_err.any():
+        value += alpha.size / 2 * (ratio - 1 - np.log(ratio))
+    return value, alpha[:, 0], solver.name
+
+
+def _metric(fit: Fit, model: ProcessModel) -> Array:
+    """Carry a fit's curvature over to a model that shares some of its values."""
+    steps, root = np.diag(model.table.step[model.free]), fit.curvature(len(model.X))
+    if root is None:
+        return steps
+    _, there, here = np.intersect1d(fit.model.free, model.free, return_indices=True)
+    covariance = steps**2
+    covariance[np.ix_(here, here)] = root[there] @ root[there].T
+    return np.linalg.cholesky(covariance + 1e-12 * np.eye(len(steps)))
