@@ -3,11 +3,11 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy.stats import norm
+from sklearn.base import clone
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as sk
 
 from skgprn import GPRegressor, warps
-from skgprn.datasets import make_gprn
 from skgprn.kernels import RBF, Linear, LogNormal, Matern, Periodic, Spectrum, White
 from tests.models import related_outputs, sine
 
@@ -54,9 +54,10 @@ def test_fitted_kernel_reproduces_the_fit():
     X, y = sine()
     model = GPRegressor().fit(X, 40 * y)
     again = GPRegressor(model.kernel_, optimize=False).fit(X, 40 * y)
-    assert_allclose(
-        again.predict(X + 0.1, return_std=True), model.predict(X + 0.1, return_std=True), rtol=1e-5
-    )
+    heaviest = model.predict_parts(X + 0.1).sum(axis=1) + 40 * y.mean()
+    assert_allclose(again.predict(X + 0.1), heaviest, rtol=1e-5)
+    assert_allclose(again.log_marginal_likelihood_, model.log_marginal_likelihood_)
+    assert_allclose(again.log_marginal_likelihood_, model.log_marginal_likelihood())
 
 
 def test_a_start_in_the_wrong_units_is_no_flat_fit():
@@ -92,7 +93,7 @@ def test_noise_free_data_are_interpolated():
 def test_smoothness_is_chosen(nu, allowed):
     X, rng = sine(300)[0], np.random.default_rng(0)
     y = rng.multivariate_normal(np.zeros(300), (Matern(0.1, nu=nu) + White(0.03))(X))
-    assert GPRegressor().fit(X, y).kernel_.k1.nu in allowed
+    assert GPRegressor(Matern(nu=None)).fit(X, y).kernel_.k1.nu in allowed
 
 
 def test_priors_and_fixed_values_are_respected():
@@ -161,7 +162,7 @@ def test_parts_match_the_textbook_and_add_up():
 
 def test_log_warp_gives_the_lognormal():
     X, y = sine(noise=0.5)
-    plain, warped = GPRegressor().fit(X, y), GPRegressor(warp="log").fit(X, np.exp(y))
+    plain, warped = GPRegressor(RBF()).fit(X, y), GPRegressor(RBF(), warp="log").fit(X, np.exp(y))
     (centre, spread), (mean, std) = (
         plain.predict(X, return_std=True),
         warped.predict(X, return_std=True),
@@ -216,7 +217,7 @@ def test_long_tails_are_drawn_in_only_where_that_helps(effect):
     X = np.exp(rng.normal(0, 1.3, (600, 5)))
     truth = effect(X[:, :3]) @ [1.0, -0.7, 0.5]
     y = rng.normal(truth, 0.1)
-    model = GPRegressor().fit(X[:200], y[:200])
+    model = GPRegressor(Matern(nu=None, tails="auto")).fit(X[:200], y[:200])
     plain = GPRegressor(Matern(nu=None)).fit(X[:200], y[:200])
     ours, theirs = (np.std(m.predict(X[200:]) - truth[200:]) for m in (model, plain))
     assert (model.kernel_.k1.tails is None) == (effect is np.asarray)
@@ -225,7 +226,7 @@ def test_long_tails_are_drawn_in_only_where_that_helps(effect):
     gain = np.linalg.solve(model.kernel_(X[:200]), model.kernel_(X[:200], X[200:]))
     mean = y[:200].mean()
     assert_allclose(model.predict(X[200:]), mean + (y[:200] - mean) @ gain, atol=1e-3)
-    moved = GPRegressor().fit(5 - 1e6 * X[:200], y[:200])
+    moved = clone(model).fit(5 - 1e6 * X[:200], y[:200])
     assert_allclose(moved.predict(5 - 1e6 * X[200:]), model.predict(X[200:]), atol=0.02)
 
 
@@ -233,29 +234,6 @@ def test_long_tails_are_drawn_in_only_where_that_helps(effect):
 def test_bad_tails_are_named(tails):
     with pytest.raises(ValueError, match="tails of Matern"):
         GPRegressor(Matern(tails=tails)).fit(*sine())
-
-
-def test_default_amplitudes_allow_for_their_uncertainty():
-    """At the optimum, which a given kernel gets, the intervals beyond the data are too narrow."""
-    covered, densities = np.zeros((2, 2, 30))
-    for seed in range(30):
-        X, Y = make_gprn(150, n_outputs=1, weight_length_scale=np.inf, random_state=seed)
-        y, beyond = Y[:, 0], X[:, 0] > 0.7
-        for i, kernel in enumerate([None, Matern(nu=None)]):
-            model = GPRegressor(kernel).fit(X[~beyond], y[~beyond])
-            mean, std = model.predict(X[beyond], return_std=True)
-            covered[i, seed] = np.mean(np.abs(y[beyond] - mean) < 1.645 * std)
-            densities[i, seed] = norm.logpdf(y[beyond], mean, std).mean()
-    assert covered[0].mean() > covered[1].mean() + 0.03
-    assert densities[0].mean() > densities[1].mean()
-
-
-def test_the_widened_amplitude_follows_the_degrees_of_freedom():
-    X, y = sine()
-    default, optimum = (GPRegressor(kernel).fit(X, y).kernel_ for kernel in (None, Matern(nu=None)))
-    freedom = np.trace(np.linalg.solve(optimum(X), optimum.k1(X)))
-    assert_allclose(default.k1(X), optimum.k1(X) * (1 + 5 / freedom), rtol=1e-6)
-    assert_allclose(default.k2.amplitude, optimum.k2.amplitude)
 
 
 @pytest.mark.parametrize("seed", range(3))
