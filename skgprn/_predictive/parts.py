@@ -110,11 +110,8 @@ def leave_one_out(predictor: Any) -> Array:
     if isinstance(predictor, ConstantPredictor):
         return np.array(predictor.leave_one_out())
     if isinstance(predictor, Rivals):
-        sizes = np.array([len(member.model.X) for member in predictor.members])
-        whole = np.flatnonzero(sizes == sizes[0])  # a very light rival may know only a subset
-        means, deviations = np.swapaxes([leave_one_out(predictor.members[i]) for i in whole], 0, 1)
-        weights = predictor.weights[whole, None] / predictor.weights[whole].sum()
-        return np.array(total_moments(means, deviations, weights))
+        means, deviations = np.swapaxes([leave_one_out(own) for own in predictor.members], 0, 1)
+        return np.array(total_moments(means, deviations, predictor.weights[:, None]))
     model, (mean, variance, log_density) = predictor.model, cavities(predictor)
     if model.additive:
         variance += [model.outputs.standardise(x).variances[:, 0] for x in predictor.states]

@@ -61,7 +61,8 @@ class Rivals(Predictor):
 
     def __init__(self, members: list[Any], weights: Array) -> None:
         order = np.argsort(-weights, kind="stable")
-        self.members, self.weights = [members[i] for i in order], weights[order] / weights.sum()
+        total = round(weights.sum(), 12)  # so that weights that were stored come back as they were
+        self.members, self.weights = [members[i] for i in order], weights[order] / total
 
     @property
     def n_latents(self) -> int:

@@ -33,11 +33,12 @@ _SLIGHT = 0.03  # a weight below which a rival is not worth its predictions
 _PAIRED = 1200  # rows up to which a second rival may be carried beyond the first subset
 _GAIN = 0.01  # nats a row that it must add for that, as must a logarithm that goes on alone
 _FEW_STEPS = 5  # that it then gets: with a subset's curvature, these make most of the gain
+_STRAIGHT = 1.1  # a ratio of values over which the logarithm is as good as a straight line
 _HEADROOM = 2.0  # times the largest value, up to which growth may stay exponential
 
 
 class Weighed(NamedTuple):
-    """A model on the rows that it predicts from, its optimum, perhaps on fewer, and its weight."""
+    """A model on all the rows, its optimum, perhaps on fewer, and its weight."""
 
     model: ProcessModel
     fit: Fit
@@ -61,7 +62,8 @@ class _Rival:
 
 def rival_warps(data: Data) -> list[Warp | None]:
     """Return a logarithm for a positive output. Far above the data it goes on straight."""
-    return [Log(_HEADROOM * float(data.y.max()))] if (data.y > data.y_err).all() else []
+    bends = (data.y > data.y_err).all() and data.y.max() > _STRAIGHT * data.y.min()
+    return [Log(_HEADROOM * float(data.y.max()))] if bends else []
 
 
 def stack(densities: list[Array], counts: Any) -> tuple[Array, float]:
@@ -166,7 +168,7 @@ def fit_rivals(searches: list[TermSearch], choice: SolverChoice, effort: Effort)
     """Return the rivals with their weights, the heaviest first.
 
     `searches` has the one for y as it is, perhaps followed by one for its logarithm. The first
-    always keeps a row's worth of weight, if only by a fit to the first subset.
+    always keeps a row's worth of weight, if only with the values learned on the first subset.
     """
     plain, effort = searches[0], replace(effort, tol=_SLACK * effort.tol)
     X, y, sizes = plain.whole.X, plain.whole.outputs.y, ladder(len(plain.whole.X), PILOT)
@@ -200,6 +202,5 @@ def fit_rivals(searches: list[TermSearch], choice: SolverChoice, effort: Effort)
     for rival in sorted(kept, key=lambda rival: -kept[rival]):
         fit = replace(rival.fit, x=rival.search.table.extended(rival.fit.x))
         model = rival.search.whole.changed(kernel=fit.model.kernel)
-        model = fit.model if rival is firsts[0] else model
         found.append(Weighed(model, fit, kept[rival] / sum(kept.values())))
     return found

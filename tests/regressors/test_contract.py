@@ -82,8 +82,9 @@ def test_nested_kernel_values_can_be_searched(name, make):
 )
 def test_units_do_not_matter(name, make, shift, stretch, unit):
     X, y = sine()
-    mean, std = fitted_answer(make(), shift + stretch * X, unit * (y + 7))
-    assert_alike(name, fitted_answer(make(), X, y + 7), (mean / unit, std / abs(unit)))
+    y = y + 7 * (unit > 0)  # a positive output may get a logarithm, and its negative none
+    mean, std = fitted_answer(make(), shift + stretch * X, unit * y)
+    assert_alike(name, fitted_answer(make(), X, y), (mean / unit, std / abs(unit)))
 
 
 @pytest.mark.parametrize("name", OPTIMISED)
@@ -162,8 +163,9 @@ def test_a_row_is_predicted_on_its_own(make, solver):
         np.array(model.predict(X[::-1], return_std=True))[:, ::-1], together[:, :60], atol=1e-7
     )
     assert_allclose(np.ravel(model.predict(X[[7]], return_std=True)), together[:, 7], atol=1e-7)
-    assert_allclose(together[:, 60], together[:, 61], atol=1e-6)
-    assert together[1, 60] > 0.5 * y.std() and abs(together[0, 60] - y.mean()) < 2 * y.std()
+    # Far from the data only a trend goes on, and the intervals keep up with it.
+    assert together[1, 61] > 0.999 * together[1, 60] > 0.5 * y.std()
+    assert (np.abs(together[0, 60:] - y.mean()) < 2 * together[1, 60:]).all()
     assert solver in ("auto", model.solver_)
 
 
