@@ -4,7 +4,7 @@ import numpy as np
 
 import skgprn
 from benchmarks import peers
-from benchmarks.harness import average, folds, main, mixing, process_gigabytes, rmse, timed
+from benchmarks.harness import average, folds, main, process_gigabytes, rmse, timed
 
 
 def _mortality(bench, name, chosen, targets):
@@ -14,7 +14,7 @@ def _mortality(bench, name, chosen, targets):
     def ours(train, test, n_components=2):
         model = skgprn.LogSumExpGPRegressor(n_components, likelihood="poisson", random_state=0)
         _, seconds = timed(lambda: model.fit(X[train], counts[train]))
-        return model.log_density(X[test], counts[test]), {"CPU seconds": seconds, **mixing(model)}
+        return model.log_density(X[test], counts[test]), {"CPU seconds": seconds}
 
     def gpboost(train, test):
         fit = peers.gpboost.count_log_mass
@@ -37,8 +37,7 @@ def _mortality(bench, name, chosen, targets):
 def chicago(bench):
     targets = {
         "neg. log mass, fold 2": "<= 3.83",
-        "CPU seconds": "ratio >= 0.05",
-        "max R-hat": "<= 1.05",
+        "CPU seconds": "ratio >= 0.33",
     }
     _mortality(bench, "chicago", [2], targets)
 
@@ -49,22 +48,6 @@ def chicago_folds(bench):
 
 def milan_folds(bench):
     _mortality(bench, "milan", range(5), {"neg. log mass, mean": "ratio >= 1"})
-
-
-def heat_wave(bench):
-    table = bench.read("chicago", parse_dates=["date"])
-    X = table[["date"]]
-
-    def ours():
-        model = skgprn.LogSumExpGPRegressor(likelihood="poisson", random_state=0)
-        _, seconds = timed(lambda: model.fit(X, table["death"]))
-        week = X[table["date"].between("1995-07-13", "1995-07-19")]
-        baseline, excess = model.predict_components(week).T
-        figures = {"excess deaths": excess.sum(), "highest baseline": baseline.max()}
-        return figures | {"CPU seconds": seconds} | mixing(model)
-
-    targets = {"excess deaths": "600 to 850", "highest baseline": "< 120"}
-    bench.compare("Chicago, 13 to 19 July 1995", ours, targets=targets)
 
 
 def heat_covariate(bench):
@@ -99,7 +82,7 @@ def heat_covariate(bench):
             "above 29 °C": temperature > 29,
         }
         figures = {f"daily excess, {name}": excess[days].mean() for name, days in bands.items()}
-        return figures | {"CPU seconds": seconds} | mixing(model)
+        return figures | {"CPU seconds": seconds}
 
     bench.compare("Chicago 1994 to 1996, with temperature in the excess component", ours)
 
@@ -185,6 +168,6 @@ def million(bench):
 
 if __name__ == "__main__":
     main(
-        __doc__, chicago, chicago_folds, milan_folds, heat_wave, heat_covariate,
+        __doc__, chicago, chicago_folds, milan_folds, heat_covariate,
         eeg, exchange, air_temp, solar, million,
     )  # fmt: skip

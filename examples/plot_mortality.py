@@ -8,6 +8,7 @@ Toronto. The data are by Vigotti et al. (1996).
 """
 
 import matplotlib.pyplot as plt
+import pandas as pd
 
 from skgprn import LogSumExpGPRegressor
 from skgprn.datasets import fetch_milan_mortality
@@ -16,11 +17,11 @@ from skgprn.plot import ComponentDisplay, PredictionDisplay
 days = fetch_milan_mortality().frame.query("'1982-01-01' <= date < '1984-01-01'")
 X, deaths = days[["date"]], days["death"]
 
-model = LogSumExpGPRegressor(likelihood="poisson", random_state=0).fit(X, deaths)
-print(model.diagnostics_)
+model = LogSumExpGPRegressor(likelihood="poisson").fit(X, deaths)
+print(pd.DataFrame(model.find_events()))
 
 # %%
-# The date column gives the first component a trend and calendar cycles. The second takes short
+# The date column gives the first component a trend and calendar cycles. The second takes the
 # events. The model never saw the temperature, which is drawn below for comparison.
 _, axes = plt.subplots(
     3, figsize=(9, 8), height_ratios=[2, 2, 1], sharex=True, layout="constrained"

@@ -18,7 +18,7 @@ X, y = make_peaks(random_state=0)
 grid, truth = make_peaks(601, noise=0)
 
 plain = GPRegressor().fit(X, y)
-model = LogSumExpGPRegressor(random_state=0).fit(X, y)
+model = LogSumExpGPRegressor().fit(X, y)
 
 # %%
 # The bands are for the noise-free function, which is dashed.
@@ -38,6 +38,8 @@ ComponentDisplay.from_estimator(model, X, y, grid=grid)
 # %%
 # The chains
 # ----------
-print(model.diagnostics_)
-TraceDisplay.from_estimator(model)
+# The same model can be sampled, as a check on the default fit.
+sampled = LogSumExpGPRegressor(inference="mcmc", random_state=0).fit(X, y)
+print(sampled.diagnostics_)
+TraceDisplay.from_estimator(sampled)
 plt.show()

@@ -185,12 +185,7 @@ class _ScaleMixture(Likelihood):
     ) -> Convolved:
         residual = y - mean
         lifted = {name: np.array(v, ndmin=residual.ndim) for name, v in values.items()}
-        log_weights, widths = self._widths(**lifted)
-        if len(widths) == 1:
-            return convolution.gaussian(residual, variance + widths[0], side)
-        return convolution.mixed(
-            log_weights, convolution.gaussian(residual, variance + widths, side)
-        )
+        return convolution.scale_mixture(residual, variance, *self._widths(**lifted), side)
 
 
 class Gaussian(_ScaleMixture):

@@ -30,6 +30,7 @@ from skgprn.plot import (
     PredictionDisplay,
     TraceDisplay,
 )
+from tests.models import SHORT, short_chains, sine
 
 # Between two dollar signs matplotlib would read each of these as broken mathematics.
 FEATURE, OUTPUTS = "$ per $^", ["_cost $_$", "b", r"$\c$"]
@@ -122,7 +123,6 @@ def test_dates_stay_dates(X):
     assert {"day", "Feb"} <= set(texts(display))
 
 
-@short_chains
 def test_components_of_counts(counts):
     model, X, y = counts
     display = ComponentDisplay.from_estimator(model, X, y, n_std=5)
@@ -213,8 +213,8 @@ def test_calibration_skips_given_cells_and_keeps_earlier_models(network):
 
 
 @short_chains
-def test_traces(counts):
-    model = counts[0]
+def test_traces():
+    model = LogSumExpGPRegressor(inference="mcmc", **SHORT).fit(*sine(30))
     display = TraceDisplay.from_estimator(make_pipeline(model), names="mean")
     for k, lines in enumerate(display.lines_):
         assert_allclose([line.get_ydata() for line in lines], model.draws_["mean"][:, :, k])

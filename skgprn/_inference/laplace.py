@@ -8,6 +8,7 @@ from scipy.linalg import hadamard
 
 from skgprn._inference.ep import Propagation, sweep
 from skgprn._runtime import Array
+from skgprn.links import LogSumExp
 
 _PAIRS = 4
 _NUDGE = 0.05  # in the table's steps
@@ -18,6 +19,12 @@ _MOST_VALUES = 30  # each takes one sweep
 def laplace_states(run: Propagation) -> Array:
     """Return equally likely states (S, len(x)): opposite pairs, one deviation along every axis."""
     model, x, free = run.model, run.x, run.model.free
+    if isinstance(model.link, LogSumExp):
+        # Sites are flat where events are off, so they would let an event's size grow unchecked.
+        sizes = [
+            p for kernel in model.kernels[1:] for term in kernel.terms for p in term.amplitudes
+        ]
+        free = np.setdiff1d(free, [*sizes, *model.means[1:]])
     cheap = all(solver.is_cheap for solver in run.solvers)
     if len(model.X) > _MOST_ROWS[cheap] or not 0 < len(free) <= _MOST_VALUES:
         return x[None]

@@ -5,7 +5,6 @@ the likelihood, and quantiles are read from its table over the values that y can
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from scipy.special import ndtr
@@ -81,7 +80,8 @@ class TabulatedMixture(Mixture):
     def _table(self) -> tuple[Array, Array, Array]:
         """Return values (n, m) of y, the mass of the interval up to each, and its log rise."""
         if self.mean.shape[1] > 2 * len(_EDGES):
-            typical: dict[str, Any] = {k: np.median(v) for k, v in self.values.items()}
+            # The harmonic mean of a negative binomial's size keeps the variance.
+            typical = {name: 1 / (self.weights @ (1 / own)) for name, own in self.values.items()}
             weights, mean, variance = pooled(self.weights, self.mean, self.variance)
             return replace(
                 self, weights=weights, mean=mean, variance=variance, values=typical

@@ -39,13 +39,6 @@ def normalised(log_terms: Array, axis: int = -1) -> tuple[Array, Array]:
         return (top + np.log(total)).squeeze(axis), shares
 
 
-def mixed(log_weights: Array, parts: Convolved) -> Convolved:
-    """Return the result for a mixture of the likelihoods on the first axis."""
-    log_z, shares = normalised(parts.log_z + log_weights, axis=0)
-    slope = (shares * parts.slope).sum(axis=0)
-    return Convolved(log_z, slope, (shares * (parts.curvature + (parts.slope - slope) ** 2)).sum(0))
-
-
 def gaussian(residual: Array, variance: Array, side: Array | None = None) -> Convolved:
     """A Gaussian density, or where `side` is -1 or 1, the mass below or above the value."""
     precision = 1 / variance
@@ -60,6 +53,55 @@ def gaussian(residual: Array, variance: Array, side: Array | None = None) -> Con
         result.log_z[rows], result.slope[rows] = log_ndtr(score), hazard * rate
         result.curvature[rows] = -(hazard * (score + hazard)).clip(0, 1) * rate**2
     return result
+
+
+@jit
+def _scale_mixture(
+    residual: Array, variance: Array, which: Array, weights: Array, widths: Array
+) -> Array:
+    out = np.empty((3, len(residual)))
+    for i in range(len(residual)):
+        own, square = which[i], residual[i] ** 2
+        least = 1 / (variance[i] + widths[own, -1])  # relative to the widest, no sum underflows
+        total = first = second = 0.0
+        for m in range(widths.shape[1]):
+            precision = 1 / (variance[i] + widths[own, m])
+            peak = weights[own, m] * math.sqrt(precision)
+            if peak < _NEGLIGIBLE * total:
+                break
+            term = peak * math.exp(-0.5 * square * (precision - least))
+            total, first, second = (
+                total + term,
+                first + term * precision,
+                second + term * precision**2,
+            )
+        out[0, i] = math.log(total) - 0.5 * (square * least + math.log(2 * math.pi))
+        out[1, i] = residual[i] * first / total
+        out[2, i] = square * (second / total - (first / total) ** 2) - first / total
+    return out
+
+
+def scale_mixture(
+    residual: Array, variance: Array, log_weights: Array, widths: Array, side: Array | None
+) -> Convolved:
+    """The same for a mixture of Gaussians, listed on the first axis from narrow to wide."""
+    if len(widths) == 1:
+        return gaussian(residual, variance + widths[0], side)
+    log_weights, widths = np.broadcast_arrays(log_weights, widths)
+    cells = np.broadcast_arrays(
+        residual, variance, np.arange(widths[0].size).reshape(widths.shape[1:])
+    )
+    tables = [a.reshape(len(a), -1).T.copy() for a in (np.exp(log_weights), widths)]
+    out = _scale_mixture(*(a.flatten() for a in cells), *tables).reshape(3, *cells[0].shape)
+    if side is not None and (censored := np.broadcast_to(side, cells[0].shape) != 0).any():
+        residual, variance, which, side = (
+            np.broadcast_to(a, censored.shape)[censored] for a in (*cells, side)
+        )
+        log_z, slopes, curvatures = gaussian(residual, variance + tables[1][which].T, side)
+        out[0, censored], shares = normalised(log_z + np.log(tables[0][which].T + 1e-300), axis=0)
+        out[1, censored] = slope = (shares * slopes).sum(axis=0)
+        out[2, censored] = (shares * (curvatures + (slopes - slope) ** 2)).sum(axis=0)
+    return Convolved(*out)
 
 
 @jit

@@ -34,6 +34,9 @@ from skgprn.links import Link, LogSumExp
 # An event's mean lies this many of its amplitudes below the data, give or take one. Where the data
 # show none, events then make up under 1% of a count. The fit starts where they come on easily.
 _EVENT_DEPTH, _FIRST_DEPTH = 3.5, 2.5
+_LOCAL = MaternFactor, RationalFactor
+_SHORTER = np.log(4)  # between one start's length scales and the next's
+_LAG = 0.05  # a first step this small takes some fifteen sweeps to grow to the usual one
 _TRIAL_SWEEPS = 12
 _CLOSE, _HOPELESS = 3.0, 15.0  # nats behind, which another smoothness or start may yet make up
 _SHORT_SERIES = 500  # rows that the dense solver takes about as quickly as the Markov one
@@ -44,8 +47,7 @@ _LEARNED_ROWS = 1000, 20_000  # on which the values are learned, with a costly a
 
 def roughness(kernel: BoundKernel, X: Array, x: Array) -> float:
     """Return a latent's typical change over the spread of the inputs, cycles aside."""
-    local = MaternFactor | RationalFactor
-    terms = [term for term in kernel.terms if any(isinstance(f, local) for f in term.factors)]
+    terms = [term for term in kernel.terms if any(isinstance(f, _LOCAL) for f in term.factors)]
     return float(np.linalg.norm(column_weights(terms, x, X.shape[1]) * X.std(axis=0)))
 
 
@@ -130,13 +132,25 @@ def _starts(spec: Spec, data: Data) -> Iterator[tuple[LatentModel, Array, Array]
     open_sign = getattr(spec.link, "scale", None) == "auto" and not spec.counts
     for sign in (1.0, -1.0)[: 1 + open_sign]:
         model = build(spec, data, working, sign)
-        x, pace = model.table.start.copy(), np.ones(len(model.table.start))
-        lengths = model.kernels[0].lengths
-        # Until the events have come on, every gradient tells the background to follow them.
-        pace[lengths] = 0.05 if events else 1.0
+        table, first = model.table, model.kernels[0]
+        x, pace, lengths = table.start.copy(), np.ones(len(table.start)), _lengths(first, table)
+        if events:  # until they have come on, every gradient tells the background to follow them
+            pace[lengths] = _LAG
+        for k, twin in enumerate(model.kernels[1:], 1):
+            if twin.kind == first.kind and np.array_equal(x[_lengths(twin, table)], x[lengths]):
+                x[_lengths(twin, table)] -= k * _SHORTER  # or the two would never part
         yield model, x, pace
-        if len(lengths):
-            yield model, x - np.log(4) * np.isin(np.arange(len(x)), lengths), np.ones(len(x))
+        if len(lengths := lengths[table.spread[lengths] > _SHORTER / 2]):
+            change = _SHORTER * np.isin(np.arange(len(x)), lengths)
+            yield model, x - change, np.ones(len(x))
+            if events and spec.kernels:  # the user's start may be one that suits the events
+                yield model, x + 1.5 * change, pace
+
+
+def _lengths(kernel: BoundKernel, table: Parameters) -> Array:
+    """Return the free length scales of a kernel, cycles and labels aside."""
+    own = [f.lengths for term in kernel.terms for f in term.factors if isinstance(f, _LOCAL)]
+    return np.intersect1d(np.concatenate([[], *own]), np.flatnonzero(table.free)).astype(int)
 
 
 def _with_smoothness(run: Propagation, latent: int, nu: float) -> Propagation:

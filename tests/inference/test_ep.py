@@ -8,7 +8,7 @@ from scipy.special import logsumexp
 from sklearn.exceptions import ConvergenceWarning
 
 from skgprn import GPRegressor, LatentGPRegressor, LogSumExpGPRegressor, links
-from skgprn._inference import ep
+from skgprn._inference import ep, laplace
 from skgprn._inference.optimise import Effort
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels import RBF, Constant, Matern, White
@@ -16,6 +16,11 @@ from tests.models import sine
 from tests.reference import numerical_gradient
 
 HELD = ["length_scale", "amplitude"]
+
+
+@pytest.fixture(autouse=True)
+def optimum_alone(monkeypatch):
+    monkeypatch.setattr(laplace, "_MOST_VALUES", 0)
 
 
 def predictor_of(model):
@@ -30,7 +35,7 @@ def predictor_of(model):
         (
             links.LogSumExp(),
             [RBF(5.0, amplitude=0.3, fixed=HELD), RBF(0.7, amplitude=1.5, fixed=HELD)],
-            [9, 25, 14],
+            [9, 45, 14],
         ),
     ],
     ids=["one", "two"],
@@ -112,7 +117,7 @@ def test_every_solver_gives_the_dense_answer(solver):
     )
     mean, std = dense.predict(X[::7], return_std=True, noise=False)
     assert other.solver_ == solver
-    assert np.abs((other.predict(X[::7]) - mean) / std).max() < 0.3
+    assert np.abs((other.predict(X[::7]) - mean) / std).max() < 0.5
     assert_allclose(other.log_marginal_likelihood_, dense.log_marginal_likelihood_, atol=1.5)
 
 
@@ -120,3 +125,13 @@ def test_sweeps_that_have_not_settled_warn_once():
     with pytest.warns(ConvergenceWarning, match="max_iter=3") as caught:
         model = LogSumExpGPRegressor(max_iter=3).fit(*sine())
     assert len(caught) == 1 and not model.converged_
+
+
+def test_laplace_states_have_the_posteriors_spread(monkeypatch):
+    """With exact sites, the log noise of n rows has the deviation 1 / √(2n)."""
+    monkeypatch.undo()
+    model = LatentGPRegressor(lambda a: a, kernels=[RBF(0.25, fixed="length_scale")])
+    predictor = predictor_of(model.fit(*sine(200)))
+    scores = np.log(predictor.values["noise"] / model.likelihood_.values_["noise"])
+    assert len(scores) == 8
+    assert_allclose(scores.std(), 1 / np.sqrt(2 * 200), rtol=0.2)

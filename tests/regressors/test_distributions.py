@@ -61,7 +61,7 @@ def test_counts(likelihood):
     model = MAKERS["log_sum_exp"](likelihood=likelihood).fit(
         X, np.random.default_rng(0).poisson(12 * np.exp(y))
     )
-    counts = np.arange(1500)
+    counts = np.arange(6000)
     mass = np.exp(model.log_density(np.repeat(NEW[:1], len(counts), axis=0), counts))
     mean, std = np.ravel(model.predict(NEW[:1], return_std=True))
     assert_allclose(

@@ -3,7 +3,7 @@ from sklearn.utils.estimator_checks import (
     parametrize_with_checks,
 )
 
-from skgprn import GPRegressor, GPRNRegressor, LogSumExpGPRegressor
+from skgprn import GPRegressor, GPRNRegressor, LatentGPRegressor, LogSumExpGPRegressor
 from tests.models import short_chains
 
 pytestmark = short_chains
@@ -12,7 +12,8 @@ ESTIMATORS = [
     GPRegressor(),
     GPRNRegressor(),
     GPRNRegressor(inference="mcmc", tol=5.0, **BRIEF),
-    LogSumExpGPRegressor(**BRIEF),
+    LogSumExpGPRegressor(),
+    LatentGPRegressor(),
 ]
 
 
