@@ -1,12 +1,15 @@
-"""GPRN by variational Bayes: Jura, changing noise and correlation, and multi-output tables."""
+"""GPRN by variational Bayes: Jura, changing noise and correlation, gaps, returns and tables."""
 
 import numpy as np
-from scipy.stats import norm
+from scipy.stats import multivariate_normal, norm
 from sklearn.ensemble import RandomForestRegressor
 
 import skgprn
 from benchmarks import peers, problems
 from benchmarks.harness import average, coverage, folds, main, rmse, timed
+from benchmarks.peers.garch import dcc_log_densities
+from skgprn.datasets import make_gprn
+from skgprn.kernels import Matern
 
 
 def jura_figures(bench, inputs=("Xloc", "Yloc"), **options):
@@ -32,14 +35,20 @@ def jura(bench):
         median, seconds = timed(lambda: fill(X.to_numpy(), Y, held_out))
         return {"MAE": np.abs(median - cadmium).mean(), "CPU seconds": seconds}
 
+    def separate():
+        model = skgprn.GPRegressor(warp="log")
+        median, seconds = timed(lambda: model.fit(X, Y).predict_quantiles(X[held_out], [0.5]))
+        return {"MAE": np.abs(median[:, -1, 0] - cadmium).mean(), "CPU seconds": seconds}
+
     bench.compare(
         "Jura cadmium, fit + predict",
         lambda: jura_figures(bench)[1],
         {
+            "GPRegressor": separate,
             "gpar": lambda: peer(peers.gpar.fill_last_output),
             "GPyTorch LMC": lambda: peer(peers.gpytorch.lmc_fill_last_output),
         },
-        {"MAE": "<= 0.404", "90% coverage": "0.85 to 0.96", "CPU seconds": "ratio >= 5"},
+        {"MAE": "<= 0.400", "90% coverage": "0.85 to 0.96", "CPU seconds": "ratio >= 5"},
     )
 
 
@@ -64,7 +73,7 @@ def mcycle(bench):
         "mcycle, mean of 5 folds",
         lambda: run(skgprn.GPRNRegressor(random_state=0)),
         {"GPRegressor": lambda: run(skgprn.GPRegressor())},
-        {"neg. log density": "<= 4.30"},
+        {"neg. log density": "<= 4.25"},
     )
 
 
@@ -91,6 +100,96 @@ def rotating(bench):
         ),
         {"best constant": lambda: average(map(constant, range(3)))},
         {"correlation RMSE": "<= 0.17", "density gap": "<= 0.17"},
+    )
+
+
+def _against_separate(bench, title, problems):
+    """Each problem is X, Y, and new rows with their Y, NaN where it is not scored."""
+
+    def figures(model, X, Y, X_test, Y_test):
+        _, seconds = timed(lambda: model.fit(X, Y))
+        lower, upper = model.predict_quantiles(X_test, [0.05, 0.95]).transpose(2, 0, 1)
+        scored = ~np.isnan(Y_test)
+        errors = ((model.predict(X_test) - Y_test) / np.nanstd(Y, axis=0))[scored]
+        covered = coverage(Y_test[scored], lower[scored], upper[scored])
+        return {"error": rmse(errors, 0), "90% coverage": covered, "CPU seconds": seconds}
+
+    def run(make):
+        return average(figures(make(), *problem) for problem in problems)
+
+    rivals = {"GPRegressor": lambda: run(skgprn.GPRegressor)}
+    rivals["no private GPs"] = lambda: run(lambda: skgprn.GPRNRegressor(private_kernel=None))
+    bench.compare(title, lambda: run(skgprn.GPRNRegressor), rivals if bench.ours else {})
+
+
+def unrelated(bench):
+    options = {"n_outputs": 1, "n_nodes": 1, "weight_length_scale": np.inf, "node_noise": 0}
+    rng, X = np.random.default_rng(0), np.linspace(0, 1, 400)[:, None]
+    draws = [make_gprn(400, node_length_scale=0.05, random_state=rng, **options) for _ in range(14)]
+    Y = np.column_stack([y[np.argsort(x[:, 0]), 0] for x, y in draws])
+    _against_separate(bench, "14 unrelated outputs", [(X[::2], Y[::2], X[1::2], Y[1::2])])
+
+
+def long_gap(bench):
+    def problem(seed, length):
+        X, Y = make_gprn(120, weight_length_scale=length, random_state=seed)
+        hidden = (X > 0.7) & (np.arange(3) == 0)
+        return X, np.where(hidden, np.nan, Y), X, np.where(hidden, Y, np.nan)
+
+    for name, length in ("changing", 1.0), ("constant", np.inf):
+        title = f"The last 30% of one output, 16 draws with {name} weights"
+        _against_separate(bench, title, [problem(seed, length) for seed in range(100, 116)])
+
+
+def returns(bench):
+    """Fit 500 days; then predict and add each of 250."""
+    prices = bench.read("eustock")[["DAX", "SMI", "CAC", "FTSE"]].to_numpy()
+    Y, X = 100 * np.diff(np.log(prices), axis=0)[-750:], np.arange(750.0)[:, None]
+
+    def ours():
+        model = skgprn.GPRNRegressor(likelihood="student_t")
+        _, seconds = timed(lambda: model.fit(X[:500], Y[:500]))
+
+        def day(i):
+            density = model.log_density(X[[i]], Y[[i]])[0]
+            model.partial_fit(X[[i]], Y[[i]])
+            return density
+
+        densities, rolling = timed(lambda: [day(i) for i in range(500, 750)])
+        figures = {"log density": np.mean(densities), "fit, CPU seconds": seconds}
+        return figures | {"a day, CPU seconds": rolling / 250}
+
+    def weighted():
+        covariance, densities = np.cov(Y[:500].T), []
+        for y in Y:
+            densities.append(multivariate_normal(Y[:500].mean(axis=0), covariance).logpdf(y))
+            covariance = 0.97 * covariance + 0.03 * np.outer(y, y)
+        return {"log density": np.mean(densities[500:])}
+
+    rivals = {
+        "exponentially weighted": weighted,
+        "DCC-GARCH, t": lambda: {"log density": dcc_log_densities(Y, 500)[500:].mean()},
+    }
+    bench.compare(
+        "Tomorrow's returns of four indices", ours, rivals, {"log density": "the highest"}
+    )
+
+
+def stream(bench):
+    def run(n_rows):
+        X = np.arange(n_rows + 200.0)[:, None]
+        y = np.random.default_rng(0).normal(np.sin(X[:, 0] / 40), 0.3)
+        model = skgprn.GPRegressor(Matern(nu=1.5)).fit(X[:n_rows], y[:n_rows])
+        rows = [[i] for i in range(n_rows, n_rows + 200)]
+        _, adding = timed(lambda: [model.partial_fit(X[i], y[i]) for i in rows[:100]])
+        model.predict(X[-1:], True)
+        _, both = timed(
+            lambda: [model.partial_fit(X[i], y[i]).predict(X[i], True) for i in rows[100:]]
+        )
+        return {"add a row, ms": 10 * adding, "add and predict, ms": 10 * both}
+
+    bench.compare(
+        "A series of 200,000 rows", lambda: run(200_000), {"2,000 rows": lambda: run(2000)}
     )
 
 
@@ -136,7 +235,7 @@ def _last_columns(bench, name, n_outputs, targets):
     _table(bench, name, values[:, :-n_outputs], values[:, -n_outputs:], targets)
 
 
-SMALL = {"error": "ratio to GPs >= 0.952, and >= 1 on average over slump, enb, edm, andro"}
+SMALL = {"error": "at most 1.03 times that of GPRegressor"}
 LARGE = {"error": "ratio >= 0.98", "neg. log density": "below the GPs'", "CPU seconds": "<= 120"}
 
 
@@ -170,4 +269,7 @@ def meat(bench):
 
 
 if __name__ == "__main__":
-    main(__doc__, jura, jura_text, mcycle, rotating, slump, enb, edm, andro, wq, sarcos, meat)
+    main(
+        __doc__, jura, jura_text, mcycle, rotating, unrelated, long_gap, returns, stream,
+        slump, enb, edm, andro, wq, sarcos, meat,
+    )  # fmt: skip

@@ -96,29 +96,31 @@ def _fill_gaps(bench, name, time, outputs, targets, reference="train"):
     held_out = truth.where(hidden).to_numpy()[:, scored]
     mean = np.nanmean(Y[:, scored] if reference == "train" else held_out, axis=0)
 
-    def run(fill):
-        filled, seconds = timed(fill)
+    def run(model, **given):
+        (filled, std), seconds = timed(lambda: model.fit(X, Y).predict(X, True, **given))
         ratios = rmse(filled[:, scored], held_out, axis=0) / rmse(mean, held_out, axis=0)
-        return {"SMSE": np.mean(ratios**2), "CPU seconds": seconds}
+        covered = (np.abs(filled - truth.to_numpy()) < 1.645 * std)[hidden]
+        figures = {"SMSE": np.mean(ratios**2), "90% coverage": covered.mean()}
+        return figures | {"hidden values": len(covered), "CPU seconds": seconds}
 
     bench.compare(
         f"Gap filling: {name}",
-        lambda: run(lambda: skgprn.GPRNRegressor(random_state=0).fit(X, Y).predict(X, given=Y)),
-        {"GPRegressor": lambda: run(lambda: skgprn.GPRegressor().fit(X, Y).predict(X))},
+        lambda: run(skgprn.GPRNRegressor(random_state=0), given=Y),
+        {"GPRegressor": lambda: run(skgprn.GPRegressor())},
         targets,
     )
 
 
 def eeg(bench):
-    _fill_gaps(bench, "eeg", "time", "^F", {"SMSE": "<= 0.35"}, reference="test")
+    _fill_gaps(bench, "eeg", "time", "^F", {"SMSE": "<= 0.19"}, reference="test")
 
 
 def exchange(bench):
-    _fill_gaps(bench, "exchange", "day", "^[A-Z]{3}$", {"SMSE": "<= 0.15"})
+    _fill_gaps(bench, "exchange", "day", "^[A-Z]{3}$", {"SMSE": "<= 0.045"})
 
 
 def air_temp(bench):
-    _fill_gaps(bench, "air_temp", "day", "^temp_", {"SMSE": "<= 0.107", "CPU seconds": "<= 30"})
+    _fill_gaps(bench, "air_temp", "day", "^temp_", {"SMSE": "<= 0.056", "CPU seconds": "<= 30"})
 
 
 def solar(bench):

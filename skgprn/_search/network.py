@@ -46,12 +46,14 @@ class NetworkSearch:
     choice: SolverChoice
     effort: Effort
     budget: Budget = Budget.NETWORK_STEP
+    states_only: bool = False
 
     @property
     def quick(self) -> SolverChoice:
         """The solvers for the steps of the search."""
         n, d = self.binder.X.shape
-        return replace(self.choice, budget=self.budget, states_only=n > 1000 and d == 1)
+        states_only = self.states_only or (n > 1000 and d == 1)
+        return replace(self.choice, budget=self.budget, states_only=states_only)
 
     @property
     def first(self) -> SolverChoice:

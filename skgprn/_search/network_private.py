@@ -74,6 +74,12 @@ class PrivateSearch:
             return None
         values = tame_values(shared.model)
         private = {j: self._start(shared.model.X, values[:, [j]], search) for j in range(p)}
+        if shared.model.X.shape[1] == 1 and any(k.smoothness != np.inf for k in private.values()):
+            # Features beside the states would be slow.
+            search = replace(search, states_only=True)
+            private = {
+                j: k.with_smoothness(min(k.smoothness or 2.5, 2.5)) for j, k in private.items()
+            }
         own = np.concatenate([kernel.positions for kernel in private.values()])
         blank, best = shared.model.changed(private=private), None
         noise = 0.5 * np.log(shared.model.row_noise(shared.x))
@@ -85,7 +91,8 @@ class PrivateSearch:
             if best:
                 x[own] = (x[own] + best.x[own]) / 2
                 target = best.score + node_price(model) * count / 2
-            if model.solver(x, search.quick).name == "neighbors":
+            solver = model.solver(x, search.quick)
+            if solver.name == "neighbors" or solver.size > search.budget.rank:
                 break
             fit = climb(model, x, search.quick, search.effort, target=target)
             best = best if fit.score < target else fit
