@@ -23,7 +23,7 @@ from skgprn._threads import single_threaded_blas
 
 Groups: TypeAlias = list[tuple[list[int], Predictor]]
 
-_LONG = 2000  # rows from which solving them all again is slower than a sequel
+_LONG = 400  # rows from which solving them all again is slower than a sequel
 _FEW = 256  # rows to predict, up to which a sequel is the quicker way to the same answer
 
 
