@@ -34,7 +34,6 @@ from tests.models import SHORT, short_chains, sine
 
 # Between two dollar signs matplotlib would read each of these as broken mathematics.
 FEATURE, OUTPUTS = "$ per $^", ["_cost $_$", "b", r"$\c$"]
-short_chains = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
 
 @pytest.fixture(autouse=True)
