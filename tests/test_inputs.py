@@ -77,6 +77,8 @@ def test_rows_in_another_order_of_labels_get_a_warning():
     for call in model.score, model.log_density, lambda *data: metrics.r2_scorer(model, *data):
         with pytest.warns(UserWarning, match="paired by position"):
             call(X, y[::-1])
+    with pytest.warns(UserWarning, match="X and given hold"):
+        GPRNRegressor(1, private_kernel=None).fit(X, y).predict(X, given=y[::-1])
     with pytest.warns(UserWarning, match="X and y hold"):
         model.fit(X, y[::-1])
     with pytest.warns(UserWarning, match="y and y_err hold"):

@@ -43,9 +43,12 @@ def triangle(A, B, width):
 OLD = """gp, gp constant, gp warps, gp markov, gp neighbors, gp low_rank, gp zoned, gp labels,
 gp tails, gp sequences, gp mcmc, gprn warps, gprn constant, gprn gap, gprn weights, gprn low_rank,
 gprn mcmc weights, imputer auto, imputer frame"""
-PAIR = [k.RBF(0.2), k.RBF(1.0)]
+PAIR, WEEK = [k.RBF(0.2), k.RBF(1.0)], pd.Timedelta(days=7)
 RECIPES = {name: recipes()[name] for name in map(str.strip, OLD.split(","))} | {
     "dated labels": (GPRegressor(), "dated labels"),
+    "durations": (GPRegressor(k.RBF(k.LogNormal(WEEK)) * k.Periodic(period=[WEEK])), "days"),
+    "pandas.NA": (GaussianImputer(missing_values=pd.NA), "holes"),
+    "errors": (GPRegressor(), "peak"),
     "rotated": (GPRegressor(k.Matern(rotate=True)), "plane"),
     "sphere": (GPRegressor(k.Matern(metric="haversine")), "plane"),
     "student_t": (GPRegressor(k.RBF(), likelihood="student_t"), "peak"),
@@ -86,7 +89,7 @@ def test_a_pickle_names_nothing_private_and_gives_the_same_answers(name):
 
     loaded = Reader(io.BytesIO(pickle.dumps(model))).load()
     assert all(is_public(path) for path in names if path.startswith("skgprn")), names
-    assert repr(loaded) == repr(model)
+    assert repr(loaded.get_params(False)) == repr(model.get_params(False))
     assert_same_answers(loaded, model, asked)
 
 

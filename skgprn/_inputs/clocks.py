@@ -3,7 +3,7 @@
 import datetime
 from bisect import bisect_left
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,3 +47,14 @@ def _tabulate(zone: datetime.tzinfo) -> Clock:
         if before != after
     ]
     return Clock(np.array(changes) / _DAY, np.array([*map(offset, [weeks[0], *changes])]) / _DAY)
+
+
+def without_pandas(value: Any) -> Any:
+    """Return pandas' times and durations as Python's equal ones, which skops can load too."""
+    if type(value) in (list, tuple):
+        return type(value)(map(without_pandas, value))
+    if isinstance(value, datetime.timedelta) and hasattr(value, "to_pytimedelta"):
+        return value.to_pytimedelta()
+    if isinstance(value, datetime.datetime) and hasattr(value, "to_pydatetime"):
+        return value.to_pydatetime()
+    return value

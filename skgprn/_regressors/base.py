@@ -154,7 +154,7 @@ class Regressor(Stored, Streaming, RegressorMixin, BaseEstimator):
     def _like_y(self, y: Any, n_rows: int | None, role: str) -> Array:
         return read_like(y, self._output_names, n_rows, role)
 
-    def _read_given(self, given: Any, n_rows: int) -> Array | None:
+    def _read_given(self, X: Any, given: Any, n_rows: int) -> Array | None:
         if given is None:
             return None
         if not self._joint_outputs:
@@ -162,6 +162,7 @@ class Regressor(Stored, Streaming, RegressorMixin, BaseEstimator):
                 f"{type(self).__name__} has no correlations between outputs to condition on. "
                 "Leave out `given`, or use GPRNRegressor."
             )
+        check_pairing(X, given=given)
         values = self._like_y(given, n_rows, "given")
         check_domain(self._warps, values, self._output_names, "given")
         return values
@@ -223,7 +224,7 @@ class Regressor(Stored, Streaming, RegressorMixin, BaseEstimator):
             Only with `return_cov`.
         """
         inputs = self._encode(X)
-        known = self._read_given(given, len(inputs))
+        known = self._read_given(X, given, len(inputs))
         if return_cov and (return_std or known is not None):
             raise ValueError("return_cov cannot be combined with return_std or given.")
         if return_cov:
@@ -308,7 +309,7 @@ class Regressor(Stored, Streaming, RegressorMixin, BaseEstimator):
             The quantiles.
         """
         inputs, levels = self._encode(X), read_levels(quantiles)
-        known = self._read_given(given, len(inputs))
+        known = self._read_given(X, given, len(inputs))
         out = self._summarise(
             inputs, lambda m: m.quantiles(levels), len(levels), noise, known, Detail.SHAPE
         )
@@ -343,8 +344,8 @@ class Regressor(Stored, Streaming, RegressorMixin, BaseEstimator):
             The log densities; 0 for a row with nothing to score.
         """
         inputs = self._encode(X)
-        check_pairing(X, y=y, given=given, censored=censored)
-        values, known = self._like_y(y, len(inputs), "y"), self._read_given(given, len(inputs))
+        check_pairing(X, y=y, censored=censored)
+        values, known = self._like_y(y, len(inputs), "y"), self._read_given(X, given, len(inputs))
         self._check_outputs(values)
         if known is not None:
             values[~np.isnan(known)] = np.nan

@@ -3,12 +3,13 @@
 import numpy as np
 
 from skgprn._inputs import Schema
-from skgprn._inputs.clocks import Clock
+from skgprn._inputs.clocks import Clock, without_pandas
 from skgprn._store.record import Record
 
 
 def describe_columns(schema: Schema) -> list[Record]:
-    columns = [{"name": n, "kind": k} for n, k in zip(schema.names, schema.kinds, strict=True)]
+    names = without_pandas(schema.names)
+    columns = [{"name": n, "kind": k} for n, k in zip(names, schema.kinds, strict=True)]
     for j, levels in schema.levels.items():
         columns[j] |= {"labels": list(levels), "codes": list(levels.values())}
     for j, clock in schema.clocks.items():

@@ -35,7 +35,7 @@ def read(state: dict[str, Any]) -> dict[str, Any]:
         fit = _regressor(attributes) if "_groups" in state else None
     if fit is None and "n_features_in_" in state:
         raise ValueError("It has fitted attributes and no fit.")
-    return {"settings": settings, "attributes": attributes, "fit": fit}
+    return {"settings": settings, "pandas.NA": [], "attributes": attributes, "fit": fit}
 
 
 def _imputer(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -52,6 +52,7 @@ def describe_kernel(bound: BoundKernel) -> Record:
         "kernel": bound.settled(),
         "log_unit": [*bound.terms, *bound.noise][0].log_unit,
         "values": [(places[id(s.kernel)], s.name, s.positions.tolist()) for s in bound.slots],
+        "origins": [factor.origin.tolist() for term in bound.terms for factor in term.factors],
         "lengths": bound.lengths.tolist(),
     }
 
@@ -93,6 +94,9 @@ class Restorer:
         leaves, binder = list(record["kernel"]._leaves()), self._binder
         binder.stored = {(id(leaves[place]), name): at for place, name, at in record["values"]}
         bound = binder.bind(record["kernel"])
+        factors = (factor for term in bound.terms for factor in term.factors)
+        for factor, origin in zip(factors, record.get("origins", ()), strict=False):
+            factor.origin[:] = origin  # the rows may have changed since, and with them the rounding
         terms, noise = (
             [replace(term, log_unit=record["log_unit"]) for term in part]
             for part in (bound.terms, bound.noise)

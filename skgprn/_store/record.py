@@ -2,6 +2,7 @@
 
     format      2
     settings    the constructor's arguments
+    pandas.NA   the names of those that are this
     attributes  the fitted attributes, and whatever scikit-learn or the user has set
     fit         what predicts, as `regressors` or `imputer` describes it; None before a fit
     checksum    of `fit`
@@ -9,6 +10,7 @@
 `doc/architecture.rst` says how to change it.
 """
 
+import importlib
 import zlib
 from types import ModuleType
 from typing import Any, Self, TypeAlias
@@ -36,10 +38,13 @@ class Stored:
         settings = {name: attributes.pop(name) for name in names if name in attributes}
         for name, value in settings.items():
             check_importable(name, value)
+        # skops cannot load pandas' NA, so such settings are listed by name.
+        nulls = [name for name, value in settings.items() if type(value).__name__ == "NAType"]
         fit = self._recorder.describe(attributes)
         return {
             "format": FORMAT,
-            "settings": settings,
+            "settings": settings | dict.fromkeys(nulls),
+            "pandas.NA": nulls,
             "attributes": attributes,
             "fit": fit,
             "checksum": checksum(fit),
@@ -63,6 +68,8 @@ class Stored:
                 raise ValueError("Its format or its checksum is wrong.")
             defaults = default_arguments(self)
             attributes = defaults | state["settings"] | state["attributes"]
+            for setting in state["pandas.NA"]:
+                attributes[setting] = importlib.import_module("pandas").NA
             if state["fit"] is not None:
                 attributes |= self._recorder.restore(state["fit"])
         except (LookupError, AttributeError, TypeError, ValueError) as error:

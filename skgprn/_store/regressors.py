@@ -9,6 +9,7 @@ from functools import singledispatch
 from typing import Any
 
 from skgprn._inputs import Schema
+from skgprn._inputs.clocks import without_pandas
 from skgprn._inputs.data import Data, stacked
 from skgprn._model.latent import LatentModel, RowSites
 from skgprn._model.network import NetworkModel, Noise, Volatility
@@ -59,7 +60,9 @@ def describe(attributes: dict[str, Any]) -> Record | None:
         return None
     record["columns"] = describe_columns(attributes.pop("_schema"))
     record["groups"] = [(outputs, _describe(own)) for outputs, own in attributes.pop("_groups")]
-    return record | {key: attributes.pop(name, None) for key, name in _PLAIN.items()}
+    return record | {
+        key: without_pandas(attributes.pop(name, None)) for key, name in _PLAIN.items()
+    }
 
 
 def restore(fit: Record) -> dict[str, Any]:

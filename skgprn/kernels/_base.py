@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.base import BaseEstimator, clone
 
 from skgprn._inputs import Schema
+from skgprn._inputs.clocks import without_pandas
 from skgprn._runtime import Array, default_arguments
 from skgprn.kernels._binding import Binder, Default, LogNormal
 from skgprn.kernels._factors import Factor
@@ -23,6 +24,9 @@ class Kernel(BaseEstimator):
 
     amplitude: Any
     fixed: Any
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: without_pandas(value) for name, value in vars(self).items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An argument that the release which stored it did not have gets its default."""

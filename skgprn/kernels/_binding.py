@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from skgprn._inputs import Schema
+from skgprn._inputs.clocks import without_pandas
 from skgprn._parameters import Parameters
 from skgprn._runtime import Array
 from skgprn.kernels._bound import OFF, BoundKernel, Slot
@@ -39,6 +40,9 @@ class LogNormal:
 
     median: Any
     spread: float = 1.0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"median": without_pandas(self.median), "spread": self.spread}
 
 
 @dataclass(frozen=True)
