@@ -89,6 +89,7 @@ def test_a_pickle_names_nothing_private_and_gives_the_same_answers(name):
 
     loaded = Reader(io.BytesIO(pickle.dumps(model))).load()
     assert all(is_public(path) for path in names if path.startswith("skgprn")), names
+    assert all(map(is_public, model.__getstate__()["attributes"]))
     assert repr(loaded.get_params(False)) == repr(model.get_params(False))
     assert_same_answers(loaded, model, asked)
 
@@ -110,8 +111,8 @@ def test_censored_rows_stay_censored():
     assert_allclose(loaded.log_marginal_likelihood(), model.log_marginal_likelihood())
 
 
-def test_the_means_of_a_loaded_optimum_need_no_factoring(monkeypatch):
-    for name in "gp held kernel", "gp low_rank":
+def test_the_means_of_a_loaded_model_need_no_factoring(monkeypatch):
+    for name in "gp", "gp held kernel", "gp low_rank":
         model, table = recipes()[name]
         training, (X, _) = split(TABLES[table])
         expected = model.fit(*training).predict(X)

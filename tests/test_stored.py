@@ -74,6 +74,7 @@ def test_format_1_kernels_and_warps():
 
 def test_format_1_estimators_keep_their_behaviour_when_fitted_again():
     unfitted = dict(zip(MODELS, map(clone, pickle.loads(OTHERS["unfitted"])), strict=True))
+    assert unfitted["gprn"].private_kernel is None
     assert unfitted["events"].inference == "mcmc"
     assert (unfitted["gp"].warp, unfitted["gp"].likelihood) == (None, "gaussian")
     training, (X, _) = split(TABLES["plane"])

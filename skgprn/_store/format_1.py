@@ -24,7 +24,8 @@ def read(state: dict[str, Any]) -> dict[str, Any]:
     """Return the record of any estimator. Settings that it lacked get their old behaviour."""
     if state.get("_format", 1) != 1:
         raise ValueError(f"It claims the unknown format {state['_format']!r}.")
-    attributes, settings, fit = dict(state), {}, None
+    attributes, fit = dict(state), None
+    settings: dict[str, Any] = {}
     if "marginals" in state:
         fit = _imputer(attributes) if "_model" in state else None
     else:
@@ -32,6 +33,8 @@ def read(state: dict[str, Any]) -> dict[str, Any]:
             settings = {"inference": "mcmc"}
         else:
             settings = {"likelihood": "gaussian"}
+        if "n_nodes" in state:
+            settings["private_kernel"] = None
         fit = _regressor(attributes) if "_groups" in state else None
     if fit is None and "n_features_in_" in state:
         raise ValueError("It has fitted attributes and no fit.")

@@ -129,8 +129,7 @@ class Restorer:
         return {"dense": DenseSolver, "low_rank": LowRankSolver}[name](latents, X, **plan)
 
 
-def describe_solver(solver: Solver, means: Means | None = None) -> Record:
-    """`means` are those of an optimum. With them, a loaded model's means need no factoring."""
+def describe_solver(solver: Solver) -> Record:
     record: Record = {"name": solver.name, "X": solver.X, "plan": {}}
     if isinstance(solver, MarkovSolver):
         record["plan"] = solver.plan._asdict() | {"unroll": solver.unroll}
@@ -139,18 +138,19 @@ def describe_solver(solver: Solver, means: Means | None = None) -> Record:
     elif isinstance(solver, NeighborSolver):
         record["plan"] = {name: getattr(solver, name) for name in _NEIGHBOURS}
         record["reference"] = solver.nearness.x
-    if isinstance(means, DenseMeans):
-        record["coefficients"] = means.alpha
-    elif isinstance(means, FeatureMeans):
-        record["coefficients"] = {k: part.alpha for k, part in means.parts.items()}
     return record
 
 
-def restore_means(record: Record, latents: Latents, x: Array) -> Means | None:
-    if (alpha := record.get("coefficients")) is None:
-        return None
+def describe_means(means: Means) -> Array | dict[int, Array] | None:
+    """Return the coefficients of the kernel on the rows, or on each latent's inducing rows."""
+    if isinstance(means, FeatureMeans):
+        return {k: part.alpha for k, part in means.parts.items()}
+    return means.alpha if isinstance(means, DenseMeans) else None
+
+
+def restore_means(alpha: Array | dict[int, Array], solver: Any, x: Array) -> Means:
+    latents = solver.latents
     if not isinstance(alpha, dict):
-        return DenseMeans(latents, record["X"], x, alpha)
-    inducing = record["plan"]["inducing"]
-    parts = {k: DenseMeans([latents[k]], inducing[k], x, own) for k, own in alpha.items()}
+        return DenseMeans(latents, solver.X, x, alpha)
+    parts = {k: DenseMeans([latents[k]], solver.inducing[k], x, own) for k, own in alpha.items()}
     return FeatureMeans(len(latents), parts)

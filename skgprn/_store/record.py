@@ -12,7 +12,7 @@
 
 import importlib
 import zlib
-from types import ModuleType
+from types import ModuleType, NoneType
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -23,6 +23,7 @@ from skgprn._store.user_code import check_importable
 
 FORMAT = 2
 Record: TypeAlias = dict[str, Any]
+_SCALARS, _SEQUENCES = (str, int, float, np.integer, np.bool_, NoneType), (list, tuple)
 
 
 class Stored:
@@ -92,21 +93,18 @@ def checksum(fit: Record | None) -> int:
     pending: list[Any] = [fit]
     plain: list[Any] = []
     sums = {}
-    while pending:
-        value = pending.pop()
-        if isinstance(value, dict):
-            plain += value
-            pending += value.values()
-        elif isinstance(value, list | tuple):
+    for value in pending:
+        if isinstance(value, _SCALARS):
+            plain.append(value)
+        elif isinstance(value, _SEQUENCES):
             plain.append(len(value))
             pending += value
+        elif isinstance(value, dict):
+            plain += value
+            pending += value.values()
         elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             if id(value) not in sums:  # the rows stand in a record several times
                 little = np.ascontiguousarray(value, value.dtype.newbyteorder("<"))
                 sums[id(value)] = zlib.crc32(little.data), *value.shape
             plain += sums[id(value)]
-        elif isinstance(value, np.number | np.bool_):
-            plain.append(value.item())
-        elif value is None or isinstance(value, str | int | float):
-            plain.append(value)
     return zlib.crc32(" ".join(map(str, plain)).encode(errors="backslashreplace"))

@@ -28,17 +28,20 @@ from skgprn._store.columns import describe_columns, restore_columns
 from skgprn._store.parts import (
     Restorer,
     describe_kernel,
+    describe_means,
     describe_model,
     describe_solver,
     restore_means,
 )
 from skgprn._store.record import Record
 
+_FEW_STATES = 9  # a sampled model has far more, whose coefficients would outweigh its data
 # The private attributes that are plain already, by their keys. Not every regressor has them all.
 _PLAIN = {
     "outputs": "_output_names",
     "flat": "_flat",
     "rows": "_rows",
+    "copies": "_copies",
     "warps": "_warps",
     "likelihood": "_likelihood",
     "exposure": "_exposure",
@@ -61,14 +64,18 @@ def describe(attributes: dict[str, Any]) -> Record | None:
     record["columns"] = describe_columns(attributes.pop("_schema"))
     record["groups"] = [(outputs, _describe(own)) for outputs, own in attributes.pop("_groups")]
     return record | {
-        key: without_pandas(attributes.pop(name, None)) for key, name in _PLAIN.items()
+        key: without_pandas(attributes.pop(name))
+        for key, name in _PLAIN.items()
+        if name in attributes
     }
 
 
 def restore(fit: Record) -> dict[str, Any]:
     schema = restore_columns(fit["columns"])
     groups = [(outputs, _restore(own, schema)) for outputs, own in fit["groups"]]
-    attributes = {name: fit.get(key) for key, name in _PLAIN.items()} | {"_schema": schema}
+    attributes = {name: fit[key] for key, name in _PLAIN.items() if key in fit} | {
+        "_schema": schema
+    }
     if not (stream := fit.get("stream")):
         return attributes | {"_groups": groups}
     *batches, recent = (
@@ -76,7 +83,7 @@ def restore(fit: Record) -> dict[str, Any]:
         for own in stream["batches"]
     )
     past = Past(
-        groups, attributes.pop("_rows"), tuple(filter(None, batches)), stream["settings"],
+        groups, attributes.pop("_rows", None), tuple(filter(None, batches)), stream["settings"],
         SolverChoice(*stream["solver"]),
     )  # fmt: skip
     return attributes | {"_stream": Stream(past, recent)}
@@ -92,12 +99,16 @@ def _restore(record: Record, schema: Schema) -> Any:
 
 
 def _describe_conditioned(part: Conditioned) -> Record:
-    return describe_solver(part.solver, None if part.states[1:].size else part._means.get(0))
+    """With the means that are known, a loaded model's `predict` needs no factoring."""
+    known = part._means.items() if len(part.states) <= _FEW_STATES else ()
+    means = {state: describe_means(own) for state, own in known if own}
+    return describe_solver(part.solver) | {"coefficients": means}
 
 
 def _recall_means(part: Conditioned, solver: Record) -> None:
-    if means := restore_means(solver, part.solver.latents, part.states[0]):
-        part._means[0] = means
+    for state, alpha in solver.get("coefficients", {}).items():
+        if alpha is not None:
+            part._means[state] = restore_means(alpha, part.solver, part.states[state])
 
 
 @_describe.register

@@ -371,7 +371,7 @@ def test_kept_factors_change_neither_answers_nor_pickles(name, monkeypatch):
     stored = pickle.dumps(MAKERS[name]().fit(X, y))
     roomy, tight = pickle.loads(stored), pickle.loads(stored)
     expected = roomy.predict(X + 0.01, return_std=True)
-    assert len(pickle.dumps(roomy)) < 1.05 * len(stored)
+    assert len(pickle.dumps(roomy)) < 2 * len(stored)  # the means' coefficients, and no factor
     monkeypatch.setattr(base, "_KEPT", 1)
     for _ in range(2):
         assert_allclose(tight.predict(X + 0.01), expected[0], atol=1e-9)
