@@ -49,44 +49,49 @@ _PLAIN = {
 
 
 def describe(attributes: dict[str, Any]) -> Record | None:
-    stream, record = attributes.pop("_stream", None), {}
-    if stream:  # the rows that were added since the fit are taken in again on demand
-        past = stream.past
-        attributes |= {"_groups": past.learned, "_rows": past.rows}
-        batches = [*past.batches[:1], past.batches[1:] and stacked(past.batches[1:]), stream.recent]
-        record["stream"] = {
-            "batches": [own and (own.X, own.y, own.y_err, own.censored) for own in batches],
-            "settings": past.settings,
-            "solver": (past.choice.name, past.choice.n_jobs),
-        }
+    record: Record = {}
+    if stream := attributes.pop("_stream", None):
+        attributes |= {"_groups": stream.past.learned, "_rows": stream.past.rows}
+        record["stream"] = _describe_stream(stream)
     if "_groups" not in attributes:
         return None
     record["columns"] = describe_columns(attributes.pop("_schema"))
     record["groups"] = [(outputs, _describe(own)) for outputs, own in attributes.pop("_groups")]
-    return record | {
-        key: without_pandas(attributes.pop(name))
-        for key, name in _PLAIN.items()
-        if name in attributes
-    }
+    for key, name in _PLAIN.items():
+        if name in attributes:
+            record[key] = without_pandas(attributes.pop(name))
+    return record
 
 
 def restore(fit: Record) -> dict[str, Any]:
     schema = restore_columns(fit["columns"])
     groups = [(outputs, _restore(own, schema)) for outputs, own in fit["groups"]]
-    attributes = {name: fit[key] for key, name in _PLAIN.items() if key in fit} | {
-        "_schema": schema
+    attributes = {name: fit[key] for key, name in _PLAIN.items() if key in fit}
+    if "stream" not in fit:
+        return attributes | {"_schema": schema, "_groups": groups}
+    attributes.pop("_rows", None)
+    return attributes | {"_schema": schema, "_stream": _restore_stream(fit, schema, groups)}
+
+
+def _describe_stream(stream: Stream) -> Record:
+    """The rows that were added since the fit are taken in again on demand."""
+    past = stream.past
+    batches = [*past.batches[:1], past.batches[1:] and stacked(past.batches[1:]), stream.recent]
+    return {
+        "batches": [own and (own.X, own.y, own.y_err, own.censored) for own in batches],
+        "settings": past.settings,
+        "solver": (past.choice.name, past.choice.n_jobs),
     }
-    if not (stream := fit.get("stream")):
-        return attributes | {"_groups": groups}
+
+
+def _restore_stream(fit: Record, schema: Schema, groups: Any) -> Stream:
+    record = fit["stream"]
     *batches, recent = (
-        Data(schema, *own[:3], fit["outputs"], None, own[3]) if own else None
-        for own in stream["batches"]
+        Data(schema, own[0], own[1], own[2], fit["outputs"], censored=own[3]) if own else None
+        for own in record["batches"]
     )
-    past = Past(
-        groups, attributes.pop("_rows", None), tuple(filter(None, batches)), stream["settings"],
-        SolverChoice(*stream["solver"]),
-    )  # fmt: skip
-    return attributes | {"_stream": Stream(past, recent)}
+    earlier, choice = tuple(filter(None, batches)), SolverChoice(*record["solver"])
+    return Stream(Past(groups, fit.get("rows"), earlier, record["settings"], choice), recent)
 
 
 @singledispatch
