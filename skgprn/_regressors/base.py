@@ -126,6 +126,14 @@ class Regressor(Stored, Streaming, RegressorMixin, BaseEstimator):
             fresh.output_names_ = np.array(names, dtype=object)
         fresh.n_outputs_ = len(names)
         errors, sides = read_errors(y_err, values, names), read_censoring(censored, values, names)
+        if sides is not None:
+            for position in np.flatnonzero(
+                abs(sides.sum(axis=0)) == (~np.isnan(values)).sum(axis=0)
+            ):
+                raise ValueError(
+                    f"Every value of output {names[position]!r} is censored on one side, so "
+                    "nothing fixes its level. Drop it."
+                )
         data = Data(schema, inputs, values, errors, names, censored=sides)
         self._learn(fresh, *self._warmed(X, data))
         return self

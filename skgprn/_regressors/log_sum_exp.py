@@ -15,7 +15,7 @@ from skgprn._regressors.base import read_levels
 from skgprn._regressors.latent import ComponentRegressor
 from skgprn._regressors.shared_fit import Fitted
 from skgprn._runtime import Array, Seed, as_generator
-from skgprn._search.components import series_of, time_of
+from skgprn._search.components import series_of
 from skgprn._search.spec import Spec
 from skgprn._threads import single_threaded_blas
 from skgprn.kernels._defaults import Layout
@@ -241,12 +241,12 @@ class LogSumExpGPRegressor(ComponentRegressor):
         X = np.outer([0.0, 1.0], np.ones(self._schema.width))
         X = predictor.model.X if isinstance(predictor, LatentPredictor) else X
         layout = Layout(self._schema, X, self._exposure)
-        if (time := time_of(layout)) is None:
+        if layout.time is None:
             raise ValueError(
                 "Events are listed along one column that orders them: a date, or the only numeric "
                 f"column. X has {self._schema.names}. Use excess for the rows of a region."
             )
-        return [time, *layout.labels]
+        return [layout.time, *layout.labels]
 
     def find_events(self, level: float = 0.9) -> dict[Any, Array]:
         """List the events in the training data, the largest first.

@@ -7,19 +7,23 @@ its own level, trend, cycles and events, beside a trend and cycles that all have
 import numpy as np
 
 from skgprn._runtime import Array
-from skgprn.kernels import Categorical, Kernel, Linear, LogNormal, Matern, OrnsteinUhlenbeck, White
+from skgprn.kernels import (
+    Categorical,
+    Constant,
+    Kernel,
+    Linear,
+    LogNormal,
+    Matern,
+    OrnsteinUhlenbeck,
+    White,
+)
 from skgprn.kernels._defaults import Layout, total
 
 # Of a log rate: an event two deviations up is some fifty times its usual size.
 EVENT_AMPLITUDE = 2.0
 EVENT_AMPLITUDE_SPREAD = 0.4
+_DECISIVE = 20.0  # nats a series: more than a few long waves gain by being called background
 _WOBBLE = 0.01  # of a log rate: what weather and ordinary infections add for a few rows on end
-
-
-def time_of(layout: Layout) -> int | None:
-    """Return the column that orders events, if there is one: a date, or the only number."""
-    columns = layout.dates or [j for j in layout.continuous if np.ptp(layout.X[:, j])]
-    return columns[0] if len(columns) == 1 else None
 
 
 def series_of(X: Array, labels: list[int]) -> Array:
@@ -28,29 +32,32 @@ def series_of(X: Array, labels: list[int]) -> Array:
 
 
 def _per_series(layout: Layout, kernel: Kernel) -> Kernel:
-    return kernel * Categorical(columns=layout.names(layout.labels)) if layout.labels else kernel
+    return kernel * Categorical(columns=layout.names(layout.groups)) if layout.groups else kernel
 
 
 def _levels(layout: Layout, spread: float) -> list[Kernel]:
     """An effect of each label column, and one of their combination."""
-    groups = [[j] for j in layout.labels] + [layout.labels] * (len(layout.labels) > 1)
+    groups = [[j] for j in layout.groups] + [layout.groups] * (len(layout.groups) > 1)
     return [Categorical(amplitude=LogNormal(spread, 1.0), columns=layout.names(g)) for g in groups]
 
 
-def background_kernel(layout: Layout, unit: float, spread: float, counts: bool) -> Kernel:
+def background_kernel(
+    layout: Layout, unit: float, spread: float, counts: bool, wanders: bool
+) -> Kernel:
     """`unit` is the data's spread within a series, and `spread` that over all of them.
 
-    The background must be unable to follow an event, or it would swallow the long ones. In time it
-    is a line that bends over the whole span, the calendar's cycles, and a small, fast wobble.
+    A background that could follow an event would swallow the long ones. So along a date it is a
+    line that bends over the whole span, the calendar's cycles, and a small, fast wobble. Its rival
+    `wanders` in place of the bend, as sales do, or deaths over too few years to show their season.
     """
-    time, levels, small = time_of(layout), _levels(layout, spread), LogNormal(0.5 * unit, 1.0)
+    time, levels, small = layout.time, _levels(layout, spread), LogNormal(0.5 * unit, 1.0)
     if not layout.continuous:
-        return total(levels)
+        return total(levels or [Constant()])
     if time is None or not layout.dates:
         smooth = Matern(
             nu=None, amplitude=LogNormal(unit, 1.0), columns=layout.names(layout.continuous)
         )
-        own = [_per_series(layout, smooth)] * (time is not None and bool(layout.labels))
+        own = [_per_series(layout, smooth)] * (time is not None and bool(layout.groups))
         cycles = [cycle for column in layout.dates for cycle in layout.cycles(column, small)]
         return total([smooth, *own, *cycles, *levels])
     (span, gap), names = layout.scales(time), layout.names([time])
@@ -58,6 +65,10 @@ def background_kernel(layout: Layout, unit: float, spread: float, counts: bool) 
     bend = Matern(
         LogNormal(1.5 * span, 0.3), nu=2.5, amplitude=LogNormal(0.2 * unit, 1.0), columns=names
     )
+    if wanders:
+        bend = Matern(
+            LogNormal(span / 8, 1.0), nu=None, amplitude=LogNormal(unit, 1.0), columns=names
+        )
     height = LogNormal(_WOBBLE if counts else 0.1 * unit, 0.5)
     wobble = OrnsteinUhlenbeck(LogNormal(2.5 * gap, 0.5), amplitude=height, columns=names)
     others = [j for j in layout.continuous if j != time]
@@ -65,12 +76,21 @@ def background_kernel(layout: Layout, unit: float, spread: float, counts: bool) 
         [Matern(nu=np.inf, amplitude=small, columns=layout.names(others))] if others else []
     )
     own = [_per_series(layout, kernel) for kernel in (common[0], bend, *common[1:], wobble)]
-    return total(own + common * bool(layout.labels) + covariates + levels)
+    return total(own + common * bool(layout.groups) + covariates + levels)
+
+
+def wandering_handicap(layout: Layout) -> float:
+    """Return the nats by which a wandering background must win, as it would also take long events.
+
+    Data too short to show their season have no steady background to prefer.
+    """
+    seasonal = max(layout.periods(layout.dates[0]), default=0.0) > 300
+    return _DECISIVE * seasonal * (series_of(layout.X, layout.groups).max() + 1)
 
 
 def event_kernels(layout: Layout, count: int, amplitude: float) -> list[Kernel]:
     """Events start a few rows wide in each direction, and each further kind four times as wide."""
-    time, height = time_of(layout), LogNormal(amplitude, EVENT_AMPLITUDE_SPREAD)
+    time, height = layout.time, LogNormal(amplitude, EVENT_AMPLITUDE_SPREAD)
     columns = layout.continuous if time is None else [time]
     if not columns:
         return [Categorical(amplitude=height) for _ in range(count)]

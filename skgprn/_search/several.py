@@ -4,7 +4,7 @@ No rule picks out beforehand which latent explains which row.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.base import clone
@@ -51,11 +51,13 @@ def roughness(kernel: BoundKernel, X: Array, x: Array) -> float:
     return float(np.linalg.norm(column_weights(terms, x, X.shape[1]) * X.std(axis=0)))
 
 
-def _kernels(spec: Spec, link: Link, layout: Layout, height: float, spread: float) -> list[Kernel]:
+def _kernels(
+    spec: Spec, link: Link, layout: Layout, height: float, spread: float, wanders: bool
+) -> list[Kernel]:
     if spec.kernels:
         return [as_kernel(kernel) for kernel in spec.kernels]
     if isinstance(link, LogSumExp):
-        first = components.background_kernel(layout, link.unit_, spread, spec.counts)
+        first = components.background_kernel(layout, link.unit_, spread, spec.counts, wanders)
         others = components.event_kernels(layout, spec.n_latents - 1, height)
     else:
         first, *others = (default_kernel(layout) for _ in range(spec.n_latents))
@@ -72,7 +74,9 @@ def _share_within(data: Data, labels: list[int]) -> float:
     return float(within.std() / y.std()) if labels and within.std() > 1e-9 else 1.0
 
 
-def build(spec: Spec, data: Data, working: WorkingData, sign: float = 1.0) -> LatentModel:
+def build(
+    spec: Spec, data: Data, working: WorkingData, sign: float = 1.0, wanders: bool = False
+) -> LatentModel:
     """Return the model, with its start in its table. A `sign` of -1 turns the latents over."""
     assert spec.likelihood
     table, events = Parameters(), isinstance(spec.link, LogSumExp)
@@ -90,7 +94,7 @@ def build(spec: Spec, data: Data, working: WorkingData, sign: float = 1.0) -> La
         data.schema, data.X, table, measured=(data.X, working.data.y), sampled=spec.sampled,
         hold=spec.hold, reserved=spec.exposure,
     )  # fmt: skip
-    given, kernels = _kernels(spec, link, layout, height, spread), []
+    given, kernels = _kernels(spec, link, layout, height, spread, wanders), []
     for k, kernel in enumerate(given):
         if all(isinstance(leaf, White) for leaf in kernel._leaves()):
             raise ValueError(
@@ -126,9 +130,19 @@ def build(spec: Spec, data: Data, working: WorkingData, sign: float = 1.0) -> La
     )  # fmt: skip
 
 
-def _starts(spec: Spec, data: Data) -> Iterator[tuple[LatentModel, Array, Array]]:
-    """Yield models with starts and paces: peaks and dips, over a long and a short first latent."""
+class _Start(NamedTuple):
+    """`pace` scales the first steps, and `handicap` is in nats of prior odds against the model."""
+
+    model: LatentModel
+    x: Array
+    pace: Array | float = 1.0
+    handicap: float = 0.0
+
+
+def _starts(spec: Spec, data: Data) -> Iterator[_Start]:
+    """Yield peaks and dips, over a long and a short first latent."""
     working, events = working_data(spec, data), isinstance(spec.link, LogSumExp)
+    layout = Layout(data.schema, data.X, spec.exposure)
     open_sign = getattr(spec.link, "scale", None) == "auto" and not spec.counts
     for sign in (1.0, -1.0)[: 1 + open_sign]:
         model = build(spec, data, working, sign)
@@ -139,12 +153,15 @@ def _starts(spec: Spec, data: Data) -> Iterator[tuple[LatentModel, Array, Array]
         for k, twin in enumerate(model.kernels[1:], 1):
             if twin.kind == first.kind and np.array_equal(x[_lengths(twin, table)], x[lengths]):
                 x[_lengths(twin, table)] -= k * _SHORTER  # or the two would never part
-        yield model, x, pace
+        yield _Start(model, x, pace)
         if len(lengths := lengths[table.spread[lengths] > _SHORTER / 2]):
             change = _SHORTER * np.isin(np.arange(len(x)), lengths)
-            yield model, x - change, np.ones(len(x))
+            yield _Start(model, x - change)
             if events and spec.kernels:  # the user's start may be one that suits the events
-                yield model, x + 1.5 * change, pace
+                yield _Start(model, x + 1.5 * change, pace)
+        if events and not spec.kernels and len(layout.dates) == 1:
+            model = build(spec, data, working, sign, wanders=True)
+            yield _Start(model, model.table.start, handicap=components.wandering_handicap(layout))
 
 
 def _lengths(kernel: BoundKernel, table: Parameters) -> Array:
@@ -198,13 +215,14 @@ def _smoothnesses(kernel: BoundKernel, X: Array, choice: SolverChoice) -> list[f
     return list(SMOOTHNESSES[not is_map(X) :])
 
 
-def _first_run(model: LatentModel, x: Array, pace: Array, choice: SolverChoice) -> Propagation:
+def _first_run(start: _Start, rows: Array, choice: SolverChoice) -> Propagation:
     """Begin with the smoothest background, which leaves the rest to the others."""
+    model = start.model.on_rows(rows)
     kernels: list[BoundKernel] = []
     for kernel in model.kernels:
         smoothest = _smoothnesses(kernel, model.X, choice)[-1]
         kernels.append(kernel.with_smoothness(1.5 if kernels and _in_time(kernel) else smoothest))
-    return Propagation(model.changed(kernels=kernels), x, choice, pace=pace)
+    return Propagation(model.changed(kernels=kernels), start.x, choice, pace=start.pace)
 
 
 def fit_several(spec: Spec, data: Data, choice: SolverChoice, effort: Effort) -> Propagation:
@@ -213,15 +231,16 @@ def fit_several(spec: Spec, data: Data, choice: SolverChoice, effort: Effort) ->
     for kernel in whole.kernels:
         choice.check([kernel.terms], len(data.X))
     rows = subset(data.X, data.y, _LEARNED_ROWS[1])
-    runs = [_first_run(model.on_rows(rows), x, pace, choice) for model, x, pace in starts]
-    if len(rows) > 1.5 * _LEARNED_ROWS[0] and not all(s.is_cheap for s in runs[0].solvers):
-        rows = subset(data.X, data.y, _LEARNED_ROWS[0])
-        runs = [_first_run(model.on_rows(rows), x, pace, choice) for model, x, pace in starts]
-    sweeps = _TRIAL_SWEEPS
+    if len(rows) > 1.5 * _LEARNED_ROWS[0]:
+        if not all(solver.is_cheap for solver in _first_run(starts[0], rows, choice).solvers):
+            rows = subset(data.X, data.y, _LEARNED_ROWS[0])
+    handicaps = {_first_run(start, rows, choice): start.handicap for start in starts}
+    runs, sweeps = list(handicaps), _TRIAL_SWEEPS
     while runs[1:]:  # successive halving; a start that is far behind goes at once
-        runs = sorted((run.run(effort, sweeps) for run in runs), key=lambda run: -run.last.score)
-        least = runs[0].last.score - _HOPELESS * max(1.0, len(rows) / 200)
-        runs, sweeps = [run for run in runs[: len(runs) // 2] if run.last.score > least], 2 * sweeps
+        merits = {run: run.run(effort, sweeps).last.score - handicaps[run] for run in runs}
+        least = max(merits.values()) - _HOPELESS * max(1.0, len(rows) / 200)
+        runs = sorted(runs, key=merits.__getitem__, reverse=True)[: len(runs) // 2]
+        runs, sweeps = [run for run in runs if merits[run] > least], 2 * sweeps
     best = _choose_smoothness(runs[0].run(effort, 2 * _TRIAL_SWEEPS), effort).run(effort)
     if len(rows) == len(data.X):
         return best

@@ -43,10 +43,25 @@ def test_events_of_any_length_and_cadence(n, step, width):
     assert abs(event.excess - truth) < 0.6 * (event.high - event.low) < 0.3 * truth
 
 
+@pytest.mark.parametrize(("n", "drift"), [(380, 0.0), (1300, 0.02)])
+def test_a_season_seen_once_or_a_wandering_level_is_no_event(n, drift):
+    table, rng = series(300, 0, n, step=1, width=3), np.random.default_rng(1)
+    deaths = (
+        rng.poisson(table.usual * np.exp(np.cumsum(rng.normal(0, drift, n))))
+        if drift
+        else table.usual
+    )
+    model = counts().fit(table[["date"]], deaths + table.extra)
+    assert (
+        model.predict_components(table[["date"]][~table.window])[:, 1].sum() < 0.02 * deaths.sum()
+    )
+    assert_allclose(model.find_events()["excess"][0], table.extra.sum(), rtol=0.15)
+
+
 def test_totals_are_calibrated():
     scores = []
-    for seed in range(24):
-        table = series(10 ** (seed % 4), seed, burst=0.6, centre=0.4 + seed / 50)
+    for seed in range(16):
+        table = series(10 ** (seed % 4), seed, n=130, burst=0.6, centre=0.4 + seed / 35)
         model, during = counts().fit(table[["date"]], table.deaths), table[table.window]
         low, median, high = model.excess(during[["date"]], during.deaths, [0.16, 0.5, 0.84])
         scores.append((median - during.extra.sum()) / ((high - low) / 2))

@@ -191,7 +191,12 @@ def test_bad_parts_are_named(options, message):
 
 @pytest.mark.parametrize(
     ("censored", "message"),
-    [(np.full(20, 2), "other values"), (np.ones(20, bool), "side"), (np.zeros(19), "20 and 19")],
+    [
+        (np.full(20, 2), "other values"),
+        (np.ones(20, bool), "side"),
+        (np.zeros(19), "20 and 19"),
+        (-1, "one side"),
+    ],
 )
 @pytest.mark.parametrize("model", [GPRegressor(Constant()), LogSumExpGPRegressor()], ids=repr)
 def test_bad_censoring_is_named(model, censored, message):
