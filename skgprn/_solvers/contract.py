@@ -163,6 +163,10 @@ class Factorisation(ABC):
     def condition(self, vectors: Array) -> tuple[Posterior, float]:
         """Return the posterior for these site values, and `vᵀ C⁻¹ v` for the first."""
 
+    def compact(self) -> tuple[Array, ...] | None:
+        """Return C⁻¹ of one latent as the fields of the sampler's `Inverse`, if it fits them."""
+        return None
+
 
 class FactoringSolver(Solver):
     """A solver that factors C. The sampler of latent values needs one."""

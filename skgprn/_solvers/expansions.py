@@ -9,19 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from skgprn._linalg import (
-    cholesky,
-    invert_blocks,
-    invert_lower,
-    log_determinant,
-    multiply_blocks,
-    solve_inverted,
-)
+from skgprn._linalg import cholesky, invert_lower, log_determinant, solve_inverted
 from skgprn._runtime import Array
-from skgprn._solvers.contract import DrawAdjoint, Latents
+from skgprn._solvers.contract import DrawAdjoint
 from skgprn._solvers.inducing import InducingBasis, choose_inducing
 from skgprn.kernels._factors import MaternFactor
-from skgprn.kernels._terms import Term, diagonal
+from skgprn.kernels._terms import Term, Terms, diagonal
 
 REACH = 4.0  # in length scales, and their inverses: an RBF has fallen to 3e-4 there
 _MISSED = 1e-5  # the share of its variance that a term of fixed shape may lose
@@ -100,104 +93,85 @@ def _expand(
 
 
 class Expanded:
-    """Expansions of all terms, by latent. It offers the sampler what a `FactoringSolver` would."""
+    """One latent's terms as expansions. It offers the sampler what a `FactoringSolver` would."""
 
     name = "low_rank"
 
-    def __init__(self, latents: list[list[Expansion]], n_parameters: int) -> None:
-        forms = (e.log_scale_form(n_parameters) for own in latents for e in own)
+    def __init__(self, expansions: list[Expansion], n_parameters: int) -> None:
+        forms = (expansion.log_scale_form(n_parameters) for expansion in expansions)
         self.offsets, self.slopes, self.decays = map(np.concatenate, zip(*forms, strict=True))
-        self.size, self.parts, stop = len(self.offsets), [], 0
-        for own in latents:
-            features = np.vstack([e.features.T for e in own]).copy("C")
-            self.parts.append((features, slice(stop, stop := stop + len(features))))
-        self._last: tuple = (None,)
+        self.features = np.vstack([expansion.features.T for expansion in expansions]).copy("C")
+        self.size, self._last = len(self.features), (np.empty(0), np.empty(0))
 
     @classmethod
     def of(
-        cls, latents: Latents, X: Array, free: Array, shortest: Array, longest: Array, room: int
+        cls, terms: Terms, X: Array, free: Array, shortest: Array, longest: Array, room: int
     ) -> "Expanded | None":
         """Return expansions for this range of `x`, if `room` features are enough."""
-        expansions: list[list[Expansion]] = [[] for _ in latents]
-        for own, terms in zip(expansions, latents, strict=True):
-            for term in terms:
-                if room < 1 or not (found := _expand(term, X, free, shortest, longest, room)):
-                    return None
-                own.append(found)
-                room -= len(found.offsets)
+        expansions = []
+        for term in terms:
+            if room < 1 or not (found := _expand(term, X, free, shortest, longest, room)):
+                return None
+            expansions.append(found)
+            room -= len(found.offsets)
         return cls(expansions, len(shortest))
 
-    def combine(self, weights: Array) -> Array:
-        """Apply Φ."""
-        out = np.empty((self.parts[0][0].shape[1], len(self.parts)))
-        for k, (features, slot) in enumerate(self.parts):
-            out[:, k] = weights[slot] @ features
-        return out
-
-    def project(self, vector: Array) -> Array:
-        """Apply Φᵀ."""
-        pairs = zip(self.parts, vector.T.copy(), strict=True)
-        return np.concatenate([features @ own for (features, _), own in pairs])
-
-    def weighted(self, noise: Array) -> tuple[Array, float, Array]:
-        """Return N⁻¹, log |N| and the lower triangle of Φᵀ N⁻¹ Φ, which outlast a change of `x`."""
-        if (last := self._last)[0] is not noise:
-            (precision, log_dets), gram = invert_blocks(noise), np.zeros((self.size,) * 2)
-            for k, (left, rows) in enumerate(self.parts):
-                for j, (right, columns) in enumerate(self.parts[: k + 1]):
-                    gram[rows, columns] = (left * precision[:, k, j]) @ right.T
-            self._last = last = noise, precision, float(log_dets.sum()), np.tril(gram)
-        return last[1:]
-
     def factor(self, x: Array, noise: Array) -> "ScaledWeights":
-        return ScaledWeights(self, x, noise)
+        precision, last = 1 / noise[:, 0, 0], self._last
+        if not np.array_equal(precision, last[0]):
+            weighted = self.features * np.sqrt(precision)
+            self._last = last = precision, weighted @ weighted.T
+        return ScaledWeights(self, x, *last)
 
 
 class ScaledWeights:
     """The methods are those of `Factorisation`, through `B = I + S Φᵀ N⁻¹ Φ S`."""
 
-    def __init__(self, basis: Expanded, x: Array, noise: Array) -> None:
-        self.basis, self.white_size = basis, basis.size
-        self.squares = np.exp(2 * np.minimum(x, 200.0))
+    def __init__(self, basis: Expanded, x: Array, precision: Array, gram: Array) -> None:
+        self.basis, self.features, self.white_size = basis, basis.features, basis.size
+        self.precision, self.squares = precision, np.exp(2 * np.minimum(x, 200.0))
         log_scales = basis.offsets + basis.slopes @ x - basis.decays @ self.squares
         self.scales = np.exp(np.maximum(log_scales, -25.0))
-        self.precision, log_det, gram = basis.weighted(noise)
         matrix = gram * self.scales
         matrix *= self.scales[:, None]
         matrix.flat[:: basis.size + 1] += 1.0
         lower = cholesky(matrix)
-        self.log_det, self.inverse = log_det + log_determinant(lower), invert_lower(lower)
-
-    def smoothed(self, vector: Array) -> Array:
-        """Apply the posterior covariance `Φ S B⁻¹ S Φᵀ`."""
-        weights = solve_inverted(self.inverse, self.scales * self.basis.project(vector))
-        return self.basis.combine(self.scales * weights)
+        self.log_det = log_determinant(lower) - np.log(precision).sum()
+        self.inverse = invert_lower(lower)
 
     def solve(self, vectors: Array) -> Array:
-        smooth = [self.smoothed(own) for own in multiply_blocks(self.precision, vectors)]
-        return multiply_blocks(self.precision, vectors - smooth)
+        out = vectors[:, :, 0] * self.precision
+        for own in out:
+            weights = solve_inverted(self.inverse, self.scales * (self.features @ own))
+            own -= self.precision * ((self.scales * weights) @ self.features)
+        return out[:, :, None]
 
     def _pull(self, by_log_scales: Array, grad: Array) -> None:
         basis = self.basis
         grad += by_log_scales @ basis.slopes - 2 * (by_log_scales @ basis.decays) * self.squares
 
     def gradient(self, vectors: Array, signs: Array, grad: Array) -> None:
-        projected = np.array([self.basis.project(vector) for vector in vectors]) * self.scales
+        """Leave the costly blocks of C⁻¹ to `blocks`."""
+        projected = np.array([self.features @ own for own in vectors[:, :, 0]]) * self.scales
         variances = np.einsum("ij,ij->j", self.inverse, self.inverse)
         self._pull(signs @ projected**2 - 1 + variances, grad)
 
     def colour(self, white: Array) -> tuple[Array, DrawAdjoint]:
         def adjoint(by_draw: Array, grad: Array | None) -> Array:
-            by_white = self.scales * self.basis.project(by_draw)
+            by_white = self.scales * (self.features @ by_draw[:, 0])
             if grad is not None:
                 self._pull(by_white * white, grad)
             return by_white
 
-        return self.basis.combine(self.scales * white), adjoint
+        return ((self.scales * white) @ self.features)[:, None], adjoint
+
+    def _corrections(self) -> Array:
+        return (self.inverse * self.scales) @ self.features * self.precision
 
     def blocks(self) -> Array:
-        """Return the rows' diagonal blocks of C⁻¹."""
-        scaled = self.inverse * self.scales
-        roots = [scaled[:, slot] @ features for features, slot in self.basis.parts]
-        spread = np.array([[np.einsum("mn,mn->n", a, b) for a in roots] for b in roots]).T
-        return self.precision - self.precision @ spread @ self.precision
+        return self.precision - (self._corrections() ** 2).sum(axis=0)
+
+    def compact(self) -> tuple[Array, ...]:
+        n, none = len(self.precision), np.empty((1, 0, 0))
+        smoother = none, np.zeros(n, np.uint32), np.empty((1, 0)), np.empty((n, 0))
+        return np.arange(n), *smoother, self.precision, self._corrections()

@@ -84,6 +84,15 @@ class _Layers(Factorisation):
         draw, adjoint = self.top.colour(white)
         return self.panel.unsort(draw), lambda by, grad: adjoint(self.panel.sort(by), grad)
 
+    def compact(self) -> tuple[Array, ...] | None:
+        base, n, corrections = self.top, len(self.panel.rows), []
+        while isinstance(base, FeatureLayer) and not base.private:
+            base, corrections = base.base, self.panel.unsort(base.corrections)[:, 0].T
+        if not isinstance(base, Filter):
+            return None
+        smoother = base.T, self.panel.gap, base.H[:, 0], base.gains[:, 0], base.inverses[:, 0, 0]
+        return self.panel.sort(np.arange(n)), *smoother, np.reshape(corrections, (-1, n))
+
     def condition(self, vectors: Array) -> tuple[Posterior, float]:
         values = self._columns(vectors)
         alpha, read = self.top.condition(values)

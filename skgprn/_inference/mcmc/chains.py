@@ -16,9 +16,8 @@ from skgprn._inference.mcmc.hmc import Metric, Pace, Target
 from skgprn._runtime import Array
 from skgprn._threads import single_threaded_blas
 
-MAX_STEPS = 64
 _ACCEPTANCE = 0.75
-_INNER_COST = 0.2  # of an inner step, in gradients
+_INNER_COST = 0.04  # of an inner step, in gradients
 
 
 @dataclass(frozen=True)
@@ -66,22 +65,21 @@ def iterate(
     target: Target,
     metric: Metric,
     state: hmc.State,
-    inner: Array,
+    white: Array,
     steps: Array,
     max_steps: int,
     rng: np.random.Generator,
 ) -> tuple[hmc.State, Array, list[hmc.Transition]]:
-    """Run the inner trajectories, if there are any, then an outer one, which is listed first."""
-    transitions: list[hmc.Transition] = []
+    """Run an inner trajectory, if there are latents, then an outer one, which is listed first."""
+    first = hmc.Transition(1.0, False, 0)
     if target.n_white:
-        plan = target.inner_plan
-        pace = Pace(steps[1], plan.duration, max_steps)
-        moved, transitions = hmc.move_inner(target, state, inner, pace, plan.n_trajectories, rng)
-        if reached := hmc.evaluate(target, metric, moved, state.position):
-            state, inner = reached, moved
+        pace = Pace(steps[1], target.inner_pace.duration, max_steps)
+        first, end = target.move_latents(state.hyper, white, state.density.latents, pace, rng)
+        if end and (new := hmc.evaluate(target, metric, end[1], metric.position(end[0]), end[2])):
+            state, white = new, end[1]
     pace = Pace(steps[0], metric.duration, max_steps)
-    state, transition = hmc.move_outer(target, metric, state, inner, pace, rng)
-    return state, inner, [transition, *transitions]
+    state, second = hmc.move_outer(target, metric, state, white, pace, rng)
+    return state, white, [second, first]
 
 
 def advance(
@@ -95,30 +93,23 @@ def advance(
 ) -> Round:
     """Run `count` iterations; a positive `gain` adapts the step sizes."""
     rng, steps, records, latents = copy.deepcopy(chain.rng), chain.steps, [], []
-    position = np.concatenate(
-        [np.linalg.solve(metric.root, chain.hyper - metric.centre), chain.white]
-    )
-    n_divergent, work, plan = 0, 0.0, target.inner_plan
+    position = np.concatenate([metric.position(chain.hyper), chain.white])
+    n_divergent, work, longest = 0, 0.0, (hmc.LONGEST_STEP, target.inner_pace.step)
     with single_threaded_blas(strict=True), np.errstate(all="ignore"):
-        state, inner = _resume(target, metric, position, chain.fit)
+        state, white = _resume(target, metric, position, chain.fit)
         for i in range(count):
             # A new target may start far uphill; short trajectories shed that energy safely.
             most = min(max_steps, 2 ** min(i, 9)) if gain else max_steps
-            state, inner, (outer, *others) = iterate(target, metric, state, inner, steps, most, rng)
-            rates = np.array(
-                [outer.acceptance, sum(t.acceptance for t in others) / plan.n_trajectories]
-            )
-            steps = (steps * np.exp(gain * (rates - _ACCEPTANCE) / np.sqrt(1 + i / 3))).clip(
-                max=(hmc.LONGEST_STEP, plan.longest_step)
-            )
-            n_divergent += sum(t.divergent for t in (outer, *others))
-            work += outer.n_steps + _INNER_COST * sum(t.n_steps for t in others)
+            state, white, (outer, inner) = iterate(target, metric, state, white, steps, most, rng)
+            excess = np.array([outer.acceptance, inner.acceptance]) - _ACCEPTANCE
+            steps = np.minimum(steps * np.exp(gain * excess / np.sqrt(1 + i / 3)), longest)
+            n_divergent += outer.divergent + inner.divergent
+            work += outer.n_steps + bool(target.n_white) + _INNER_COST * inner.n_steps
             fitted = target.fitted(state.hyper, state.density.latents, rng)
             records.append((state.hyper, state.density.by_hyper, fitted))
             if i % stride == 0:
                 latents.append(state.density.latents)
     hypers, gradients, values = map(np.array, zip(*records, strict=True))
-    white = inner
     last = Chain(state.hyper, white, steps, rng, state.density.fit)
     return Round(last, hypers, gradients, values, latents, n_divergent, work)
 

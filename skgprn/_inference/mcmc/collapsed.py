@@ -45,7 +45,7 @@ class CollapsedTarget(Target):
             xs[..., weights.loads] *= self._stretches(xs, weights)
         return xs
 
-    def density(self, hyper: Array, white: Array) -> Density:
+    def density(self, hyper: Array, white: Array, factors: None = None) -> Density:
         x, grad = self.expand(hyper), np.zeros(len(self.x))
         sites, constant, adjoint = self.model.collapse(x)
         evidence = self.solver.evidence(x, sites, grad)

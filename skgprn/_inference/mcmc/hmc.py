@@ -5,22 +5,21 @@ so a nearly Gaussian target takes very few steps. Two kinds of trajectory use it
 
 - An outer one moves the hyperparameters, whitened by a `Metric`, while the white noise behind the
   latent values is held. The latents follow, and each step needs a new factorisation.
-- An inner one moves that white noise while the hyperparameters are held, on one factorisation.
+- An inner one moves that white noise while the kernels are held, on one factorisation.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from skgprn._jit import jit
 from skgprn._linalg import BREAKDOWNS
 from skgprn._runtime import Array
 
-LONGEST_STEP = 1.5
+LONGEST_STEP, MAX_STEPS = 1.5, 64
 _DIVERGENCE = 1000.0  # an energy error that shows the integrator has broken down
 _CAUTIOUS = 0.15  # the share of trajectories with short steps, which get out of stiff regions
 
@@ -32,19 +31,19 @@ class Density(NamedTuple):
     by_hyper: Array
     latents: Array  # their values (n, K), or whatever `Target.fitted` needs
     fit: float = 0.0  # the log likelihood, where the latents are sampled
-    root: Any = None  # the `Whitening` at these hyperparameters
 
 
-# Maps flat latent values to the log density above the Gaussian one, and its gradient.
-Excess = Callable[[Array], tuple[float, Array]]
-
-
-class InnerPlan(NamedTuple):
-    """The inner trajectories of one iteration; the defaults suit a nearly Gaussian posterior."""
-
-    n_trajectories: int = 1
+class Pace(NamedTuple):
+    step: float = LONGEST_STEP
     duration: float = np.pi / 2
-    longest_step: float = LONGEST_STEP
+    max_steps: int = MAX_STEPS
+
+
+class Transition(NamedTuple):
+    acceptance: float
+    divergent: bool
+    n_steps: int
+    angle: float = 0.0  # how far the accepted state has rotated
 
 
 class Target(ABC):
@@ -53,7 +52,7 @@ class Target(ABC):
     x: Array
     free: Array
     n_white = 0
-    inner_plan = InnerPlan()
+    inner_pace = Pace()  # with the longest step; this one suits a nearly Gaussian posterior
     cost: float  # rows times latents, which the sampling budget counts
 
     @property
@@ -69,15 +68,17 @@ class Target(ABC):
         return full
 
     @abstractmethod
-    def density(self, hyper: Array, white: Array) -> Density:
+    def density(self, hyper: Array, white: Array, factors: Any = None) -> Density:
         """Evaluate the unnormalised posterior."""
 
     @abstractmethod
     def fitted(self, hyper: Array, latents: Array, rng: np.random.Generator) -> Array:
         """Return up to 500 fitted values, for the diagnostics."""
 
-    def excess(self, hyper: Array) -> Excess:
-        """Describe the latents' posterior at these hyperparameters, if `n_white` is positive."""
+    def move_latents(
+        self, hyper: Array, white: Array, latents: Array, pace: Pace, rng: np.random.Generator
+    ) -> tuple[Transition, tuple[Array, Array, Any] | None]:
+        """Run an inner trajectory; if it is accepted, also return the arguments of `density`."""
         raise NotImplementedError
 
     def adapted(self, hypers: Array, latents: Array) -> "Target":
@@ -87,138 +88,85 @@ class Target(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Metric:
-    """`hyper = centre + root @ whitened`; `duration` is a typical outer trajectory's length."""
+    """`hyper = centre + root @ position`; `duration` is a typical outer trajectory's length."""
 
     centre: Array
     root: Array
     duration: float = np.pi / 2
 
+    @cached_property
+    def _inverse(self) -> Array:
+        return np.linalg.inv(self.root)
+
+    def position(self, hyper: Array) -> Array:
+        return self._inverse @ (hyper - self.centre)
+
 
 class State(NamedTuple):
-    """`value` is the log density above the Gaussian one.
-
-    `slope` is its gradient, in the leading entries of `position`, and `force` the acceleration.
-    """
+    """`value` is the log density above the Gaussian one, and `force` its gradient in `position`."""
 
     position: Array
     value: float
-    slope: Array
     force: Array
-    hyper: Any = None
-    density: Any = None
+    hyper: Array
+    density: Density
 
 
-class Pace(NamedTuple):
-    step: float
-    duration: float
-    max_steps: int
+def propose(
+    follow: Callable[[float, int], Any], pace: Pace, rng: np.random.Generator
+) -> tuple[Transition, Any]:
+    """Run a trajectory of random length and step; return its end if that is accepted.
 
-
-class Transition(NamedTuple):
-    acceptance: float
-    divergent: bool
-    n_steps: int
-    angle: float = 0.0  # how far the accepted state has rotated
-
-
-@jit
-def _kick_and_rotate(
-    position: Array, velocity: Array, slope: Array, force: Array, kick: float, angle: float
-) -> tuple[Array, float]:
-    """Update the velocity in place; return the new position and the kinetic energy gained."""
-    cosine, sine, moved, gain = np.cos(angle), np.sin(angle), np.empty(len(position)), 0.0
-    for i in range(len(slope)):
-        gain += slope[i] * (velocity[i] + 0.5 * kick * force[i])
-    for i in range(len(position)):
-        pushed = velocity[i] + kick * force[i]
-        moved[i] = cosine * position[i] + sine * pushed
-        velocity[i] = cosine * pushed - sine * position[i]
-    return moved, kick * gain
-
-
-def energy_error(start: State, end: State, gained: float) -> float:
-    return gained + start.value - end.value
-
-
-def _trajectory(
-    visit: Callable[[Array], State | None],
-    start: State,
-    velocity: Array,
-    pace: Pace,
-    rng: np.random.Generator,
-) -> tuple[State, Transition]:
-    """Run one trajectory and accept or reject its end. Length and step are random."""
+    `follow(step, n_steps)` returns the energy error, and then the end.
+    """
     step, duration = pace.step * rng.uniform(0.6, 1.2), pace.duration * rng.uniform(0.6, 1.4)
     n_steps = min(int(np.ceil(duration / step)), pace.max_steps)
-    step, end, gained = min(step, duration / n_steps), start, 0.0
-    if rng.random() < _CAUTIOUS:
-        step /= 3
-    for taken in range(1, n_steps + 1):
-        kick = step / 2 if taken == 1 else step
-        position, gain = _kick_and_rotate(end.position, velocity, end.slope, end.force, kick, step)
-        moved, gained = visit(position), gained + gain
-        if moved is None or not energy_error(start, moved, gained) < _DIVERGENCE:
-            return start, Transition(0.0, True, taken)
-        end = moved
-    gained += _kick_and_rotate(end.position, velocity, end.slope, end.force, step / 2, 0.0)[1]
-    error = energy_error(start, end, gained)
-    if not error < _DIVERGENCE:
-        return start, Transition(0.0, True, n_steps)
+    step = min(step, duration / n_steps) / (3 if rng.random() < _CAUTIOUS else 1)
+    try:
+        error, *end = follow(step, n_steps)
+    except (*BREAKDOWNS, ValueError):  # NaN from a user's function, far from all that EP has tried
+        error = np.inf
+    if not -np.inf < error < _DIVERGENCE:
+        return Transition(0.0, True, n_steps), None
     acceptance = float(np.exp(min(-error, 0.0)))
     if rng.random() < acceptance:
-        return end, Transition(acceptance, False, n_steps, step * n_steps)
-    return start, Transition(acceptance, False, n_steps)
+        return Transition(acceptance, False, n_steps, step * n_steps), end
+    return Transition(acceptance, False, n_steps), None
 
 
-def evaluate(target: Target, metric: Metric, inner: Array, position: Array) -> State | None:
+def evaluate(
+    target: Target, metric: Metric, white: Array, position: Array, factors: Any = None
+) -> State | None:
     """Return the state at an outer position, or None where the arithmetic breaks down."""
     hyper = metric.centre + metric.root @ position
     try:
-        density = target.density(hyper, inner)
+        density = target.density(hyper, white, factors)
     except BREAKDOWNS:
         return None
     force = density.by_hyper @ metric.root + position
     value = density.value + 0.5 * (position @ position)
     if not np.isfinite(value + force @ force):
         return None
-    return State(position, value, force, force, hyper, density)
+    return State(position, value, force, hyper, density)
 
 
 def move_outer(
-    target: Target, metric: Metric, state: State, inner: Array, pace: Pace, rng: np.random.Generator
+    target: Target, metric: Metric, start: State, white: Array, pace: Pace, rng: np.random.Generator
 ) -> tuple[State, Transition]:
-    velocity = rng.standard_normal(len(state.position))
-    return _trajectory(partial(evaluate, target, metric, inner), state, velocity, pace, rng)
+    def follow(step: float, n_steps: int) -> tuple[float, Any]:
+        state, velocity = start, rng.standard_normal(len(start.position))
+        cosine, sine, energy = np.cos(step), np.sin(step), start.value
+        for taken in range(n_steps + 1):
+            kick = state.force * (step if 0 < taken < n_steps else step / 2)
+            energy += kick @ (velocity + kick / 2)
+            if taken == n_steps:
+                break
+            position, velocity = state.position, velocity + kick
+            moved = evaluate(target, metric, white, cosine * position + sine * velocity)
+            if moved is None or energy - moved.value > _DIVERGENCE:
+                return np.inf, None
+            state, velocity = moved, cosine * velocity - sine * position
+        return energy - state.value, state
 
-
-def move_inner(
-    target: Target, state: State, inner: Array, pace: Pace, count: int, rng: np.random.Generator
-) -> tuple[Array, list[Transition]]:
-    """Run `count` trajectories, and return the new white noise.
-
-    They follow the latent values, where a step needs only R Rᵀ. A position holds the latents'
-    offset from their Gaussian mean, then the sum g of the kicks: the noise is `inner + Rᵀ g`.
-    """
-    root, excess, shape = (
-        state.density.root(),
-        target.excess(state.hyper),
-        state.density.latents.shape,
-    )
-    offset = root.apply(inner).ravel()
-    centre, nothing = state.density.latents.ravel() - offset, np.zeros(len(offset))
-
-    def visit(position: Array) -> State:
-        value, slope = excess((centre + position[: len(centre)]).reshape(shape))
-        finite = value if value < np.inf else np.nan
-        return State(
-            position, finite, slope.ravel(), np.concatenate([root.squared(slope), slope], None)
-        )
-
-    current, transitions = visit(np.concatenate([offset, nothing])), []
-    for _ in range(count):
-        fresh = rng.standard_normal(len(inner))
-        velocity = np.concatenate([root.apply(fresh), nothing], None)
-        current, transition = _trajectory(visit, current, velocity, pace, rng)
-        inner = np.cos(transition.angle) * inner + np.sin(transition.angle) * fresh
-        transitions.append(transition)
-    return inner + root.transposed(current.position[len(centre) :].reshape(shape)), transitions
+    transition, end = propose(follow, pace, rng)
+    return end[0] if end else start, transition

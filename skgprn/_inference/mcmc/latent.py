@@ -1,117 +1,142 @@
 """The posterior of a latent model, over its hyperparameters and site-whitened latents.
 
-The first sites are EP's. The warm-up replaces them with K by K ones, from the Gauss-Newton
-curvature of the rows averaged over its draws, since a link ties the latents of a row together.
+Each latent has a solver of its own. The first sites are EP's, and the warm-up replaces them.
 """
 
+import copy
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from skgprn._inference.mcmc.diagnostics import monitored_rows
-from skgprn._inference.mcmc.hmc import Density, Excess, InnerPlan, Metric, Target
+from skgprn._inference.mcmc.hmc import Density, Metric, Pace, Target, Transition, propose
 from skgprn._inference.mcmc.rows import NUDGE, Rows
-from skgprn._inference.mcmc.whitening import Noise, Whitening, apply
+from skgprn._inference.mcmc.sites import MovingSites, beside, fit_sites, nudged
+from skgprn._inference.mcmc.trajectory import System, follow
+from skgprn._inference.mcmc.whitening import Whitening, WithMean
 from skgprn._inference.optimise import curvature_root, log_prior, safely
 from skgprn._model.latent import LatentModel, RowSites
 from skgprn._runtime import Array
-from skgprn._solvers.contract import FactoringSolver
 from skgprn._solvers.expansions import Expanded
+from skgprn._solvers.plan import time_column, unlabelled
 from skgprn._solvers.selection import SolverChoice
-from skgprn.kernels._terms import diagonal
+from skgprn.links import LogSumExp
 
-_MAX_FEATURES = 1200  # over all latents
+_MAX_FEATURES = 600  # of one latent
 _FIRST_MARGIN = 0.4  # in log length scales, before the chains have shown their range
-_WEAKEST = 1e-4  # a site's least precision, as a share of the prior's
-_CURVATURE_STEP = 1e-3  # in z, for second differences
-
-
-class MovingSites(NamedTuple):
-    """`values + drift · (change of the link's and likelihood's values) ~ N(F, 1 / precision)`."""
-
-    precision: Array  # (n, K, K)
-    values: Array  # (n, K)
-    drift: Array  # (n, K, those values)
-
-
-def own_positions(model: LatentModel) -> Array:
-    return model.row_positions[model.table.free[model.row_positions]]
-
-
-def prior_variances(model: LatentModel, x: Array) -> Array:
-    """Return each latent's mean variance (K,), without its White noise."""
-    return np.array([diagonal(k.terms, x, model.X)[0].mean() for k in model.kernels]) + 1e-100
-
-
-def _nudged(x: Array, positions: Array) -> Array:
-    return x + NUDGE * np.eye(len(x))[positions]
+# Events must have time to come and go, and a step must survive one that is new.
+_WINDING = Pace(step=0.4, duration=9.0)
 
 
 class LatentTarget(Target):
-    """`xs` are typical values of `x`, for which the solver must be accurate."""
+    """`latents` in its densities are the values (K, n), then the log density's slopes in them."""
 
-    def __init__(
-        self,
-        model: LatentModel,
-        choice: SolverChoice,
-        xs: Array,
-        sites: MovingSites,
-        solver: FactoringSolver | Expanded | None = None,
-    ) -> None:
-        self.model, self.choice, self.x, self.free = model, choice, xs.mean(axis=0), model.free
-        self.sites, self.noise, self.own = sites, Noise(sites.precision), own_positions(model)
+    def __init__(self, model: LatentModel, choice: SolverChoice, x: Array, sites: RowSites) -> None:
+        self.model, self.choice, self.x, self.free = model, choice, x, model.free
+        self.own = model.row_positions[model.table.free[model.row_positions]]
         self.rows, self.cost = monitored_rows(len(model.X)), sites.values.size
+        values, noise = (np.ascontiguousarray(part.T) for part in sites)
+        drift, zeros = np.zeros((*values.shape, len(model.link_slots))), np.zeros(len(model.X))
+        self.solvers = self._solvers(x[None], noise)
+        self._take(x, MovingSites(noise, values, drift, zeros, zeros))
+        # Events go before their background; else the latent that the data say most about is last.
+        told = [w.factors.log_det - np.log(w.noise).sum() for w in self._whitenings(x)]
+        self.last = 0 if isinstance(model.link, LogSumExp) else int(np.argmax(told))
         if len(model.kernels) > 1:
-            # Events must have time to come and go, and a step must survive one that is new.
-            self.inner_plan = InnerPlan(n_trajectories=2, duration=3.0, longest_step=0.4)
-        self.solver = solver or self._solver(xs)
-        self.n_white = self._whitening(self.x).size
+            self.inner_pace = _WINDING
 
-    @classmethod
-    def after_ep(
-        cls, model: LatentModel, choice: SolverChoice, x: Array, sites: RowSites
-    ) -> "LatentTarget":
-        values, noise = sites
-        drift = np.zeros((*values.shape, len(own_positions(model))))
-        precision = np.eye(noise.shape[1]) / noise[:, None]
-        return cls(model, choice, x[None], MovingSites(precision, values, drift))
+    def _take(self, x: Array, sites: MovingSites) -> None:
+        self.x, self.sites, self.y = x, sites, Rows(self.model, x).y[:, 0]
+        ends = np.cumsum([whitening.size for whitening in self._whitenings(x)]).tolist()
+        self.n_white, self.slots = ends[-1], list(map(slice, [0, *ends], ends))
 
-    def _solver(self, xs: Array) -> FactoringSolver | Expanded:
-        model, x, latents = self.model, self.x, [kernel.terms for kernel in self.model.kernels]
-        margin = np.clip(2.5 * xs.std(axis=0), 0.2, 1.2) if len(xs) > 1 else _FIRST_MARGIN
-        low, high = x - margin * model.table.free, x + margin * model.table.free
-        if self.choice.name in ("auto", "low_rank"):
-            room = min(_MAX_FEATURES, 2**26 // len(model.X), max(self.cost, 100))
-            if expanded := Expanded.of(latents, model.X, model.table.free, low, high, room):
-                return expanded
-        noise = 1 / np.einsum("nkk->nk", self.sites.precision).mean(axis=0)
-        solver = self.choice.build(latents, model.X, x, noise + model.white_variances(x))
-        assert isinstance(solver, FactoringSolver)
-        return solver
+    def _solvers(self, xs: Array, noise: Array) -> list[Any]:
+        """Return solvers that are accurate for these values of `x`."""
+        model, x, free = self.model, xs.mean(axis=0), self.model.table.free
+        margin = free * (np.maximum(3 * xs.std(axis=0), 0.2) if len(xs) > 1 else _FIRST_MARGIN)
+        room = min(_MAX_FEATURES, 2**26 // len(model.X), max(len(model.X), 100))
+        typical, solvers = 1 / (1 / noise).mean(axis=1) + model.white_variances(x), []
+        for k, kernel in enumerate(model.kernels):
+            solver: Any = None
+            has_states = time_column(unlabelled([kernel.terms])) is not None
+            if self.choice.name == "low_rank" or (self.choice.name == "auto" and not has_states):
+                solver = Expanded.of(kernel.terms, model.X, free, x - margin, x + margin, room)
+            solvers.append(solver or self.choice.build([kernel.terms], model.X, x, typical[[k]]))
+        return solvers
 
-    def _whitening(self, x: Array) -> Whitening:
-        return Whitening(self.solver, self.noise, x, self.model.white_variances(x))
+    def _whitenings(self, x: Array) -> list[Whitening]:
+        parts = zip(self.solvers, self.sites.noise, self.model.white_variances(x), strict=True)
+        return [Whitening(solver, x, noise, white) for solver, noise, white in parts]
 
-    def _values(self, x: Array) -> Array:
-        return self.sites.values + np.dot(self.sites.drift, (x - self.x)[self.own])
+    def _values(self, x: Array, rows: Rows) -> Array:
+        """Return the sites' values, but for what the other latents take from the last one's."""
+        values = self.sites.values + np.dot(self.sites.drift, (x - self.x)[self.model.link_slots])
+        values[self.last] += self.sites.gain * (rows.y[:, 0] - self.y)
+        return values
 
-    def density(self, hyper: Array, white: Array) -> Density:
-        model, x, grad = self.model, self.expand(hyper), np.zeros(len(self.x))
-        means = model.latent_means(x)
-        drawn = self._whitening(x).draw(self._values(x) - means, white)
-        F = drawn.latents + means
-        fit, slopes = Rows(model, x)(F)
-        by_values, by_variances = drawn.adjoint(slopes, grad)
-        grad[model.means] += (slopes - by_values).sum(axis=0)
-        grad[self.own] += np.tensordot(by_values, self.sites.drift)
-        grad[self.own] += [
-            (Rows(model, moved)(F)[0] - fit) / NUDGE for moved in _nudged(x, self.own)
-        ]
-        for kernel, by_variance in zip(model.kernels, by_variances, strict=True):
-            kernel.pull_noise(x, by_variance, grad)
-        value = fit + drawn.correction + log_prior(model, x, grad)
-        return Density(value, grad[self.free], F, fit, partial(self._whitening, x))
+    def density(self, hyper: Array, white: Array, maps: list[Whitening] | None = None) -> Density:
+        model, x, last, (*_, anchor, gain) = self.model, self.expand(hyper), self.last, self.sites
+        rows, means, maps = Rows(model, x), model.latent_means(x), maps or self._whitenings(x)
+        values, F, drawn = self._values(x, rows), np.tile(anchor, (len(maps), 1)), {}
+        for k in sorted(range(len(maps)), key=lambda k: k == last):
+            if k == last:
+                anchored, shares = rows.link(F)
+            own = values[k] - means[k] - (gain * anchored if k == last else 0.0)
+            drawn[k] = maps[k].draw(own, white[self.slots[k]])
+            F[k] = drawn[k].latent + means[k]
+        (fit, slopes), grad, by_values = rows.total(F), np.zeros(len(x)), np.empty(F.shape)
+        for k in reversed(drawn):
+            if k != last:
+                slopes[k] -= gain * shares[k] * by_values[last]
+            by_values[k], by_variance = drawn[k].adjoint(slopes[k], grad)
+            model.kernels[k].pull_noise(x, by_variance, grad)
+        grad[model.means] += (slopes - by_values).sum(axis=1)
+        for position, moved in zip(self.own, nudged(x, self.own), strict=True):
+            other = Rows(model, moved)
+            change = self._values(moved, other) - values
+            change[last] -= gain * (other.link(beside(F, last, anchor))[0] - anchored)
+            grad[position] += (other.total(F)[0] - fit + np.vdot(by_values, change)) / NUDGE
+        value = fit + sum(own.correction for own in drawn.values()) + log_prior(model, x, grad)
+        return Density(value, grad[self.free], np.array([F, slopes]), fit)
+
+    def move_latents(
+        self, hyper: Array, white: Array, F: Array, pace: Pace, rng: np.random.Generator
+    ) -> tuple[Transition, tuple[Array, Array, Any] | None]:
+        """The latents' constant means move along, as they set how often an event shows."""
+        model, x, last, F = self.model, self.expand(hyper), self.last, F[0]
+        rows, maps, (noise, *_, anchor, gain) = Rows(model, x), self._whitenings(x), self.sites
+        centres, values = model.table.centre[model.means], self._values(x, rows)
+        roots = list(map(WithMean, maps, model.table.spread[model.means]))
+        solves = tuple(root.inverse() for root in roots)
+
+        def residuals(F: Array) -> Array:
+            out = values - centres[:, None]
+            out[last] -= gain * rows.link(beside(F, last, anchor))[0]
+            return out
+
+        before = residuals(F)
+        means = (
+            centres[:, None] + before - noise * [s(r) for s, r in zip(solves, before, strict=True)]
+        )
+        offsets, means[last] = F - means, centres[last]
+        system = System(
+            solves, rows.link, rows.likelihood, noise, values, means, last, anchor, gain
+        )
+        fresh = [rng.standard_normal(own.size + 1) for own in maps]
+        velocity = np.array([root.apply(own) for root, own in zip(roots, fresh, strict=True)])
+        transition, end = propose(partial(follow, system, offsets, velocity), pace, rng)
+        if end is None:
+            return transition, None
+        (offsets, kicks), angle, whites = end, transition.angle, []
+        after = residuals(means + offsets)
+        for k, (root, mean) in enumerate(zip(roots, model.means, strict=True)):
+            own = (x[mean] - centres[k]) / root.deviation - root.column @ before[k]
+            own = np.cos(angle) * np.append(white[self.slots[k]], own) + np.sin(angle) * fresh[k]
+            own += root.transposed(kicks[k])
+            x[mean] = centres[k] + root.deviation * (own[-1] + root.column @ after[k])
+            whites.append(own[:-1])
+        return transition, (x[self.free], np.concatenate(whites), maps)
 
     def initial_metric(self) -> Metric:
         """Take the curvature of EP's evidence, with its sites held."""
@@ -121,62 +146,21 @@ class LatentTarget(Target):
             centre, curvature_root(lambda move: self.density(centre + move, white).by_hyper, guess)
         )
 
-    def excess(self, hyper: Array) -> Excess:
-        x = self.expand(hyper)
-        rows, values = Rows(self.model, x), self._values(x)
-
-        def excess(F: Array) -> tuple[float, Array]:
-            (fit, slopes), misfit = rows(F), F - values
-            weighted = apply(self.noise.precision, misfit)
-            return fit + 0.5 * np.vdot(misfit, weighted), slopes + weighted
-
-        return excess
-
     def fitted(self, hyper: Array, latents: Array, rng: np.random.Generator) -> Array:
         theta = self.expand(hyper)[self.model.link_slots]
-        return self.model.link._standardised(latents[self.rows].T.copy(), theta)
+        return self.model.link._standardised(latents[0][:, self.rows], theta)
 
     def adapted(self, hypers: Array, latents: Array) -> "LatentTarget":
-        """The sites' posterior mean is a Newton step from the draws.
-
-        Where that overshoots, it is damped as in Levenberg and Marquardt's method.
-        """
-        xs, model, centre = self.expand(hypers), self.model, latents.mean(axis=0)
-        x, solver = xs.mean(axis=0), None
-        precision, slopes, drift = _curvature(model, x, latents)
-        usual = Rows(model, x)(latents[-1])[0]
+        """Where the new sites overshoot, they are damped as in Levenberg and Marquardt's method."""
+        xs, target = self.expand(hypers), copy.copy(self)
+        x, usual = xs.mean(axis=0), Rows(self.model, xs[-1]).total(latents[-1, 0])[0]
+        target.solvers = self._solvers(xs, self.sites.noise)
         for damping in (0.0, 0.1, 1.0, 10.0, 1e3):
-            firm = precision + damping * np.eye(centre.shape[1])
-            values = centre + np.linalg.solve(firm, slopes[:, :, None])[:, :, 0]
-            target = LatentTarget(model, self.choice, xs, MovingSites(firm, values, drift), solver)
-            solver = target.solver
+            solver = target.solvers[self.last]
+            target._take(x, fit_sites(self.model, xs, latents, self.last, solver, damping))
             if safely(target._central_fit) > usual - self.slack:
                 break
         return target
 
     def _central_fit(self) -> float:
         return self.density(self.x[self.free], np.zeros(self.n_white)).fit
-
-
-def _curvature(model: LatentModel, x: Array, latents: Array) -> tuple[Array, Array, Array]:
-    """Return the rows' curvature, slopes and drift, averaged over draws (S, n, K)."""
-    rows, (n_draws, n, n_latents) = Rows(model, x), latents.shape
-    others = [Rows(model, moved) for moved in _nudged(x, own_positions(model))]
-    precision, drift = np.zeros((n, n_latents, n_latents)), np.zeros((n, n_latents, len(others)))
-    slopes, presence, squares = np.zeros((3, n, n_latents))
-    for F in latents:
-        z, shares = rows.linked(F)
-        _, score, curvature = rows.around(z, _CURVATURE_STEP)
-        weighted = shares * np.maximum(-curvature, 0)[:, None] / n_draws
-        precision += weighted[:, :, None] * shares[:, None]
-        slopes += shares * score[:, None] / n_draws
-        presence += np.abs(shares) / n_draws
-        squares += shares**2 / n_draws
-        for j, other in enumerate(others):
-            drift[:, :, j] += weighted * ((z - other.linked(F)[0]) / NUDGE)[:, None]
-    own = np.einsum("nkk->nk", precision)
-    own += _WEAKEST / (prior_variances(model, x) + model.white_variances(x)) + 1e-6 * own
-    drift = np.linalg.solve(precision, drift)
-    # A latent that shows in only some of the draws must be free to leave: a weaker site.
-    firmness = np.clip(1.1 * presence**2 / (squares + 1e-300), 0.4, 1.0)
-    return precision * firmness[:, :, None] * firmness[:, None], slopes, drift

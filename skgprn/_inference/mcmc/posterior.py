@@ -8,8 +8,9 @@ import numpy as np
 from skgprn._inference.mcmc.chains import Schedule
 from skgprn._inference.mcmc.collapsed import CollapsedTarget
 from skgprn._inference.mcmc.diagnostics import Report
-from skgprn._inference.mcmc.latent import LatentTarget, prior_variances
+from skgprn._inference.mcmc.latent import LatentTarget
 from skgprn._inference.mcmc.sampling import sample
+from skgprn._inference.mcmc.sites import prior_variances
 from skgprn._model.latent import LatentModel, RowSites
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
@@ -47,7 +48,7 @@ def sample_posterior(
     else:
         assert sites
         factoring = replace(choice, latent_draws=True, budget=Budget.LATENT_STEP)
-        target = LatentTarget.after_ep(model, factoring, x, sites)
+        target = LatentTarget(model, factoring, x, sites)
 
     def describe(hypers: Array) -> dict[str, Array]:
         return _named(model, relabelled(model, target.expand(hypers))[0], components)
@@ -62,7 +63,7 @@ def sample_posterior(
         choice.build([kernel.terms], model.X, x, _MISSED * variances[[k]])
         for k, kernel in enumerate(model.kernels)
     ]
-    latents = np.take_along_axis(samples.latents, sources[:, None], axis=2)
+    latents = np.take_along_axis(samples.latents[:, 0].mT, sources[:, None], axis=2)
     held = RowSites(latents, np.tile(_JITTER * variances, (len(model.X), 1)))
     return Sampled(solvers, states, held, draws, samples.report)
 

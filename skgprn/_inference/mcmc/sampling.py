@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from skgprn._inference.mcmc.chains import MAX_STEPS, Chain, Round, Schedule, advance, start_chains
+from skgprn._inference.mcmc.chains import Chain, Round, Schedule, advance, start_chains
 from skgprn._inference.mcmc.diagnostics import Report, diagnose
-from skgprn._inference.mcmc.hmc import Metric, Target
+from skgprn._inference.mcmc.hmc import MAX_STEPS, Metric, Target
 from skgprn._inference.mcmc.warm_up import split_warm_up, warm_up
 from skgprn._runtime import Array, parallel_map
 

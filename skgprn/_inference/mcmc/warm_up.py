@@ -4,9 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from skgprn._inference.mcmc.chains import MAX_STEPS, Chain, Schedule, advance
-from skgprn._inference.mcmc.hmc import Metric, Target
+from skgprn._inference.mcmc.chains import Chain, Schedule, advance
+from skgprn._inference.mcmc.hmc import MAX_STEPS, Metric, Target
 from skgprn._runtime import Array, parallel_map
+
+_SWING = 2.0
 
 
 def _matrix_power(matrix: Array, power: float) -> Array:
@@ -56,8 +58,13 @@ def warm_up(
             hypers = np.vstack([r.hypers[skip:] for r in rounds])
             gradients = np.vstack([r.gradients[skip:] for r in rounds])
             metric = _refit(metric, hypers, gradients)
-            latents = np.array([f for r in rounds for f in r.latents[skip // stride :]])
-            target = target.adapted(hypers, latents)
+            if target.n_white:  # held latents confine a trajectory: it only swings to the far side
+                metric = replace(metric, duration=_SWING)
+            first = skip // stride
+            latents = np.array([f for r in rounds for f in r.latents[first:]])
+            target = target.adapted(
+                np.vstack([r.hypers[::stride][first:] for r in rounds]), latents
+            )
             if target.n_white != len(chains[0].white):
                 chains = [
                     replace(c, white=0.7 * c.rng.standard_normal(target.n_white)) for c in chains

@@ -1,0 +1,90 @@
+"""The sites that precondition the sampler of a latent model, fitted to its warm-up draws.
+
+Their precisions are the rows' Gauss-Newton curvature, averaged over the draws. A link ties the
+latents of a row together, so one latent is drawn last, and its sites make up for the others. Theirs
+are weaker by what it can absorb.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from skgprn._inference.mcmc.rows import NUDGE, Rows
+from skgprn._inference.mcmc.whitening import Whitening
+from skgprn._model.latent import LatentModel
+from skgprn._runtime import Array
+from skgprn.kernels._terms import diagonal
+
+_WEAKEST = 1e-4  # a site's least precision, as a share of the prior's
+_CURVATURE_STEP = 1e-3  # in z
+
+
+class MovingSites(NamedTuple):
+    """`values + drift · (change of the link's values) ~ N(F, noise)`, for latents F (K, n).
+
+    The last latent's values move instead by `gain` times the change of `y - z`, where z is the
+    link's value for the other latents beside `anchor`.
+    """
+
+    noise: Array
+    values: Array
+    drift: Array  # (K, n, link's values)
+    anchor: Array
+    gain: Array
+
+
+def prior_variances(model: LatentModel, x: Array) -> Array:
+    """Return each latent's mean variance (K,), without its White noise."""
+    return np.array([diagonal(k.terms, x, model.X)[0].mean() for k in model.kernels]) + 1e-100
+
+
+def nudged(x: Array, positions: Array) -> Array:
+    return x + NUDGE * np.eye(len(x))[positions]
+
+
+def beside(F: Array, last: int, anchor: Array) -> Array:
+    F = F.copy()
+    F[last] = anchor
+    return F
+
+
+def _linearised(model: LatentModel, x: Array, F: Array) -> tuple[Array, Array, Array]:
+    """Return the rows' information on z (n,), and z's slopes in F and in the link's values."""
+    rows = Rows(model, x)
+    z, shares = rows.link(F)
+    below, above = (rows.likelihood(z + side * _CURVATURE_STEP / 2)[1] for side in (-1, 1))
+    moved = [Rows(model, other).link(F)[0] - z for other in nudged(x, model.link_slots)]
+    information = np.maximum(below - above, 0) / _CURVATURE_STEP
+    return information, shares, np.reshape(moved, (-1, len(z))).T / NUDGE
+
+
+def fit_sites(
+    model: LatentModel, xs: Array, draws: Array, last: int, solver: Any, damping: float
+) -> MovingSites:
+    """Take draws (S, 2, K, n) of the latents and their slopes, and the last latent's solver.
+
+    The sites' posterior mean is a Newton step from the draws, which `damping` shortens.
+    """
+    x, latents, (centre, slopes) = xs.mean(axis=0), draws[:, 0], draws.mean(axis=0)
+    each = [_linearised(model, *draw) for draw in zip(xs, latents, strict=True)]
+    information, shares, by_link = map(np.array, zip(*each, strict=True))
+    own, white = shares[:, last], model.white_variances(x)
+    least = (_WEAKEST + damping) / (prior_variances(model, x) + white)[:, None]
+    precision = (information * own**2).mean(axis=0) + least[last]
+    gain = (information * own).mean(axis=0) / precision
+
+    left = information / (1 + white[last] * information * own**2)  # beside its White noise
+    precisions = (left[:, None] * shares**2).mean(axis=0) + least
+    drift = -np.einsum("sn,skn,snj->knj", left / len(xs), shares / precisions, by_link)
+    solve = Whitening(solver, x, 1 / precision, white[last]).solve
+    for k in np.flatnonzero(np.arange(len(centre)) != last):
+        changes = shares[:, k] * (latents[:, k] - centre[k])
+        absorbed = sum(precision @ v**2 - v @ solve(v) for v in gain * changes)
+        kept = ((information * changes**2).sum() - absorbed) / ((left * changes**2).sum() + 1e-300)
+        precisions[k] = np.maximum(precisions[k] * np.clip(kept, _WEAKEST, 1), least[k])
+    precisions[last], drift[last] = precision, 0.0
+
+    values = centre + slopes / precisions
+    for state, F in zip(xs, latents, strict=True):
+        values[last] += gain * Rows(model, state).link(beside(F, last, centre[last]))[0] / len(xs)
+    return MovingSites(1 / precisions, values, drift, centre[last], gain)

@@ -1,0 +1,223 @@
+"""The trajectory of the latents at fixed hyperparameters, compiled where its parts allow.
+
+It follows each latent's offset o from its Gaussian mean, which is `R u` for the white noise u. A
+step then needs only `R Rᵀ = N - N C⁻¹ N`, and the kicks g that it sums move u by `Rᵀ g`.
+
+The solves, the link and the likelihood are callables. Where all are the tuples of this file, Numba
+compiles the whole trajectory; with any other, the same code runs in NumPy. Arrays are (K, n).
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba.extending import overload, register_jitable
+
+from skgprn._jit import jit
+from skgprn._runtime import Array
+
+
+@jit
+def _solve(inverse: "Inverse", vector: Array) -> Array:
+    order, T, gap, H, gains, inverses, corrections = inverse
+    s, out = gains.shape[1], np.dot(np.dot(corrections, vector), corrections)
+    state, moved, innovations = np.zeros(s), np.zeros(s), np.empty(len(vector))
+    for t in range(len(order)):
+        g, h, innovation = gap[t], min(t, len(H) - 1), vector[order[t]]
+        for i in range(s):
+            total = 0.0
+            for j in range(max(i - 2, 0), min(i + 3, s)):
+                total += T[g, i, j] * state[j]
+            moved[i], innovation = total, innovation - H[h, i] * total
+        for i in range(s):
+            state[i] = moved[i] + gains[t, i] * innovation
+        innovations[t] = innovation
+    state = np.zeros(s)
+    for t in range(len(order) - 1, -1, -1):
+        g, h, solved = gap[t], min(t, len(H) - 1), inverses[t] * innovations[t]
+        for i in range(s):
+            solved -= gains[t, i] * state[i]
+        for i in range(s):
+            moved[i] = state[i] + H[h, i] * solved
+        for i in range(s):
+            total = 0.0
+            for j in range(max(i - 2, 0), min(i + 3, s)):
+                total += T[g, j, i] * moved[j]
+            state[i] = total
+        out[order[t]] = solved - out[order[t]]
+    return out
+
+
+class Inverse(NamedTuple):
+    """C⁻¹ as a Kalman smoother over the rows in `order`, less `correctionsᵀ corrections`."""
+
+    order: Array
+    T: Array
+    gap: Array
+    H: Array
+    gains: Array
+    inverses: Array
+    corrections: Array
+
+    def __call__(self, vector: Array) -> Array:
+        return _solve(self, vector)
+
+
+@jit
+def _soft_maximum(link: "SoftMaximum", F: Array) -> tuple[Array, Array]:
+    scale, relative = link
+    (n_latents, n), sign = F.shape, math.copysign(1.0, scale)
+    z, slopes = np.zeros(n), np.ones(F.shape)
+    for i in range(n):
+        base = F[0, i] * relative
+        top = F[0, i] - base
+        for k in range(n_latents):
+            z[i] += F[k, i]
+            top = max(top, F[k, i]) if k else top
+        if scale:
+            mass = 0.0
+            for k in range(n_latents):
+                depth = F[k, i] - (0.0 if k else base) - top
+                if depth < 0:
+                    slopes[k, i] = math.exp(max(depth / abs(scale), -100.0))
+                mass += slopes[k, i]
+            z[i] = sign * (base + top) + scale * math.log(mass)
+            for k in range(n_latents):
+                slopes[k, i] *= sign / mass
+            if relative:
+                slopes[0, i] = sign
+    return z, slopes
+
+
+class SoftMaximum(NamedTuple):
+    """The value (n,) and slopes of `LogSumExp`, or for a scale of 0, of `Sum`."""
+
+    scale: float
+    relative: bool
+
+    def __call__(self, F: Array) -> tuple[Array, Array]:
+        return _soft_maximum(self, F)
+
+
+@jit
+def _scores(likelihood: "Scores", z: Array) -> tuple[float, Array]:
+    y, known, unit, dispersion = likelihood
+    total, scores = 0.0, np.empty(len(z))
+    for i in range(len(z)):
+        if unit:
+            log_rate = known[i] + unit * z[i]
+            rate = math.exp(log_rate)
+            loss = (y[i] + 1 / dispersion) * math.log1p(dispersion * rate) if dispersion else rate
+            total += y[i] * log_rate - loss
+            scores[i] = unit * (y[i] - rate) / (1 + dispersion * rate)
+        else:
+            scores[i] = (y[i] - z[i]) * known[i]
+            total -= 0.5 * scores[i] * (y[i] - z[i])
+    return total, scores
+
+
+class Scores(NamedTuple):
+    """The log likelihood of z, up to a constant, and its slopes (n,).
+
+    `known` is a measurement's precision, where `unit` is 0; else a count's log rate at z = 0.
+    """
+
+    y: Array
+    known: Array
+    unit: float
+    dispersion: float
+
+    def __call__(self, z: Array) -> tuple[float, Array]:
+        return _scores(self, z)
+
+
+def _call(function: Any, argument: Array) -> Any:
+    return function(argument)
+
+
+@overload(_call)
+def _call_compiled(function, argument):  # type: ignore[no-untyped-def]
+    method = register_jitable(function.instance_class.__call__)
+    return lambda function, argument: method(function, argument)
+
+
+class System(NamedTuple):
+    """The latents' posterior. The sites of latent `last` are `values - gain · link(anchors)`.
+
+    `anchors` stands for the other latents beside `anchor`, a typical value of that one. `means`
+    are the others' Gaussian means, and its own prior mean.
+    """
+
+    solves: tuple
+    link: Any
+    likelihood: Any
+    noise: Array
+    values: Array
+    means: Array
+    last: int
+    anchor: Array
+    gain: Array
+
+
+@register_jitable
+def _visit(system: System, offsets: Array, slopes: Array, forces: Array) -> float:
+    """Return the log density above the Gaussian one; write its slopes, and R Rᵀ times those."""
+    solves, link, likelihood, noise, values, means, last, anchor, gain = system
+    (n_latents, n), F = offsets.shape, means + offsets
+    for i in range(n):
+        F[last, i] = anchor[i]
+    anchored, by_anchored = _call(link, F)
+    residual = values[last] - gain * anchored - means[last]
+    alpha = _call(solves[last], residual)
+    for i in range(n):
+        slopes[last, i] = offsets[last, i] - noise[last, i] * alpha[i]  # the misfit, for now
+        F[last, i] = means[last, i] + residual[i] + slopes[last, i]
+    z, shares = _call(link, F)
+    value, scores = _call(likelihood, z)
+    value -= 0.5 * np.dot(alpha, residual)
+    for j in range(n_latents):
+        k = (last + j) % n_latents
+        misfit = F[k] - values[k] if j else slopes[k]
+        weighted = misfit / noise[k]
+        value += 0.5 * np.dot(misfit, weighted)
+        slope = scores * shares[k] + weighted
+        if j:
+            slope -= gain * by_anchored[k] * alpha
+        gamma = _call(solves[k], noise[k] * slope)
+        if not j:  # from here on, the slope in this latent's site values
+            alpha = scores * shares[k] - gamma - alpha
+        for i in range(n):
+            slopes[k, i], forces[k, i] = slope[i], noise[k, i] * (slope[i] - gamma[i])
+    return value
+
+
+def _follow(
+    system: System, offsets: Array, velocity: Array, step: float, n_steps: int
+) -> tuple[float, Array, Array]:
+    """Return the energy error, and the offsets and summed kicks at the end."""
+    slopes, forces = np.empty(offsets.shape), np.empty(offsets.shape)
+    kicks, kicking = np.zeros(offsets.shape), np.zeros(offsets.shape)
+    cosine, sine = math.cos(step), math.sin(step)
+    error = start = _visit(system, offsets, slopes, forces)
+    for taken in range(n_steps + 1):
+        value = _visit(system, offsets, slopes, forces) if taken else start
+        kick = step if 0 < taken < n_steps else step / 2
+        error += kick * np.dot(slopes.ravel(), (velocity + 0.5 * kick * forces).ravel())
+        if taken == n_steps or not abs(error - value) < 1e6:
+            break
+        velocity, kicking = velocity + kick * forces, kicking + kick * slopes
+        offsets, velocity = cosine * offsets + sine * velocity, cosine * velocity - sine * offsets
+        kicks, kicking = cosine * kicks + sine * kicking, cosine * kicking - sine * kicks
+    return error - value if taken == n_steps else np.inf, offsets, kicks
+
+
+_follow_compiled = jit(_follow)
+_MAX_COMPILED = 50_000  # rows times latents; beyond, nothing is gained and Ctrl-C would be slow
+
+
+def follow(
+    system: System, offsets: Array, velocity: Array, step: float, n_steps: int
+) -> tuple[float, Array, Array]:
+    parts = *system.solves, system.link, system.likelihood
+    compiled = all(isinstance(part, tuple) for part in parts) and offsets.size <= _MAX_COMPILED
+    return (_follow_compiled if compiled else _follow)(system, offsets, velocity, step, n_steps)
