@@ -166,7 +166,7 @@ def _pooled(design, cause, rng, n_rows=500, n_tables=10):
     drawn = imputer.sample(table, n_tables, rng)
     estimates, variances = np.swapaxes([_estimates(one, predictor) for one in drawn], 0, 1)
     within, between = variances.mean(axis=0), (1 + 1 / n_tables) * estimates.var(axis=0, ddof=1)
-    quantile = stats.t.ppf(0.975, (n_tables - 1) * (1 + within / between) ** 2)
+    quantile = stats.t.ppf(0.975, (n_tables - 1) * (1 + within / (between + 1e-30)) ** 2)
     return estimates.mean(axis=0), quantile * np.sqrt(within + between)
 
 

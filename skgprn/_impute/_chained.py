@@ -22,6 +22,7 @@ _N_CORRECTED_SWEEPS = 2
 # With fewer observed rows for each coefficient, the residuals understate the spread.
 _ROWS_PER_FEATURE = 10
 _N_DONORS = 12
+_BENDS = (0.25, 0.75)  # the quantiles at which a prediction may change its slope
 # A value that fills this share of a column, such as 0, is a point mass: it is copied unshifted.
 _POINT_MASS = 0.05
 
@@ -68,8 +69,9 @@ def refine(
             # Work on the scale, values or scores, of which the other columns explain more.
             predictions, covariance = regressions.predict(features, own)
             scale = (covariance.diagonal() / regressions.covariance.diagonal()[own]).argmin()
-            predicted = predictions[:, scale]
-            donors = _match(predicted, gappy, resampled[~gappy[resampled]], rng)
+            predicted, pool = predictions[:, scale], resampled[~gappy[resampled]]
+            donors = _match(predicted, gappy, pool, rng)
+            predicted = _bend(predicted, features[pool, own[scale]], pool)
             values = features[donors, own[scale]] + predicted[gappy] - predicted[donors]
             values = np.interp(values, *knots[::-1]) if scale else values
             values = _valid(values, rows[:, column], donors, limits[:, column])
@@ -77,6 +79,15 @@ def refine(
             if column in shaped:
                 features[gappy, own[1]] = np.interp(values, *knots)
     return features[:, :width]
+
+
+def _bend(predicted: Array, values: Array, pool: Array) -> Array:
+    """Refit the prediction as a broken line, so that each tail goes on at its own slope."""
+    knots = np.quantile(predicted[pool], _BENDS)
+    basis = np.column_stack(
+        [np.ones(len(predicted)), predicted, np.maximum(predicted[:, None] - knots, 0)]
+    )
+    return basis @ np.linalg.lstsq(basis[pool], values)[0]
 
 
 def _valid(values: Array, observed: Array, donors: Array, limits: Array) -> Array:
