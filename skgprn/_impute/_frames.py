@@ -7,19 +7,19 @@ import numpy as np
 from narwhals.stable.v2.dependencies import get_pandas
 
 from skgprn._impute._layout import Layout
-from skgprn._inputs.columns import as_array, as_dates
+from skgprn._inputs.columns import as_dates
 from skgprn._inputs.labels import as_labels
 from skgprn._runtime import Array
 
 
-def write_objects(X: Any, layout: Layout, kept: Array, gaps: Array, table: Array) -> Array:
-    """Return an array of objects: the `kept` columns with fills from `table`, then its others."""
-    result = table.astype(object)
-    result[:, : len(kept)] = as_array(X, "X")[:, kept]
+def write_array(given: Array, layout: Layout, kept: Array, gaps: Array, table: Array) -> Array:
+    """Return `table` with labels and times as such; its `kept` columns come first."""
+    result = table.astype(object) if layout.is_mixed else table
     for index, j in enumerate(kept):
+        column = given[:, j].astype(result.dtype)
         if layout.kinds[j] != "id":
-            fills = _values(layout, j, table[gaps[:, j], index])
-            result[gaps[:, j], index] = fills.astype(object)
+            column[gaps[:, j]] = _values(layout, j, table[gaps[:, j], index])
+        result[:, index] = column
     return result
 
 

@@ -1,7 +1,7 @@
 """The imputer as a scikit-learn transformer."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
 from typing import Any, Self
@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from skgprn._impute._checks import RULES, check_size, read_bounds
 from skgprn._impute._draws import draw
 from skgprn._impute._em import EM
-from skgprn._impute._frames import reopen_gaps, write_frame, write_objects
+from skgprn._impute._frames import reopen_gaps, write_array, write_frame
 from skgprn._impute._layout import (
     Layout,
     Table,
@@ -226,24 +226,21 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
         """
         table, values = self._read(X)
         self._warn_of_unfilled(values)
-        in_place = not self.copy and table is X and np.asarray(X).flags.writeable
-        # Labels are written by position first, so they cannot go straight into `X`.
-        out = X if in_place and not self._layout.labels else None
+        in_place = (
+            not (self.copy or self._layout.is_mixed)
+            and table is X
+            and np.asarray(X).flags.writeable
+        )
+        if in_place and self._layout.labels:
+            table = np.array(X)  # labels are first written as their positions
         if self.sample_posterior:
-            filled = self._tabulate(partial(draw, self._model), values, out, self._rng)
+            parts = self._by_chunk(partial(draw, self._model), values, self._rng)
         else:
-            filled = self._tabulate(self._model.fill, values, out)
+            parts = self._by_chunk(self._model.fill, values)
+        filled = self._tabulate(values, parts, X if in_place else None)
         default = get_config()["transform_output"]
         library = getattr(self, "_sklearn_output_config", {}).get("transform", default)
-        result = self._write(X, table, values, filled, library)
-        if (
-            in_place
-            and result is not X
-            and result.shape == X.shape == values.shape[:1] + self._kept.shape
-        ):
-            X[:] = result
-            return X
-        return result
+        return self._write(X, table, values, filled, library)
 
     def transform_proba(self, X: Any, column: Any) -> Array:
         """Return the probability of each label of one column, given the rest of each row.
@@ -288,7 +285,8 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
             Aligned with `transform`; in days for dates. Observed cells, indicators, and columns
             that were constant or empty in `fit` have 0. Columns of labels have NaN.
         """
-        std = self._tabulate(self._model.std, self._read(X)[1])
+        values = self._read(X)[1]
+        std = self._tabulate(values, self._by_chunk(self._model.std, values))
         std[:, len(self._kept) :] = 0
         std[:, np.flatnonzero(np.isin(self._kept, self._layout.not_numbers))] = np.nan
         return std
@@ -317,8 +315,7 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
         drawn, tables = draw_tables(self._model, values, self.shrinkage_, self._em(), rng), []
         with single_threaded_blas():
             for completed in islice(drawn, n_samples):
-                filled = self._allocate(values)
-                filled[:, : len(self._kept)] = completed[:, self._kept]
+                filled = self._tabulate(values, [(slice(None), completed)])
                 tables.append(self._write(X, table, values, filled, "default"))
         return tables if is_frame(tables[0]) else np.array(tables)
 
@@ -434,31 +431,19 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
             parts = parallel_map(answer, tasks, self.n_jobs, threads=True)
             yield from zip(chunks, parts, strict=True)
 
-    def _allocate(self, values: Array, out: Array | None = None) -> Array:
-        """Return room for the kept columns, followed by the indicators; `out` if it is that."""
-        marked, n_kept = (
-            [] if self.indicator_ is None else self.indicator_.features_,
-            len(self._kept),
-        )
-        if out is not None and n_kept == values.shape[1] and not len(marked):
-            return out
-        table = np.empty((len(values), n_kept + len(marked)), values.dtype)
-        table[:, n_kept:] = np.isnan(values[:, marked])
-        return table
-
     def _tabulate(
-        self,
-        answer: Callable[..., Array],
-        values: Array,
-        out: Array | None = None,
-        rng: np.random.Generator | None = None,
+        self, values: Array, parts: Iterable[tuple[slice, Array]], out: Array | None = None
     ) -> Array:
-        """Lay out `answer` for each chunk as the kept columns, followed by the indicators."""
-        table, n_kept = self._allocate(values, out), len(self._kept)
+        """Lay out the kept columns of the parts, then the indicators; in `out` if they fit it."""
+        marked = [] if self.indicator_ is None else self.indicator_.features_
+        n_kept = len(self._kept)
         kept = slice(None) if n_kept == values.shape[1] else self._kept
-        for rows, part in self._by_chunk(answer, values, rng):
-            table[rows, :n_kept] = part[:, kept]
-        return table
+        if out is None or n_kept < values.shape[1] or len(marked):
+            out = np.empty((len(values), n_kept + len(marked)), values.dtype)
+            out[:, n_kept:] = np.isnan(values[:, marked])
+        for rows, part in parts:
+            out[rows, :n_kept] = part[:, kept]
+        return out
 
     def _write(self, X: Any, table: Table, values: Array, filled: Array, library: str) -> Any:
         """Return `filled` with labels for their positions, in the container that `X` calls for."""
@@ -467,11 +452,7 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
             indicators = self.get_feature_names_out()[len(kept) :].tolist()
             frame = write_frame(X, layout, kept, np.isnan(values), filled, indicators)
             return frame.to_native() if library == "default" else getattr(frame, f"to_{library}")()
-        if layout.is_mixed:
-            return write_objects(X, layout, kept, np.isnan(values), filled)
-        for j, labels in layout.labels.items():
-            column, given = filled[:, kept.searchsorted(j)], as_numbers(table)[:, j]
-            column[:] = np.where(
-                np.isnan(values[:, j]), np.array(labels)[column.astype(int)], given
-            )
+        if layout.is_mixed or layout.labels:
+            given = as_array(X, "X") if layout.is_mixed else as_numbers(table)
+            return write_array(given, layout, kept, np.isnan(values), filled)
         return filled
