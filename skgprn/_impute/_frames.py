@@ -15,6 +15,8 @@ from skgprn._runtime import Array
 def write_array(given: Array, layout: Layout, kept: Array, gaps: Array, table: Array) -> Array:
     """Return `table` with labels and times as such; its `kept` columns come first."""
     result = table.astype(object) if layout.is_mixed else table
+    if given.dtype.kind in "Mm" and table.shape[1] == len(kept):
+        result = np.empty(table.shape, given.dtype)
     for index, j in enumerate(kept):
         column = given[:, j].astype(result.dtype)
         if layout.kinds[j] != "id":

@@ -177,7 +177,7 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
             self.marginals == "empirical",
             None if self.shrinkage == "auto" else float(self.shrinkage),
             read_bounds(self.min_value, self.max_value, layout),
-            AUTO.accepts(self.min_value),
+            AUTO.accepts(self.min_value) & ~np.isin(layout.kinds, ["date", "day"]),
             self._em(),
         )
         check_size(len(values), layout, settings.n_components or 1)

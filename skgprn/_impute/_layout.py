@@ -28,7 +28,7 @@ from skgprn._runtime import Array
 MAX_LABELS = 200
 _FEWEST_IDS = 10
 _TIME_STEPS = (1, 1 / 24, 1 / 1440, 1 / 86_400)  # in days
-_SORTS = {nw.Boolean: "flag", nw.Duration: "duration", nw.Date: "day"}
+_SORTS = {nw.Boolean: "flag", nw.Duration: "duration", nw.Date: "day", nw.String: "text"}
 _OBJECT_SORTS = {bool: "flag", np.bool_: "flag", int: "integer", datetime.date: "day"}
 _INFINITE = "contains infinity. Replace it with NaN to have it filled."
 
@@ -80,12 +80,14 @@ class Layout:
                 layout.zones[j] = getattr(frame and frame[:, j].dtype, "time_zone", "UTC")
             if column.kind in ("text", "category") or sort == "flag" or j in declared:
                 layout._add_labels(j, column, frame and frame[:, j], j in declared)
+                if sort == "flag":
+                    layout.labels[j] = list(map(bool, layout.labels.get(j, [False])))
             elif sort == "integer":
                 layout.whole.append(j)
                 steps[j] = 1
             elif layout.kinds[j] != "number":
                 steps[j] = _time_step(column.values[~column.missing])
-            if layout.kinds[j] != "number" and column.missing.all():
+            if (layout.kinds[j] != "number" or sort == "text") and column.missing.all():
                 layout.kinds[j] = "id"  # 0 is no value for such a column
         return layout, steps
 

@@ -33,7 +33,7 @@ class Settings(NamedTuple):
     empirical: bool
     shrinkage: float | None
     bounds: Array  # (2, d)
-    automatic_floor: bool
+    automatic_floor: Array  # (d,), where a column's distribution decides
     em: EM
 
 
@@ -147,8 +147,8 @@ def _bounds_and_shapes(
     depths = QUANTILE_LEVELS.searchsorted(np.clip((_PILE_CELLS - 1) / counts, _PILE_SHARE, 0.5))
     piled = quantiles[[0, -1]] == quantiles[[depths, -1 - depths], np.arange(len(numbers))]
     floored = ends_at_zero(quantiles / scaling.scale[numbers], counts)
-    floored = (floored | piled[0] & (quantiles[0] == 0)) & settings.automatic_floor
-    piled[0] &= settings.automatic_floor
+    floored = (floored | piled[0] & (quantiles[0] == 0)) & settings.automatic_floor[numbers]
+    piled[0] &= settings.automatic_floor[numbers]
     ends = np.where(piled & whole, quantiles[[0, -1]], [[-np.inf], [np.inf]])
     ends[0, floored] = np.maximum(ends[0, floored], 0)
     bounds[:, numbers] = ends.clip(*bounds[:, numbers])

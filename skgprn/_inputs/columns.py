@@ -110,6 +110,8 @@ def _from_series(series: Any, role: str) -> Column:
         return _numeric(name, "number", series.to_numpy())
     if dtype.is_numeric() or dtype == nw.Boolean:
         return _numeric(name, "number", series.cast(nw.Float64).to_numpy())
+    if dtype.is_nested():
+        raise ValueError(f"Column {name!r} of {role} holds {dtype}. Split it into plain columns.")
     missing = series.is_null().to_numpy()
     present = series.drop_nulls() if missing.any() else series
     if dtype == nw.Categorical or dtype == nw.Enum:

@@ -295,3 +295,32 @@ def test_a_column_that_was_float_in_fit_keeps_its_fractions(shop):
     assert imputer.transform(shop).equals(
         imputer.transform(shop.astype({"visits": float})).astype({"visits": "Float64"})
     )
+
+
+def test_an_empty_column_gets_no_label_that_it_never_had(shop):
+    empty = {
+        "note": pd.array([None] * N_ROWS, "string"),
+        "new": pd.array([None] * N_ROWS, "boolean"),
+    }
+    imputer = GaussianImputer(keep_empty_features=True).fit(frame := shop.assign(**empty))
+    with pytest.warns(UserWarning, match="'note'"):
+        filled = imputer.transform(frame)
+    assert filled.dtypes.equals(frame.dtypes) and filled["note"].isna().all()
+    assert not filled["new"].any() and list(map(str, imputer.categories_["sold"])) == [
+        "False",
+        "True",
+    ]
+    assert (imputer.transform(frame.assign(note="late"))["note"] == "late").all()
+
+
+def test_dates_may_precede_1970():
+    x = np.linspace(0, 9000, 400)
+    frame = pd.DataFrame({"x": x, "day": pd.to_datetime(x + np.sin(x) ** 2, unit="D")})
+    filled = GaussianImputer().fit(frame).transform(pd.DataFrame({"x": [-500], "day": [pd.NaT]}))
+    assert filled["day"][0].year == 1968
+
+
+def test_an_array_of_dates_keeps_its_dtype():
+    whole = np.arange(20).reshape(10, 2).astype("M8[D]").astype("M8[ns]")
+    gappy = np.where(np.eye(10, 2), np.datetime64("NaT", "ns"), whole)
+    assert_array_equal(GaussianImputer().fit_transform(gappy), whole, strict=True)
