@@ -5,8 +5,6 @@ A model is a function of one vector `x`. Its parts keep the positions that `add`
 stored as logarithms.
 """
 
-import copy
-
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -24,7 +22,6 @@ class Parameters:
         self.spread: Array = np.empty(0)
         self.step: Array = np.empty(0)
         self.free: Array = np.empty(0, bool)
-        self._ties: list[tuple[Array, Array]] = []
         self._groups: list[tuple[Array, float, float]] = []
 
     def add(
@@ -68,18 +65,6 @@ class Parameters:
             self.spread[positions] = np.inf
             self._groups.append((positions, spread, firmness))
 
-    def tie(self, positions: Array, combinations: Array) -> None:
-        """Give each entry of `combinations @ x[positions]` a standard normal prior."""
-        self._ties.append((positions, combinations))
-
-    def narrowed(self, positions: Array, centre: Array, spread: float) -> "Parameters":
-        """Return a copy in which these entries have independent priors around a new centre."""
-        other = copy.deepcopy(self)
-        other.centre[positions] = centre
-        other.spread[positions] = np.minimum(self.spread[positions], spread)
-        other._groups = [group for group in other._groups if not np.isin(group[0], positions).any()]
-        return other
-
     def hold(self, positions: Array, x: Array) -> None:
         """Stop learning these entries, which stay as they are in `x`."""
         self.free[positions], self.centre[positions] = False, x[positions]
@@ -95,9 +80,5 @@ class Parameters:
             value -= 0.5 * (common / spread) ** 2 + firmness * np.log1p((apart / _CORE) ** 2).sum()
             slopes = 2 * firmness * apart / (_CORE**2 + apart**2)
             pull[positions] += slopes + (common / spread**2 - slopes.sum()) / len(positions)
-        for positions, combinations in self._ties:
-            tied = combinations @ x[positions]
-            value -= 0.5 * float(tied @ tied)
-            pull[positions] += tied @ combinations
         grad -= pull
         return value

@@ -77,24 +77,15 @@ class VaryingWeights(Weights):
 
 @dataclass(frozen=True, eq=False)
 class SampledWeights(VaryingWeights):
-    """Deviations as features times `loads`, whose prior deviation is the weight's scale.
-
-    `held` caches the training rows' features where the kernel does not move. `vagueness` is the
-    share of each load's prior variance that the data leave.
-    """
+    """Deviations as features times `loads`, whose prior deviation is the weight's scale."""
 
     loads: Array
-    vagueness: Array
-    held: tuple[Array, Array] | None = None
 
     _per_weight = (*VaryingWeights._per_weight, "loads")
 
-    def features(self, x: Array, X: Array) -> Array:
-        return InducingBasis(self.kernel.terms, x, self.inducing).features(X)[0]
-
     def at(self, x: Array, X: Array) -> WeightMoments:
-        held = self.held[1] if self.held and self.held[0] is X else None
-        features, loads = self.features(x, X) if held is None else held, x[self.loads]
+        basis, loads = InducingBasis(self.kernel.terms, x, self.inducing), x[self.loads]
+        features = basis.features(X)[0]
         white = loads * np.exp(-x[self.log_scales])[:, :, None]
         divergence = 0.5 * np.vdot(white, white) + len(self.inducing) * x[self.log_scales].sum()
 
@@ -102,10 +93,8 @@ class SampledWeights(VaryingWeights):
             grad[self.constant] += by_mean.sum(axis=2)
             grad[self.log_scales] += (white**2 - 1).sum(axis=2)
             grad[self.loads] += by_mean @ features - white * np.exp(-x[self.log_scales])[:, :, None]
-            if held is None:
-                by_features = by_mean.reshape(-1, len(X)).T @ loads.reshape(-1, len(self.inducing))
-                basis = InducingBasis(self.kernel.terms, x, self.inducing)
-                basis.pull(X, features, by_features, np.zeros(len(X)), grad)
+            by_features = by_mean.reshape(-1, len(X)).T @ loads.reshape(-1, len(self.inducing))
+            basis.pull(X, features, by_features, np.zeros(len(X)), grad)
 
         mean = x[self.constant][:, :, None] + loads @ features.T
         return WeightMoments(mean, None, divergence, adjoint)
@@ -193,11 +182,8 @@ class VariationalWeights(VaryingWeights):
         deviation = (scales[:, :, None] * drawn).reshape(*self.constant.shape, count, -1)
         return x[self.constant][:, :, None, None] + deviation
 
-    def load_moments(self, x: Array) -> tuple[Array, Array]:
-        """Return the posterior mean of `SampledWeights.loads`, and their `vagueness`."""
+    def mean_loads(self, x: Array) -> Array:
+        """Return the posterior mean of `SampledWeights.loads`."""
         lower = InducingBasis(self.kernel.terms, x, self.inducing).lower
-        scales, _, _, inverse, _, alpha = self._regression(x, lower @ lower.T)
-        left = 1 - np.einsum("mk,wmk->wk", lower, inverse @ lower)
-        return (scales * (alpha @ lower)).reshape(self.targets.shape), left.reshape(
-            self.targets.shape
-        )
+        scales, *_, alpha = self._regression(x, lower @ lower.T)
+        return (scales * (alpha @ lower)).reshape(self.targets.shape)

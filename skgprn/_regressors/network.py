@@ -6,18 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from skgprn._inference.mcmc.chains import Schedule
-from skgprn._inference.mcmc.collapsed import (
-    CollapsedTarget,
-    align_nodes,
-    anchored,
-    with_sampled_weights,
-)
-from skgprn._inference.mcmc.sampling import sample
+from skgprn._inference.mcmc import Schedule, sample_network
 from skgprn._inference.optimise import Effort
 from skgprn._inputs.data import Data
 from skgprn._inputs.settings import AUTO, NOT_NEGATIVE, integer, one_of
-from skgprn._model.network import NetworkModel, Noise
+from skgprn._model.network import Noise
 from skgprn._model.outputs import Outputs, resolve_warps
 from skgprn._model.weights import VaryingWeights
 from skgprn._parameters import Parameters
@@ -37,7 +30,7 @@ from skgprn._search.network_start import blank_network
 from skgprn._search.resume import relearned
 from skgprn._search.spec import as_likelihood
 from skgprn._search.stream import Groups
-from skgprn._solvers.selection import Budget, SolverChoice
+from skgprn._solvers.selection import SolverChoice
 from skgprn._threads import single_threaded_blas
 from skgprn.kernels import Constant, Kernel, White
 from skgprn.kernels._base import as_kernel, as_kernels
@@ -309,8 +302,16 @@ class GPRNRegressor(Regressor):
         self.converged_ = best.fit.converged
         trouble, top = iteration_trouble(self.converged_, self.max_iter), members[0]
         if self.inference == "mcmc":
-            start = with_sampled_weights(top.model, top.states[0])
-            model, states, trouble = self._sample(*start, best.search.choice, tick)
+            schedule = Schedule(self.n_chains, self.n_warmup, self.n_draws, self.n_jobs, tick)
+            model, states, self.draws_, report = sample_network(
+                top.model,
+                top.states[0],
+                best.search.choice,
+                schedule,
+                as_generator(self.random_state),
+            )
+            self.diagnostics_, self.converged_ = report.as_dict(), report.passed
+            trouble = report.trouble()
             members[0] = NetworkPredictor(model, top.solver, states, top.own, top.volatility)
         self._groups.insert(0, (varying, RivalNetworks(members, weights)))
         self._describe_network(members[0], varying, top.model.shares(top.states[0])[0].sum(axis=0))
@@ -351,38 +352,6 @@ class GPRNRegressor(Regressor):
             elif i in model.noise.errors:
                 likelihood, values = Contaminated(), values | model.noise.errors[i]
             self.likelihood_[j] = likelihood._fitted(values, outputs.unit[i])
-
-    def _sample(
-        self, model: NetworkModel, x: Array, choice: SolverChoice, tick: Any
-    ) -> tuple[NetworkModel, Array, str | None]:
-        model = anchored(model, x, self.weight_kernel is not None)
-        solver = model.solver(x, choice.within(Budget.NETWORK_STEP))
-        target, outputs, free = CollapsedTarget(model, solver, x), model.outputs, model.table.free
-
-        def describe(hypers: Array) -> dict[str, Array]:
-            xs = align_nodes(model, target.expand(hypers), x)
-            named = {
-                "mean": outputs.centre + outputs.unit * xs[..., model.offsets],
-                "noise_std": outputs.unit * np.exp(xs[..., model.log_noise]),
-                "weights": outputs.unit[:, None] * xs[..., model.weights.constant],
-            }
-            for k, node in enumerate(model.nodes):
-                named |= node.named_draws(f"node_{k}", xs, free)
-            if isinstance(model.weights, VaryingWeights):
-                named |= model.weights.kernel.named_draws("weight_kernel", xs, free)
-                named["weight_scales"] = outputs.unit[:, None] * np.exp(
-                    xs[..., model.weights.log_scales]
-                )
-            return named | outputs.named_draws(xs)
-
-        schedule = Schedule(self.n_chains, self.n_warmup, self.n_draws, self.n_jobs, tick)
-        samples = sample(
-            target, target.initial_metric(), schedule, as_generator(self.random_state), describe
-        )
-        self.draws_, self.diagnostics_ = describe(samples.hypers), samples.report.as_dict()
-        self.converged_ = samples.report.passed
-        states = align_nodes(model, target.expand(samples.hypers[samples.kept]), x)
-        return model, states, samples.report.trouble()
 
     def _networks(self, X: Array) -> list[tuple[Array, RivalNetworks]]:
         groups = self._groups_for(len(X))

@@ -151,11 +151,11 @@ def _predictor(old: Any, attributes: dict[str, Any]) -> dict[str, Any]:
     if hasattr(model, "kernel"):
         latent = {"kernel": _kernel(model.kernel), "solver": solver, "sites": None}
         return record | {"kind": "process", "latents": [latent]}
-    weights = {name: v for name, v in vars(model.weights).items() if name != "held"}
+    weights = {
+        name: v for name, v in vars(model.weights).items() if name not in ("held", "vagueness")
+    }
     if "kernel" in weights:
         weights["kernel"] = _kernel(weights["kernel"])
-    if "loads" in weights:
-        weights.setdefault("vagueness", np.ones(weights["loads"].shape))
     record |= {
         "kind": "network",
         "nodes": [_kernel(node) for node in model.nodes],

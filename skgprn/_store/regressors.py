@@ -192,7 +192,6 @@ def _restore_latent(record: Record, schema: Schema) -> LatentPredictor:
 def _describe_network(predictor: NetworkPredictor) -> Record:
     model: Any = predictor.model
     weights = {f.name: getattr(model.weights, f.name) for f in fields(model.weights)}
-    weights.pop("held", None)
     if "kernel" in weights:
         weights["kernel"] = describe_kernel(weights["kernel"])
     return describe_model(model, predictor.states) | {

@@ -75,6 +75,10 @@ class Target(ABC):
     def fitted(self, hyper: Array, latents: Array, rng: np.random.Generator) -> Array:
         """Return up to 500 fitted values, for the diagnostics."""
 
+    def guessed_root(self) -> Array:
+        """Return moves of `x[free]`, as columns, of about one posterior deviation."""
+        return np.eye(len(self.free))
+
     def move_latents(
         self, hyper: Array, white: Array, latents: Array, pace: Pace, rng: np.random.Generator
     ) -> tuple[Transition, tuple[Array, Array, Any] | None]:

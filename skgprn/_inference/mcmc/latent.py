@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from skgprn._inference.mcmc.diagnostics import monitored_rows
-from skgprn._inference.mcmc.hmc import Density, Metric, Pace, Target, Transition, propose
+from skgprn._inference.mcmc.hmc import Density, Pace, Target, Transition, propose
 from skgprn._inference.mcmc.rows import NUDGE, Rows
 from skgprn._inference.mcmc.sites import MovingSites, beside, fit_sites, nudged
 from skgprn._inference.mcmc.trajectory import System, follow
 from skgprn._inference.mcmc.whitening import Whitening, WithMean
-from skgprn._inference.optimise import curvature_root, log_prior, safely
+from skgprn._inference.optimise import log_prior, safely
 from skgprn._model.latent import LatentModel, RowSites
 from skgprn._runtime import Array
 from skgprn._solvers.expansions import Expanded
@@ -138,13 +138,8 @@ class LatentTarget(Target):
             whites.append(own[:-1])
         return transition, (x[self.free], np.concatenate(whites), maps)
 
-    def initial_metric(self) -> Metric:
-        """Take the curvature of EP's evidence, with its sites held."""
-        centre, white = self.x[self.free], np.zeros(self.n_white)
-        guess = np.diag(self.model.table.step[self.free])
-        return Metric(
-            centre, curvature_root(lambda move: self.density(centre + move, white).by_hyper, guess)
-        )
+    def guessed_root(self) -> Array:
+        return np.diag(self.model.table.step[self.free])
 
     def fitted(self, hyper: Array, latents: Array, rng: np.random.Generator) -> Array:
         theta = self.expand(hyper)[self.model.link_slots]

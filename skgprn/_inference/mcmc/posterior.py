@@ -53,7 +53,7 @@ def sample_posterior(
     def describe(hypers: Array) -> dict[str, Array]:
         return _named(model, relabelled(model, target.expand(hypers))[0], components)
 
-    samples = sample(target, target.initial_metric(), schedule, rng, describe)
+    samples = sample(target, schedule, rng, describe)
     states, sources = relabelled(model, target.expand(samples.hypers[samples.kept]))
     draws, x = describe(samples.hypers), np.median(states, axis=0)
     if isinstance(model, ProcessModel):

@@ -8,7 +8,7 @@ import numpy as np
 from skgprn._inference.mcmc.chains import Chain, Round, Schedule, advance, start_chains
 from skgprn._inference.mcmc.diagnostics import Report, diagnose
 from skgprn._inference.mcmc.hmc import MAX_STEPS, Metric, Target
-from skgprn._inference.mcmc.warm_up import split_warm_up, warm_up
+from skgprn._inference.mcmc.warm_up import first_metric, split_warm_up, warm_up
 from skgprn._runtime import Array, parallel_map
 
 MAX_STATES = 120  # draws kept for prediction
@@ -31,7 +31,6 @@ class Samples(NamedTuple):
 
 def sample(
     target: Target,
-    metric: Metric,
     schedule: Schedule,
     rng: np.random.Generator,
     describe: Callable[[Array], dict[str, Array]],
@@ -40,6 +39,7 @@ def sample(
 
     Chains that stay far apart were adapted too early, so their draws count as more warm-up.
     """
+    metric = first_metric(target)
     chains, windows = (
         start_chains(target, metric, rng, schedule.n_chains),
         split_warm_up(schedule.n_warmup),

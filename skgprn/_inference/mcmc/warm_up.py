@@ -6,9 +6,20 @@ import numpy as np
 
 from skgprn._inference.mcmc.chains import Chain, Schedule, advance
 from skgprn._inference.mcmc.hmc import MAX_STEPS, Metric, Target
+from skgprn._inference.optimise import curvature_root
 from skgprn._runtime import Array, parallel_map
 
 _SWING = 2.0
+
+
+def first_metric(target: Target) -> Metric:
+    """Take the curvature at the fit: with EP's sites held, about that of its evidence."""
+    centre, white = target.x[target.free], np.zeros(target.n_white)
+
+    def gradient(move: Array) -> Array:
+        return target.density(centre + move, white).by_hyper
+
+    return Metric(centre, curvature_root(gradient, target.guessed_root()))
 
 
 def _matrix_power(matrix: Array, power: float) -> Array:

@@ -1,0 +1,158 @@
+"""Sample a regression network's weights and hyperparameters, with its nodes integrated out.
+
+Turning like nodes into each other changes nothing that the data see, so the chains are judged on
+`W Wᵀ` and not on the weights W.
+"""
+
+from typing import Any
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from skgprn._inference.mcmc.chains import Schedule
+from skgprn._inference.mcmc.collapsed import CollapsedTarget
+from skgprn._inference.mcmc.diagnostics import Report, monitored_rows
+from skgprn._inference.mcmc.hmc import Density, Target
+from skgprn._inference.mcmc.sampling import sample
+from skgprn._linalg import cholesky_adjoint, jittered_cholesky
+from skgprn._model.network import NetworkModel
+from skgprn._model.weights import SampledWeights, VariationalWeights
+from skgprn._runtime import Array
+from skgprn._solvers import Solver
+from skgprn._solvers.inducing import _JITTER
+from skgprn._solvers.selection import Budget, SolverChoice
+from skgprn.kernels._terms import Adjoint, gram
+
+_TYPICAL_CHANGE = 0.2  # the prior median of a weight's change, in deviations of its output
+MAX_SAMPLED = 2000  # parameters, for which the metric is a dense matrix
+
+
+class ChangingTarget(CollapsedTarget):
+    """Partly centres each changing weight: the chains move `h = w / error + loads / scale`.
+
+    Here `w = constant + L loads` is the weight at the inducing rows, and `error` how well the
+    variational fit knows it there. So when the kernel moves, w stays where the data fix it, and
+    follows where they do not. `firmness` is `1 / error`.
+    """
+
+    def __init__(self, model: NetworkModel, solver: Solver, x: Array, firmness: Array) -> None:
+        assert isinstance(model.weights, SampledWeights)
+        self.weights, self.firmness = model.weights, firmness
+        matrices, shift, *_ = self._map(x)
+        super().__init__(model, solver, x.copy())
+        self.x[self.weights.loads] = np.vecdot(matrices, x[self.weights.loads][:, :, None]) + shift
+
+    def _map(self, x: Array) -> tuple[Array, Array, Array, Adjoint]:
+        """Return A and b of `h = A loads + b`, then L and the adjoint of L Lᵀ."""
+        weights, Z = self.weights, self.weights.inducing
+        prior, adjoint = gram(weights.kernel.terms, x, Z, Z)
+        lower, inverse_scales = jittered_cholesky(prior, _JITTER), np.exp(-x[weights.log_scales])
+        matrices = self.firmness[..., None] * lower + inverse_scales[..., None, None] * np.eye(
+            len(Z)
+        )
+        return matrices, self.firmness * x[weights.constant][..., None], lower, adjoint
+
+    def _with_loads(self, x: Array, matrices: Array, shift: Array) -> None:
+        slots = self.weights.loads
+        x[slots] = np.linalg.solve(matrices, (x[slots] - shift)[..., None])[..., 0]
+
+    def expand(self, hypers: Array) -> Array:
+        xs = super().expand(hypers)
+        for x in xs.reshape(-1, len(self.x)):
+            self._with_loads(x, *self._map(x)[:2])
+        return xs
+
+    def density(self, hyper: Array, white: Array, factors: None = None) -> Density:
+        weights, x, grad = self.weights, super().expand(hyper), np.zeros(len(self.x))
+        matrices, shift, lower, adjoint = self._map(x)
+        self._with_loads(x, matrices, shift)
+        (value, latents), diagonals = self._evidence(x, grad), np.einsum("...ii->...i", matrices)
+        grad[weights.loads] = by_h = np.linalg.solve(matrices.mT, grad[weights.loads, None])[..., 0]
+        by_matrices = -by_h[..., None] * x[weights.loads][:, :, None]
+        by_matrices -= np.eye(len(lower)) / diagonals[..., None]
+        grad[weights.constant] -= np.vecdot(by_h, self.firmness)
+        grad[weights.log_scales] -= np.einsum("...ii", by_matrices) * np.exp(-x[weights.log_scales])
+        by_lower = np.einsum("pqi,pqij->ij", self.firmness, by_matrices)
+        adjoint(cholesky_adjoint(lower, lower.T @ by_lower, _JITTER), grad)
+        return Density(value - np.log(diagonals).sum(), grad[self.free], latents)
+
+
+def sample_network(
+    model: NetworkModel,
+    x: Array,
+    choice: SolverChoice,
+    schedule: Schedule,
+    rng: np.random.Generator,
+) -> tuple[NetworkModel, Array, dict[str, Array], Report]:
+    """Start from a variational fit; return the model, its kept states, all draws and a report."""
+    target = with_sampled_weights(model, x, choice.within(Budget.NETWORK_STEP))
+    model, x = target.model, target.expand(target.x[target.free])
+    has_twins = len({node.kind for node in model.nodes}) < len(model.nodes)
+
+    def invariants(hypers: Array) -> dict[str, Array]:
+        xs = Target.expand(target, hypers)  # only the nodes' order needs the loads
+        named = _named(model, align_nodes(model, target.expand(hypers), x) if has_twins else xs)
+        W = named.pop("weights") / model.outputs.unit[:, None]
+        if "weight_scales" in named:
+            named["weight_scales"] = np.linalg.norm(named["weight_scales"], axis=-1)
+        return named | {"weights": (W @ W.mT)[..., *np.triu_indices(W.shape[-2])][..., :500]}
+
+    samples = sample(target, schedule, rng, invariants)
+    xs = align_nodes(model, target.expand(samples.hypers), x)
+    return model, xs[samples.kept], _named(model, xs), samples.report
+
+
+def _named(model: NetworkModel, xs: Array) -> dict[str, Array]:
+    outputs, weights, free = model.outputs, model.weights, model.table.free
+    named = {
+        "mean": outputs.centre + outputs.unit * xs[..., model.offsets],
+        "noise_std": outputs.unit * np.exp(xs[..., model.log_noise]),
+        "weights": outputs.unit[:, None] * xs[..., weights.constant],
+    }
+    for k, node in enumerate(model.nodes):
+        named |= node.named_draws(f"node_{k}", xs, free)
+    if isinstance(weights, SampledWeights):
+        named |= weights.kernel.named_draws("weight_kernel", xs, free)
+        named["weight_scales"] = outputs.unit[:, None] * np.exp(xs[..., weights.log_scales])
+    return named | outputs.named_draws(xs)
+
+
+def with_sampled_weights(model: NetworkModel, x: Array, choice: SolverChoice) -> Any:
+    """Return the target, with any variational weights replaced by free ones at their mean."""
+    old = model.weights
+    if isinstance(old, VariationalWeights):
+        loads = model.table.add(old.mean_loads(x), step=1.0)
+        model.table.centre[old.log_scales] = np.log(_TYPICAL_CHANGE)
+        weights = SampledWeights(old.constant, old.log_scales, old.kernel, old.inducing, loads)
+        model, x = model.changed(weights=weights), model.table.extended(x)
+    if len(model.free) > MAX_SAMPLED:
+        raise ValueError(
+            f'inference="mcmc" is limited to {MAX_SAMPLED:,} parameters; this network has '
+            f'{len(model.free):,}. Use inference="vb", or fewer nodes.'
+        )
+    if isinstance(old, VariationalWeights):
+        return ChangingTarget(model, model.solver(x, choice), x, np.exp(x[old.log_precisions] / 2))
+    return CollapsedTarget(model, model.solver(x, choice), x)
+
+
+def align_nodes(model: NetworkModel, draws: Array, reference: Array) -> Array:
+    """Undo switches of sign and of label in draws (..., len(x)) by matching the weights."""
+    weights, rows = model.weights, model.X[monitored_rows(len(model.X), 25)]
+    signed = [weights.constant, *([weights.loads] if isinstance(weights, SampledWeights) else [])]
+    places = [np.append(node.positions, weights.of_node(k)) for k, node in enumerate(model.nodes)]
+    kinds = np.array([node.kind for node in model.nodes])
+    barred = 1e12 * (kinds[:, None] != kinds)
+    wanted, aligned = weights.at(reference, rows).mean, draws.copy()
+    flat = aligned.reshape(-1, len(reference))
+    matrices = np.array([weights.at(x, rows).mean for x in flat])
+    for _ in range(2):  # first to the start of the chains, then to the mean of the aligned draws
+        for x, W in zip(flat, matrices, strict=True):
+            overlap = np.einsum("pkn,pln->kl", wanted, W)
+            order = linear_sum_assignment(barred - np.abs(overlap))[1]
+            signs = np.where(overlap[np.arange(len(order)), order] < 0, -1.0, 1.0)
+            x[np.concatenate(places)] = x[np.concatenate([places[k] for k in order])]
+            W[:] = W[:, order] * signs[:, None]
+            for slots in signed:
+                x[slots[:, signs < 0]] *= -1
+        wanted = matrices.mean(axis=0)
+    return aligned
