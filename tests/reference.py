@@ -1,9 +1,14 @@
 """Slow, obvious oracles."""
 
+import warnings
+from unittest import mock
+
 import numpy as np
 from scipy.linalg import block_diag
 from scipy.stats import multivariate_normal
 
+from skgprn import LatentGPRegressor
+from skgprn._inference.mcmc import posterior, sampling
 from skgprn._inputs import Schema
 from skgprn._parameters import Parameters
 from skgprn._solvers import Sites
@@ -46,3 +51,19 @@ def textbook_posterior(kernels, X, sites, X_new):
         cross @ np.linalg.solve(covariance, values),
         joint_prior(kernels, X_new, X_new) - cross @ np.linalg.solve(covariance, cross.T),
     )
+
+
+def latent_target(X, y, kernels, likelihood, link, solver="auto", **fit_options):
+    """Return the sampler's target after a short warm-up, so that all parts of its sites are set."""
+    targets, short = [], {"n_chains": 1, "n_warmup": 12, "n_draws": 4, "random_state": 0}
+    regressor = LatentGPRegressor(
+        link, kernels=kernels, likelihood=likelihood, solver=solver, max_iter=5, **short
+    )
+
+    def spy(*arguments):
+        targets.append(samples := sampling.sample(*arguments))
+        return samples
+
+    with mock.patch.object(posterior, "sample", spy), warnings.catch_warnings(action="ignore"):
+        regressor.set_params(inference="mcmc").fit(X, y, **fit_options)
+    return targets[0].target

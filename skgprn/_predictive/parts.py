@@ -113,6 +113,10 @@ def leave_one_out(predictor: Any) -> Array:
         means, deviations = np.swapaxes([leave_one_out(own) for own in predictor.members], 0, 1)
         return np.array(total_moments(means, deviations, predictor.weights[:, None]))
     model, (mean, variance, log_density) = predictor.model, cavities(predictor)
+    if not isinstance(model, Model):  # such sites only stand in for the rows
+        for state, x in enumerate(predictor.states):
+            z = model.link._gaussian_sum(mean[state, :, None], variance[state, :, None], x[:0])
+            log_density[state] = model._observed(x)(slice(None), z).log_z[:, 0]
     if model.additive:
         variance += [model.outputs.standardise(x).variances[:, 0] for x in predictor.states]
     # Dividing a state by its density for a row removes that row from the hyperparameters too.

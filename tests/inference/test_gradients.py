@@ -7,10 +7,14 @@ import pytest
 from numpy.testing import assert_allclose
 
 from skgprn import GPRegressor, GPRNRegressor
-from skgprn._inference.mcmc.collapsed import with_sampled_weights
+from skgprn._inference.mcmc import latent, trajectory
+from skgprn._inference.mcmc.hmc import Pace
+from skgprn._inference.mcmc.network import with_sampled_weights
 from skgprn._inference.optimise import log_prior
-from skgprn.kernels import RBF, Categorical, Matern, Periodic
-from tests.reference import log_sum_exp_target, numerical_gradient
+from skgprn._solvers.selection import SolverChoice
+from skgprn.kernels import RBF, Categorical, Matern, Periodic, White
+from skgprn.links import LogSumExp, Product, Sum
+from tests.reference import latent_target, numerical_gradient
 
 
 def assert_gradient(model, solver, x):
@@ -33,56 +37,75 @@ def positive_data(n_outputs):
     return X, Y, rng.uniform(0, 0.1, Y.shape)
 
 
+def assert_density_gradient(target):
+    rng = np.random.default_rng(0)
+    hyper = target.x[target.free] + rng.normal(0, 0.05, len(target.free))
+    white = rng.normal(0, 0.5, target.n_white)
+    expected = numerical_gradient(lambda h: target.density(h, white).value, hyper, step=1e-4)
+    assert_allclose(target.density(hyper, white).by_hyper, expected, rtol=2e-3, atol=5e-3)
+    return hyper, white
+
+
 @pytest.mark.parametrize("warp", [None, "log", "boxcox", "tanh"])
 def test_evidence(warp):
-    predictor = GPRegressor(warp=warp).fit(*positive_data(1))._groups[0][1]
-    assert_gradient(predictor.model, predictor.solver, predictor.states[0])
+    predictor = GPRegressor(Matern(), warp=warp).fit(*positive_data(1))._groups[0][1]
+    assert_gradient(predictor.model, predictor.components[0].solver, predictor.states[0])
 
 
-@pytest.mark.parametrize("sampled", [False, True])
 @pytest.mark.parametrize("n_nodes", [1, 4, "auto"])
-def test_network(n_nodes, sampled):
+def test_network(n_nodes):
     network = GPRNRegressor(n_nodes, weight_kernel=RBF(), warp=["tanh", None, "boxcox"], tol=1e3)
-    predictor = network.fit(*positive_data(3))._groups[0][1]
+    predictor = network.fit(*positive_data(3))._groups[0][1].heaviest
     model, x = predictor.model, predictor.states[0]
     if n_nodes == 4:  # make the last node noise alone
         model = model.changed(nodes=[*model.nodes[:3], replace(model.nodes[3], terms=[])])
-    if sampled:
-        model, x = with_sampled_weights(model, x)
     assert_gradient(model, type(predictor.solver)(model.latents, model.X), x)
+    if n_nodes != 4:
+        assert_density_gradient(with_sampled_weights(model, x, SolverChoice("dense")))
 
 
-@pytest.mark.parametrize("likelihood", ["gaussian", "poisson", "negative_binomial"])
+SERIES = [Matern(columns=0) + Periodic(period=2.0, columns=0), Matern(0.5, nu=0.5, columns=0)]
+WAVES = [RBF(3.0) + White(0.1), RBF(0.8, columns=0)]
+PANEL = [Matern(columns=0) * Categorical(columns=1) + White(0.1), RBF(0.8, columns=0)]
+
+
 @pytest.mark.parametrize(
-    ("solver", "kernels"),
+    ("solver", "kernels", "likelihood", "link"),
     [
-        ("dense", [RBF(), Matern(0.5)]),
-        ("low_rank", [RBF(columns=0), RBF(0.8, columns=0), Matern()]),
-        ("low_rank", [RBF(3.0), RBF(0.8, columns=0)]),
-        ("markov", [Matern(columns=0) + Periodic(period=2.0, columns=0), Matern(0.5, columns=0)]),
-        ("markov", [RBF(columns=1) + Categorical(columns=1), Matern(0.5, nu=0.5, columns=0)]),
+        ("dense", [RBF(), Matern(0.5) + White(0.1)], "gaussian", LogSumExp()),
+        ("dense", [RBF(), Matern(0.5)], "student_t", Product()),
+        ("dense", [RBF(), RBF(0.5), Matern(0.5)], "gaussian", LogSumExp(-1.0, relative=True)),
+        ("low_rank", [*WAVES, Matern()], "poisson", Sum()),
+        ("auto", WAVES, "gaussian", LogSumExp(relative=True)),
+        ("auto", PANEL, "poisson", LogSumExp(relative=True)),
+        ("markov", SERIES, "negative_binomial", LogSumExp()),
     ],
 )
-def test_log_sum_exp(likelihood, solver, kernels):
+def test_latent_model(solver, kernels, likelihood, link, monkeypatch):
     rng = np.random.default_rng(0)
-    X = np.column_stack([rng.uniform(0, 5, 25), rng.integers(4, size=25)])
-    target = log_sum_exp_target(
-        X, rng.poisson(5 + 3 * np.sin(X[:, 0])), kernels, likelihood, solver
-    )
-    hyper = target.x[target.free] + rng.normal(0, 0.05, len(target.free))
-    white, n_outer = rng.normal(0, 0.5, target.n_white), target.n_white - target.n_inner
-    density = target.density(hyper, white)
-    expected = numerical_gradient(lambda h: target.density(h, white).value, hyper, step=1e-4)
-    assert_allclose(density.by_hyper, expected, rtol=2e-3, atol=5e-3)
-    # An inner trajectory sees the same density, through the latent values.
-    (root, excess), direction = target.conditional(hyper), rng.normal(size=len(white))
-    slope = excess(density.latents.ravel())[1]
-    by_white = np.append(density.by_white, root.transposed(slope))
-    along = numerical_gradient(
-        lambda t: target.density(hyper, white + t * direction).value, np.zeros(1), step=1e-4
-    )
-    assert_allclose(by_white @ direction, along[0], rtol=1e-4, atol=1e-4)
-    assert_allclose(root.squared(slope), root.apply(root.transposed(slope)), rtol=1e-4, atol=1e-6)
-    direction[:n_outer] = 0
-    moved = target.density(hyper, white + direction).latents - density.latents
-    assert_allclose(moved.ravel(), root.apply(direction[n_outer:]), atol=1e-6)
+    X = np.column_stack([rng.uniform(0, 5, 60), rng.integers(3, size=60)])
+    y = rng.poisson(5 + 3 * np.sin(X[:, 0]))
+    target = latent_target(X, y, kernels, likelihood, link, solver)
+    hyper, white = assert_density_gradient(target)
+
+    # The built-in rows are those of the model, which differences can stand in for.
+    F, rows = target.density(hyper, white).latents, latent.Rows(target.model, target.expand(hyper))
+    z, shares = rows.link(F[0])
+    for own, general in zip((z, shares), rows._any_link(F[0]), strict=True):
+        assert_allclose(own, general, atol=1e-4)
+    assert_allclose(rows.likelihood(z)[1], rows._any_likelihood(z)[1], rtol=1e-4, atol=1e-4)
+
+    # An inner trajectory keeps its energy, and ends where the outer density says it does.
+    ends = []
+
+    def follow(system, offsets, *path):
+        ends.append((system, trajectory.follow(system, offsets, *path)))
+        assert_allclose(ends[0][1][1], trajectory._follow(system, offsets, *path)[1], atol=1e-6)
+        return ends[0][1]
+
+    monkeypatch.setattr(latent, "follow", follow)
+    moved = target.move_latents(hyper, white, F, Pace(0.005, 0.3), rng)[1]
+    (system, (error, offsets, _)), others = ends[0], np.arange(len(kernels)) != target.last
+    assert abs(error) < 0.01
+    reached = target.density(*moved).latents[0]
+    assert_allclose(reached[others], (system.means + offsets)[others], atol=1e-4)

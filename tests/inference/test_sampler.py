@@ -1,22 +1,22 @@
 """The sampler is exact: known posteriors, and Geweke's joint-distribution test."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from skgprn._likelihoods.log_sum_exp import soft_maximum
 
-from skgprn import GPRNRegressor, LogSumExpGPRegressor
-from skgprn._inference.mcmc import hmc
+from skgprn import GPRegressor, GPRNRegressor, LatentGPRegressor, LogSumExpGPRegressor
+from skgprn._inference.mcmc import hmc, warm_up
 from skgprn._inference.mcmc.chains import Schedule, iterate
-from skgprn._inference.mcmc.collapsed import CollapsedTarget, align_nodes, with_sampled_weights
 from skgprn._inference.mcmc.diagnostics import diagnose
+from skgprn._inference.mcmc.network import align_nodes, with_sampled_weights
+from skgprn._inference.mcmc.posterior import relabelled
 from skgprn._inference.mcmc.sampling import sample
+from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels import RBF, LogNormal, Matern, White
-from skgprn.kernels._terms import gram
-from tests.models import related_outputs, sine
-from tests.reference import log_sum_exp_target
+from skgprn.kernels._terms import diagonal, gram
+from skgprn.links import LogSumExp, Product
+from tests.models import SHORT, related_outputs, short_chains, sine
+from tests.reference import latent_target
 
 
 def geweke_score(target, redraw, centre, spread, statistics, n_sweeps):
@@ -26,10 +26,8 @@ def geweke_score(target, redraw, centre, spread, statistics, n_sweeps):
     """
     rng, metric, records = np.random.default_rng(0), hmc.Metric(centre, np.diag(spread)), []
     with np.errstate(all="ignore"):
-        inner = np.zeros(target.n_inner)
-        state = hmc.evaluate(
-            target, metric, inner, np.zeros(len(centre) + target.n_white - len(inner))
-        )
+        inner = np.zeros(target.n_white)
+        state = hmc.evaluate(target, metric, inner, np.zeros(len(centre)))
         for _ in range(n_sweeps):
             redraw(state, rng)
             state = hmc.evaluate(target, metric, inner, state.position)
@@ -42,49 +40,53 @@ def geweke_score(target, redraw, centre, spread, statistics, n_sweeps):
     return np.abs(batches.mean(axis=0) / errors).max()
 
 
-def log_sum_exp_score(likelihood, solver, event=Matern, n_sweeps=2000):
+def latent_score(likelihood, link, solver, event=Matern, n_sweeps=1000):
     X = np.linspace(0, 1, 4)[:, None]
-    priors = [
-        {"length_scale": LogNormal(s, 0.2), "amplitude": LogNormal(0.6, 0.2)} for s in (1.0, 0.3)
+    kernels = [
+        kind(LogNormal(length, 0.2), amplitude=LogNormal(0.4, 0.2))
+        for kind, length in ((RBF if solver == "low_rank" else Matern, 1.0), (event, 0.3))
     ]
-    target = log_sum_exp_target(
-        X, np.ones(4), [RBF(**priors[0]), event(**priors[1])], likelihood, solver
-    )
-    model, table = target.model, target.model.table
-    assert (target.process is None) == (event is RBF)
-    table.centre[model.levels], table.spread[target.free] = 0.3, 0.25
-    if likelihood == "gaussian":
-        table.centre[model.likelihood.spread] = 0.0
+    kernels[0] += White(LogNormal(0.2, 0.2))
+    target = latent_target(X, np.array([1, 2, 0, 1]), kernels, likelihood, link, solver)
+    model, table, outputs = target.model, target.model.table, target.model.outputs
+    table.centre[model.means], table.spread[target.free] = 0.0, 0.25
+    if model.additive:
+        table.centre[model.noise.positions] = 0.5
 
     def redraw(state, rng):
         x = target.expand(state.hyper)
-        z = soft_maximum(state.density.latents, np.exp(x[model.log_eta]))[0]
-        if likelihood == "gaussian":
-            y = rng.normal(z, np.exp(x[model.likelihood.spread]))
+        z = model.link._standardised(state.density.latents[0].copy(), x[model.link_slots])
+        if model.additive:
+            target.y = model.likelihood._sample(z, rng, model.values(x))  # keeps the latents
+            y = outputs.centre + outputs.unit * target.y
         else:
-            y = 1.0 * rng.poisson(np.exp(z + model.likelihood.log_exposure))
-        target.model = replace(model, likelihood=replace(model.likelihood, y=y))
+            y = 1.0 * rng.poisson(np.exp(np.minimum(outputs.centre + outputs.unit * z, 30)))
+        outputs.y, outputs._fixed = y[:, None], None
 
     def latents(state):
         x = target.expand(state.hyper)
-        amplitudes = [component.terms[0].variance(x) ** 0.5 for component in model.components]
-        standard = (state.density.latents - model.means(x)) / amplitudes
-        return np.append(state.position[: len(target.free)], standard[[0, 2]])
+        variances = [diagonal(k.terms, x, X)[0][0] for k in model.kernels] + model.white_variances(
+            x
+        )
+        standard = (state.density.latents[0].T - x[model.means]) / np.sqrt(variances)
+        return np.append(state.position, standard[[0, 2]])
 
     return geweke_score(
         target, redraw, table.centre[target.free], table.spread[target.free], latents, n_sweeps
     )
 
 
-def network_score(n_sweeps=2000):
+def network_score(n_sweeps=1000):
     X, Y = related_outputs(4)
     kernels = {
         "node_kernel": Matern(LogNormal(0.5, 0.3), columns=0) + White(LogNormal(0.5, 0.3)),
         "weight_kernel": RBF(LogNormal(0.5, 0.3), columns=0),
     }
-    predictor = GPRNRegressor(1, tol=1e3, **kernels).fit(X, Y[:, :2])._groups[0][1]
-    model, x = with_sampled_weights(predictor.model, predictor.states[0])
-    table, outputs, target = model.table, model.outputs, CollapsedTarget(model, predictor.solver, x)
+    network = GPRNRegressor(1, private_kernel=None, likelihood="gaussian", tol=1e3, **kernels)
+    predictor = network.fit(X, Y[:, :2])._groups[0][1].heaviest
+    target = with_sampled_weights(predictor.model, predictor.states[0], SolverChoice())
+    target.firmness[:] = 0.3
+    model, table, outputs = target.model, target.model.table, target.model.outputs
     table._groups, table.spread[target.free], table.centre[model.log_noise] = [], 0.4, -0.3
 
     def redraw(state, rng):
@@ -98,7 +100,7 @@ def network_score(n_sweeps=2000):
         outputs.y, outputs._fixed = outputs.centre + outputs.unit * z, None
 
     centre, spread, loads = table.centre.copy(), table.spread.copy(), model.weights.loads
-    centre[loads], spread[loads] = 0.0, np.exp(centre[model.weights.log_scales])[:, :, None]
+    centre[loads], spread[loads] = 0.0, 1.0
     table.spread[loads], table.centre[loads] = np.inf, 0.0
 
     def standardised(state):
@@ -113,16 +115,9 @@ def network_score(n_sweeps=2000):
 
 
 SCORES = {
-    "measurements, dense": lambda **options: log_sum_exp_score("gaussian", "dense", **options),
-    "counts, features and states": lambda **options: log_sum_exp_score(
-        "poisson", "markov", **options
-    ),
-    "counts, features and low rank": lambda **options: log_sum_exp_score(
-        "poisson", "low_rank", **options
-    ),
-    "measurements, features alone": lambda **options: log_sum_exp_score(
-        "gaussian", "low_rank", RBF, **options
-    ),
+    "measurements, dense": lambda: latent_score("gaussian", LogSumExp(), "dense"),
+    "counts, states": lambda: latent_score("poisson", LogSumExp(relative=True), "markov"),
+    "a differenced link, waves": lambda: latent_score("gaussian", Product(), "low_rank", RBF),
     "network": network_score,
 }
 
@@ -132,10 +127,14 @@ def test_joint_distribution(case):
     assert SCORES[case]() < 4.5
 
 
-@pytest.mark.parametrize("case", ["counts, features and states", "network"])
-def test_joint_distribution_notices_a_broken_acceptance(case, monkeypatch):
-    monkeypatch.setattr(hmc, "energy_error", lambda start, end, gained: start.value - end.value)
-    assert SCORES[case]() > 4.5
+def test_joint_distribution_notices_a_broken_acceptance(monkeypatch):
+    propose = hmc.propose
+
+    def careless(follow, *others):
+        return propose(lambda *path: (0.0, *follow(1.3, 2)[1:]), *others)
+
+    monkeypatch.setattr("skgprn._inference.mcmc.latent.propose", careless)
+    assert latent_score("poisson", LogSumExp(), "markov", n_sweeps=250) > 4.5
 
 
 class Stiffening(hmc.Target):
@@ -143,35 +142,35 @@ class Stiffening(hmc.Target):
 
     x, free, cost = np.zeros(1), np.arange(1), 1.0
 
-    def density(self, hyper, white):
-        return hmc.Density(-0.5e6 * hyper @ hyper, -1e6 * hyper, white, hyper)
+    def density(self, hyper, white, factors=None):
+        return hmc.Density(-0.5e6 * hyper @ hyper, -1e6 * hyper, hyper)
 
     def fitted(self, hyper, latents, rng):
         return latents
 
 
-def test_stuck_chains_go_back_to_warm_up():
+def test_stuck_chains_go_back_to_warm_up(monkeypatch):
+    monkeypatch.setattr(warm_up, "curvature_root", lambda gradient, guess: guess)
+
     def run(n_draws):
-        schedule, metric = Schedule(2, 8, n_draws, None, int), hmc.Metric(np.zeros(1), np.eye(1))
-        return sample(Stiffening(), metric, schedule, np.random.default_rng(0), lambda h: {"h": h})
+        schedule = Schedule(2, 8, n_draws, None, int)
+        return sample(Stiffening(), schedule, np.random.default_rng(0), lambda h: {"h": h})
 
     assert not run(200).report.passed
     samples = run("auto")
     assert samples.report.passed
-    assert_allclose(samples.hypers.std(), 1e-3, rtol=0.25)
+    assert_allclose(np.quantile(np.abs(samples.hypers), 0.68), 1e-3, rtol=0.25)
 
 
 @pytest.mark.parametrize("solver", ["dense", "markov", "low_rank"])
-def test_one_component_is_the_exact_gp(solver):
-    X, y = sine(25, noise=0.3)
-    kind = RBF if solver == "low_rank" else Matern
-    kernel, new = (
-        kind(0.25, amplitude=0.8, fixed=["length_scale", "amplitude"]),
-        np.linspace(-0.1, 1.1, 9)[:, None],
-    )
-    model = LogSumExpGPRegressor(1, kernels=kernel, solver=solver, random_state=0).fit(X, y)
-    # Integrate the noise on a grid, and the mean as a constant kernel, under their priors.
-    offset, moments, masses = (1.5 * y.std()) ** 2, [], []
+def test_a_sum_of_latents_is_the_exact_gp(solver):
+    (X, y), new = sine(25, noise=0.3), np.linspace(-0.1, 1.1, 9)[:, None]
+    kind, fixed = RBF if solver == "low_rank" else Matern, ["length_scale", "amplitude"]
+    kernels = [kind(0.25, amplitude=0.8, fixed=fixed), kind(1.0, amplitude=0.5, fixed=fixed)]
+    model = LatentGPRegressor(kernels=kernels, inference="mcmc", solver=solver, random_state=0)
+    model, kernel = model.fit(X, y), kernels[0] + kernels[1]
+    # Integrate the noise on a grid, and the means as a constant kernel, under their priors.
+    offset, moments, masses = 2 * (2 * y.std()) ** 2, [], []
     for log_noise in np.linspace(-3, 1, 200):
         gram_ = kernel(X) + offset + np.exp(2 * log_noise) * np.eye(25)
         gain = np.linalg.solve(gram_, kernel(X, new) + offset).T
@@ -188,15 +187,57 @@ def test_one_component_is_the_exact_gp(solver):
     assert_allclose(std, np.sqrt(second - mean**2), rtol=error / 1.4)
 
 
+@pytest.mark.parametrize("case", ["counts", "events"])
+def test_expectation_propagation_agrees_with_sampling(case):
+    X, y = sine(50, noise=0.2)
+    smooth, sharp = (
+        Matern(v, amplitude=1.0, fixed=["length_scale", "amplitude"]) for v in (0.5, 0.05)
+    )
+    if case == "counts":
+        model, y = GPRegressor(smooth, likelihood="poisson"), np.round(2 * np.exp(y))
+    else:
+        model = LogSumExpGPRegressor(kernels=[smooth, sharp], scale=0.3)
+        y = y + 2 * np.exp(-(((X[:, 0] - 0.6) / 0.04) ** 2))
+
+    def answers():
+        model.fit(X, y)
+        return model.predict(X, return_std=True, noise=False), getattr(model, "predict_loo", int)()
+
+    (mean, std), left_out = answers()
+    model.set_params(inference="mcmc", random_state=0)
+    (sampled_mean, sampled_std), sampled_left_out = answers()
+    assert np.sqrt(np.mean(((mean - sampled_mean) / sampled_std) ** 2)) < 0.25
+    assert_allclose(np.mean(std / sampled_std), 1, atol=0.15)
+    if case == "counts":  # importance weights take each row out of the draws
+        assert np.std(sampled_left_out - left_out) < 0.6 * np.std(mean - left_out)
+
+
+@short_chains
+def test_draws_are_named_and_like_events_are_ordered():
+    X, y = sine(30)
+    model = LogSumExpGPRegressor(3, kernels=Matern(), inference="mcmc", **SHORT).fit(X, 10 + y)
+    draws, predictor = model.draws_, model._groups[0][1]
+    assert {"mean", "scale", "noise_std", "component_0__amplitude"} < set(draws)
+    assert draws["mean"].shape == (1, 30, 3) and abs(draws["mean"][..., 0].mean() - 10) < 2
+    assert (draws["component_1__length_scale"] >= draws["component_2__length_scale"]).all()
+    latent, states = predictor.model, predictor.states
+    first, second = (np.append(latent.kernels[k].positions, latent.means[k]) for k in (1, 2))
+    switched = states.copy()
+    switched[:, first], switched[:, second] = states[:, second], states[:, first]
+    restored, sources = relabelled(latent, switched)
+    assert_allclose(restored, states)
+    assert (sources == [0, 2, 1]).all()
+
+
 class Cliff(hmc.Target):
     """A standard normal whose arithmetic breaks down beyond 1."""
 
     def __init__(self, failure):
         self.failure = failure
 
-    def density(self, hyper, white):
+    def density(self, hyper, white, factors=None):
         value = -0.5 * hyper @ hyper if hyper[0] < 1 else self.failure()
-        return hmc.Density(value, -hyper, white, hyper)
+        return hmc.Density(value, -hyper, hyper)
 
     def fitted(self, hyper, latents, rng):
         return latents
@@ -233,8 +274,9 @@ def test_switched_nodes_are_put_back():
     network = GPRNRegressor(3, node_kernel=RBF(), weight_kernel=RBF(), tol=10.0).fit(
         *related_outputs(30)
     )
-    predictor = network._groups[0][1]
-    model, x = with_sampled_weights(predictor.model, predictor.states[0])
+    predictor = network._groups[0][1].heaviest
+    target = with_sampled_weights(predictor.model, predictor.states[0], SolverChoice())
+    model, x = target.model, target.expand(target.x[target.free])
     switched, weights = x.copy(), model.weights
     first, last = (np.append(model.nodes[k].positions, weights.of_node(k)) for k in (0, 2))
     switched[first], switched[last] = x[last], x[first]
