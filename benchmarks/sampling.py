@@ -1,4 +1,6 @@
-"""The sampler: Neal's test problem, smooth functions, and GPRN by MCMC."""
+"""The sampler: Neal's test problem, weekly deaths, a check of EP, and GPRN by MCMC."""
+
+from functools import partial
 
 import numpy as np
 
@@ -25,7 +27,7 @@ def _on_peaks(fit_and_predict, n_seeds):
 
 def _ours_on_peaks(n_seeds, x_unit=1.0, y_unit=1.0, **options):
     def fit_and_predict(X, y, grid):
-        model = skgprn.LogSumExpGPRegressor(random_state=0, **options)
+        model = skgprn.LogSumExpGPRegressor(inference="mcmc", random_state=0, **options)
         _, seconds = timed(lambda: model.fit(X * x_unit, y * y_unit))
         return model.predict(grid * x_unit) / y_unit, {"CPU seconds": seconds, **mixing(model)}
 
@@ -71,24 +73,43 @@ def neal_units(bench):
     _neal_without_arguments(bench, "other units, 5 noise seeds", 5, x_unit=1e-3, y_unit=250.0)
 
 
-def _smooth(bench, n_features):
-    def error(model, seed):
-        X, y = problems.smooth_function(1200, n_features, seed)
-        truth = problems.smooth_function(1200, n_features, seed, noise=0)[1]
-        _, seconds = timed(lambda: model.fit(X[:200], y[:200]))
-        return {"RMSE": rmse(model.predict(X[200:]), truth[200:]), "CPU seconds": seconds}
-
-    bench.compare(
-        f"Smooth functions of {n_features} inputs, 200 rows, mean of 3",
-        lambda: average(error(skgprn.LogSumExpGPRegressor(random_state=0), s) for s in range(3)),
-        {"GPRegressor": lambda: average(error(skgprn.GPRegressor(), s) for s in range(3))},
-        {"RMSE": "ratio >= 0.91"},
-    )
+def _against_ep(model, X, y):
+    """Compare EP's predictions, without noise, with those of a long run."""
+    mean, std = model.fit(X, y).predict(X, return_std=True, noise=False)
+    model.set_params(inference="mcmc", n_draws=1500, random_state=0)
+    true_mean, true_std = model.fit(X, y).predict(X, return_std=True, noise=False)
+    gap = {"mean's gap, in deviations": rmse((mean - true_mean) / true_std, 0)}
+    return gap | {"EP's deviation over MCMC's": np.median(std / true_std)} | mixing(model)
 
 
-def smooth(bench):
-    _smooth(bench, 1)
-    _smooth(bench, 5)
+def _deaths(bench, country):
+    table = bench.read("mortality/world_weekly", parse_dates=["date"]).query("country == @country")
+    return table[["date"]], table["deaths"]
+
+
+def expectation_propagation(bench):
+    rng, t = np.random.default_rng(0), np.linspace(0, 10, 150)[:, None]
+    wave, events = np.sin(t[:, 0]), skgprn.LogSumExpGPRegressor
+    cases = {
+        "small counts": (skgprn.GPRegressor(likelihood="poisson"), t, rng.poisson(np.exp(wave))),
+        "Student-t noise": (
+            skgprn.GPRegressor(likelihood="student_t"), t, wave + 0.2 * rng.standard_t(3, 150),
+        ),
+        "Neal's problem": (events(), *make_peaks(random_state=0)),
+        "weekly deaths in Sweden": (events(likelihood="poisson"), *_deaths(bench, "Sweden")),
+    }  # fmt: skip
+    for title, case in cases.items():
+        bench.compare(f"EP against 3,000 draws: {title}", partial(_against_ep, *case))
+
+
+def deaths(bench):
+    def ours(country):
+        model = skgprn.LogSumExpGPRegressor(likelihood="poisson", inference="mcmc", random_state=0)
+        _, seconds = timed(lambda: model.fit(*_deaths(bench, country)))
+        return {"CPU seconds": seconds} | mixing(model)
+
+    for country in "Poland", "Sweden", "Iceland":
+        bench.compare(f"Weekly deaths in {country}", partial(ours, country), targets=CONVERGED)
 
 
 def _gprn(inference):
@@ -171,6 +192,6 @@ def equity(bench):
 
 if __name__ == "__main__":
     main(
-        __doc__, neal, neal_default, neal_negated, neal_units, smooth,
+        __doc__, neal, neal_default, neal_negated, neal_units, deaths, expectation_propagation,
         mcycle, jura, rotating, eustock, equity,
     )  # fmt: skip

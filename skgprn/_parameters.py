@@ -65,6 +65,12 @@ class Parameters:
             self.spread[positions] = np.inf
             self._groups.append((positions, spread, firmness))
 
+    def start_at(self, positions: Array, values: Array, sampled: bool) -> None:
+        """Start at values from a first fit. Their priors move along, unless they are `sampled`."""
+        self.start[positions] = values
+        if not sampled:
+            self.centre[positions] = values
+
     def hold(self, positions: Array, x: Array) -> None:
         """Stop learning these entries, which stay as they are in `x`."""
         self.free[positions], self.centre[positions] = False, x[positions]

@@ -113,8 +113,10 @@ class PrivateSearch:
             search.effort,
         )
         amplitudes = np.unique([term.amplitudes[0] for term in kernel.terms])
-        table.start[amplitudes] += np.log(_FIRST_SHARE * size)
-        table.centre[amplitudes], table.spread[amplitudes] = table.start[amplitudes], 1.5
+        table.centre[amplitudes] += np.log(_FIRST_SHARE)
+        first = table.start[amplitudes] + np.log(_FIRST_SHARE * size)
+        table.start_at(amplitudes, first, search.binder.sampled)
+        table.spread[amplitudes] = 1.5
         table.free[amplitudes] = True
         table.free[[term.amplitudes[0] for term in kernel.noise]] = False  # the output has its own
         return kernel

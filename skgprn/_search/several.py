@@ -122,7 +122,7 @@ def build(
     noise = binder.bind(White()) if spec.additive else None
     slots = spec.likelihood._parameters(table)
     if working.theta is not None:
-        table.start[slots] = table.centre[slots] = working.theta
+        table.start_at(slots, working.theta, spec.sampled)
     outputs = outputs.with_values(data.y, data.y_err, data.censored)
     return LatentModel(
         table, data.X, outputs, kernels, means, link, link_slots, spec.likelihood, slots, noise,

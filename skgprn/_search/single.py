@@ -87,7 +87,7 @@ def _propagation(
     table, outputs = pilot.table, pilot.outputs.with_values(data.y, data.y_err, data.censored)
     slots = likelihood._parameters(table)
     if theta is not None:
-        table.start[slots] = table.centre[slots] = theta
+        table.start_at(slots, theta, spec.sampled)
     model = LatentModel(
         table, data.X, outputs, [pilot.kernel], table.add([0.0], spread=2.0), pilot.link,
         pilot.link_slots, likelihood, slots, pilot.kernel if spec.additive else None, spec.exposure,

@@ -85,13 +85,15 @@ class _Layers(Factorisation):
         return self.panel.unsort(draw), lambda by, grad: adjoint(self.panel.sort(by), grad)
 
     def compact(self) -> tuple[Array, ...] | None:
-        base, n, corrections = self.top, len(self.panel.rows), []
-        while isinstance(base, FeatureLayer) and not base.private:
-            base, corrections = base.base, self.panel.unsort(base.corrections)[:, 0].T
+        base, n = self.top, len(self.panel.rows)
+        corrections = np.empty((0, n))
+        if isinstance(base, FeatureLayer) and not base.private:
+            corrections = self.panel.unsort(base.corrections)[:, 0].T
+            base = base.base
         if not isinstance(base, Filter):
             return None
         smoother = base.T, self.panel.gap, base.H[:, 0], base.gains[:, 0], base.inverses[:, 0, 0]
-        return self.panel.sort(np.arange(n)), *smoother, np.reshape(corrections, (-1, n))
+        return self.panel.sort(np.arange(n)), *smoother, corrections
 
     def condition(self, vectors: Array) -> tuple[Posterior, float]:
         values = self._columns(vectors)

@@ -66,7 +66,7 @@ class Budget(Enum):
     NETWORK_STEP = 450, 200
     PRIVATE_STEP = 450, 800  # with a latent for each output beside the nodes
     NETWORK_REFINEMENT = 450, 200, None, True
-    LATENT_STEP = 200, 200
+    LATENT_STEP = 400, 200
 
     def __init__(self, dense: int, rank: int, small: int | None = None, wide: bool = False) -> None:
         self.dense, self.rank, self.small, self.wide = dense, rank, small or dense, wide

@@ -31,6 +31,8 @@ def geweke_score(target, redraw, centre, spread, statistics, n_sweeps):
         for _ in range(n_sweeps):
             redraw(state, rng)
             state = hmc.evaluate(target, metric, inner, state.position)
+            if state is None:
+                return np.inf
             state, inner, _ = iterate(target, metric, state, inner, np.array([0.5, 0.5]), 3, rng)
             standard = statistics(state)
             records.append(np.append(standard, standard**2 - 1))
@@ -131,7 +133,7 @@ def test_joint_distribution_notices_a_broken_acceptance(monkeypatch):
     propose = hmc.propose
 
     def careless(follow, *others):
-        return propose(lambda *path: (0.0, *follow(1.3, 2)[1:]), *others)
+        return propose(lambda *path: (0.0, *follow(1.0, 2)[1:]), *others)
 
     monkeypatch.setattr("skgprn._inference.mcmc.latent.propose", careless)
     assert latent_score("poisson", LogSumExp(), "markov", n_sweeps=250) > 4.5
@@ -209,7 +211,9 @@ def test_expectation_propagation_agrees_with_sampling(case):
     assert np.sqrt(np.mean(((mean - sampled_mean) / sampled_std) ** 2)) < 0.25
     assert_allclose(np.mean(std / sampled_std), 1, atol=0.15)
     if case == "counts":  # importance weights take each row out of the draws
-        assert np.std(sampled_left_out - left_out) < 0.6 * np.std(mean - left_out)
+        assert np.std(sampled_left_out - sampled_mean - left_out + mean) < 0.4 * np.std(
+            left_out - mean
+        )
 
 
 @short_chains

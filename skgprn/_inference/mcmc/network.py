@@ -23,7 +23,7 @@ from skgprn._solvers.inducing import _JITTER
 from skgprn._solvers.selection import Budget, SolverChoice
 from skgprn.kernels._terms import Adjoint, gram
 
-_TYPICAL_CHANGE = 0.2  # the prior median of a weight's change, in deviations of its output
+TYPICAL_CHANGE = 0.2  # the prior median of a weight's change, in deviations of its output
 MAX_SAMPLED = 2000  # parameters, for which the metric is a dense matrix
 
 
@@ -122,7 +122,7 @@ def with_sampled_weights(model: NetworkModel, x: Array, choice: SolverChoice) ->
     old = model.weights
     if isinstance(old, VariationalWeights):
         loads = model.table.add(old.mean_loads(x), step=1.0)
-        model.table.centre[old.log_scales] = np.log(_TYPICAL_CHANGE)
+        model.table.centre[old.log_scales] = np.log(TYPICAL_CHANGE)
         weights = SampledWeights(old.constant, old.log_scales, old.kernel, old.inducing, loads)
         model, x = model.changed(weights=weights), model.table.extended(x)
     if len(model.free) > MAX_SAMPLED:

@@ -58,10 +58,14 @@ def sample_posterior(
     draws, x = describe(samples.hypers), np.median(states, axis=0)
     if isinstance(model, ProcessModel):
         return Sampled([model.solver(x, choice)], states, None, draws, samples.report)
+    assert isinstance(samples.target, LatentTarget)
     variances, choice = prior_variances(model, x), factoring.within(Budget.EACH_DRAW)
+    # Draws from an approximate prior are only interpolated safely under that same prior.
     solvers = [
-        choice.build([kernel.terms], model.X, x, _MISSED * variances[[k]])
-        for k, kernel in enumerate(model.kernels)
+        solver
+        if isinstance(solver, Solver)
+        else choice.build([model.kernels[k].terms], model.X, x, _MISSED * variances[[k]])
+        for k, solver in enumerate(samples.target.solvers)
     ]
     latents = np.take_along_axis(samples.latents[:, 0].mT, sources[:, None], axis=2)
     held = RowSites(latents, np.tile(_JITTER * variances, (len(model.X), 1)))

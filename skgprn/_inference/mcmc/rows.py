@@ -5,7 +5,7 @@ values enter its Metropolis test.
 """
 
 import math
-from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -24,8 +24,8 @@ class Rows:
     `constant` is what that sum leaves out, and `y` is on the scale of z if the noise is additive.
     """
 
-    link: Callable[[Array], tuple[Array, Array]]
-    likelihood: Callable[[Array], tuple[float, Array]]
+    link: Any
+    likelihood: Any
 
     def __init__(self, model: LatentModel, x: Array) -> None:
         self.model, self.theta, self.values = model, x[model.link_slots], model.values(x)
