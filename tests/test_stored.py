@@ -11,6 +11,8 @@ import pytest
 from numpy.testing import assert_allclose
 from sklearn.base import clone
 
+from skgprn._inputs.labels import as_label
+from skgprn._store.format_1 import _labels_spelt
 from tests.stored.cases import PATH, answers, split, tables
 
 MODELS, OTHERS = pickle.loads(lzma.decompress(PATH.read_bytes()))
@@ -86,3 +88,12 @@ def test_format_1_takes_times_with_or_without_a_zone():
     model, (_, (X, _)) = pickle.loads(MODELS["gp zoned"][0]), split(TABLES["zoned"])
     plain = X.assign(time=X.time.dt.tz_convert(None))
     assert_allclose(model.predict(plain), MODELS["gp zoned"][2]["mean"], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [-3, 2.0, 1e-7, np.True_, b"x", np.datetime64("2020-01-02", "ns"), np.timedelta64(90, "s")],
+    ids=repr,
+)
+def test_format_1_labels_are_found_by_value(value):
+    assert as_label(value) in _labels_spelt(str(value))

@@ -4,8 +4,10 @@ The objects inside them are read only through `vars`, or by position if they wer
 it does not matter what their classes have become. See `names`.
 """
 
+import ast
 import copy
 import datetime
+import re
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
@@ -101,7 +103,7 @@ def _columns(schema: Any) -> list[dict[str, Any]]:
     for j, levels in schema.levels.items():
         codes = dict(levels)
         for text, code in levels.items():
-            for label in _labels_spelt(text) if schema.kinds[j] == "category" else ():
+            for label in _labels_spelt(text):
                 codes.setdefault(label, code)
         columns[j] |= {"labels": list(codes), "codes": list(codes.values())}
     for (j, k), (slots, vocabulary) in schema.kmers.items():
@@ -112,19 +114,16 @@ def _columns(schema: Any) -> list[dict[str, Any]]:
 
 def _labels_spelt(text: str) -> list[Any]:
     """Labels were kept as text. Return the values that this one may have stood for."""
-    labels: list[Any] = [without_zero_decimals(text)] if text[:1] in "([" else []
-    for parse in (
-        {"True": True, "False": False}.__getitem__,
-        int,
-        float,
-        datetime.datetime.fromisoformat,
-    ):
-        with suppress(KeyError, ValueError):
-            label = as_label(parse(text))
-            # Times with a zone were turned into plain ones in UTC.
-            zoned = [label.replace(tzinfo=datetime.UTC)] if hasattr(label, "tzinfo") else []
-            return [label, *zoned]
-    return labels
+    if found := re.fullmatch(r"(-?\d+) (|milli|micro|nano)seconds", text):
+        unit: Any = {"": "s", "milli": "ms", "micro": "us", "nano": "ns"}[found[2]]
+        return [as_label(np.timedelta64(int(found[1]), unit))]
+    if re.fullmatch(r"True|False|b'.*'|-?\d+(\.\d+)?(e[+-]\d+)?", text):
+        with suppress(SyntaxError):
+            return [as_label(ast.literal_eval(text))]
+    with suppress(ValueError):
+        time = datetime.datetime.fromisoformat(text)  # in UTC, if it had a zone
+        return [as_label(time), as_label(time.replace(tzinfo=time.tzinfo or datetime.UTC))]
+    return [without_zero_decimals(text)] if text[:1] in "([" else []
 
 
 def _predictor(old: Any, attributes: dict[str, Any]) -> dict[str, Any]:
