@@ -10,14 +10,14 @@ from skgprn._inference.optimise import Effort, log_prior
 from skgprn._model.base import Model
 from skgprn._predictive.base import CELLS, ConstantPredictor, Detail
 from skgprn._predictive.latent import LatentPredictor
-from skgprn._predictive.mixtures import total_moments
+from skgprn._predictive.mixtures import Mixture, total_moments
 from skgprn._predictive.rivals import Rivals
 from skgprn._quadrature.gaussian_sum import latents_at, lattice
 from skgprn._runtime import Array, chunks
 from skgprn._solvers.contract import FactoringSolver
 from skgprn._solvers.selection import Budget, SolverChoice
 from skgprn.kernels._terms import diagonal, gram
-from skgprn.links import LogSumExp
+from skgprn.links import LogSumExp, Sum
 
 
 def are_counts(predictor: LatentPredictor) -> bool:
@@ -89,40 +89,48 @@ def evidence(predictor: LatentPredictor, x: Array, eval_gradient: bool) -> tuple
     return last.evidence, last.grad - prior
 
 
-def cavities(predictor: LatentPredictor) -> tuple[Array, Array, Array]:
+def cavities(predictor: LatentPredictor, latent: int = 0) -> tuple[Array, Array, Array]:
     """Return each training row's latent without its own site, from `α / diag(C⁻¹)`.
 
     They are the means and variances (S, n), and the log densities of the sites under them.
     """
-    model, (component,) = predictor.model, predictor.components
+    model, component = predictor.model, predictor.components[latent]
     out = np.empty((3, len(predictor.states), len(model.X)))
     for state, x in enumerate(predictor.states):
         sites = component.sites(state)
         residual, variance = component.solver.left_out(x, sites)
-        out[0, state] = model.latent_means(x) + sites.values[:, 0] - residual
-        out[1, state] = variance - sites.noise[:, 0, 0] + model.white_variances(x)
+        out[0, state] = model.latent_means(x)[latent] + sites.values[:, 0] - residual
+        out[1, state] = variance - sites.noise[:, 0, 0] + model.white_variances(x)[latent]
         out[2, state] = -0.5 * (residual**2 / variance + np.log(variance))
     return out[0], out[1].clip(1e-150), out[2]
 
 
+def left_out_mixture(predictor: Any, detail: Detail) -> Mixture:
+    """Return each training value's distribution, given the other rows."""
+    if isinstance(predictor, Rivals):
+        return predictor.blend([[left_out_mixture(own, detail)] for own in predictor.members])
+    model, each = predictor.model, range(len(predictor.components))
+    mean, variance, log_density = np.stack([cavities(predictor, k) for k in each], axis=-1)
+    z = predictor.linked(mean, variance)
+    if model.additive:
+        known = np.array([model.outputs.standardise(x).variances[:, 0] for x in predictor.states])
+        z = z._replace(variance=z.variance + known.repeat(z.mean.shape[1] // len(known), 0).T)
+    if len(each) == 1 and isinstance(model.link, Sum):
+        if not isinstance(model, Model):  # such sites only stand in for the rows
+            for state, x in enumerate(predictor.states):
+                own = model.link._gaussian_sum(mean[state], variance[state], x[:0])
+                log_density[state] = model._observed(x)(slice(None), own).log_z
+        # Dividing a state by its density for a row removes that row from the hyperparameters too.
+        log_weights = np.log(predictor.weights + 1e-300)[:, None] - log_density[:, :, 0]
+        z = z._replace(weights=softmax(log_weights, axis=0).T)
+    return predictor.mixture(model.X, z, True, detail)
+
+
 def leave_one_out(predictor: Any) -> Array:
-    """Return each training value's mean and deviation (2, n), given the other rows."""
+    """Return the means and deviations (2, n) of those."""
     if isinstance(predictor, ConstantPredictor):
         return np.array(predictor.leave_one_out())
-    if isinstance(predictor, Rivals):
-        means, deviations = np.swapaxes([leave_one_out(own) for own in predictor.members], 0, 1)
-        return np.array(total_moments(means, deviations, predictor.weights[:, None]))
-    model, (mean, variance, log_density) = predictor.model, cavities(predictor)
-    if not isinstance(model, Model):  # such sites only stand in for the rows
-        for state, x in enumerate(predictor.states):
-            z = model.link._gaussian_sum(mean[state, :, None], variance[state, :, None], x[:0])
-            log_density[state] = model._observed(x)(slice(None), z).log_z[:, 0]
-    if model.additive:
-        variance += [model.outputs.standardise(x).variances[:, 0] for x in predictor.states]
-    # Dividing a state by its density for a row removes that row from the hyperparameters too.
-    weights = softmax(np.log(predictor.weights + 1e-300)[:, None] - log_density, axis=0)
-    z = predictor.linked(mean[:, :, None], variance[:, :, None])._replace(weights=weights.T)
-    return np.array(predictor.mixture(model.X, z, True, Detail.MOMENTS).moments())[:, :, 0]
+    return np.array(left_out_mixture(predictor, Detail.MOMENTS).moments())[:, :, 0]
 
 
 def part_moments(predictor: LatentPredictor, X: Array, spread: bool) -> Array:

@@ -78,7 +78,11 @@ class Rivals(Predictor):
         for rows in chunks(len(X), CELLS // 64 // len(self.members)):
             own = None if given is None else given[rows]
             parts = [list(member.mixtures(X[rows], noise, own, detail)) for member in self.members]
-            yield _Blend(parts, self.weights[:, None, None])
+            yield self.blend(parts)
+
+    def blend(self, parts: list[list[Any]]) -> Mixture:
+        """Weigh the members' batches of the same rows."""
+        return _Blend(parts, self.weights[:, None, None])
 
     def log_density(
         self, X: Array, y: Array, given: Array | None = None, censored: Array | None = None

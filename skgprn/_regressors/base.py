@@ -28,6 +28,7 @@ from skgprn._predictive.base import Detail
 from skgprn._predictive.mixtures import Mixture
 from skgprn._predictive.slopes import mean_slopes, slope_deviations
 from skgprn._regressors.streaming import Streaming
+from skgprn._regressors.summary import summarise
 from skgprn._runtime import Array, Seed, as_generator
 from skgprn._search.stream import Groups
 from skgprn._solvers.contract import check_joint_size
@@ -137,6 +138,20 @@ class Regressor(Stored, Streaming, RegressorMixin, BaseEstimator):
         data = Data(schema, inputs, values, errors, names, censored=sides)
         self._learn(fresh, *self._warmed(X, data))
         return self
+
+    def summary(self) -> str:
+        """Describe the fit: what was chosen, how it converged, and how well it is calibrated.
+
+        Returns
+        -------
+        str
+            The likelihood, warp and solver; each term with its share of the variance and its
+            scales; the columns that predictions ignore; and the share of the training values that
+            lie within their 90% intervals when each is left out. Rows are counted from 0.
+        """
+        self._check_fitted()
+        with single_threaded_blas():
+            return summarise(self)
 
     def _check_fitted(self) -> None:
         if not hasattr(self, "_schema"):

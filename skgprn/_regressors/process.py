@@ -11,6 +11,7 @@ from skgprn._model.outputs import resolve_warps
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._predictive.parts import evidence, leave_one_out, part_moments
 from skgprn._regressors.shared_fit import Fitted, LatentRegressor
+from skgprn._regressors.summary import term_names
 from skgprn._runtime import Seed
 from skgprn._search.spec import Spec, as_likelihood
 from skgprn._threads import single_threaded_blas
@@ -30,17 +31,17 @@ class GPRegressor(LatentRegressor):
     ----------
     kernel : kernel, default=None
         From :mod:`skgprn.kernels` or scikit-learn. Noise is added unless it has a `White` term.
-        None is a Matérn kernel with one length scale per column and its smoothness chosen by the
-        evidence; a date column adds time scales and calendar cycles. Its amplitudes allow for their
-        own uncertainty; see :ref:`amplitudes`.
+        None chooses terms from one nested kernel, and averages over rival sums and over their
+        amplitudes; see :ref:`defaults`. Rows that are copies of others then count once.
     likelihood : str or Likelihood, default="auto"
         "gaussian", "student_t", "poisson", "negative_binomial", or an object from
         :mod:`skgprn.likelihoods`. "auto" is Gaussian noise. With the default kernel and no warp, it
         adds a rare and wide component for recording errors where the evidence wants one.
     exposure : str or int, default=None
         The column of `X` that multiplies an expected count. It is no input to the kernel.
-    warp : {"log", "boxcox", "tanh"}, Warp, list or None, default=None
-        Model this transformation of the output, or one for each output.
+    warp : {"auto", "log", "boxcox", "tanh"}, Warp, list or None, default="auto"
+        Model this transformation of the output, or one for each output. With the default kernel and
+        Gaussian noise, "auto" weighs a positive output against its logarithm; otherwise it is None.
     inference : {"map", "mcmc"}, default="map"
         Maximise the posterior of the kernel's and warp's values, or sample it.
     optimize : bool, default=True
@@ -51,7 +52,7 @@ class GPRegressor(LatentRegressor):
         The most iterations in one run of the optimiser.
     tol : float, default=1e-3
         A run ends when three iterations gain less than this, in nats per 1,000 rows; 300 times as
-        much with a learned warp.
+        much with a learned warp, and 200 times with the default kernel.
     n_chains : int, default=4
         The number of chains under sampling.
     n_warmup : int, default=60
@@ -71,6 +72,10 @@ class GPRegressor(LatentRegressor):
     ----------
     kernel_ : kernel or list of kernels
         The fitted kernel with its noise; a list for a 2-D `y`. Under sampling, posterior medians.
+        Where predictions average several states, it describes the heaviest on its own scale, as do
+        `warp_`, `log_marginal_likelihood_` and `predict_parts`.
+    part_names_ : list of str, or a list of such lists
+        The names of the terms of `kernel_`, in the order of `predict_parts`.
     likelihood_ : Likelihood or list
         The fitted likelihood, with its learned `values_`.
     warp_ : Warp, None or list
@@ -168,6 +173,9 @@ class GPRegressor(LatentRegressor):
         self.kernel_ = self._each(
             [f.model.kernels[0].fitted(f.x) if f.model else White(0.0) for f in fits]
         )
+        self.part_names_ = self._each(
+            [term_names(k) for k in ([self.kernel_] if self._flat else self.kernel_)]
+        )
         self.warp_ = self._each([f.model and f.model.outputs.fitted_warps(f.x)[0] for f in fits])
 
     def _processes(self) -> list[tuple[int, Any]]:
@@ -253,9 +261,9 @@ class GPRegressor(LatentRegressor):
     def predict_parts(self, X: ArrayLike, return_std: bool = False) -> Any:
         """Predict the parts of an additive kernel separately.
 
-        There is one part for each term of the sum in `kernel_`, in its order, leaving out the
-        noise. The parts and the mean of `y` add up to `predict`. Under a warp they are on the
-        warped scale.
+        There is one part for each term of the sum in `kernel_`, named in `part_names_`. Under a
+        warp they are on the warped scale. With a given kernel, the parts and the mean of `y` add up
+        to `predict`. With the default one they are those of the heaviest state alone.
 
         Parameters
         ----------

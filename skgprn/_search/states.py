@@ -17,7 +17,7 @@ from skgprn._runtime import Array
 from skgprn._solvers.selection import SolverChoice
 
 _TILT = 3.0  # nats for each unit of log amplitude: about two posterior deviations
-_NODES = np.array([0.0, -1.5, 1.5, 3.0])  # in posterior deviations; the lower tail is short
+_NODES = np.array([0.0, 1.5, 3.0])  # in posterior deviations; the lower tail adds nothing
 _MAX_FREEDOM = 40  # degrees of freedom in the fit, which pin the amplitude down to about a tenth
 _MAX_ROWS = 5000  # beyond them, each state costs too much to build and to keep
 _SLIGHT = 0.01  # a weight below which a state is not worth its predictions

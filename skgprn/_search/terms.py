@@ -13,6 +13,7 @@ import numpy as np
 from sklearn.base import clone
 
 from skgprn._inference.optimise import Effort, Optimum, climb, log_prior, safely
+from skgprn._inputs import is_map
 from skgprn._model.outputs import Outputs
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
@@ -29,6 +30,7 @@ from skgprn.kernels._maps import planes
 
 Fit: TypeAlias = Optimum[ProcessModel]
 WANDERING = ("long", "scales", "walk")  # the roles of the terms that move the level of a series
+_SLOW = ("long", "trend", "linear")  # which may be large, and yet barely in residuals
 
 _WORTH = 1.5  # nats that a term must gain: the log odds of the spike against the slab
 _WORTH_A_ROW = 0.002  # nats a row that it must gain too, where each term slows every step
@@ -149,7 +151,10 @@ class TermSearch:
         leaves = without == "markov" != with_it and len(self.whole.X) > Budget.LEARNING.dense
         if leaves or self.role(part) == "drift":
             return max(_WORTH, _WORTH_THE_STATES * n_rows)
-        return max(_WORTH, _WORTH_A_ROW * n_rows * (with_it != "markov"))
+        # In the gaps of a series or a map, a slow term counts for far more than its evidence.
+        return max(
+            _WORTH, _WORTH_A_ROW * n_rows * (with_it != "markov" and not is_map(self.whole.X))
+        )
 
     def _offer(
         self, model: ProcessModel, x: Array, offered: list[BoundKernel], choice: SolverChoice
@@ -165,11 +170,12 @@ class TermSearch:
             offered += self._bind("effect", self.layout.effect(columns[place], length))
         x = self.table.extended(x)
         # α has the inverse size of the leave-one-out residuals, of which a new term may take half.
-        amplitude = np.log(0.5 * model.outputs.unit[0] / (np.sqrt(np.mean(alpha**2)) + 1e-3))
+        unit = model.outputs.unit[0]
+        amplitude = np.log(0.5 * unit / (np.sqrt(np.mean(alpha**2)) + 1e-3))
         for part in offered:
             trial, moved = self.with_parts(model, [*parts, part]), x.copy()
             moved[part.positions] = self.table.start[part.positions]
-            moved[_amplitude(part)] = amplitude
+            moved[_amplitude(part)] = np.log(unit / 2) if self.role(part) in _SLOW else amplitude
             value, _, other = _profile(trial, moved, choice)
             # It has yet to be fitted, so half of its price will do.
             if value > base + (_WORTH + self._price(part, other, name, len(model.X))) / 2:

@@ -36,10 +36,17 @@ class Nearness:
         self.is_map = is_map(
             X[:, list({*self.columns, *(c for f, _ in self.maps for c in f.columns)})]
         )
+        self._axes = None
+        if self.maps:  # several views of one map span no more dimensions than it has
+            points = self.points(X[:: len(X) // 1000 + 1])
+            _, sizes, axes = np.linalg.svd(points - points[0], full_matrices=False)
+            kept = sizes >= 1e-9 * sizes[0]
+            self._axes = None if kept.all() else axes[kept].T
 
     def points(self, X: Array) -> Array:
         plain = (X[:, self.columns] - self.origin) * self.weights
-        return np.hstack([plain, *(f._scaled(self.x, X, scale) for f, scale in self.maps)])
+        points = np.hstack([plain, *(f._scaled(self.x, X, scale) for f, scale in self.maps)])
+        return points if self._axes is None else points @ self._axes
 
 
 def nearest(tree: KDTree, points: Array, count: int) -> Array:

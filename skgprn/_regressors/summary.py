@@ -1,0 +1,198 @@
+"""Say in words what a fit chose, how it ended, and how well it predicts rows that are left out."""
+
+from collections import Counter
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+
+from skgprn._predictive.base import ConstantPredictor, Detail
+from skgprn._predictive.latent import LatentPredictor
+from skgprn._predictive.parts import cavities, left_out_mixture
+from skgprn._runtime import Array
+from skgprn.kernels import Kernel, White
+from skgprn.kernels._base import format_value
+from skgprn.kernels._bound import BoundKernel
+from skgprn.kernels._terms import gram
+from skgprn.likelihoods import Contaminated
+
+_ROWS = 300  # on which shares and ignored columns are measured
+_LISTED = 8  # items, beyond which a list is cut short
+_IDLE = 0.003  # of an output's variance: a column that moves predictions less is ignored
+_CYCLES = {365.2425: "Yearly", 7.0: "Weekly", 1.0: "Daily"}
+_LEVELS, _SCORE = np.array([0.05, 0.95]), 1.645  # of a 90% interval
+
+
+def _listed(items: Any, most: int = _LISTED) -> str:
+    texts = [str(item) for item in items]
+    return ", ".join(texts[:most]) + f" and {len(texts) - most:,} more" * (len(texts) > most)
+
+
+def _leaf_name(leaf: Any) -> str:
+    name, columns = type(leaf).__name__, getattr(leaf, "columns", None)
+    if isinstance(period := getattr(leaf, "period", None), timedelta):
+        name = _CYCLES.get(round(period / timedelta(1), 4), name)
+    return name if columns is None else f"{name}({_listed(np.ravel(np.array(columns, object)), 3)})"
+
+
+def term_names(kernel: Kernel) -> list[str]:
+    """Return a distinct name for each addend of a fitted kernel, apart from its noise."""
+    names, seen = [], Counter[str]()
+    for addend in kernel._addends():
+        if not any(isinstance(leaf, White) for leaf in addend._leaves()):
+            name = " * ".join(map(_leaf_name, addend._leaves()))
+            seen[name] += 1
+            names.append(name + f" {seen[name]}" * (seen[name] > 1))
+    return names
+
+
+def _scales(kernel: Kernel) -> str:
+    def shown(value: Any) -> str:
+        if isinstance(value, timedelta):
+            return f"{shown(value / timedelta(1))} days"
+        return f"{value:,.0f}" if 1e3 <= value < 1e7 else f"{value:.3g}"
+
+    return "; ".join(
+        f"{name.replace('_', ' ')} {_listed(map(shown, values), 4)}"
+        for leaf in kernel._leaves()
+        for name in ("length_scale", "period", "nu", "angles")
+        if any(values := np.ravel(np.array(getattr(leaf, name, None), object)))
+        and (name == "period" or name not in leaf._fixed_names())
+    )
+
+
+def _terms(kernel: BoundKernel, x: Array, X: Array) -> Iterator[str]:
+    """A term's share is of the variance that the kernel expects among the rows."""
+    rows, parts = X[:: len(X) // _ROWS + 1], [part for part in kernel.split() if part.terms]
+    grams = [gram(part.terms, x, rows, rows)[0] for part in parts]
+    variances = np.array(
+        [*(K.diagonal().mean() - K.mean() for K in grams), kernel.noise_variance(x)]
+    )
+    shares, names = variances.clip(0) / (variances.sum() or 1.0), term_names(kernel.fitted(x))
+    for part, name, share in zip(parts, names, shares, strict=False):
+        yield f"  {share:6.1%}  {name}: {_scales(part.fitted(x))}".rstrip(": ")
+    if kernel.noise:
+        yield f"  {shares[-1]:6.1%}  noise"
+
+
+def _warp(model: Any, output: int = 0) -> str:
+    return type(model.outputs.warps[output]).__name__ if output in model.outputs.warps else "none"
+
+
+def _ignored(estimator: Any, predictor: Any, X: Array) -> list[Any]:
+    """Return the columns whose values can be shuffled with hardly a change in the predictions."""
+    schema, rng = estimator._schema, np.random.default_rng(0)
+    rows = X[rng.permutation(len(X))[: min(_ROWS, 30_000 // X.shape[1] + 30)]]
+    centre, deviation = predictor.moments(rows, False)
+    unit, names = np.abs(centre).max(axis=0) + deviation.max(axis=0) + 1e-300, []
+    limit = _IDLE * ((centre / unit).var(axis=0) + ((deviation / unit) ** 2).mean(axis=0))
+    for j, name in enumerate(schema.names):
+        shuffled = rows.copy()
+        shuffled[:, j] = rng.permutation(rows[:, j])
+        means = [m.expectation() for m in predictor.mixtures(shuffled, False, None, Detail.MEAN)]
+        change = (np.concatenate(means, -2).reshape(centre.shape) - centre) / unit
+        if ((change**2).mean(axis=0) <= limit).all() and not schema.is_sequence(j):
+            names.append(name)
+    return names
+
+
+def _errors(gp: LatentPredictor) -> Array:
+    """Return the rows that are more likely recording errors than not."""
+    model, x, (mean, variance, _) = gp.model, gp.states[0], cavities(gp)
+    (y, known), values = model.outputs.standardise(x)[:2], model.values(x)
+    arguments = y[:, 0], mean[0], variance[0] + known[:, 0]
+    both, usual = (
+        model.likelihood._convolve(*arguments, own).log_z
+        for own in (values, values | {"error_scale": 0.0})
+    )
+    errors = usual + np.log1p(-values["error_rate"]) < both + np.log(0.5)
+    return np.flatnonzero(errors & _measured(model)[:, 0])
+
+
+def _measured(model: Any) -> Array:
+    sides = model.outputs.censored
+    return ~np.isnan(model.outputs.y) & (True if sides is None else sides == 0)
+
+
+def _latent(estimator: Any, output: int, predictor: Any) -> Iterator[str]:
+    gp = getattr(predictor, "heaviest", predictor)
+    model, x = gp.model, np.median(gp.states, 0) if hasattr(estimator, "draws_") else gp.states[0]
+    likelihood = model.likelihood._fitted(model.values(x), model.outputs.unit[0])
+    values = (f"{name}={format_value(value)}" for name, value in likelihood.values_.items())
+    yield f"Likelihood: {type(likelihood).__name__}({', '.join(values)})"
+    if gp is predictor:
+        yield f"Warp: {_warp(model)}"
+    else:
+        weights: Any = Counter()
+        for member, weight in zip(predictor.members, predictor.weights, strict=True):
+            weights[_warp(member.model)] += weight
+        yield "Warp: " + ", ".join(f"{name} ({weight:.1%})" for name, weight in weights.items())
+        count, top = len(predictor.members), predictor.weights[0]
+        yield f"Predictions average {count} rival models; this is the heaviest ({top:.0%})."
+    for k, (kernel, part) in enumerate(zip(model.kernels, gp.components, strict=True)):
+        title = f"Terms of component {k}" if model.kernels[1:] else "Terms"
+        yield f"{title} (solver: {part.solver.name}):"
+        yield from _terms(kernel, x, model.X)
+    if np.isnan(model.outputs.y).all():
+        yield "Leave-one-out: fit again for it, as version 0.1.0 did not keep y."
+        return
+    if estimator._copies and (count := estimator._copies[output].shape[1]):
+        yield f"Copied rows, which count once: {count:,}"
+    if isinstance(model.likelihood, Contaminated) and not model.kernels[1:]:
+        rows = np.sort(estimator._rows[1][output][_errors(gp)])
+        yield f"Rows taken for recording errors: {_listed(rows, 30) or 'none'}"
+    (low, high), y = left_out_mixture(predictor, Detail.SHAPE).quantiles(_LEVELS), model.outputs.y
+    covered = ((low <= y) & (y <= high))[_measured(model)]
+    yield f"Leave-one-out: 90% intervals cover {covered.mean():.0%}"
+
+
+def _network(estimator: Any, outputs: list[int], predictor: Any) -> Iterator[str]:
+    network, names = getattr(predictor, "heaviest", predictor), estimator._output_names
+    model, x = network.model, np.median(network.states, axis=0)
+    likelihoods = getattr(estimator, "likelihood_", [])
+    kinds = Counter(type(likelihoods[j]).__name__ if likelihoods else "Gaussian" for j in outputs)
+    yield f"Likelihood: {_listed(kinds)}"
+    yield f"Warp: {_listed(dict.fromkeys(_warp(model, i) for i in range(len(outputs))))}"
+    yield f"Solver: {estimator.solver_}"
+    yield f"Weights: {_listed(term_names(estimator.weight_kernel_))}"
+    for k, (node, relevance) in enumerate(zip(model.nodes, estimator.node_relevance_, strict=True)):
+        yield f"Node {k} ({relevance:.0%} of the shared signal):"
+        yield from _terms(node, x, model.X)
+    private = zip(names, getattr(estimator, "private_kernels_", []), strict=False)
+    yield f"Private GPs: {_listed(name for name, kernel in private if kernel) or 'none'}"
+    error, variance, _ = model.residuals(network.states[0], network.solver)
+    widened = model.cells.site_variance * _measured(model)  # by as much as a value is doubted
+    if model.noise.errors:
+        wild = (widened > variance / 2).sum(axis=0)
+        counts = (f"{wild[i]} of output {names[outputs[i]]}" for i in model.noise.errors)
+        yield f"Values taken for recording errors: {_listed(counts)}"
+    covered = (error**2 <= _SCORE**2 * (variance - widened))[_measured(model)]
+    yield f"Leave-one-out: 90% intervals cover {covered.mean():.0%}, given the other outputs"
+
+
+def summarise(estimator: Any) -> str:
+    """Return the text of `summary()`."""
+    names, lines = estimator._output_names, [type(estimator).__name__]
+    for outputs, predictor in estimator._groups:
+        lines.append(f"Output{'s' * (len(outputs) > 1)}: {_listed(names[j] for j in outputs)}")
+        if isinstance(predictor, ConstantPredictor):
+            lines.append("  Constant")
+            continue
+        top = getattr(predictor, "heaviest", predictor)
+        if isinstance(top, LatentPredictor):
+            own = [*_latent(estimator, outputs[0], predictor)]
+        else:
+            own = [*_network(estimator, outputs, predictor)]
+        ignored = _listed(_ignored(estimator, predictor, top.model.X), 30) or "none"
+        lines += [
+            f"  {line}"
+            for line in [f"Rows: {len(top.model.X):,}", *own, f"Ignored columns: {ignored}"]
+        ]
+    ending = "Converged" if estimator.converged_ else "Did not converge"
+    if report := getattr(estimator, "diagnostics_", None):
+        rhat, draws = report["max_rhat"], report["min_ess"]
+        lines.append(f"{ending}: R-hat at most {rhat:.3f}, effective draws at least {draws:.0f}")
+    else:
+        lines.append(f"{ending} after {getattr(estimator, 'n_iter_', 0):,} iterations in all")
+    return "\n".join(lines)
