@@ -24,6 +24,12 @@ class Bench:
     folder: Path
     ours: bool = True
     peers: bool = True
+    every: int = 1
+    first: int = 0
+
+    def share(self, items):
+        """Return the series or splits that the command line asks for."""
+        return list(items)[self.first :: self.every]
 
     def read(self, name, **options):
         return pd.read_csv(self.folder / f"{name}.csv", **options)
@@ -120,12 +126,14 @@ def main(description, *cases, **named_cases):
     parser.add_argument("--no-peers", action="store_true", help="run only our side")
     parser.add_argument("--only-peers", action="store_true", help="run only the peers")
     parser.add_argument("--threads", default="1", help="BLAS and OpenMP threads (default: 1)")
+    parser.add_argument("--every", type=int, default=1, help="run every so many series or splits")
+    parser.add_argument("--first", type=int, default=0, help="begin with this series or split")
     args = parser.parse_intermixed_args()
     if unknown := set(args.cases) - set(by_name):
         parser.error(f"no case {', '.join(unknown)}; choose from {', '.join(by_name)}")
     os.environ.update(dict.fromkeys(THREAD_VARIABLES, args.threads))
     os.environ["PJRT_NPROC"] = args.threads  # XLA's pool
-    bench = Bench(args.folder, ours=not args.only_peers, peers=not args.no_peers)
+    bench = Bench(args.folder, not args.only_peers, not args.no_peers, args.every, args.first)
     failed = []
     for name in args.cases or by_name:
         process = multiprocessing.get_context("spawn").Process(target=by_name[name], args=(bench,))

@@ -13,6 +13,7 @@ from skgprn._runtime import Array
 PRICE = 5.0  # nats for the rate and the scale of the errors, and for the simpler model's prior odds
 _MAD = 1.4826  # Gaussian deviations in a median absolute deviation
 _WIDER = 3.0  # the errors' least scale, in noise deviations; below it they are a tail of the noise
+_REACH = 20.0  # deviations of the other values
 _BIAS = 2.5  # standard errors by which the residuals' mean may miss zero
 
 
@@ -55,3 +56,12 @@ def belongs_to_the_mean(residuals: Array, y: Array, errors: Array) -> bool:
     own = residuals[errors][np.unique(y[errors], return_index=True)[1]]
     own = own - np.median(residuals)
     return bool(abs(own.sum()) > _BIAS * np.linalg.norm(own))
+
+
+def form_a_regime(with_them: Array, without: Array, spread: float) -> bool:
+    """Say whether the errors predict one another, given their residuals with and without the rest.
+
+    A run of one wild code does too, so a regime must lie within reach of the others' `spread`.
+    """
+    alike = np.median(np.abs(with_them)) < 0.5 * np.median(np.abs(without))
+    return bool(alike and np.median(np.abs(without)) < _REACH * spread)

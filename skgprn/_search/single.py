@@ -73,6 +73,11 @@ def _left_out(
     return residuals, variances, constant + evidence.value
 
 
+def _in_units(model: ProcessModel, x: Array, residuals: Array) -> Array:
+    """Return standardised residuals in the units of y, by the warp's typical slope."""
+    return residuals / np.median(model.scale(x).forward(model.outputs.y)[1])
+
+
 def _propagation(
     spec: Spec,
     likelihood: Likelihood,
@@ -126,9 +131,14 @@ def fit_single(
             residuals / np.sqrt(variances), Contaminated._highest_rate, step
         )
         if not attempt:
-            plain = evidence
+            plain, first = evidence, _in_units(pilot, fit.x, residuals)
         tail = recording_errors.belongs_to_the_mean(residuals, data.y[:, 0], found.errors)
-        tail = tail or not (attempt or found.stands_apart)
+        if not attempt:
+            tail = tail or not found.stands_apart
+        elif found.errors.any():
+            now, errors = _in_units(pilot, fit.x, residuals), found.errors
+            spread = data.y[~errors].std()
+            tail = tail or recording_errors.form_a_regime(first[errors], now[errors], spread)
         if spec.likelihood is None and (found.gain < recording_errors.PRICE or tail):
             return (
                 gaussian

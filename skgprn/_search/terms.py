@@ -122,18 +122,17 @@ class TermSearch:
         model, x = self._offer(fit.model, fit.x, self.of_roles("rare", *lacking), choice)
         if model is not fit.model:
             fit = self.resume(fit, model, x, choice, effort)
-        return self.reshape(self.prune(explore_tails(fit, choice, effort), choice), choice, effort)
+        return self.reshape(explore_tails(fit, choice, effort), choice, effort)
 
     def reshape(self, fit: Fit, choice: SolverChoice, effort: Effort) -> list[Fit]:
-        """Return each smoothness tried, the best first and with its best grain."""
+        """Return each smoothness tried, the best first, with the best grain and no faded term."""
+        fit = self.prune(self._rotate(fit, choice, effort), choice)
         if self.holds(fit.model, "long"):
             if self.short:  # its rivals stand for the other smoothnesses
                 return [fit]
             choice = replace(choice, states_only=True)
         best, *others = sorted(explore_smoothness([fit], choice, effort), key=lambda f: -f.score)
-        if best is not fit:
-            best = self.prune(best, choice)
-        return [self._rotate(best, choice, effort), *others]
+        return [best if best is fit else self.prune(best, choice), *others]
 
     def promote(self, fit: Fit, rows: Array, choice: SolverChoice, effort: Effort) -> Fit:
         """Go on to more rows, which may show terms that fewer could not."""
@@ -242,7 +241,7 @@ class TermSearch:
         start = max(starts, key=lambda start: safely(model.objective, start, solver))
         target = fit.score + max(_WORTH * len(numbers), _WORTH_A_ROW * len(model.X))
         rotated = self.resume(fit, model, start, choice, effort, target)
-        return self.prune(rotated, choice) if rotated.score > target else fit
+        return rotated if rotated.score > target else fit
 
 
 def _profile(model: ProcessModel, x: Array, choice: SolverChoice) -> tuple[float, Array, str]:
