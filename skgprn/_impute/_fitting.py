@@ -49,7 +49,7 @@ def fit_gaussian(rows: Array, shrinkage: float | None, em: EM) -> Fit:
 
 
 def fit_mixture(
-    rows: Array, gaussian: Fit, n_components: int, em: EM, rng: np.random.Generator
+    rows: Array, n_numbers: int, gaussian: Fit, n_components: int, em: EM, rng: np.random.Generator
 ) -> Fit:
     """Split the one Gaussian into components, whose covariances shrink towards its own."""
     n_components = min(n_components, len(rows))
@@ -57,17 +57,28 @@ def fit_mixture(
         return gaussian
     prior = Prior(gaussian.moments.covariances[0], _POOLED_ROWS)
     clustered = subsample(rows, max(_MAX_CLUSTERED_ROWS, n_components), rng)
-    return em.run(rows, split(clustered, gaussian.moments, n_components, prior, rng), prior)
+    # Labels would part the rows more sharply than any group does, and they are known already.
+    start = split(clustered, gaussian.moments, n_components, prior, rng, n_numbers)
+    return em.run(rows, start, prior)
 
 
 def split(
-    rows: Array, gaussian: Moments, n_components: int, prior: Prior, rng: np.random.Generator
+    rows: Array,
+    gaussian: Moments,
+    n_components: int,
+    prior: Prior,
+    rng: np.random.Generator,
+    n_leading: int = 0,
 ) -> Moments:
-    """Fill the rows under one Gaussian, and fit a component to each k-means++ cluster of them."""
+    """Fill the rows under one Gaussian, and fit a component to each k-means++ cluster of them.
+
+    The clusters are those of the `n_leading` first columns; 0 stands for all.
+    """
     filled = condition(Mixture.from_covariances(*gaussian), rows)
     residuals = filled.residuals[0]
-    seeds, _ = kmeans_plusplus(residuals, n_components, random_state=rng.integers(2**31))
-    labels = cdist(residuals, seeds, "sqeuclidean").argmin(axis=1)
+    points = residuals[:, : n_leading or None]
+    seeds, _ = kmeans_plusplus(points, n_components, random_state=rng.integers(2**31))
+    labels = cdist(points, seeds, "sqeuclidean").argmin(axis=1)
     clusters = [residuals[labels == k] for k in range(n_components)]
     counts = np.bincount(labels, minlength=n_components)
     scatters = np.array([cluster.T @ cluster for cluster in clusters])

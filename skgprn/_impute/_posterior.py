@@ -48,7 +48,7 @@ def draw_tables(
             resampled = rng.choice(usable, len(usable))
             latent = to_latent(member.scores, rows[resampled])
             gaussian = fit_gaussian(latent, shrinkage, precise)
-            fit = fit_mixture(latent, gaussian, n_components, em, rng)
+            fit = fit_mixture(latent, len(model.scaling.varying), gaussian, n_components, em, rng)
             mixture = Mixture.from_covariances(*fit.moments)
         else:
             mixture = _perturb(member.mixture, _counts(model), model.n_rows, shrinkage, rng)

@@ -125,7 +125,7 @@ def _fit_members(
         scales = [(None, plain.moments), (scores, gaussian.moments)]
         members, last = fit_average(rows, labels, scales[empirical:], shrinkage, em, rng), plain
     else:
-        last = fit_mixture(latent, gaussian, n_components or 1, em, rng)
+        last = fit_mixture(latent, numbers.shape[1], gaussian, n_components or 1, em, rng)
         members = [Member(1.0, Mixture.from_covariances(*last.moments), scores)]
     if labels:
         rows = subsample(rows, MAX_CORRECTION_ROWS, np.random.default_rng(0))

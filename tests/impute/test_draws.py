@@ -75,3 +75,14 @@ def test_every_model_samples_new_rows(gappy, options):
     draws = imputer.sample(ROWS[:40], 60, random_state=0).reshape(-1, 5)
     assert_allclose(draws.mean(axis=0), imputer.transform(ROWS[:1])[0], atol=0.15)
     assert_allclose(draws.std(axis=0), imputer.transform_std(ROWS[:1])[0], rtol=0.2)
+
+
+def test_bounds_that_never_bind_change_no_distribution(options):
+    """Bounded columns are drawn one at a time, and the others at once."""
+    rng = np.random.default_rng(0)
+    group = 5 * (rng.random((600, 1)) < 0.4)
+    table = group + rng.normal(size=(600, 1)) + rng.normal(0, 0.3, (600, 2))
+    imputer = GaussianImputer(sample_posterior=True, max_value=99, **options).fit(table)
+    draws = imputer.transform(np.full((5000, 2), np.nan))
+    assert_allclose(draws.mean(axis=0), table.mean(axis=0), atol=0.15)
+    assert np.corrcoef(draws.T)[0, 1] > 0.9

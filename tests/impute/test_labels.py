@@ -9,6 +9,7 @@ from scipy.stats import norm
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from skgprn import GaussianImputer
+from skgprn._impute._labels import Correction, Label
 
 SHARES = np.array([0.5, 0.15, 0.3, 0.05])
 CENTRES = np.array([[0, 0], [2, 0], [1, 2], [-1, 1.5]])
@@ -76,7 +77,10 @@ def test_probabilities_are_calibrated_among_related_labels():
 def test_the_density_sums_to_one_over_all_labels(options):
     imputer = GaussianImputer(categorical_features=[1, 2, 3], **options).fit(bands(200)[1])
     rows = np.array([[np.nan, *labels] for labels in np.ndindex(3, 3, 2)])
-    assert np.exp(imputer.score_samples(rows)).sum() == pytest.approx(1)
+    chances = np.exp(imputer.score_samples(rows))
+    assert chances.sum() == pytest.approx(1)
+    occurs = (rows[:, None, 1:] == bands(2000)[0][:, 1:]).all(axis=2).any(axis=1)
+    assert chances[occurs].sum() > 0.8  # independent labels give 0.4
 
 
 def test_names_of_labels_and_order_of_rows_change_nothing():
@@ -118,3 +122,32 @@ def test_a_column_without_labels_has_no_probabilities():
     assert_array_equal(imputer.transform_proba(hide(table, 3), 3), np.ones((50, 1)))
     with pytest.raises(ValueError, match=r"Column 0 has no labels.*\[2, 3\]"):
         imputer.transform_proba(table, 0)
+
+
+def test_a_correction_discounts_overstated_evidence():
+    rng = np.random.default_rng(0)
+    logits = rng.normal(0, 1.5, (4000, 1)) * [0, 1]
+    truth = (rng.random(4000) < softmax(logits, axis=1)[:, 1]).astype(int)
+    label, rows = Label.fit(truth[:, None], 0, 0, False), np.zeros((4000, 1))
+    correction = Correction.fit(label, softmax(3 * logits, axis=1), rows, truth)
+    corrected = correction.apply(label, softmax(3 * logits, axis=1), rows)
+    assert_allclose(corrected, softmax(logits, axis=1), atol=0.04)
+
+
+def test_each_component_has_its_own_shares():
+    rng = np.random.default_rng(0)
+    group = rng.integers(2, size=2000)
+    label = rng.random(2000) < np.array([0.2, 0.7])[group]
+    table = np.column_stack([12 * group + rng.normal(size=2000), label])
+    imputer = GaussianImputer(2, categorical_features=[1], random_state=0).fit(table)
+    imputer._model.members[0].corrections.clear()
+    chances = imputer.transform_proba([[0, np.nan], [12, np.nan]], 1)[:, 1]
+    assert_allclose(chances, [label[group == 0].mean(), label[group == 1].mean()], atol=0.025)
+
+
+def test_auto_finds_a_label_that_no_line_separates():
+    x = np.random.default_rng(0).normal(size=1500)
+    imputer = GaussianImputer("auto", categorical_features=[1], random_state=0)
+    imputer.fit(np.column_stack([x, np.abs(x) > 0.7]))
+    chances = imputer.transform_proba([[-1.5, np.nan], [0, np.nan], [1.5, np.nan]], 1)[:, 1]
+    assert_allclose(chances, [1, 0, 1], atol=0.15)

@@ -121,15 +121,37 @@ def test_draws_follow_a_skewed_column(shape, fitted):
     assert drawn.std() == pytest.approx(seen.std(), rel=0.2)
 
 
-def test_skewed_draws_have_the_conditional_mean_and_std(gappy):
-    skewed, row = np.exp(0.5 * gappy), [1.3, np.nan, 1.1, 0.9, 1]
-    imputer = GaussianImputer(sample_posterior=True, random_state=0).fit(skewed)
+def test_skewed_draws_have_the_conditional_mean_and_std():
+    z = np.random.default_rng(0).normal(size=(500, 2))
+    table, row = np.exp(0.7 * z @ [[1, 0.9], [0, 0.4]]), [2, np.nan]
+    plain = GaussianImputer().fit(table)
+    imputer = GaussianImputer(sample_posterior=True, random_state=0).fit(table)
     draws = imputer.transform(np.tile(row, (20_000, 1)))[:, 1]
-    assert draws.mean() == pytest.approx(
-        GaussianImputer().fit(skewed).transform([row])[0, 1], rel=0.01
-    )
-    assert draws.std() == pytest.approx(imputer.transform_std([row])[0, 1], rel=0.04)
+    assert draws.mean() == pytest.approx(plain.transform([row])[0, 1], rel=0.01)
+    assert draws.std() == pytest.approx(plain.transform_std([row])[0, 1], rel=0.04)
     assert stats.skew(draws) > 0.4
+    assert imputer.transform(np.tile([-1, np.nan], (500, 1)))[:, 1].min() > 0.99 * table[:, 1].min()
+
+
+def test_tables_of_a_skewed_column_differ_by_the_standard_error():
+    rng = np.random.default_rng(0)
+    table = np.column_stack([rng.normal(size=1000), rng.gamma(2, size=1000)])
+    table[150:, 1] = np.nan
+    means = GaussianImputer().fit(table).sample(table, 80, 0)[:, :, 1].mean(axis=1)
+    assert means.std() == pytest.approx(
+        np.nanstd(table[:, 1]) * np.sqrt(1 / 150 - 1 / 1000), rel=0.25
+    )
+
+
+def test_a_tail_that_is_mostly_gaps_keeps_its_slope():
+    rng = np.random.default_rng(0)
+    ratios = []
+    for x in np.exp(0.7 * rng.normal(size=(25, 600))):
+        y = x + rng.normal(size=len(x))
+        gappy = np.column_stack([np.where(rng.random(len(x)) < expit(y - 2.5), np.nan, x), y])
+        drawn = GaussianImputer().fit(gappy).sample(gappy, 3, rng).reshape(-1, 2)
+        ratios.append(np.polyfit(*drawn.T, 1)[0] / np.polyfit(x, y, 1)[0])
+    assert np.mean(ratios) == pytest.approx(1, abs=0.07)
 
 
 @pytest.mark.parametrize("cause", ["z", "y"])
@@ -208,3 +230,11 @@ def test_a_relation_with_one_exception_is_not_exact():
     table = parts_and_total(5000, [1, 1], np.random.default_rng(0))
     table[1, 2] += 0.1
     assert GaussianImputer().fit(table).transform_std([[1, 1, np.nan, 0]])[0, 2] > 1e-3
+
+
+def test_a_far_value_that_recurs_is_a_code():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(1, 60, 200)
+    table = np.column_stack([x, x + rng.normal(size=200)])
+    table[:5] = 999, np.nan
+    assert GaussianImputer().fit_transform(table)[0, 1] == pytest.approx(table[5:, 1].mean())
