@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
-from sklearn.base import clone
 
 from skgprn._inference.optimise import Effort, Optimum, climb, log_prior, safely
 from skgprn._inputs import is_map
@@ -212,31 +211,29 @@ class TermSearch:
         return self.short and self.role(part) == "trend"
 
     def _rotate(self, fit: Fit, choice: SolverChoice, effort: Effort) -> Fit:
-        """On a map, let the grain of its terms run at an angle if that is clearly better."""
-        numbers = np.array(self.layout.numbers)
-        if len(numbers) not in (2, 3) or not self.holds(fit.model, "smooth", "rough"):
+        """On a map, put one term with a grain at an angle in place of the smooth and the rough."""
+        numbers, parts = self.layout.numbers, parts_of(fit.model)
+        own = [part for part in parts if self.role(part) in ("smooth", "rough")]
+        if len(numbers) not in (2, 3) or not own:
             return fit
-        parts, x, factors = parts_of(fit.model), fit.x, []
-        units = self.binder.spreads(numbers)
-        for index, part in enumerate(parts):
-            if self.role(part) in ("smooth", "rough"):
-                kernel = clone(part.kernel)
-                next(kernel._leaves()).set_params(rotate=True, units=units.tolist(), tails=None)
-                parts[index] = self._bind("turned", kernel)[0]
-                parts[index] = parts[index].with_smoothness(fit.model.kernel.smoothness)
-                factor: Any = parts[index].terms[0].factors[0]
-                x, factors = self.table.extended(x), [*factors, factor]
-                x[np.setdiff1d(parts[index].positions, factor.angles)] = x[part.positions]
-                x[factor.lengths] -= np.log(units)
-        # Equal length scales leave an angle no gradient, so each diagonal is a start too.
-        model, starts = self.with_parts(fit.model, parts), [x]
+        units, kernel = self.binder.spreads(np.array(numbers)), self.layout.smooth(numbers)
+        next(kernel._leaves()).set_params(rotate=True, units=units.tolist(), tails=None)
+        (turned,) = self._bind("turned", kernel)
+        largest = max(own, key=lambda part: part.terms[0].variance(fit.x))
+        old: Any = largest.terms[0].factors[0]
+        factor: Any = turned.terms[0].factors[0]
+        x = self.table.extended(fit.x)
+        x[np.setdiff1d(turned.positions, factor.angles)] = x[largest.positions]
+        x[factor.lengths] -= np.log(units)
+        others = [part for part in parts if part not in own]
+        model, starts = self.with_parts(fit.model, [turned.with_smoothness(old.nu), *others]), [x]
+        # Equal length scales leave an angle no gradient, so other grains are starts too.
         for index, plane in enumerate(planes(len(numbers))):
-            for stretch in (-0.3, 0.3):
+            pair = factor.lengths[list(plane)]
+            for angle in np.pi * np.array([1, 2, 3, 5, 6, 7]) / 8:
                 starts.append(x.copy())
-                for factor in factors:
-                    pair = factor.lengths[list(plane)]
-                    starts[-1][pair] = x[pair].mean() + np.array([stretch, -stretch])
-                    starts[-1][factor.angles[index]] = np.pi / 4
+                starts[-1][pair] = x[pair].mean() + np.array([0.4, -0.4])
+                starts[-1][factor.angles[index]] = (angle + np.pi / 2) % np.pi - np.pi / 2
         solver = model.solver(x, choice.for_learning())
         start = max(starts, key=lambda start: safely(model.objective, start, solver))
         target = fit.score + max(_WORTH * len(numbers), _WORTH_A_ROW * len(model.X))
