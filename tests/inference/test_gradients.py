@@ -105,7 +105,8 @@ def test_latent_model(solver, kernels, likelihood, link, monkeypatch):
 
     monkeypatch.setattr(latent, "follow", follow)
     moved = target.move_latents(hyper, white, F, Pace(0.005, 0.3), rng)[1]
-    (system, (error, offsets, _)), others = ends[0], np.arange(len(kernels)) != target.last
+    (system, (error, offsets, _, softer)), others = ends[0], np.arange(len(kernels)) != target.last
     assert abs(error) < 0.01
     reached = target.density(*moved).latents[0]
-    assert_allclose(reached[others], (system.means + offsets)[others], atol=1e-4)
+    expected = system.means + offsets + softer * system.softening.response
+    assert_allclose(reached[others], expected[others], atol=1e-4)

@@ -162,7 +162,7 @@ def move_outer(
         cosine, sine, energy = np.cos(step), np.sin(step), start.value
         for taken in range(n_steps + 1):
             kick = state.force * (step if 0 < taken < n_steps else step / 2)
-            energy += kick @ (velocity + kick / 2)
+            energy += float(kick @ (velocity + kick / 2))
             if taken == n_steps:
                 break
             position, velocity = state.position, velocity + kick

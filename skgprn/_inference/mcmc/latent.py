@@ -13,7 +13,7 @@ from skgprn._inference.mcmc.diagnostics import monitored_rows
 from skgprn._inference.mcmc.hmc import Density, Pace, Target, Transition, propose
 from skgprn._inference.mcmc.rows import NUDGE, Rows
 from skgprn._inference.mcmc.sites import MovingSites, beside, fit_sites, nudged
-from skgprn._inference.mcmc.trajectory import System, follow
+from skgprn._inference.mcmc.trajectory import Softening, System, follow
 from skgprn._inference.mcmc.whitening import Whitening, WithMean
 from skgprn._inference.optimise import log_prior, safely
 from skgprn._model.latent import LatentModel, RowSites
@@ -26,11 +26,14 @@ from skgprn.links import LogSumExp
 _MAX_FEATURES = 600  # of one latent
 _FIRST_MARGIN = 0.4  # in log length scales, before the chains have shown their range
 # Events must have time to come and go, and a step must survive one that is new.
+_SPEED = 0.4  # of the log scale in a trajectory, over its deviation: held latents confine it
 _WINDING = Pace(step=0.4, duration=9.0)
 
 
 class LatentTarget(Target):
     """`latents` in its densities are the values (K, n), then the log density's slopes in them."""
+
+    speed = 0.0  # of the log-sum-exp's log scale, in inner trajectories
 
     def __init__(self, model: LatentModel, choice: SolverChoice, x: Array, sites: RowSites) -> None:
         self.model, self.choice, self.x, self.free = model, choice, x, model.free
@@ -103,33 +106,28 @@ class LatentTarget(Target):
     def move_latents(
         self, hyper: Array, white: Array, F: Array, pace: Pace, rng: np.random.Generator
     ) -> tuple[Transition, tuple[Array, Array, Any] | None]:
-        """The latents' constant means move along, as they set how often an event shows."""
+        """The latents' means and the link's scale move along: they set how often an event shows."""
         model, x, last, F = self.model, self.expand(hyper), self.last, F[0]
         rows, maps, (noise, *_, anchor, gain) = Rows(model, x), self._whitenings(x), self.sites
-        centres, values = model.table.centre[model.means], self._values(x, rows)
+        centres, before = model.table.centre[model.means], self._residuals(x, F)
         roots = list(map(WithMean, maps, model.table.spread[model.means]))
         solves = tuple(root.inverse() for root in roots)
-
-        def residuals(F: Array) -> Array:
-            out = values - centres[:, None]
-            out[last] -= gain * rows.link(beside(F, last, anchor))[0]
-            return out
-
-        before = residuals(F)
-        means = (
-            centres[:, None] + before - noise * [s(r) for s, r in zip(solves, before, strict=True)]
-        )
+        alpha = np.array([solve(own) for solve, own in zip(solves, before, strict=True)])
+        means = centres[:, None] + before - noise * alpha
         offsets, means[last] = F - means, centres[last]
         system = System(
-            solves, rows.link, rows.likelihood, noise, values, means, last, anchor, gain
-        )
+            solves, rows.link, rows.likelihood, noise, self._values(x, rows), means,
+            last, anchor, gain, softening := self._softening(x, solves, alpha),
+        )  # fmt: skip
         fresh = [rng.standard_normal(own.size + 1) for own in maps]
         velocity = np.array([root.apply(own) for root, own in zip(roots, fresh, strict=True)])
-        transition, end = propose(partial(follow, system, offsets, velocity), pace, rng)
+        path = partial(follow, system, offsets, velocity, rng.standard_normal())
+        transition, end = propose(path, pace, rng)
         if end is None:
             return transition, None
-        (offsets, kicks), angle, whites = end, transition.angle, []
-        after = residuals(means + offsets)
+        (offsets, kicks, softer), angle, whites = end, transition.angle, []
+        x[model.link_slots] += softer
+        after = self._residuals(x, means + offsets + softer * softening.response)
         for k, (root, mean) in enumerate(zip(roots, model.means, strict=True)):
             own = (x[mean] - centres[k]) / root.deviation - root.column @ before[k]
             own = np.cos(angle) * np.append(white[self.slots[k]], own) + np.sin(angle) * fresh[k]
@@ -137,6 +135,23 @@ class LatentTarget(Target):
             x[mean] = centres[k] + root.deviation * (own[-1] + root.column @ after[k])
             whites.append(own[:-1])
         return transition, (x[self.free], np.concatenate(whites), maps)
+
+    def _residuals(self, x: Array, F: Array) -> Array:
+        """Return the sites' values less the prior means of the latents' means."""
+        rows, (*_, anchor, gain) = Rows(self.model, x), self.sites
+        out = self._values(x, rows) - self.model.table.centre[self.model.means, None]
+        out[self.last] -= gain * rows.link(beside(F, self.last, anchor))[0]
+        return out
+
+    def _softening(self, x: Array, solves: tuple, alpha: Array) -> Softening:
+        drift, table, slot = self.sites.drift.sum(axis=2), self.model.table, self.model.link_slots
+        if not self.speed:
+            return Softening(0.0, drift, drift, 0.0, 0.0)
+        solved = np.array([solve(own) for solve, own in zip(solves, drift, strict=True)])
+        firmness = table.spread[slot[0]] ** -2
+        slope = firmness * (table.centre[slot[0]] - x[slot[0]]) - np.vdot(drift, alpha)
+        response = drift - self.sites.noise * solved
+        return Softening(self.speed, drift, response, slope, firmness + np.vdot(drift, solved))
 
     def guessed_root(self) -> Array:
         return np.diag(self.model.table.step[self.free])
@@ -149,6 +164,8 @@ class LatentTarget(Target):
         """Where the new sites overshoot, they are damped as in Levenberg and Marquardt's method."""
         xs, target = self.expand(hypers), copy.copy(self)
         x, usual = xs.mean(axis=0), Rows(self.model, xs[-1]).total(latents[-1, 0])[0]
+        if type(self.model.link) is LogSumExp and self.model.table.free[self.model.link_slots[0]]:
+            target.speed = _SPEED * float(xs[:, self.model.link_slots].std())
         target.solvers = self._solvers(xs, self.sites.noise)
         for damping in (0.0, 0.1, 1.0, 10.0, 1e3):
             solver = target.solvers[self.last]

@@ -16,6 +16,9 @@ from numba.extending import overload, register_jitable
 from skgprn._jit import jit
 from skgprn._runtime import Array
 
+_MAX_COMPILED = 50_000  # rows times latents; beyond, nothing is gained and Ctrl-C would be slow
+_BROKEN = 1e6  # an energy error from which no trajectory comes back
+
 
 @jit
 def _solve(inverse: "Inverse", vector: Array) -> Array:
@@ -141,6 +144,20 @@ def _call_compiled(function, argument):  # type: ignore[no-untyped-def]
     return lambda function, argument: method(function, argument)
 
 
+class Softening(NamedTuple):
+    """A change τ of the log-sum-exp's log scale, at about this `speed`; 0 holds it.
+
+    The sites' values move by `drift τ`, the Gaussian means by `response τ`, and the Gaussian log
+    density by `slope τ - curvature τ² / 2`.
+    """
+
+    speed: float
+    drift: Array
+    response: Array
+    slope: float
+    curvature: float
+
+
 class System(NamedTuple):
     """The latents' posterior. The sites of latent `last` are `values - gain · link(anchors)`.
 
@@ -157,67 +174,88 @@ class System(NamedTuple):
     last: int
     anchor: Array
     gain: Array
+    softening: Softening
 
 
 @register_jitable
-def _visit(system: System, offsets: Array, slopes: Array, forces: Array) -> float:
-    """Return the log density above the Gaussian one; write its slopes, and R Rᵀ times those."""
-    solves, link, likelihood, noise, values, means, last, anchor, gain = system
-    (n_latents, n), F = offsets.shape, means + offsets
+def _linked(link: Any, F: Array, softer: float) -> tuple[Array, Array, Array]:
+    """Return z and its slopes in F and τ. A soft maximum scales with its latents and η together."""
+    z, shares = _call(link, F * math.exp(-softer))
+    z = z * math.exp(softer)
+    by_softer = z.copy()
+    for k in range(len(F)):
+        for i in range(len(z)):
+            by_softer[i] -= shares[k, i] * F[k, i]
+    return z, shares, by_softer
+
+
+@register_jitable
+def _visit(
+    system: System, offsets: Array, softer: float, slopes: Array, forces: Array
+) -> tuple[float, float]:
+    """Return the log density above the Gaussian one, and its slope in τ.
+
+    Write its slopes in the offsets, and R Rᵀ times those.
+    """
+    solves, link, likelihood, noise, values, means, last, anchor, gain, softening = system
+    (n_latents, n), F = offsets.shape, means + offsets + softer * softening.response
     for i in range(n):
         F[last, i] = anchor[i]
-    anchored, by_anchored = _call(link, F)
+    anchored, by_anchored, anchored_by_softer = _linked(link, F, softer)
     residual = values[last] - gain * anchored - means[last]
     alpha = _call(solves[last], residual)
     for i in range(n):
         slopes[last, i] = offsets[last, i] - noise[last, i] * alpha[i]  # the misfit, for now
         F[last, i] = means[last, i] + residual[i] + slopes[last, i]
-    z, shares = _call(link, F)
+    z, shares, z_by_softer = _linked(link, F, softer)
     value, scores = _call(likelihood, z)
-    value -= 0.5 * np.dot(alpha, residual)
+    by_softer = softening.slope - softening.curvature * softer
+    value += 0.5 * (softer * (softening.slope + by_softer) - np.dot(alpha, residual))
     for j in range(n_latents):
         k = (last + j) % n_latents
-        misfit = F[k] - values[k] if j else slopes[k]
+        misfit = F[k] - values[k] - softer * softening.drift[k] if j else slopes[k]
         weighted = misfit / noise[k]
         value += 0.5 * np.dot(misfit, weighted)
         slope = scores * shares[k] + weighted
         if j:
-            slope -= gain * by_anchored[k] * alpha
+            slope -= by_anchored[k] * alpha
+            by_softer += np.dot(slope, softening.response[k]) - np.dot(weighted, softening.drift[k])
         gamma = _call(solves[k], noise[k] * slope)
-        if not j:  # from here on, the slope in this latent's site values
-            alpha = scores * shares[k] - gamma - alpha
+        if not j:  # from here on, minus the slope in the anchored link
+            alpha = gain * (scores * shares[k] - gamma - alpha)
         for i in range(n):
             slopes[k, i], forces[k, i] = slope[i], noise[k, i] * (slope[i] - gamma[i])
-    return value
+    return value, by_softer + np.dot(scores, z_by_softer) - np.dot(alpha, anchored_by_softer)
 
 
 def _follow(
-    system: System, offsets: Array, velocity: Array, step: float, n_steps: int
-) -> tuple[float, Array, Array]:
-    """Return the energy error, and the offsets and summed kicks at the end."""
+    system: System, offsets: Array, velocity: Array, momentum: float, step: float, n_steps: int
+) -> tuple[float, Array, Array, float]:
+    """Return the energy error, and the offsets, summed kicks and τ at the end."""
     slopes, forces = np.empty(offsets.shape), np.empty(offsets.shape)
     kicks, kicking = np.zeros(offsets.shape), np.zeros(offsets.shape)
-    cosine, sine = math.cos(step), math.sin(step)
-    error = start = _visit(system, offsets, slopes, forces)
+    cosine, sine, speed = math.cos(step), math.sin(step), system.softening.speed
+    energy = softer = 0.0
     for taken in range(n_steps + 1):
-        value = _visit(system, offsets, slopes, forces) if taken else start
+        value, by_softer = _visit(system, offsets, softer, slopes, forces)
         kick = step if 0 < taken < n_steps else step / 2
-        error += kick * np.dot(slopes.ravel(), (velocity + 0.5 * kick * forces).ravel())
-        if taken == n_steps or not abs(error - value) < 1e6:
+        push = kick * speed * by_softer
+        energy += push * (momentum + push / 2) + (0.0 if taken else value)
+        energy += kick * np.dot(slopes.ravel(), (velocity + 0.5 * kick * forces).ravel())
+        if taken == n_steps or not abs(energy - value) < _BROKEN:
             break
         velocity, kicking = velocity + kick * forces, kicking + kick * slopes
         offsets, velocity = cosine * offsets + sine * velocity, cosine * velocity - sine * offsets
         kicks, kicking = cosine * kicks + sine * kicking, cosine * kicking - sine * kicks
-    return error - value if taken == n_steps else np.inf, offsets, kicks
+        momentum += push
+        softer += step * speed * momentum
+    return energy - value if taken == n_steps else np.inf, offsets, kicks, softer
 
 
 _follow_compiled = jit(_follow)
-_MAX_COMPILED = 50_000  # rows times latents; beyond, nothing is gained and Ctrl-C would be slow
 
 
-def follow(
-    system: System, offsets: Array, velocity: Array, step: float, n_steps: int
-) -> tuple[float, Array, Array]:
+def follow(system: System, offsets: Array, *path: Any) -> tuple[float, Array, Array, float]:
     parts = *system.solves, system.link, system.likelihood
     compiled = all(isinstance(part, tuple) for part in parts) and offsets.size <= _MAX_COMPILED
-    return (_follow_compiled if compiled else _follow)(system, offsets, velocity, step, n_steps)
+    return (_follow_compiled if compiled else _follow)(system, offsets, *path)

@@ -82,9 +82,11 @@ class WithMean:
         self.deviation = (spread**-2 + solved.sum()) ** -0.5  # of the mean, given the sites
         self.column = solved * self.deviation
 
-    def inverse(self) -> Callable[[Array], Array]:
+    def inverse(self) -> Any:
         if form := self.whitening.factors.compact():
-            return Inverse(*form[:-1], np.ascontiguousarray(np.vstack([form[-1], self.column])))
+            return Inverse._make(
+                [*form[:-1], np.ascontiguousarray(np.vstack([form[-1], self.column]))]
+            )
         return lambda vector: self.whitening.solve(vector) - (self.column @ vector) * self.column
 
     def apply(self, white: Array) -> Array:
@@ -96,7 +98,7 @@ class WithMean:
         whitening, scaled = self.whitening, self.whitening.noise * vector
         gamma = whitening.solve(scaled)
         smooth = whitening.factors.colour(np.zeros(whitening.n_smooth))[1](gamma[:, None], None)
-        rough = whitening.deviation * gamma if whitening.deviation else []
+        rough = whitening.deviation * gamma if whitening.deviation else gamma[:0]
         return np.concatenate(
             [smooth, whitening.root * (gamma - vector), rough, [self.column @ scaled]]
         )
