@@ -104,9 +104,9 @@ def test_latent_model(solver, kernels, likelihood, link, monkeypatch):
         return ends[0][1]
 
     monkeypatch.setattr(latent, "follow", follow)
-    moved = target.move_latents(hyper, white, F, Pace(0.005, 0.3), rng)[1]
+    moved = target.move_latents(hyper, white, F, Pace(0.001, 0.3, 500), rng)[1]
     (system, (error, offsets, _, softer)), others = ends[0], np.arange(len(kernels)) != target.last
-    assert abs(error) < 0.01
+    assert abs(error) < 0.003
     reached = target.density(*moved).latents[0]
     expected = system.means + offsets + softer * system.softening.response
     assert_allclose(reached[others], expected[others], atol=1e-4)
