@@ -147,7 +147,7 @@ def with_row_scales(
         if volatility:
             volatility = _updated(volatility, u, *rows.slopes(u, dof), learn)
             u, divergence = _log_scales(volatility, choice)
-    gaussian_terms = -0.5 * (rows.misfit / old + rows.count * np.log(old)).sum()
+    gaussian_terms = -0.5 * (rows.misfit / old + rows.n_values * np.log(old)).sum()
     noise = noise._replace(volatility=volatility, dof=dof if noise.learns_dof else noise.dof)
     cells = model.cells._replace(noise_scale=1 / _mean(rows.precision(u, dof)))
     return (
@@ -165,22 +165,22 @@ class _Rows(NamedTuple):
     """Q and d of each row. Log scales u are (nodes, n)."""
 
     misfit: Array
-    count: Array
+    n_values: Array
 
     def expected(self, u: Array, dof: float) -> float:
-        d = self.count
+        d = self.n_values
         terms = -0.5 * (d * u + (dof + d) * np.log1p(self.misfit * np.exp(-u) / dof))
         constant = gammaln((dof + d) / 2) - gammaln(dof / 2) - d / 2 * np.log(dof / 2)
         return float((_mean(terms) + constant).sum())
 
     def precision(self, u: Array, dof: float) -> Array:
-        return (dof + self.count) / (dof * np.exp(u) + self.misfit)
+        return (dof + self.n_values) / (dof * np.exp(u) + self.misfit)
 
     def slopes(self, u: Array, dof: float) -> tuple[Array, Array]:
         """Return `E[ℓ']` and `-E[ℓ'']`."""
         weighted = self.precision(u, dof) * self.misfit
-        curvature = weighted * (1 - weighted / (dof + self.count))
-        return (_mean(weighted) - self.count) / 2, _mean(curvature) / 2
+        curvature = weighted * (1 - weighted / (dof + self.n_values))
+        return (_mean(weighted) - self.n_values) / 2, _mean(curvature) / 2
 
     def best_dof(self, u: Array) -> float:
         """The prior is that of `StudentT`."""

@@ -59,5 +59,5 @@ def stacked(parts: Sequence[Data]) -> Data:
     sides = [np.zeros(part.y.shape) if part.censored is None else part.censored for part in parts]
     columns = [*zip(*((part.X, part.y, part.y_err) for part in parts), strict=True), sides]
     X, y, y_err, censored = map(np.concatenate, columns)
-    censored = censored if censored.any() else None
-    return replace(parts[-1], X=X, y=y, y_err=y_err, rows=None, censored=censored)
+    kept = censored if censored.any() else None
+    return replace(parts[-1], X=X, y=y, y_err=y_err, rows=None, censored=kept)

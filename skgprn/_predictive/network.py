@@ -75,7 +75,11 @@ class NetworkPredictor(Conditioned, Predictor):
     @cached_property
     def _widths(self) -> tuple[Array, Array, Array]:
         """The lanes (J, 1) of a row's noise: log weights, scales, and normal scores of u."""
-        dof, (log_weights, scales), scores = self.model.noise.dof, ([0.0], [1.0]), np.zeros(1)
+        dof, (log_weights, scales), scores = (
+            self.model.noise.dof,
+            (np.zeros(1), np.ones(1)),
+            np.zeros(1),
+        )
         if dof < np.inf:
             log_weights, scales = StudentT()._widths(1.0, dof=dof)
         if self.volatility:  # the heavy tails smooth a coarse rule
@@ -181,7 +185,7 @@ class NetworkPredictor(Conditioned, Predictor):
                 W, mean, spread, *parts = (
                     a.repeat(count, -2) for a in (W, mean, spread, *observed[:3])
                 )
-                observed = Observation(*parts, observed.scale.repeated(count))  # type: ignore[call-arg]
+                observed = Observation._make([*parts, observed.scale.repeated(count)])
             copies = (max(W.shape[2] // count, 1), 1)
             observed, log_weights = (
                 _scaled(observed, np.tile(scales, copies)),

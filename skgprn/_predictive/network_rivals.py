@@ -38,7 +38,9 @@ class RivalNetworks(Rivals):
         return np.where(np.isnan(y).all(axis=1), 0.0, of_both - of_given)
 
     def covariance(self, X: Array, noise: bool) -> tuple[Array, Array]:
-        return (super() if self.members[1:] else self.heaviest).covariance(X, noise)
+        if len(self.members) == 1:
+            return self.heaviest.covariance(X, noise)
+        return super().covariance(X, noise)
 
     def output_covariance(self, X: Array, part: str) -> Array:
         """The signal and the noise are those of the heaviest network."""
@@ -46,7 +48,7 @@ class RivalNetworks(Rivals):
             return self.heaviest.output_covariance(X, part)
         means = np.array([member.moments(X, True)[0] for member in self.members])
         means -= np.tensordot(self.weights, means, 1)
-        return sum(
-            weight * (member.output_covariance(X, part) + apart[:, None] * apart[:, :, None])
-            for weight, member, apart in zip(self.weights, self.members, means, strict=True)
-        )
+        total = np.einsum("r,rni,rnj->nij", self.weights, means, means)
+        for weight, member in zip(self.weights, self.members, strict=True):
+            total += weight * member.output_covariance(X, part)
+        return total

@@ -407,7 +407,7 @@ class Regressor(Stored, Streaming, RegressorMixin, BaseEstimator):
         integer(1).check("n_samples", n_samples)
         out = np.empty((n_samples, len(inputs), self.n_outputs_))
         with single_threaded_blas():
-            for outputs, predictor in self._groups:
+            for outputs, predictor in self._groups_for(len(inputs)):
                 out[:, :, outputs] = predictor.sample(inputs, n_samples, rng, noise)
         return self._shaped(out.transpose(1, 2, 0))
 

@@ -155,6 +155,7 @@ class GPRNRegressor(Regressor):
         "tol": NOT_NEGATIVE,
     }
     node_kernels_: list[Kernel]
+    warp_: Any
 
     def __init__(
         self,

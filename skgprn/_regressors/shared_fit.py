@@ -142,10 +142,9 @@ class LatentRegressor(Regressor):
     def _refit_output(self, previous: Predictor, data: Data, n_jobs: int | None) -> Fitted:
         with progress(self.verbose, type(self).__name__) as tick:
             effort = Effort(self.max_iter, self.tol, report=tick)
-            predictor, *outcome = relearned(
-                previous, data, SolverChoice(self.solver, n_jobs), effort
-            )
-        top, (evidence, converged) = getattr(predictor, "heaviest", predictor), outcome
+            choice = SolverChoice(self.solver, n_jobs)
+            predictor, evidence, converged = relearned(previous, data, choice, effort)
+        top = getattr(predictor, "heaviest", predictor)
         x, solver = top.states[top.weights.argmax()], top.components[0].solver.name
         return Fitted(
             predictor, top.model, x, solver, evidence, max(sum(effort.counts), 1), converged

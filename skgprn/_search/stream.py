@@ -92,7 +92,7 @@ class Stream:
         return self._whole().groups
 
     def groups_for(self, n_rows: int) -> Groups:
-        """Return predictors that serve for the distributions of this many single rows."""
+        """Return predictors for this many rows, which need not know the training rows."""
         return self._sequels if n_rows <= _FEW and self.past.n_rows >= _LONG else self.groups
 
     @cached_property

@@ -18,6 +18,7 @@ class SequelSolver(Solver):
     """`earlier` gives the posterior for each `x`. Nothing is learned, so `grad` stays as it is."""
 
     name = "dense"
+    few_drawn = 10**9  # the other way to draws would need the prior itself
 
     def __init__(self, latents: Latents, X: Array, earlier: Callable[[Array], Posterior]) -> None:
         super().__init__(latents, X)
