@@ -126,7 +126,8 @@ def _settled(
     def learn(model: NetworkModel, x: Array) -> Array:
         return climb(model.on_rows(rows), x, search.quick, effort).x
 
-    model, x, value = settle(model, whole.table.extended(fit.x), search.choice, learn, hopeless)
+    x, choice = whole.table.extended(fit.x), search.choice.for_learning()
+    model, x, value = settle(model, x, choice, learn, hopeless)
     return Network(model, x, value, fit, search, own or {})
 
 
