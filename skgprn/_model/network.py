@@ -28,6 +28,7 @@ from skgprn.kernels._terms import diagonal
 from skgprn.likelihoods import Values
 
 N_WEIGHT_DRAWS = 8
+FIRST_DOF = 5.0  # the median of the prior of StudentT
 _FLOOR = 1e-7  # the least noise variance of a node or a standardised output
 
 
@@ -220,8 +221,11 @@ class NetworkModel(Model):
     def residuals(self, x: Array, solver: Solver) -> Residuals:
         """Compare the values with the fit, in which the weights are held at their means."""
         rows = self._rows(x, self.data(x), self.weights.at(x, self.X).mean[:, :, None])
-        (mean,), spread = solver.posterior(x, rows.sites).marginals(self.X)
-        by = rows.gradients(mean.T, spread.T)
+        if solver.name == "neighbors":  # whose evidence can imply negative variances
+            (mean,), spread = solver.posterior(x, rows.sites).marginals(self.X)
+            by = rows.gradients(mean.T, spread.T)
+        else:
+            by = rows.gradients(*rows.posterior(solver.evidence(x, rows.sites, np.zeros(len(x)))))
         # The slopes in a value and in its noise are -α and (α² - diag C⁻¹) / 2.
         precision, seen = (by.residual**2 - 2 * by.output_noise).T, ~np.isnan(self.outputs.y)
         variance = np.where(

@@ -4,11 +4,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from skgprn._linalg import symmetric_root
 from skgprn._model.network import NetworkModel
 from skgprn._predictive.base import Detail
 from skgprn._predictive.latent import LatentPredictor
+from skgprn._predictive.mixtures import total_moments
 from skgprn._predictive.parts import cavities
+from skgprn._predictive.rivals import Rivals
 from skgprn._runtime import Array
+from skgprn._solvers import Solver
 
 
 class Cavities(NamedTuple):
@@ -46,18 +50,31 @@ class OwnProcess(NamedTuple):
         return (mean - self.centre) / self.unit, (deviation / self.unit) ** 2
 
     def cavities(self) -> Cavities:
-        gp = self.heaviest
-        (mean, variance, _), top = cavities(gp), gp.weights.argmax()
-        z = gp.linked(mean[:, :, None], variance[:, :, None])
-        moments = np.array(gp.mixture(gp.model.X, z, False, Detail.MOMENTS).moments())[..., 0]
-        tilted = gp.model.tilted(gp.states[top], mean[top, :, None], variance[top, :, None])
-        return Cavities(*self._standardised(*moments), float(tilted.log_z[0]))
+        """The density is that under the heaviest rival, as is the evidence."""
+        rivals = self.predictor if isinstance(self.predictor, Rivals) else None
+        moments, density = [], 0.0
+        for gp in rivals.members if rivals else [self.predictor]:
+            mean, variance = (part[:, :, None] for part in cavities(gp)[:2])
+            z, top = gp.linked(mean, variance), gp.weights.argmax()
+            moments.append(gp.mixture(gp.model.X, z, False, Detail.MOMENTS).moments())
+            if gp is self.heaviest:
+                density = gp.model.tilted(gp.states[top], mean[top], variance[top]).log_z[0]
+        means, deviations = np.array(moments)[..., 0].swapaxes(0, 1)
+        blend = total_moments(means, deviations, rivals and rivals.weights[:, None])
+        return Cavities(*self._standardised(*blend), float(density))
 
     def covariance(self, X: Array) -> Array:
         deviation = np.sqrt(self.moments(X, Detail.MOMENTS)[1])
         return self.predictor.correlation(X, False)[:, :, 0] * np.outer(deviation, deviation)
 
     def draws(self, X: Array, count: int, rng: np.random.Generator) -> Array:
+        """They are Gaussian, as in the network's other answers, for as long as that is quick."""
+        if len(X) <= Solver.few_drawn:
+            root = symmetric_root(self.covariance(X))
+            return (
+                self.moments(X, Detail.MEAN)[0]
+                + rng.standard_normal((count, root.shape[1])) @ root.T
+            )
         return (self.predictor.sample(X, count, rng, False)[:, :, 0] - self.centre) / self.unit
 
 

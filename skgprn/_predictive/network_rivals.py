@@ -1,14 +1,16 @@
 """The weighted average of rival networks. Cells that are given change each row's weights."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from scipy.special import softmax
 
-from skgprn._predictive.base import CELLS, Detail
+from skgprn._predictive.base import CELLS, ConstantPredictor, Detail
 from skgprn._predictive.mixtures import Mixture, log_sum
 from skgprn._predictive.rivals import Rivals, _Blend
 from skgprn._runtime import Array, chunks
+from skgprn.kernels._terms import diagonal
 
 
 class RivalNetworks(Rivals):
@@ -52,3 +54,17 @@ class RivalNetworks(Rivals):
         for weight, member in zip(self.weights, self.members, strict=True):
             total += weight * member.output_covariance(X, part)
         return total
+
+
+def output_covariance(predictor: Any, X: Array, part: str) -> Array:
+    """Return (n, p, p) for networks, or (n, 1, 1) for an output that has only its own GP."""
+    if isinstance(predictor, RivalNetworks):
+        return predictor.output_covariance(X, part)
+    if part == "predictive" or isinstance(predictor, ConstantPredictor):
+        return (part == "predictive") * predictor.moments(X, True)[1][:, :, None] ** 2
+    gp = getattr(predictor, "heaviest", predictor)
+    model, x = gp.model, gp.states[gp.weights.argmax()]
+    variance = diagonal(model.kernels[0].terms, x, X)[0]
+    if part == "noise":
+        variance[:] = model.likelihood._variance(**model.values(x))
+    return (model.outputs.unit**2 * variance)[:, None, None]

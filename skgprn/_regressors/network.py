@@ -10,13 +10,13 @@ from skgprn._inference.mcmc import Schedule, sample_network
 from skgprn._inference.optimise import Effort
 from skgprn._inputs.data import Data
 from skgprn._inputs.settings import AUTO, NOT_NEGATIVE, integer, one_of
-from skgprn._model.network import Noise
+from skgprn._model.network import FIRST_DOF, Noise
 from skgprn._model.outputs import Outputs, resolve_warps
 from skgprn._model.weights import VaryingWeights
 from skgprn._parameters import Parameters
 from skgprn._predictive.base import ConstantPredictor, Detail, as_correlation
 from skgprn._predictive.network import NetworkPredictor
-from skgprn._predictive.network_rivals import RivalNetworks
+from skgprn._predictive.network_rivals import RivalNetworks, output_covariance
 from skgprn._regressors.base import Regressor
 from skgprn._regressors.process import GPRegressor
 from skgprn._regressors.reporting import iteration_trouble, progress
@@ -25,8 +25,8 @@ from skgprn._runtime import Array, Seed, as_generator
 from skgprn._search.network import NetworkSearch
 from skgprn._search.network_kernels import node_kernel, private_kernel, volatility_kernel
 from skgprn._search.network_private import PrivateSearch
-from skgprn._search.network_rivals import Network, fit_networks
-from skgprn._search.network_start import blank_network
+from skgprn._search.network_rivals import Found, fit_networks
+from skgprn._search.network_start import blank_network, without_copies
 from skgprn._search.resume import relearned
 from skgprn._search.spec import as_likelihood
 from skgprn._search.stream import Groups
@@ -37,8 +37,6 @@ from skgprn.kernels._base import as_kernel, as_kernels
 from skgprn.kernels._binding import Binder
 from skgprn.kernels._defaults import Layout, default_weight_kernel, with_noise
 from skgprn.likelihoods import Contaminated, Gaussian, Likelihood, StudentT
-
-_FIRST_DOF = 5.0  # the median of the prior of StudentT
 
 
 class GPRNRegressor(Regressor):
@@ -112,7 +110,7 @@ class GPRNRegressor(Regressor):
     mean_, noise_std_ : ndarray of shape (n_outputs,)
         μ and the output noise, on the warped scale where there is a warp.
     warp_ : Warp, None or list
-        The fitted warps.
+        The fitted warps. Where nothing is shared, an output's own GP may have chosen a logarithm.
     solver_ : str
         The solver in use.
     elbo_ : float
@@ -208,7 +206,7 @@ class GPRNRegressor(Regressor):
             )
         return None if self.private_kernel in ("auto", None) else as_kernel(self.private_kernel)
 
-    def _search(self, data: Data, table: Parameters, tick: Any) -> NetworkSearch:
+    def _search(self, data: Data, tick: Any) -> NetworkSearch:
         automatic, listed = self.n_nodes == "auto", isinstance(self.node_kernel, list | tuple)
         layout = Layout(data.schema, data.X)
         nodes = [with_noise(k) for k in as_kernels(self.node_kernel) or [node_kernel(layout)]]
@@ -229,7 +227,7 @@ class GPRNRegressor(Regressor):
             None if constant else weights,
             given,
             None if given else volatility_kernel(layout),
-            Binder(data.schema, data.X, table, sampled=self.inference == "mcmc"),
+            Binder(data.schema, data.X, Parameters(), sampled=self.inference == "mcmc"),
             SolverChoice(self.solver, self.n_jobs),
             Effort(self.max_iter, self.tol, patience=8, restart=100, report=tick),
         )
@@ -247,7 +245,7 @@ class GPRNRegressor(Regressor):
         likelihood._parameters(Parameters())  # checks its arguments
         return likelihood
 
-    def _fit_alone(self, warps: list[Any], output: int, data: Data) -> Fitted:
+    def _fit_alone(self, warps: list[Any], output: int, data: Data, **settings: Any) -> Fitted:
         """Fit what `GPRegressor` would to one output, which is on the warped scale already."""
         gp, likelihood = GPRegressor(self._private_kernel(), solver=self.solver), self._noise()
         if not isinstance(likelihood, Contaminated):
@@ -256,7 +254,7 @@ class GPRNRegressor(Regressor):
             gp.likelihood = Gaussian()
         if warps[output] or data.censored is not None or isinstance(likelihood, StudentT):
             gp.warp = None
-        return gp._fit_output(gp._specs(data)[0], data, 1, None)
+        return gp._fit_output(gp.set_params(**settings)._specs(data)[0], data, 1, None)
 
     def _fit(self, data: Data, previous: Groups | None) -> str | None:
         self._warps, p = resolve_warps(self.warp, data.y, data.names), len(data.names)
@@ -274,17 +272,21 @@ class GPRNRegressor(Regressor):
         if varying:
             with progress(self.verbose, type(self).__name__) as tick:
                 own = data.of_outputs(varying)
+                if self.node_kernel is None and own.censored is None:
+                    own = without_copies(own)
+                search = self._search(own, tick)
                 if previous:
-                    trouble = self._refit_network(own, previous[0][1], tick)
+                    self._refit(own, previous, search)
                 else:
-                    trouble = self._fit_network(own, varying, tick)
+                    trouble = self._fit_network(own, varying, search)
+            self.n_iter_ += sum(search.effort.counts)
         self.warp_ = self.warp_[0] if self._flat else self.warp_
-        return trouble
+        return trouble or iteration_trouble(self.converged_, self.max_iter)
 
-    def _networks_of(self, data: Data, warps: list[Any], tick: Any) -> tuple[list[Network], Array]:
-        table, likelihood, noise = Parameters(), self._noise(), Noise()
+    def _networks_of(self, data: Data, warps: list[Any], search: NetworkSearch) -> Found:
+        table, likelihood, noise = search.binder.table, self._noise(), Noise()
         if isinstance(likelihood, StudentT):
-            noise = Noise(likelihood.dof or _FIRST_DOF, learns_dof=likelihood.dof is None)
+            noise = Noise(likelihood.dof or FIRST_DOF, learns_dof=likelihood.dof is None)
         outputs = Outputs(data.y, data.y_err, warps, table)
         blank = blank_network(
             table, data.X, outputs.with_values(data.y, data.y_err, data.censored), noise
@@ -294,43 +296,56 @@ class GPRNRegressor(Regressor):
             data, partial(self._fit_alone, warps), self.private_kernel and kernel, self.n_jobs
         )
         screen = isinstance(likelihood, Contaminated) and not all(warps)
-        return fit_networks(blank, self._search(data, table, tick), private, screen)
+        return fit_networks(blank, search, private, screen)
 
-    def _fit_network(self, data: Data, varying: list[int], tick: Any) -> str | None:
-        networks, weights = self._networks_of(data, [self._warps[j] for j in varying], tick)
-        members, best = [network.predictor() for network in networks], networks[0]
-        self.elbo_, self.n_iter_ = best.evidence, max(sum(best.search.effort.counts), 1)
-        self.converged_ = best.fit.converged
-        trouble, top = iteration_trouble(self.converged_, self.max_iter), members[0]
+    def _fit_network(self, data: Data, varying: list[int], search: NetworkSearch) -> str | None:
+        networks, weights, own = self._networks_of(data, [self._warps[j] for j in varying], search)
+        if not networks:
+            for j, (fit, *_) in zip(varying, own.values(), strict=True):
+                self._add_alone(j, fit.predictor, fit.evidence, fit.converged)
+            return None
+        members, trouble = [network.predictor() for network in networks], None
+        top, best = members[0], networks[0]
+        self.elbo_, self.converged_ = best.evidence, best.fit.converged
         if self.inference == "mcmc":
+            tick, rng = search.effort.report, as_generator(self.random_state)
             schedule = Schedule(self.n_chains, self.n_warmup, self.n_draws, self.n_jobs, tick)
             model, states, self.draws_, report = sample_network(
-                top.model,
-                top.states[0],
-                best.search.choice,
-                schedule,
-                as_generator(self.random_state),
+                top.model, top.states[0], best.search.choice, schedule, rng
             )
             self.diagnostics_, self.converged_ = report.as_dict(), report.passed
             trouble = report.trouble()
             members[0] = NetworkPredictor(model, top.solver, states, top.own, top.volatility)
-        self._groups.insert(0, (varying, RivalNetworks(members, weights)))
-        self._describe_network(members[0], varying, top.model.shares(top.states[0])[0].sum(axis=0))
+        self._add_network(varying, RivalNetworks(members, weights), top)
         return trouble
 
-    def _refit_network(self, data: Data, previous: Any, tick: Any) -> str | None:
-        search, outputs = self._search(data, Parameters(), tick), list(range(len(data.names)))
-        rivals, self.elbo_, self.converged_ = relearned(
-            previous, data, search.choice, search.effort
-        )
-        self._groups, self.n_iter_ = [(outputs, rivals)], max(sum(search.effort.counts), 1)
-        top = rivals.heaviest
-        self._describe_network(top, outputs, top.model.shares(top.states[0])[0].sum(axis=0))
-        return iteration_trouble(self.converged_, self.max_iter)
+    def _refit(self, data: Data, previous: Groups, search: NetworkSearch) -> None:
+        for outputs, old in previous:
+            resumed = relearned(old, data.of_columns(outputs), search.choice, search.effort)
+            if isinstance(old, RivalNetworks):
+                rivals, self.elbo_, self.converged_ = resumed
+                self._add_network(outputs, rivals, rivals.heaviest)
+            else:
+                self._add_alone(outputs[0], *resumed)
 
-    def _describe_network(
-        self, network: NetworkPredictor, varying: list[int], signal: Array
+    def _add_alone(self, j: int, predictor: Any, evidence: float, converged: bool) -> None:
+        """Keep and describe the GP of an output that shares nothing."""
+        self._groups.append(([j], predictor))
+        self.elbo_, self.converged_ = self.elbo_ + evidence, self.converged_ and converged
+        gp = getattr(predictor, "heaviest", predictor)
+        model, x, outputs = gp.model, gp.states[gp.weights.argmax()], gp.model.outputs
+        self.likelihood_[j] = model.likelihood._fitted(model.values(x), outputs.unit[0])
+        self.mean_[j], self.noise_std_[j] = outputs.centre[0], self.likelihood_[j].values_["noise"]
+        self.private_kernels_[j] = model.kernels[0].fitted(x)
+        self.warp_[j] = outputs.fitted_warps(x)[0]
+        self.solver_ = gp.components[0].solver.name
+
+    def _add_network(
+        self, varying: list[int], rivals: RivalNetworks, top: NetworkPredictor
     ) -> None:
+        """Keep and describe these networks. `top` is the heaviest one's optimum."""
+        self._groups.insert(0, (varying, rivals))
+        network, signal = rivals.heaviest, top.model.shares(top.states[0])[0].sum(axis=0)
         model, x = network.model, np.median(network.states, axis=0)
         (offsets, _, noise, _), outputs = model.observation(x), model.outputs
         gps = [network] * bool(model.latents) + [
@@ -347,9 +362,11 @@ class GPRNRegressor(Regressor):
         self.noise_std_[varying] = outputs.unit * np.sqrt(noise)
         for i, (j, warp) in enumerate(zip(varying, outputs.fitted_warps(x), strict=True)):
             self.warp_[j], self.private_kernels_[j] = warp, network.private_kernel(i, x)
-            likelihood, values = Gaussian(), {"noise": np.sqrt(noise[i])}
+            likelihood: Likelihood = Gaussian()
+            values = {"noise": np.sqrt(noise[i])}
             if model.noise.dof < np.inf:
-                likelihood, values = self._noise(), values | {"dof": model.noise.dof}
+                likelihood = StudentT(None if model.noise.learns_dof else model.noise.dof)
+                values["dof"] = model.noise.dof
             elif i in model.noise.errors:
                 likelihood, values = Contaminated(), values | model.noise.errors[i]
             self.likelihood_[j] = likelihood._fitted(values, outputs.unit[i])
@@ -382,9 +399,10 @@ class GPRNRegressor(Regressor):
         one_of("predictive", "signal", "noise").check("part", part)
         inputs = self._encode(X)
         out = np.zeros((len(inputs), self.n_outputs_, self.n_outputs_))
-        for outputs, network in self._networks(inputs):
-            with single_threaded_blas():
-                out[:, outputs[:, None], outputs] = network.output_covariance(inputs, part)
+        with single_threaded_blas():
+            for outputs, own in self._groups_for(len(inputs)):
+                covariance = output_covariance(own, inputs, part)
+                out[:, np.array(outputs)[:, None], outputs] = covariance
         for (j, *_), group in self._groups:
             if part == "predictive" and isinstance(group, ConstantPredictor) and group.y_err.any():
                 out[:, j, j] = group.moments(inputs, True)[1, :, 0] ** 2

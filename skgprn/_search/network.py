@@ -74,11 +74,11 @@ class NetworkSearch:
     def pruned(self, fit: Fit) -> Fit:
         return _prune(fit, self.quick, self.effort) if self.choose_nodes else fit
 
-    def varying(self, fit: Fit, whole: NetworkModel) -> Fit:
-        """Let the weights vary if they earn it, and refine the values on more rows of `whole`."""
+    def varying(self, fit: Fit, whole: NetworkModel, needed: float) -> Fit:
+        """Let the weights vary if that gains `needed` nats a row, and refine on more of `whole`."""
         # Beside a latent for each output that is slow, and so done only if asked for.
         if self.weight_kernel is not None and (self.must_vary or not fit.model.private):
-            fit = _let_weights_vary(fit, self)
+            fit = _let_weights_vary(fit, self, needed * len(fit.model.X))
         fit = replace(fit, x=whole.table.extended(fit.x))
         lanes = 1 if isinstance(fit.model.weights, VariationalWeights) else N_WEIGHT_DRAWS
         size = min(_affordable(fit.model) * lanes, 8 * len(fit.model.X), len(whole.X))
@@ -151,7 +151,7 @@ def _widen(kernel: BoundKernel, x: Array, variance: float) -> None:
     x[kernel.terms[0].amplitudes[0]] += 0.5 * np.log1p(variance / own)
 
 
-def _let_weights_vary(constant: Fit, search: NetworkSearch) -> Fit:
+def _let_weights_vary(constant: Fit, search: NetworkSearch, needed: float) -> Fit:
     binder, choice, effort = search.binder, search.quick, search.effort
     model, x, price = constant.model, constant.x, node_price(constant.model)
     if search.choose_nodes:
@@ -162,7 +162,10 @@ def _let_weights_vary(constant: Fit, search: NetworkSearch) -> Fit:
     starts = [with_free_weights(model, x, kernel, inducing)]
     if search.choose_nodes and (traded := trading_nodes_for_changes(constant, kernel, inducing)):
         starts.insert(0, traded)
-    best, record = constant, constant.score + _CHANCE - price * len(constant.model.nodes)
+    best, record = (
+        constant,
+        constant.score + max(needed, _CHANCE) - price * len(constant.model.nodes),
+    )
     if search.must_vary:
         record = -np.inf
     for model, x in starts:

@@ -1,6 +1,6 @@
 """Give a network's outputs GPs of their own.
 
-On a series, or where the functions are smooth, they join the nodes in one solver. Otherwise each is
+On a series or a smooth map they join the nodes in one solver. Otherwise each is
 fitted apart, and reaches the network by one step of expectation propagation: its cavity, the
 leave-one-out prediction m ± √v, is taken from each value, and v joins the noise. Then
 
@@ -21,6 +21,7 @@ from skgprn._inference.optimise import climb
 from skgprn._inputs.data import Data
 from skgprn._model.network import NetworkModel, Residuals
 from skgprn._model.outputs import Standardised
+from skgprn._predictive.base import Detail
 from skgprn._predictive.network_private import Cavities, OwnProcess
 from skgprn._runtime import Array, parallel_map
 from skgprn._search.network import Fit, NetworkSearch, node_price
@@ -33,7 +34,9 @@ from skgprn.likelihoods import Contaminated
 
 _MAX_JOINT = 24  # private GPs in the nodes' solver, whose time is cubic in their number
 _FIRST_SHARE = 0.3  # of an output's amplitude, with which its GP there starts
-_WILD, _AROUND = 7.5, 15  # median sizes, or five deviations, among so many rows
+_WILD, _AROUND = 5.0, 15  # deviations, among so many rows
+_MAD = 1.4826  # Gaussian deviations in a median absolute error
+_SLIGHT = 0.1  # of the squared error, for which the gaps are not worth a further fit
 _HARMFUL = 0.25  # of the noise variance
 
 
@@ -43,6 +46,7 @@ class Private(NamedTuple):
     fit: Any
     process: OwnProcess
     cavities: Cavities
+    discount: float = 0.0  # nats of its evidence that do not count against sharing
 
     @property
     def correction(self) -> float:
@@ -55,7 +59,7 @@ class PrivateSearch:
     """`fit_alone(output, data)` is the fit of `GPRegressor`. `kernel` is for the nodes' solver."""
 
     data: Data
-    fit_alone: Callable[[int, Data], Any]
+    fit_alone: Callable[..., Any]
     kernel: Kernel | None  # None if the fits serve only to find outliers
     n_jobs: int | None
 
@@ -66,10 +70,37 @@ class PrivateSearch:
         fits = parallel_map(self.fit_alone, tasks, self.n_jobs)
         return {j: _private(model, j, fit) for j, fit in zip(known, fits, strict=True)}
 
+    def discounted(
+        self, model: NetworkModel, x: Array, own: dict[int, Private]
+    ) -> dict[int, Private]:
+        """Where gaps make up much of the GPs' squared error, compare like with like.
+
+        Only sharing can fill a gap. So there a GP's warp and its richer kernel, which the nodes
+        lack, must not outweigh the evidence for sharing.
+        """
+        missing, y = np.isnan(model.outputs.y), model.outputs.standardise(x)
+        in_gaps, elsewhere = 0.0, 1e-300
+        for j, gp in own.items():
+            if len(rows := model.X[missing[:, j]]):
+                some = rows[:: len(rows) // 200 + 1]
+                variance = gp.process.moments(some, Detail.MOMENTS)[1].mean()
+                in_gaps += len(rows) * max(variance - gp.cavities.variance.mean(), 0.0)
+            errors = np.abs(y.values[~missing[:, j], j] - gp.cavities.mean)
+            elsewhere += len(errors) * (_MAD * np.median(errors)) ** 2
+        if (share := min(in_gaps / elsewhere, 1.0)) < _SLIGHT:
+            return own
+        discounted = {}
+        for j, gp in own.items():
+            settings = {"kernel": self.kernel, "warp": None, "likelihood": gp.fit.model.likelihood}
+            plain = self.fit_alone(j, output_data(model, y, self.data, j, 0.0), **settings)
+            discounted[j] = gp._replace(discount=share * max(gp.fit.evidence - plain.evidence, 0.0))
+        return discounted
+
     def joint(self, shared: Fit, search: NetworkSearch) -> Fit | None:
         """Fit nodes and private GPs in one solver, if that is quick, doubling the nodes."""
         table, p = shared.model.table, len(shared.model.offsets)
-        quick = shared.solver.name in ("markov", "low_rank") or shared.model.X.shape[1] == 1
+        name, width = shared.solver.name, shared.model.X.shape[1]
+        quick = name == "markov" or width == 1 or (width == 2 and name == "low_rank")
         if not (quick and 1 < p <= _MAX_JOINT):
             return None
         values = tame_values(shared.model)
@@ -156,7 +187,7 @@ def with_first_sites(
             outputs.centre[j], outputs.unit[j] = tame.centre[0], tame.unit[0]
             own[j] = _private(blank, j, own[j].fit)
     error, variance = (part.copy() for part in outputs.standardise(x)[:2])
-    for j, (fit, _, cavities) in own.items():
+    for j, (fit, _, cavities, _) in own.items():
         seen, values = ~np.isnan(error[:, j]), fit.model.values(fit.x)
         ratio = fit.model.outputs.unit[0] / outputs.unit[j]
         error[seen, j] -= cavities.mean
@@ -183,9 +214,9 @@ def _isolated(X: Array, scores: Array) -> Array:
     Those stand out among the rows around them. If they hardly raise the noise, none are returned.
     """
     points, sizes = (X - X[0]) / np.maximum(X.std(axis=0), 1e-300), np.abs(scores)
-    wild = sizes > _WILD * np.median(sizes)
+    wild = sizes > _WILD * _MAD * np.median(sizes)
     around = KDTree(points).query(points[wild], min(_AROUND, len(X)))[1]
-    wild[wild] = sizes[wild] > _WILD * np.median(sizes[around], axis=1)
+    wild[wild] = sizes[wild] > _WILD * np.quantile(sizes[around], 0.68, axis=1)
     return wild & (np.sum(scores[wild] ** 2) > _HARMFUL * np.sum(scores[~wild] ** 2))
 
 

@@ -5,19 +5,20 @@ separate  A GP for each output, and nodes of noise for the correlation that they
 beside    The shared nodes, and private GPs for the outputs that `separate` predicts better.
 joint     A few nodes and all the private GPs, learned together.
 
-The weights of the first, and of any that beats it, may then vary, and on a series so may the size
-of the noise. Where the data leave the choice open, as in a long gap, the rivals disagree, and their
-average says so.
+The size of the best one's noise may then differ between rows. Or its weights may vary, as may those
+of the first. Where the data leave the choice open, as in a long gap, the rivals disagree, and their
+average says so. If none beats the outputs' own GPs, those are the answer.
 """
 
 from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import softmax
 
 from skgprn._inference.network_noise import is_gaussian, settle
 from skgprn._inference.optimise import climb
-from skgprn._model.network import NetworkModel, Volatility
+from skgprn._model.network import FIRST_DOF, NetworkModel, Volatility
 from skgprn._model.outputs import Outputs
 from skgprn._model.process import ProcessModel
 from skgprn._parameters import Parameters
@@ -36,6 +37,7 @@ _PRICE = 2.0  # nats that chance alone gives the learned values of a private GP 
 # Each rival's values are at their optimum, where smooth outputs often seem related by chance. So
 # the weight of a GP node costs a further nat, and the evidence is tempered.
 _WEIGHT_PRICE, _TEMPERATURE = 1.0, 4.0
+_BIAS = 2.5  # standard errors
 _LIGHTEST = 0.02  # a rival of less weight is not worth its time in prediction
 
 
@@ -59,8 +61,9 @@ class Network:
         """The evidence, less what chance would add for the values that were learned."""
         model, noise = self.model, self.model.noise
         n_weights = len(model.offsets) * (len(model.latents) - len(model.private))
-        n_kernels = len(model.private) + len(self.own) + (noise.volatility is not None)
+        n_kernels = len(model.private) + len(self.own) + noise.scales_rows
         price = node_price(model) * len(model.nodes) + _WEIGHT_PRICE * n_weights
+        price += sum(private.discount for private in self.own.values())
         return (
             self.evidence - price - _PRICE * n_kernels - recording_errors.PRICE * len(noise.errors)
         )
@@ -71,45 +74,76 @@ class Network:
         return NetworkPredictor.of(self.model.by_relevance(x), x, self.search.choice, own)
 
 
+class Found(NamedTuple):
+    """Rival networks with their weights, the heaviest first; or none, and a GP for each output."""
+
+    networks: list[Network]
+    weights: Array
+    own: dict[int, Private]
+
+
 def fit_networks(
     blank: NetworkModel, search: NetworkSearch, private: PrivateSearch, screen: bool
-) -> tuple[list[Network], Array]:
-    """Return the rivals and their weights. `screen` asks to look for recording errors."""
-    table, everything = blank.table, dict.fromkeys(range(blank.outputs.y.shape[1]), 0.0)
-    own: dict[int, Private] = {}
+) -> Found:
+    """`screen` asks to look for recording errors."""
+    shared, rivals, own = _constant_networks(blank, search, private, screen)
+    leader = max([shared, *rivals], key=lambda network: network.merit)
+    best = [] if search.must_vary else list(rivals)
+    for network in [shared, *rivals]:
+        if network is leader or not network.model.latents:  # with no latents it costs little
+            best += _with_scaled_noise(network, screen)
+    for network in [leader] * (leader is not shared) + [shared]:
+        # Weights that cannot make up half of what they are behind are given up early.
+        behind = max([other.merit for other in [network, *best]]) - network.merit
+        varied = _varying(network, behind / 2 / len(blank.X))
+        best = [other for other in best if other is not network] + [varied]
+    best.sort(key=lambda network: -network.merit)
+    if private.kernel and _shares_nothing(best[0], own, search):
+        return Found([], np.empty(0), own)
+    best = best[:1] if search.binder.sampled else best
+    weights = softmax([network.merit / _TEMPERATURE for network in best])
+    return Found(best[: (weights > _LIGHTEST).sum()], weights[weights > _LIGHTEST], own)
+
+
+def _constant_networks(
+    blank: NetworkModel, search: NetworkSearch, private: PrivateSearch, screen: bool
+) -> tuple[Network, list[Network], dict[int, Private]]:
+    """Return the shared network, its rivals, and the outputs' own GPs."""
+    table, p = blank.table, blank.outputs.y.shape[1]
     if search.choice.name == "dense":  # refuse before the private GPs take their time
-        count = (
-            min(len(everything), MAX_AUTO_NODES)
-            if search.choose_nodes
-            else len(search.node_kernels)
-        )
+        count = min(p, MAX_AUTO_NODES) if search.choose_nodes else len(search.node_kernels)
         search.choice.check([[]] * count, len(blank.X))
+    own: dict[int, Private] = {}
+    everything, warps = dict.fromkeys(range(p), 0.0), blank.outputs.positions
     if screen or not is_gaussian(blank):
         blank, own = with_first_sites(blank, private.apart(blank, table.start, everything))
     shared = _settled(search.constant(search.start(blank), table.start), blank, search)
-    constant, best = [shared], [_varying(shared)]
-    if private.kernel:
-        warps = blank.outputs.positions
-        if table.free[warps].any() or not own:
-            table.hold(warps, shared.x)
-            table.start[warps] = shared.x[warps]
-            own = private.apart(blank, table.start, everything)
-        rivals = _rivals(shared, own, private)
-        if search.binder.sampled and len(own) <= MAX_AUTO_NODES:
-            # Chains would hold the GPs that are solved apart, and here nodes can stand for them.
-            rivals = [rival for rival in rivals if not rival.own]
-        constant += rivals
-        for rank, rival in enumerate(sorted(rivals, key=lambda network: -network.merit)):
-            if not rank and rival.merit > shared.merit - _PRICE:
-                best.append(_varying(rival))
-            elif not search.must_vary:
-                best.append(rival)
-    if search.volatility_kernel and not search.binder.sampled:
-        best += _volatile(max(constant, key=lambda network: network.merit))
-    best.sort(key=lambda network: -network.merit)
-    best = best[:1] if search.binder.sampled else best
-    weights = softmax([network.merit / _TEMPERATURE for network in best])
-    return best[: (weights > _LIGHTEST).sum()], weights[weights > _LIGHTEST]
+    if not private.kernel:
+        return shared, [], own
+    if table.free[warps].any() or not own:  # the private GPs are fitted under the learned warps
+        table.hold(warps, shared.x)
+        table.start[warps] = shared.x[warps]
+        own = private.apart(blank, table.start, everything)
+    own = private.discounted(blank, table.start, own)
+    # Chains would hold the GPs that are solved apart, so there nodes stand for them if they can.
+    apart = p > MAX_AUTO_NODES or not search.binder.sampled
+    rivals = _with_gps_apart(shared, own, private) if apart else []
+    roomy = replace(search, budget=Budget.PRIVATE_STEP)
+    if joint := private.joint(shared.fit, roomy):
+        rivals.append(_settled(joint, shared.model, roomy))
+    return shared, rivals, own
+
+
+def _shares_nothing(best: Network, own: dict[int, Private], search: NetworkSearch) -> bool:
+    """Say whether the outputs' own GPs serve best as they are, each with its own noise and warp."""
+    model = best.model
+    if not search.choose_nodes or search.must_vary or search.binder.sampled or model.outputs.warps:
+        return False
+    merit = sum(gp.fit.evidence - gp.discount - _PRICE for gp in own.values())
+    merit -= recording_errors.PRICE * sum(
+        bool(gp.fit.model.likelihood_slots.size) for gp in own.values()
+    )
+    return merit > best.merit or not (model.nodes or model.noise.scales_rows)
 
 
 def _settled(
@@ -131,30 +165,59 @@ def _settled(
     return Network(model, x, value, fit, search, own or {})
 
 
-def _varying(network: Network) -> Network:
+def _varying(network: Network, needed: float) -> Network:
     search, fit = network.search, network.fit
     if not is_gaussian(network.model):  # the stand-ins have changed since
         part = network.model.on_rows(quick_rows(network.model, search.choice))
         fit = climb(part, part.table.extended(network.x), search.quick, search.effort)
-    varied = search.varying(fit, network.model)
+    varied = search.varying(fit, network.model, needed)
     if varied.model is fit.model:
         return network
     return _settled(varied, network.model, search, network.own)
 
 
-def _volatile(network: Network) -> list[Network]:
-    """Let the size of the noise follow a rough GP in time, if a first look shows a gain."""
-    model, search, table = network.model, network.search, Parameters()
-    kernel = Binder(search.binder.schema, model.X, table).bind(search.volatility_kernel)
-    flat = Outputs(np.zeros((len(model.X), 1)), np.ones((len(model.X), 1)), [None], table)
-    process = ProcessModel(table, model.X, flat, kernel)
-    whole = model.changed(noise=model.noise._replace(volatility=Volatility(process, table.start)))
-    fit, least = replace(network.fit, model=model, x=network.x), network.value + _PRICE
-    volatile = _settled(fit, whole, search, network.own, least)
-    return [volatile] if volatile.value > least else []
+def _volatility(network: Network) -> Volatility:
+    """Return a rough GP in time that has seen no rows yet."""
+    X, search, table = network.model.X, network.search, Parameters()
+    kernel = Binder(search.binder.schema, X, table).bind(search.volatility_kernel)
+    flat = Outputs(np.zeros((len(X), 1)), np.ones((len(X), 1)), [None], table)
+    return Volatility(ProcessModel(table, X, flat, kernel), table.start)
 
 
-def _rivals(shared: Network, own: dict[int, Private], private: PrivateSearch) -> list[Network]:
+def _with_scaled_noise(network: Network, may_be_heavy: bool) -> list[Network]:
+    search = network.search
+    if search.binder.sampled or search.must_vary or search.weight_kernel is None:
+        return []
+    if search.volatility_kernel:
+        return _with_noise(network, volatility=_volatility(network))
+    if not (may_be_heavy and np.isnan(network.model.outputs.y).any()):
+        return []
+    # Gaussian noise would explain a wild row by wild values in the cells that it lacks.
+    return [*filter(_keeps_the_mean, _with_noise(network, dof=FIRST_DOF, learns_dof=True))]
+
+
+def _with_noise(network: Network, **changes: Any) -> list[Network]:
+    """Let the size of the noise differ between rows, if a first look shows a gain."""
+    whole = network.model.changed(noise=network.model.noise._replace(**changes))
+    fit, least = replace(network.fit, model=network.model, x=network.x), network.value + _PRICE
+    changed = _settled(fit, whole, network.search, network.own, least)
+    return [changed] if changed.value > least else []
+
+
+def _keeps_the_mean(network: Network) -> bool:
+    """Say whether the residuals average to zero. A long tail on one side belongs to the mean."""
+    model, x = network.model, network.x
+    nodes = (
+        model.solver(x, network.search.quick).posterior(x, model.collapse(x).sites).means(model.X)
+    )
+    W = model.with_private(x[model.weights.constant])[:, : nodes.shape[2]]
+    left = model.data(x).values - x[model.offsets] - nodes[0] @ W.T
+    return bool((np.nansum(left, axis=0) ** 2 < _BIAS**2 * np.nansum(left**2, axis=0)).all())
+
+
+def _with_gps_apart(
+    shared: Network, own: dict[int, Private], private: PrivateSearch
+) -> list[Network]:
     search, table = shared.search, shared.model.table
     whole = with_cavities(shared.model, {j: gp.cavities for j, gp in own.items()})
     free = replace(search, choose_nodes=True)
@@ -163,9 +226,6 @@ def _rivals(shared: Network, own: dict[int, Private], private: PrivateSearch) ->
     rivals = [separate] if search.choose_nodes else []
     if behind := _behind(shared, separate):
         rivals.append(_beside(shared, {j: own[j] for j in behind}, private))
-    roomy = replace(search, budget=Budget.PRIVATE_STEP)
-    if joint := private.joint(shared.fit, roomy):
-        rivals.append(_settled(joint, shared.model, roomy))
     return rivals
 
 
@@ -190,7 +250,7 @@ def _beside(shared: Network, own: dict[int, Private], private: PrivateSearch) ->
     known = {j: nodes @ x[model.weights.constant[j, : nodes.shape[1]]] for j in own}
     for j, rest in private.apart(model, x, known).items():
         if rest.fit.evidence > own[j].fit.evidence + 1.5 * nodes.shape[1]:
-            own[j] = rest
+            own[j] = rest._replace(discount=own[j].discount)
         else:
             x[model.weights.constant[j]] *= 0.01  # at zero they would have no slope
         x[model.offsets[j]] = 0.0

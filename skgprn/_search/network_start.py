@@ -1,15 +1,19 @@
 """The network's first state: one GP on each well-predicted mix of the outputs."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from skgprn._inference.optimise import Effort, climb
 from skgprn._inputs import is_map
+from skgprn._inputs.data import Data
 from skgprn._model.network import NetworkModel, Noise
 from skgprn._model.outputs import Outputs
 from skgprn._model.process import ProcessModel
 from skgprn._model.weights import Weights
 from skgprn._parameters import Parameters
 from skgprn._runtime import Array
+from skgprn._search.copies import originals
 from skgprn._search.process import fit_process
 from skgprn._search.subsets import subset
 from skgprn._solvers.selection import SolverChoice
@@ -30,6 +34,16 @@ def blank_network(table: Parameters, X: Array, outputs: Outputs, noise: Noise) -
     none = np.empty((outputs.y.shape[1], 0), int)
     model = NetworkModel(table, X, outputs, [], Weights(none), none.ravel(), none.ravel())
     return model.changed(noise=noise)
+
+
+def without_copies(data: Data) -> Data:
+    """Leave out each output's copied values, which would drive its noise to zero."""
+    y = data.y.copy()
+    for values in y.T if (data.X[1:] == data.X[:-1]).all(axis=1).any() else ():
+        rows = np.flatnonzero(~np.isnan(values))
+        sources = originals(data.X[rows], values[rows], list(data.schema.levels))
+        values[rows[sources != np.arange(len(rows))]] = np.nan
+    return replace(data, y=y).on_rows(np.flatnonzero(~np.isnan(y).all(axis=1)))
 
 
 def tame_values(model: NetworkModel) -> Array:
