@@ -16,11 +16,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import minimize_scalar
+from scipy.optimize import minimize
 from scipy.special import gammaln
 
 from skgprn._inference.optimise import Effort, climb
-from skgprn._model.network import NetworkModel, Residuals, Volatility
+from skgprn._model.network import FIRST_DOF, NetworkModel, Residuals, Volatility
 from skgprn._quadrature.convolution import gaussian
 from skgprn._runtime import Array
 from skgprn._solvers import Solver
@@ -30,7 +30,6 @@ from skgprn.likelihoods import Contaminated, Gaussian, Values
 _GAUSSIAN_DOF = 1e6
 _WEAKEST = 1e-3  # a site's least precision, as a share of its cavity's, or for u in itself
 _DAMPING = 0.7
-_MAX_SWEEPS = 40
 _LEARNED_ROWS = 20_000  # the latest, for the volatility's kernel
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(9)
 _WEIGHTS /= _WEIGHTS.sum()
@@ -53,6 +52,7 @@ def settle(
     choice: SolverChoice,
     learn: Callable[[NetworkModel, Array], Array] | None = None,
     hopeless: float = -np.inf,
+    max_sweeps: int = 40,
 ) -> Settled:
     """Update the stand-ins, and `x` by `learn` if given, until the evidence stays put.
 
@@ -61,7 +61,7 @@ def settle(
     if is_gaussian(model):
         return Settled(model, x, model.objective(x, model.solver(x, choice)))
     last, tol = np.inf, (0.1 if learn else 0.003) * max(1.0, model.outputs.y.size / 1000)
-    for sweep in range(_MAX_SWEEPS):
+    for sweep in range(max_sweeps):
         solver = model.solver(x, choice)
         value, residuals = model.objective(x, solver), model.residuals(x, solver)
         model, by_cells = with_cell_sites(model, residuals, learn is not None, _DAMPING)
@@ -137,17 +137,17 @@ def with_row_scales(
     if not noise.scales_rows:
         return model, 0.0
     rows = _Rows(residuals.misfit, (~np.isnan(model.outputs.y)).sum(axis=1))
+    gaussian_terms = -0.5 * (rows.misfit / old + rows.n_values * np.log(old)).sum()
     dof, volatility = min(noise.dof, _GAUSSIAN_DOF), noise.volatility
     u, divergence = np.zeros((1, 1)), 0.0
     if volatility:
         u, divergence = _log_scales(volatility, choice)
     for _ in range((12 if first else 3) if volatility else 1):
         if learn and noise.learns_dof:
-            dof = rows.best_dof(u)
+            dof, rows = rows.best_dof(u, rescale=not volatility)
         if volatility:
             volatility = _updated(volatility, u, *rows.slopes(u, dof), learn)
             u, divergence = _log_scales(volatility, choice)
-    gaussian_terms = -0.5 * (rows.misfit / old + rows.n_values * np.log(old)).sum()
     noise = noise._replace(volatility=volatility, dof=dof if noise.learns_dof else noise.dof)
     cells = model.cells._replace(noise_scale=1 / _mean(rows.precision(u, dof)))
     return (
@@ -166,10 +166,13 @@ class _Rows(NamedTuple):
 
     misfit: Array
     n_values: Array
+    log_unit: float = 0.0  # by which the misfits were rescaled
 
     def expected(self, u: Array, dof: float) -> float:
         d = self.n_values
-        terms = -0.5 * (d * u + (dof + d) * np.log1p(self.misfit * np.exp(-u) / dof))
+        terms = -0.5 * (
+            d * (u + self.log_unit) + (dof + d) * np.log1p(self.misfit * np.exp(-u) / dof)
+        )
         constant = gammaln((dof + d) / 2) - gammaln(dof / 2) - d / 2 * np.log(dof / 2)
         return float((_mean(terms) + constant).sum())
 
@@ -182,14 +185,23 @@ class _Rows(NamedTuple):
         curvature = weighted * (1 - weighted / (dof + self.n_values))
         return (_mean(weighted) - self.n_values) / 2, _mean(curvature) / 2
 
-    def best_dof(self, u: Array) -> float:
-        """The prior is that of `StudentT`."""
+    def best_dof(self, u: Array, rescale: bool) -> tuple[float, "_Rows"]:
+        """Return ν, under the prior of `StudentT`, and the rows in the unit that suits it.
 
-        def loss(theta: float) -> float:
-            return 0.5 * ((theta - np.log(3)) / 1.5) ** 2 - self.expected(u, 2 + np.exp(theta))
+        Heavier tails want a smaller scale. The network's next step then moves its noise there.
+        """
 
-        best = minimize_scalar(loss, bounds=(-3, 6), method="bounded", options={"xatol": 0.01})
-        return 2 + float(np.exp(best.x))
+        def rescaled(log_unit: float) -> _Rows:
+            return _Rows(self.misfit * np.exp(-log_unit), self.n_values, log_unit)
+
+        def loss(v: Array) -> float:
+            prior = 0.5 * ((v[0] - np.log(FIRST_DOF - 2)) / 1.5) ** 2
+            return prior - rescaled(v[1]).expected(u, 2 + np.exp(v[0]))
+
+        theta, log_unit = minimize(
+            loss, [1.0, 0.0], bounds=[(-3, 6), (-rescale, rescale)], tol=1e-6
+        ).x
+        return 2 + float(np.exp(theta)), rescaled(log_unit)
 
 
 def volatility_solver(volatility: Volatility, choice: SolverChoice) -> Solver:

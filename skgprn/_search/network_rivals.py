@@ -37,6 +37,7 @@ _PRICE = 2.0  # nats that chance alone gives the learned values of a private GP 
 # Each rival's values are at their optimum, where smooth outputs often seem related by chance. So
 # the weight of a GP node costs a further nat, and the evidence is tempered.
 _WEIGHT_PRICE, _TEMPERATURE = 1.0, 4.0
+_WILD = 3.5  # an output's deviations from its mean
 _BIAS = 2.5  # standard errors
 _LIGHTEST = 0.02  # a rival of less weight is not worth its time in prediction
 
@@ -91,7 +92,9 @@ def fit_networks(
     best = [] if search.must_vary else list(rivals)
     for network in [shared, *rivals]:
         if network is leader or not network.model.latents:  # with no latents it costs little
-            best += _with_scaled_noise(network, screen)
+            best += _with_volatility(network)
+    if screen and not search.volatility_kernel and leader is shared:
+        best += _with_heavy_tails(shared)
     for network in [leader] * (leader is not shared) + [shared]:
         # Weights that cannot make up half of what they are behind are given up early.
         behind = max([other.merit for other in [network, *best]]) - network.merit
@@ -151,7 +154,7 @@ def _settled(
     whole: NetworkModel,
     search: NetworkSearch,
     own: dict[int, Private] | None = None,
-    hopeless: float = -np.inf,
+    **limits: Any,
 ) -> Network:
     """Take a fit to all the rows, and let its values and the noise's stand-ins adapt in turn."""
     model, effort = fit.model.on_rows_of(whole), search.effort.rough(0.1, 10)
@@ -161,7 +164,7 @@ def _settled(
         return climb(model.on_rows(rows), x, search.quick, effort).x
 
     x, choice = whole.table.extended(fit.x), search.choice.for_learning()
-    model, x, value = settle(model, x, choice, learn, hopeless)
+    model, x, value = settle(model, x, choice, learn, **limits)
     return Network(model, x, value, fit, search, own or {})
 
 
@@ -173,35 +176,43 @@ def _varying(network: Network, needed: float) -> Network:
     varied = search.varying(fit, network.model, needed)
     if varied.model is fit.model:
         return network
-    return _settled(varied, network.model, search, network.own)
+    return _settled(varied, network.model, search, network.own, max_sweeps=8)  # each is costly
 
 
-def _volatility(network: Network) -> Volatility:
-    """Return a rough GP in time that has seen no rows yet."""
-    X, search, table = network.model.X, network.search, Parameters()
-    kernel = Binder(search.binder.schema, X, table).bind(search.volatility_kernel)
-    flat = Outputs(np.zeros((len(X), 1)), np.ones((len(X), 1)), [None], table)
-    return Volatility(ProcessModel(table, X, flat, kernel), table.start)
-
-
-def _with_scaled_noise(network: Network, may_be_heavy: bool) -> list[Network]:
-    search = network.search
-    if search.binder.sampled or search.must_vary or search.weight_kernel is None:
+def _with_volatility(network: Network) -> list[Network]:
+    """Let the size of the noise follow a rough GP in time, if a first look shows a gain."""
+    model, search, table = network.model, network.search, Parameters()
+    if not search.volatility_kernel or search.binder.sampled:
         return []
-    if search.volatility_kernel:
-        return _with_noise(network, volatility=_volatility(network))
-    if not (may_be_heavy and np.isnan(network.model.outputs.y).any()):
+    kernel = Binder(search.binder.schema, model.X, table).bind(search.volatility_kernel)
+    flat = Outputs(np.zeros((len(model.X), 1)), np.ones((len(model.X), 1)), [None], table)
+    volatility = Volatility(ProcessModel(table, model.X, flat, kernel), table.start)
+    whole = model.changed(noise=model.noise._replace(volatility=volatility))
+    fit, least = replace(network.fit, model=model, x=network.x), network.value + _PRICE
+    volatile = _settled(fit, whole, search, network.own, hopeless=least)
+    return [volatile] if volatile.value > least else []
+
+
+def _with_heavy_tails(shared: Network) -> list[Network]:
+    """Gaussian noise may explain a wild row by wild values in the cells that it lacks.
+
+    Such a fit shows no heavy tails any more, so the one with Student-t noise starts afresh.
+    """
+    model, search, y = shared.model, shared.search, shared.model.outputs.y
+    rows = np.flatnonzero(np.isnan(y).any(axis=1))[:1000]
+    if not len(rows) or search.must_vary or search.binder.sampled:
         return []
-    # Gaussian noise would explain a wild row by wild values in the cells that it lacks.
-    return [*filter(_keeps_the_mean, _with_noise(network, dof=FIRST_DOF, learns_dof=True))]
-
-
-def _with_noise(network: Network, **changes: Any) -> list[Network]:
-    """Let the size of the noise differ between rows, if a first look shows a gain."""
-    whole = network.model.changed(noise=network.model.noise._replace(**changes))
-    fit, least = replace(network.fit, model=network.model, x=network.x), network.value + _PRICE
-    changed = _settled(fit, whole, network.search, network.own, least)
-    return [changed] if changed.value > least else []
+    predictor = shared.predictor()
+    filled = [part.expectation() for part in predictor.mixtures(model.X[rows], True, y[rows])]
+    scores = predictor.observed.scale.forward(np.concatenate(filled, axis=-2))[0]
+    if not (np.isnan(y[rows]) & (np.abs(scores) > _WILD)).any():
+        return []
+    start = search.start(model.changed(noise=model.noise._replace(dof=FIRST_DOF, learns_dof=True)))
+    part = start.on_rows(quick_rows(start, search.choice))
+    fit = climb(part, start.table.start, search.quick, search.effort.rough(1.0, 5))
+    first = _settled(fit, start, search, max_sweeps=4)
+    heavy = _settled(search.constant(first.model, first.x), first.model, search)
+    return [heavy] if _keeps_the_mean(heavy) else []
 
 
 def _keeps_the_mean(network: Network) -> bool:
