@@ -30,7 +30,6 @@ from skgprn._search.subsets import subset
 from skgprn.kernels import Kernel
 from skgprn.kernels._bound import BoundKernel
 from skgprn.kernels._defaults import with_noise
-from skgprn.likelihoods import Contaminated
 
 _MAX_JOINT = 24  # private GPs in the nodes' solver, whose time is cubic in their number
 _FIRST_SHARE = 0.3  # of an output's amplitude, with which its GP there starts
@@ -192,7 +191,7 @@ def with_first_sites(
         ratio = fit.model.outputs.unit[0] / outputs.unit[j]
         error[seen, j] -= cavities.mean
         variance[seen, j] += cavities.variance + (ratio * values["noise"]) ** 2
-        if isinstance(fit.model.likelihood, Contaminated):
+        if j in robust:
             wild = _isolated(blank.X[seen], error[seen, j] / np.sqrt(variance[seen, j]))
             if wild.any():
                 scale = np.sqrt(np.mean(error[seen, j][wild] ** 2))
