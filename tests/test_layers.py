@@ -15,6 +15,7 @@ LAYERS = [
     "_model",
     "_inference",
     "_predictive",
+    "_search",
     "_store",
     "_regressors",
 ]

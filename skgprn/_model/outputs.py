@@ -29,7 +29,7 @@ def resolve_warps(warp: Any, y: Array, names: list[Any]) -> list[Warp | None]:
         if entry is not None and not isinstance(entry, Warp):
             raise ValueError(
                 'warp must be None, "log", "boxcox", "tanh" or a skgprn.warps object; '
-                f"got {entry!r}."
+                f'GPRegressor also takes "auto". Got {entry!r}.'
             )
         warps.append(entry and clone(entry))
     check_domain(warps, y, names, "y")

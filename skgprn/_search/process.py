@@ -14,7 +14,7 @@ from skgprn._solvers.selection import SMALL, Budget, SolverChoice
 from skgprn.kernels._bound import SMOOTHNESSES
 
 PILOT = 250
-AMPLE = 6000  # rows beyond which only the cheap solvers, for series and maps, go on learning
+_AMPLE = 6000  # rows beyond which only the cheap solvers, for series and maps, go on learning
 EXPLORED = 30_000  # rows from which a subset only refines the values, and no longer the kernel
 _WARP_SLACK = 300  # a warp has flat directions, whose last gains take long and change nothing
 _CLOSE = 2.0  # nats within which a subset leaves the choice of smoothness open
@@ -32,28 +32,44 @@ def fit_process(
     choice.check(model.latents, len(model.X))
     if not len(model.free):
         return climb(model, x, choice, effort)
-    sizes = ladder(len(model.X), PILOT)
     fits: list[Optimum[ProcessModel]] = []
-    for size in sizes:
-        if fits and len(fits[0].model.X) >= AMPLE and not fits[0].solver.is_cheap:
-            break
-        part = model.on_rows(subset(model.X, model.outputs.y, size))
-        last = size == sizes[-1]
-        pace = effort if last else effort.rough(0.05)
-        solvers = solver_for(size, choice, first=not fits, last=last)
-        if fits:
-            fits = _promote(fits, part, solvers, pace)
-        else:
+    for rows, solvers, pace in rungs(model, choice, effort, 0.05):
+        part, first = model.on_rows(rows), not fits
+        if first:
             fits = [climb(part, best_start(part, x, solvers) if scan else x, solvers, pace)]
             fits = [explore_tails(fits[0], solvers, pace)]
-        if size == sizes[0] or (not last and fits[0].solver.name != "dense" and size < EXPLORED):
+        else:
+            fits = _promote(fits, part, solvers, pace)
+        if first or shows_more(fits[0], len(model.X)):
             fits = explore_smoothness(fits, solvers, pace)
         fits = sorted(fits, key=lambda fit: -fit.score)
         fits = [fit for fit in fits[:2] if fit.score > fits[0].score - _CLOSE]
+        if is_ample(fits[0]):
+            break
     return fits[0]
 
 
-def solver_for(size: int, choice: SolverChoice, first: bool, last: bool) -> SolverChoice:
+def rungs(
+    model: ProcessModel, choice: SolverChoice, effort: Effort, tol: float
+) -> Iterator[tuple[Array, SolverChoice, Effort]]:
+    """Yield each subset's rows, with its solvers and its effort; `tol` serves all but the last."""
+    sizes = ladder(len(model.X), PILOT)
+    for size in sizes:
+        last = size == sizes[-1]
+        solvers = _solver_for(size, choice, first=size == sizes[0], last=last)
+        yield subset(model.X, model.outputs.y, size), solvers, effort if last else effort.rough(tol)
+
+
+def shows_more(fit: Optimum, n_rows: int) -> bool:
+    """Say whether to choose the smoothness again: these rows lie closer, and are still quick."""
+    return fit.solver.name != "dense" and len(fit.model.X) < min(n_rows, EXPLORED)
+
+
+def is_ample(fit: Optimum) -> bool:
+    return len(fit.model.X) >= _AMPLE and not fit.solver.is_cheap
+
+
+def _solver_for(size: int, choice: SolverChoice, first: bool, last: bool) -> SolverChoice:
     """On few rows, a solver that was asked for would only reach the dense optimum more slowly."""
     markov = choice.name == "markov"
     if choice.name != "auto" and (size <= SMALL or (first and not last and not markov)):

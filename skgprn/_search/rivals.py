@@ -18,8 +18,7 @@ from skgprn._inference.optimise import Effort, climb
 from skgprn._inputs.data import Data
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
-from skgprn._search.process import AMPLE, EXPLORED, PILOT, solver_for
-from skgprn._search.subsets import ladder, subset
+from skgprn._search.process import is_ample, rungs, shows_more
 from skgprn._search.terms import WANDERING, Fit, TermSearch, parts_of
 from skgprn._solvers.selection import SolverChoice
 from skgprn.warps import Log, Warp
@@ -171,15 +170,9 @@ def fit_rivals(searches: list[TermSearch], choice: SolverChoice, effort: Effort)
     always keeps a row's worth of weight, if only with the values learned on the first subset.
     """
     plain, effort = searches[0], replace(effort, tol=_SLACK * effort.tol)
-    X, y, sizes = plain.whole.X, plain.whole.outputs.y, ladder(len(plain.whole.X), PILOT)
-    choice.check([[part.terms[0] for part in plain.of_roles(*_starts(plain)[-1])]], len(X))
-    rivals: list[_Rival] = []
-    for size in sizes:
-        if rivals and len(rivals[0].fit.model.X) >= AMPLE and not rivals[0].fit.solver.is_cheap:
-            break
-        last, rows = size == sizes[-1], subset(X, y, size)
-        pace = effort if last else effort.rough(0.3)
-        solvers = solver_for(size, choice, first=not rivals, last=last)
+    n_rows, rivals = len(plain.whole.X), list[_Rival]()
+    choice.check([[part.terms[0] for part in plain.of_roles(*_starts(plain)[-1])]], n_rows)
+    for rows, solvers, pace in rungs(plain.whole, choice, effort, 0.3):
         if not rivals:
             firsts = _first_fits(searches, rows, solvers, pace)
             weights = _weights(firsts)
@@ -187,17 +180,19 @@ def fit_rivals(searches: list[TermSearch], choice: SolverChoice, effort: Effort)
             for index in np.flatnonzero(weights > _HOPELESS):
                 rivals += _on_one_scale(firsts[index], index == leader, solvers, pace)
             continue
-        best, *second = _survivors(rivals, len(X))
+        best, *second = _survivors(rivals, n_rows)
         rivals = [_Rival(best.search, best.search.promote(best.fit, rows, solvers, pace))]
         for rival in second:
             fit = rival.search.promote(rival.fit, rows, solvers, pace.rough(0.0, _FEW_STEPS))
             rivals.append(_Rival(rival.search, replace(fit, converged=rivals[0].fit.converged)))
-        for rival in rivals:  # rows that lie closer together show the smoothness and grain better
-            if not last and rival.fit.solver.name != "dense" and size < EXPLORED:
+        for rival in rivals:
+            if shows_more(rival.fit, n_rows):
                 rival.fit = rival.search.reshape(rival.fit, solvers, pace)[0]
+        if is_ample(rivals[0].fit):
+            break
     kept = {r: w for r, w in zip(rivals, _weights(rivals), strict=True) if w > _SLIGHT}
     if all(rival.search is not plain for rival in kept):
-        kept[firsts[0]] = 1 / max(len(X), 100)
+        kept[firsts[0]] = 1 / max(n_rows, 100)
     found = []
     for rival in sorted(kept, key=lambda rival: -kept[rival]):
         fit = replace(rival.fit, x=rival.search.table.extended(rival.fit.x))

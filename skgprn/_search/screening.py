@@ -25,7 +25,7 @@ def screen_columns(X: Array, values: Array, most: int) -> dict[int, float]:
         own.searchsorted(column) + own.searchsorted(column, "right")
         for own, column in zip(ordered.T, X.T, strict=True)
     ])  # fmt: skip
-    levels = 3 * 2 ** np.arange(int(np.log2(max(n / _FEWEST / 3, 1))) + 1)
+    levels = [3 * 2**k for k in range(int(np.log2(max(n / _FEWEST / 3, 1))) + 1)]
     rest = values - values.mean()
     for _ in range(most):
         variance = rest.var()

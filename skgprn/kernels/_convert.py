@@ -51,7 +51,7 @@ def convert(kernel: Any, scaled: bool = False) -> Kernel:
     if kind is theirs.DotProduct:
         slope = Linear(1.0, origin=0.0, amplitude=1.0, fixed=held or ())
         return slope + Constant(kernel.sigma_0, fixed=fixed or ()) if kernel.sigma_0 else slope
-    shared = {"amplitude": 1.0, "fixed": fixed + held or ()}
+    shared: dict[str, Any] = {"amplitude": 1.0, "fixed": fixed + held or ()}
     if kind is theirs.RBF:
         return RBF(kernel.length_scale, **shared)
     if kind is theirs.Matern and kernel.nu in SMOOTHNESSES:
