@@ -80,16 +80,17 @@ def _judge(
     gaussian: Mixture, rows: Array, X: Array, row: Array, column: Array, presumed: Array
 ) -> Array:
     """Return whether each suspect is an error; `presumed` decides where its row has no say."""
-    before = np.abs(rows[row, column] - gaussian.means[0, column])
-    before /= np.sqrt(gaussian.covariances[0].diagonal()[column])
-    after, twinned = np.empty(len(row)), np.empty(len(row), bool)
+    values = rows[row, column] - gaussian.means[0, column]
+    expected, variances, twinned = np.empty(len(row)), np.empty(len(row)), np.empty(len(row), bool)
     for part in row_chunks((len(row), rows.shape[1])):
         rest = rows[row[part]]
         cells = np.arange(len(rest)), column[part]
-        values, rest[cells] = rest[cells] - gaussian.means[0, column[part]], np.nan
+        rest[cells] = np.nan
         given = condition(gaussian, rest, with_variances=True)
-        after[part] = np.abs(values - given.residuals[0][cells]) / given.variances[0][cells] ** 0.5
+        expected[part], variances[part] = given.residuals[0][cells], given.variances[0][cells]
         # One code in two columns of a row would vouch for itself.
         twinned[part] = (X[row[part]] == X[row[part], column[part], None]).sum(axis=1) > 1
-    supported = (after * _MARGIN < before) & ~(twinned & presumed)
-    return (after > before * _MARGIN) | (presumed & ~supported)
+    surprise = np.abs(1 - expected / values)
+    surprise *= np.sqrt(gaussian.covariances[0].diagonal()[column] / variances)
+    supported = (surprise * _MARGIN < 1) & ~(twinned & presumed)
+    return ~supported & (presumed | (surprise > _MARGIN))

@@ -31,14 +31,19 @@ def draw_tables(
     """
     chunks = model.chunks(len(X))
     rows = np.vstack([model.encode(X[chunk]) for chunk in chunks])
-    # As in `fit`, a far value is left out even if it is sound: it would decide every slope.
-    far = outside(rows[:, : len(model.scaling.varying)], model.fences.limits).any(axis=1)
-    usable = np.flatnonzero(~far & ~np.isnan(rows).all(axis=1))
-    refit = len(usable) > 0 and _is_training_table(model, X)
+    numbers, summary, gaps = rows[:, : len(model.scaling.varying)], Summary.of(X), np.isnan(rows)
+    # A row with a sound suspect has no like rows to borrow from, and EM would crawl to its gaps.
+    alone = outside(numbers, model.scaling.rescale(summary.quantiles[[0, -1]])).any(axis=1)
+    far = alone & gaps.any(axis=1) | outside(numbers, model.fences.limits).any(axis=1)
+    usable = np.flatnonzero(~far & ~gaps.all(axis=1))
+    # These summaries do not depend on the order of rows.
+    known = model.scaling.n_observed, model.scaling.minimum, model.scaling.maximum
+    refit = len(usable) > 0 and len(X) == model.n_rows and np.array_equal(summary[:3], known)
     if refit:  # beside the refits, a thorough search costs nothing
-        numbers = rows[usable, : len(model.scaling.varying)]
         precision, added = model.gaussian.precisions[0], shrinkage / len(usable)
-        model = replace(model, relations=find_relations(numbers, precision, added, _PATIENCE))
+        model = replace(
+            model, relations=find_relations(numbers[usable], precision, added, _PATIENCE)
+        )
     # EM must stop well within the spread between bootstrap samples.
     precise = replace(em, tol=min(em.tol, 0.1 / np.sqrt(model.n_rows)))
     while True:
@@ -57,14 +62,8 @@ def draw_tables(
         tasks = [(drawn, rows[chunk], stream) for chunk, stream in streams]
         completed = np.vstack([*parallel_map(draw_rows, tasks, em.n_jobs, threads=True)])
         if refit and n_components == 1 and member.scores is None:
-            completed = refine(model, rows, completed, resampled, shrinkage, rng)
+            completed[~alone] = refine(model, rows, completed, resampled, shrinkage, rng)[~alone]
         yield model.complete(X, completed)
-
-
-def _is_training_table(model: Model, X: Array) -> bool:
-    """Compare summaries of the columns, which do not depend on the order of rows."""
-    known = model.scaling.n_observed, model.scaling.minimum, model.scaling.maximum
-    return len(X) == model.n_rows and np.array_equal(Summary.of(X)[:3], known)
 
 
 def _counts(model: Model) -> Array:

@@ -46,20 +46,31 @@ def fit_model(
     numbers, labels = scaling.varying, _fit_labels(X, layout, len(scaling.varying))
     bulk = summary.quantiles[[0, -1]]
     has_suspects = outside(np.array([summary.minimum, summary.maximum]), bulk)[:, numbers].any()
-    rows = _training_rows(X, scaling, labels, bulk if has_suspects else None)
-    members, plain, last = _fit_members(rows, labels, settings, rng)
+    rows = _training_rows(X, scaling, labels, scaling.rescale(bulk) if has_suspects else None)
+    plain = fit_gaussian(rows, settings.shrinkage, settings.em)
+    gaussian = Mixture.from_covariances(*plain.moments)
+    added_variance = plain.prior.n_rows / max(1, len(rows))
+    relations = find_relations(rows[:, : len(numbers)], gaussian.precisions[0], added_variance, 1)
 
     is_plain = settings.n_components == 1 and not settings.empirical
-    gaussian = members[0].mixture if is_plain else Mixture.from_covariances(*plain.moments)
     fences = Fences.clean(len(numbers))
     if has_suspects:
         suspect = X[outside(X, bulk)[:, numbers].any(axis=1)]
-        latent = latent_rows(scaling, labels, suspect)
-        fences = Fences.fit(
-            gaussian, latent, suspect[:, numbers], bulk[:, numbers], scaling.rescale(bulk)
-        )
-    added_variance = plain.prior.n_rows / max(1, len(rows))
-    relations = find_relations(rows[:, : len(numbers)], gaussian.precisions[0], added_variance, 1)
+        latent, given = latent_rows(scaling, labels, suspect), suspect[:, numbers]
+        fences = Fences.fit(gaussian, latent, given, bulk[:, numbers], scaling.rescale(bulk))
+        # A sound suspect would decide a line, which reaches it anyway; a curve must learn it.
+        if not is_plain:
+            rows = _training_rows(X, scaling, labels, fences.limits)
+    members, last = [Member(1.0, gaussian, None)], plain
+    if not is_plain:
+        members, last = _fit_members(rows, labels, plain, settings, rng)
+    if labels:
+        rows = subsample(rows, MAX_CORRECTION_ROWS, np.random.default_rng(0))
+        # The mixtures of an average fit these rows too closely to be corrected on them.
+        members = [
+            m.corrected(rows, labels) if settings.n_components or len(m.mixture.weights) == 1 else m
+            for m in members
+        ]
 
     bounds, shapes = _bounds_and_shapes(summary, scaling, steps, settings)
     limits = bounds
@@ -94,17 +105,18 @@ def _fit_labels(X: Array, layout: Layout, start: int) -> tuple[Label, ...]:
 
 
 def _training_rows(
-    X: Array, scaling: Scaling, labels: tuple[Label, ...], bulk: Array | None
+    X: Array, scaling: Scaling, labels: tuple[Label, ...], limits: Array | None
 ) -> Array:
-    """Return latent rows with suspects as gaps, and without the rows that then say nothing."""
+    """Return latent rows with numbers beyond `limits` as gaps, less those that are all gaps."""
     width = labels[-1].block.stop if labels else len(scaling.varying)
     if labels:
         X = subsample(X, max(_MAX_LATENT_CELLS, X.size) // width, np.random.default_rng(0))
     rows, count = np.empty((len(X), width), X.dtype), 0
     for chunk in row_chunks(rows.shape):
         part = latent_rows(scaling, labels, X[chunk])
-        if bulk is not None:
-            part[:, : len(scaling.varying)][outside(X[chunk], bulk)[:, scaling.varying]] = np.nan
+        if limits is not None:
+            numbers = part[:, : limits.shape[1]]
+            numbers[outside(numbers, limits)] = np.nan
         part = part[~np.isnan(part).all(axis=1)]
         rows[count : count + len(part)] = part
         count += len(part)
@@ -112,10 +124,9 @@ def _training_rows(
 
 
 def _fit_members(
-    rows: Array, labels: tuple[Label, ...], settings: Settings, rng: np.random.Generator
-) -> tuple[list[Member], Fit, Fit]:
+    rows: Array, labels: tuple[Label, ...], plain: Fit, settings: Settings, rng: np.random.Generator
+) -> tuple[list[Member], Fit]:
     n_components, empirical, shrinkage, *_, em = settings
-    plain = fit_gaussian(rows, shrinkage, em)
     averaged = n_components is None and rows.shape[1] > 1
     numbers = rows[:, : labels[0].start] if labels else rows
     scores = NormalScores.fit(numbers) if empirical or averaged else None
@@ -123,18 +134,9 @@ def _fit_members(
     gaussian = plain if scores is None else fit_gaussian(latent, shrinkage, em)
     if averaged:
         scales = [(None, plain.moments), (scores, gaussian.moments)]
-        members, last = fit_average(rows, labels, scales[empirical:], shrinkage, em, rng), plain
-    else:
-        last = fit_mixture(latent, numbers.shape[1], gaussian, n_components or 1, em, rng)
-        members = [Member(1.0, Mixture.from_covariances(*last.moments), scores)]
-    if labels:
-        rows = subsample(rows, MAX_CORRECTION_ROWS, np.random.default_rng(0))
-        # The mixtures of an average fit these rows too closely to be corrected on them.
-        members = [
-            m if averaged and len(m.mixture.weights) > 1 else m.corrected(rows, labels)
-            for m in members
-        ]
-    return members, plain, last
+        return fit_average(rows, labels, scales[empirical:], shrinkage, em, rng), plain
+    fit = fit_mixture(latent, numbers.shape[1], gaussian, n_components or 1, em, rng)
+    return [Member(1.0, Mixture.from_covariances(*fit.moments), scores)], fit
 
 
 def _bounds_and_shapes(

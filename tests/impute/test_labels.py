@@ -150,4 +150,4 @@ def test_auto_finds_a_label_that_no_line_separates():
     imputer = GaussianImputer("auto", categorical_features=[1], random_state=0)
     imputer.fit(np.column_stack([x, np.abs(x) > 0.7]))
     chances = imputer.transform_proba([[-1.5, np.nan], [0, np.nan], [1.5, np.nan]], 1)[:, 1]
-    assert_allclose(chances, [1, 0, 1], atol=0.15)
+    assert_allclose(chances, [1, 0, 1], atol=0.08)

@@ -238,3 +238,13 @@ def test_a_far_value_that_recurs_is_a_code():
     table = np.column_stack([x, x + rng.normal(size=200)])
     table[:5] = 999, np.nan
     assert GaussianImputer().fit_transform(table)[0, 1] == pytest.approx(table[5:, 1].mean())
+
+
+def test_a_giant_is_drawn_on_the_line_and_teaches_a_mixture():
+    rng = np.random.default_rng(5)
+    size = np.r_[rng.uniform(1, 50, 90), 1000]
+    table = np.column_stack([size, 4 * size + rng.normal(size=91), rng.normal(size=91)])
+    fill = GaussianImputer("auto", random_state=0).fit(table).transform([[900, np.nan, 0]])
+    assert fill[0, 1] == pytest.approx(3600, rel=0.06)
+    table[::5, 1] = np.nan
+    assert_allclose(GaussianImputer().fit(table).sample(table, 10, 0)[:, -1, 1], 4000, rtol=0.02)
