@@ -163,7 +163,7 @@ def extrapolation(bench):
             })  # fmt: skip
         return average(runs)
 
-    given = Matern(nu=None)  # the default kernel, which stays at its optimum when it is given
+    given = Matern(nu=None)  # a given kernel stays at its optimum
     for default, optimum, n_outputs in [
         (skgprn.GPRegressor(), skgprn.GPRegressor(given), 1),
         (skgprn.GPRNRegressor(), skgprn.GPRNRegressor(node_kernel=given), 3),
