@@ -60,7 +60,7 @@ class OwnProcess(NamedTuple):
             if gp is self.heaviest:
                 density = gp.model.tilted(gp.states[top], mean[top], variance[top]).log_z[0]
         means, deviations = np.array(moments)[..., 0].swapaxes(0, 1)
-        blend = total_moments(means, deviations, rivals and rivals.weights[:, None])
+        blend = total_moments(means, deviations, rivals.weights[:, None] if rivals else None)
         return Cavities(*self._standardised(*blend), float(density))
 
     def covariance(self, X: Array) -> Array:

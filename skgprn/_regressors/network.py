@@ -145,7 +145,7 @@ class GPRNRegressor(Regressor):
     True
     """
 
-    _joint_outputs = True
+    _joint_outputs, _copies = True, ()
     _rules = Regressor._rules | {
         "n_nodes": AUTO | integer(1),
         "inference": one_of("vb", "mcmc"),
@@ -280,6 +280,11 @@ class GPRNRegressor(Regressor):
                 else:
                     trouble = self._fit_network(own, varying, search)
             self.n_iter_ += sum(search.effort.counts)
+            if not isinstance(self._groups[0][1], RivalNetworks):  # `summary` names each GP's rows
+                rows = dict(
+                    zip(varying, (np.asarray(own.rows)[s] for s in ~np.isnan(own.y.T)), strict=True)
+                )
+                self._rows = len(data.X), [rows.get(j, np.empty(0, int)) for j in range(p)]
         self.warp_ = self.warp_[0] if self._flat else self.warp_
         return trouble or iteration_trouble(self.converged_, self.max_iter)
 

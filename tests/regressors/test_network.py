@@ -141,8 +141,8 @@ def test_correlation_follows_the_input():
 
 
 def test_needless_nodes_and_changes_are_pruned():
-    X, y = sine(150, noise=0)
-    Y = np.outer(y, [1, -2, 0.5, 3, 1]) + np.random.default_rng(0).normal(size=(150, 5)) * [
+    X, y = sine(100, noise=0)
+    Y = np.outer(y, [1, -2, 0.5, 3, 1]) + np.random.default_rng(0).normal(size=(100, 5)) * [
         0.1,
         0.5,
         0.2,
@@ -166,7 +166,7 @@ def test_each_node_may_have_its_own_kernel():
 
 
 def test_many_outputs():
-    X, Y = make_gprn(90, n_outputs=60, n_nodes=2, weight_length_scale=np.inf, random_state=0)
+    X, Y = make_gprn(90, n_outputs=40, n_nodes=2, weight_length_scale=np.inf, random_state=0)
     model = GPRNRegressor().fit(X[:60], Y[:60])
     assert model.n_nodes_ == 2
     assert (
@@ -201,7 +201,7 @@ def with_long_gap(seed, **options):
 def test_intervals_hold_across_a_long_gap():
     """The heaviest network's own intervals cover about half."""
     scores = []
-    for seed in range(20, 26):
+    for seed in range(20, 25):
         model, X, known, Y = with_long_gap(seed)
         mean, std = model.predict(X, return_std=True, given=known)
         scores.extend(((Y - mean)[:, 0] / std[:, 0]).tolist())

@@ -42,6 +42,37 @@ def test_unrelated_outputs_do_as_well_as_alone():
     assert rmse(published.predict(X[60:]) - truth[60:]) > 3 * alone
 
 
+def test_where_nothing_is_shared_the_answers_are_those_of_separate_gps():
+    rng = np.random.default_rng(0)
+    X = rng.uniform(0, 1, (70, 2))
+    Y = np.column_stack([np.exp(3 * X[:, 0]), np.sin(6 * X[:, 1])])
+    Y = Y * rng.lognormal(0, [0.2, 0], Y.shape) + rng.normal(0, [0, 0.1], Y.shape)
+    Y[11, 1] = -999
+    network, separate = GPRNRegressor().fit(X, Y), GPRegressor().fit(X, Y)
+    assert network.n_nodes_ == 0 and network.predict_nodes(X).shape == (70, 0)
+    expected = separate.predict(X + 0.01, return_std=True)
+    assert_allclose(network.predict(X + 0.01, return_std=True), expected, rtol=1e-3, atol=1e-4)
+    assert_allclose(network.output_correlation(X[:1])[0], np.eye(2))
+    assert "recording errors: 11" in network.summary()
+
+
+def test_a_skewed_output_does_not_keep_a_gap_from_being_filled():
+    """Its own GP gains more from a logarithm than the network gains from sharing."""
+    rng, X = np.random.default_rng(0), np.linspace(0, 10, 150)[:, None]
+    wave = np.sin(2 * X[:, 0])
+    Y = np.column_stack([wave, -2 * wave, np.cos(3 * X[:, 0])]) + rng.normal(0, 0.05, (150, 3))
+    Y[:, 2], Y[60:110, 0] = np.exp(3 * Y[:, 2]), np.nan
+    assert rmse((GPRNRegressor().fit(X, Y).predict(X)[:, 0] - wave)[60:110]) < 0.05
+
+
+def test_copied_rows_count_once():
+    X, Y = related_outputs(30)
+    once, twice = (
+        GPRNRegressor(2, **PUBLISHED).fit(X[r], Y[r]) for r in (np.r_[:30], np.r_[:30, :12])
+    )
+    assert_allclose(twice.predict(X + 0.1, True), once.predict(X + 0.1, True))
+
+
 def test_private_gps_beside_a_node_give_the_exact_posterior():
     rng = np.random.default_rng(0)
     X, walks = np.arange(90.0)[:, None], rng.normal(size=(90, 5)).cumsum(axis=0)
