@@ -31,7 +31,9 @@ def counts():
 
 
 def chains(n_jobs):
-    return MAKERS["log_sum_exp"](n_chains=2, n_jobs=n_jobs).fit(*sine(30)).predict([[0.5], [1.2]])
+    return (
+        MAKERS["log_sum_exp_mcmc"](n_chains=2, n_jobs=n_jobs).fit(*sine(30)).predict([[0.5], [1.2]])
+    )
 
 
 def outputs(n_jobs):

@@ -25,11 +25,11 @@ _CAUTIOUS = 0.15  # the share of trajectories with short steps, which get out of
 
 
 class Density(NamedTuple):
-    """The log density, without the white noise's own -½ |u|², and its gradients."""
+    """The log density, without the white noise's own -½ |u|², and its gradient."""
 
     value: float
     by_hyper: Array
-    latents: Array  # their values (n, K), or whatever `Target.fitted` needs
+    latents: Array  # whatever `Target.fitted` needs of them
     fit: float = 0.0  # the log likelihood, where the latents are sampled
 
 

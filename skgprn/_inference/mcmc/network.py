@@ -111,6 +111,8 @@ def _named(model: NetworkModel, xs: Array) -> dict[str, Array]:
     }
     for k, node in enumerate(model.nodes):
         named |= node.named_draws(f"node_{k}", xs, free)
+    for j, kernel in model.private.items():
+        named |= kernel.named_draws(f"private_{j}", xs, free)
     if isinstance(weights, SampledWeights):
         named |= weights.kernel.named_draws("weight_kernel", xs, free)
         named["weight_scales"] = outputs.unit[:, None] * np.exp(xs[..., weights.log_scales])

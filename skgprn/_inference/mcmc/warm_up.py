@@ -9,7 +9,7 @@ from skgprn._inference.mcmc.hmc import MAX_STEPS, Metric, Target
 from skgprn._inference.optimise import curvature_root
 from skgprn._runtime import Array, parallel_map
 
-_SWING = 2.0
+_SWING = 2.0  # an outer trajectory's length where held latents confine it: to the far side
 
 
 def first_metric(target: Target) -> Metric:
@@ -69,7 +69,7 @@ def warm_up(
             hypers = np.vstack([r.hypers[skip:] for r in rounds])
             gradients = np.vstack([r.gradients[skip:] for r in rounds])
             metric = _refit(metric, hypers, gradients)
-            if target.n_white:  # held latents confine a trajectory: it only swings to the far side
+            if target.n_white:
                 metric = replace(metric, duration=_SWING)
             first = skip // stride
             latents = np.array([f for r in rounds for f in r.latents[first:]])
