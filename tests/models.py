@@ -14,7 +14,6 @@ MAKERS = {
     "gp_mcmc": lambda **options: GPRegressor(inference="mcmc", **SHORT | options),
     "gprn_mcmc": lambda **options: GPRNRegressor(inference="mcmc", **SHORT | options),
     "log_sum_exp": LogSumExpGPRegressor,
-    "log_sum_exp_mcmc": lambda **options: LogSumExpGPRegressor(inference="mcmc", **SHORT | options),
 }
 OPTIMISED = ["gp", "gprn"]
 
