@@ -3,6 +3,8 @@
 import copy
 import functools
 import io
+import lzma
+import os
 import pickle
 
 import cloudpickle
@@ -16,13 +18,13 @@ from numpy.testing import assert_allclose
 from sklearn import config_context
 
 import skgprn
-from skgprn import GaussianImputer, GPRegressor, LatentGPRegressor
+from skgprn import GaussianImputer, GPRegressor, GPRNRegressor, LatentGPRegressor
 from skgprn import LogSumExpGPRegressor as Events
 from skgprn import kernels as k
 from skgprn.likelihoods import Gaussian
 from skgprn.links import Product
 from tests.models import short_chains, sine
-from tests.stored.cases import answers, recipes, split, tables
+from tests.stored.cases import BRIEF, PATH, answers, recipes, split, tables
 
 pytestmark = [short_chains, pytest.mark.filterwarnings("ignore:The optimiser did not")]
 TABLES = tables()
@@ -30,6 +32,14 @@ TABLES["dated labels"] = (
     pd.DataFrame({"x": pd.Categorical(TABLES["zoned"][0].time[np.arange(60) % 4]), "t": range(60)}),
     TABLES["zoned"][1],
 )
+SHOPS, SALES = TABLES["shops"]
+TABLES["shop counts"] = SHOPS[["date", "town"]], SALES.round()
+TABLES["mixed holes"] = (
+    SHOPS.assign(sales=SALES).mask(np.arange(252).reshape(36, 7) % 11 == 0),
+    None,
+)
+SHOCKS = np.random.RandomState(0).normal(size=(150, 2)) @ [[1, 0.6], [0, 0.8]]
+TABLES["returns"] = np.arange(150.0)[:, None], SHOCKS * np.exp(1.5 * np.sin(np.c_[:150] / 8))
 
 
 def envelope(a, b):
@@ -55,6 +65,11 @@ RECIPES = {name: recipes()[name] for name in map(str.strip, OLD.split(","))} | {
     "counts": (GPRegressor(likelihood="negative_binomial", exposure="people"), "deaths"),
     "events": (Events(), "dip"),
     "counted events": (Events(likelihood="poisson"), "counts"),
+    "sampled events": (Events(inference="mcmc", **BRIEF), "dip"),
+    "panel": (GPRegressor(likelihood="poisson"), "shop counts"),
+    "robust network": (GPRNRegressor(1, likelihood="student_t"), "pair"),
+    "returns": (GPRNRegressor(), "returns"),
+    "mixed imputer": (GaussianImputer(), "mixed holes"),
     "product": (LatentGPRegressor(Product(), kernels=PAIR, max_iter=5), "wave"),
     "own link": (LatentGPRegressor(envelope, kernels=PAIR, max_iter=5), "wave"),
     "own kernel": (GPRegressor(k.Custom(triangle, width=0.5)), "wave"),
@@ -101,6 +116,27 @@ def test_skops_needs_to_trust_only_public_names(name):
     names = skops.io.get_untrusted_types(data=stored)
     assert all(map(is_public, names)), names
     assert_same_answers(skops.io.loads(stored, trusted=names), model, asked)
+
+
+def test_format_2_gives_its_old_answers():
+    """Until the format is released, SKGPRN_STORE=1 makes the file again."""
+    path, stored = PATH.with_name("format_2.xz"), {}
+    if os.environ.get("SKGPRN_STORE"):
+        for name in (name for name in RECIPES if not name.startswith("own")):
+            model, asked = fitted(name)
+            stored[name] = pickle.dumps(model), answers(model, *asked)
+        path.write_bytes(lzma.compress(pickle.dumps(stored)))
+    for name, (model, expected) in pickle.loads(lzma.decompress(path.read_bytes())).items():
+        _, asked = split(TABLES[RECIPES[name][1]])
+        for question, found in answers(pickle.loads(model), *asked).items():
+            assert_allclose(found, expected[question], 1e-5, 1e-6, err_msg=f"{name}: {question}")
+
+
+def test_added_rows_are_kept():
+    (X, y), model = sine(30), GPRegressor(k.Matern())
+    stored = skops.io.dumps(model.fit(X[:20], y[:20]).partial_fit(X[20:25], y[20:25]))
+    loaded = skops.io.loads(stored, trusted=skops.io.get_untrusted_types(data=stored))
+    assert_same_answers(*(own.partial_fit(X[25:], y[25:]) for own in (loaded, model)), (X, y))
 
 
 def test_censored_rows_stay_censored():

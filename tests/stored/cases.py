@@ -154,11 +154,19 @@ def recipes():
     }
 
 
+def as_numbers(table):
+    """Return an array as it is, and a frame of mixed columns with one flag for each label."""
+    if isinstance(table, np.ndarray):
+        return table
+    return pd.get_dummies(table.select_dtypes(exclude=["datetime", "timedelta"])).to_numpy(float)
+
+
 def answers(model, X, y):
     """Return what a fitted model says about these rows, by name."""
     if isinstance(model, GaussianImputer):
         calls = "transform", "transform_std", "score_samples"
-        return {name: getattr(model, name)(X) for name in calls}
+        found = {name: getattr(model, name)(X) for name in calls}
+        return {name: as_numbers(table) for name, table in found.items()}
     found = {"moments": model.predict(X, return_std=True), "mean": model.predict(X)}
     if not hasattr(model, "log_density"):
         return found
