@@ -125,6 +125,9 @@ class TermSearch:
 
     def reshape(self, fit: Fit, choice: SolverChoice, effort: Effort) -> list[Fit]:
         """Return each smoothness tried, the best first, with the best grain and no faded term."""
+        if self.holds(fit.model, "turned"):
+            # One term serves all scales. On closer rows it would fit the finest, and fail in gaps.
+            return [fit]
         fit = self.prune(self._rotate(fit, choice, effort), choice)
         if self.holds(fit.model, "long"):
             if self.short:  # its rivals stand for the other smoothnesses
