@@ -264,6 +264,8 @@ def _beside(shared: Network, own: dict[int, Private], private: PrivateSearch) ->
             own[j] = rest._replace(discount=own[j].discount)
         else:
             x[model.weights.constant[j]] *= 0.01  # at zero they would have no slope
+        if not np.isnan(model.outputs.y[:, j]).any():  # the nodes still fill the others' gaps
+            own[j] = own[j]._replace(discount=0.0)
         x[model.offsets[j]] = 0.0
         gp = own[j].fit
         noise = gp.model.values(gp.x)["noise"] * gp.model.outputs.unit[0] / model.outputs.unit[j]

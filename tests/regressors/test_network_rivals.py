@@ -62,7 +62,12 @@ def test_a_skewed_output_does_not_keep_a_gap_from_being_filled():
     wave = np.sin(2 * X[:, 0])
     Y = np.column_stack([wave, -2 * wave, np.cos(3 * X[:, 0])]) + rng.normal(0, 0.05, (150, 3))
     Y[:, 2], Y[60:110, 0] = np.exp(3 * Y[:, 2]), np.nan
-    assert rmse((GPRNRegressor().fit(X, Y).predict(X)[:, 0] - wave)[60:110]) < 0.05
+    predicted, alone = (
+        GPRNRegressor().fit(X, Y).predict(X),
+        GPRegressor().fit(X, Y[:, 2]).predict(X),
+    )
+    assert rmse((predicted[:, 0] - wave)[60:110]) < 0.05
+    assert rmse(predicted[:, 2] - alone) < 0.12
 
 
 def test_copied_rows_count_once():
