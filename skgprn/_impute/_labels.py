@@ -26,9 +26,9 @@ MAX_CORRECTION_ROWS = 20_000
 _ORDERED_DEGREE = 3
 # The least share of a label in a component, relative to its share in the table.
 _LEAST_RATIO = 1e-3
-# Precisions of the Gaussian priors that hold a correction to none: it takes about 100 rows to move
+# Precisions of the Gaussian priors that hold a correction to none: it takes about 30 rows to move
 # a slope half way, and a few to move an intercept.
-_SLOPE_PRECISION = 20
+_SLOPE_PRECISION = 6
 _INTERCEPT_PRECISION = 0.3
 # No evidence counts for more than this log likelihood ratio, so that no label is impossible.
 _STRONGEST = 30
