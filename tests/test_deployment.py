@@ -21,7 +21,7 @@ import skgprn
 from skgprn import GPRegressor, GPRNRegressor
 from skgprn._threads import single_threaded_blas, threaded_if_large
 from skgprn.kernels import Matern
-from tests.models import MAKERS, related_outputs, short_chains, sine
+from tests.models import MAKERS, SHORT, related_outputs, short_chains, sine
 
 pytestmark = short_chains
 
@@ -31,9 +31,8 @@ def counts():
 
 
 def chains(n_jobs):
-    return (
-        MAKERS["log_sum_exp_mcmc"](n_chains=2, n_jobs=n_jobs).fit(*sine(30)).predict([[0.5], [1.2]])
-    )
+    model = MAKERS["log_sum_exp"](inference="mcmc", n_jobs=n_jobs, **SHORT | {"n_chains": 2})
+    return model.fit(*sine(30)).predict([[0.5], [1.2]])
 
 
 def outputs(n_jobs):
