@@ -9,7 +9,9 @@ from scipy.stats import nbinom, norm, poisson
 
 from skgprn._model.outputs import Outputs, Scale
 from skgprn._parameters import Parameters
-from skgprn._predictive.mixtures import CountMixture, GaussianMixture
+from skgprn._predictive.mixtures import GaussianMixture
+from skgprn._predictive.tabulated import TabulatedMixture
+from skgprn.likelihoods import NegativeBinomial, Poisson
 from skgprn.warps import Tanh
 
 quick = settings(max_examples=25, deadline=None, derandomize=True)
@@ -38,12 +40,19 @@ def test_components_without_variance_give_the_quantiles_of_points():
 @quick
 @given(seeds, st.floats(-2, 3), st.sampled_from([None, 3.0]))
 def test_quantiles_of_count_mixtures(seed, log_rate, size):
-    rates = 10**log_rate * np.random.default_rng(seed).lognormal(0, 0.7, (6, 3, 1))
-    sizes = size and np.full((6, 1, 1), size)
-    quantiles = CountMixture(rates, sizes).quantiles(LEVELS)[:, None]
+    means = np.log(10) * log_rate + np.random.default_rng(seed).normal(0, 0.7, (3, 6))
+    likelihood, values = NegativeBinomial(), {"size": np.full(6, size)}
+    if size is None:
+        likelihood, values = Poisson(), {}
+    mixture = TabulatedMixture(likelihood, np.full(6, 1 / 6), means, np.full((3, 6), 0.16), values)
+    levels = np.array([0.5, 0.001, 0.03, 0.9, 0.9, 0.999])
+    quantiles = mixture.quantiles(levels)
+    scores = norm.ppf((np.arange(1000) + 0.5) / 1000)
+    rates = np.exp(means[:, :, None] + 0.4 * scores).reshape(3, -1)
     law = nbinom(size, size / (size + rates)) if size else poisson(rates)
-    assert (law.cdf(quantiles).mean(axis=1).T >= LEVELS).all()
-    assert (law.cdf(quantiles - 1).mean(axis=1).T < LEVELS).all()
+    slack = 0.15 * levels * (1 - levels)  # large counts are tabulated at some values only
+    assert (law.cdf(quantiles).mean(axis=2).T >= levels - slack).all()
+    assert (law.cdf(quantiles - 1).mean(axis=2).T < levels + slack).all()
     assert_array_equal(quantiles, quantiles.round())
 
 

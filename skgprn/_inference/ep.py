@@ -160,10 +160,14 @@ class Propagation:
         # A site that swings back and forth takes shorter steps.
         swings = change * self._change < 0
         self._damping *= np.where(swings, 0.7, 1.1)
-        self._damping.clip(_LEAST_DAMPING, self._most_damping, out=self._damping)
+        self._damping.clip(_LEAST_DAMPING * self._cooled(), self._most_damping, out=self._damping)
         self._change = change
         widening = np.log((self._wanted[0] + 1 / last.cavity_variance) / precision)
         return float(np.sqrt(np.mean(change**2 + widening**2 / 4)))
+
+    def _cooled(self) -> float:
+        """Steps that keep shrinking end any cycle among the values and the sites."""
+        return min(1.0, (_COOLING / self.n_sweeps) ** 2)
 
     def _update_sites(self) -> None:
         (values, noise), (precision, linear), share = self.sites, self._wanted, self._damping
@@ -176,8 +180,7 @@ class Propagation:
         signs = np.sign(self.last.grad[self.free])
         agreement = signs * self._signs
         self.steps *= np.where(agreement > 0, _GROW, np.where(agreement < 0, _SHRINK, 1.0))
-        # Steps that keep shrinking end any slow cycle between the values and the sites.
-        longest = self.model.table.step[self.free] * min(1.0, (_COOLING / self.n_sweeps) ** 2)
+        longest = self.model.table.step[self.free] * self._cooled()
         np.minimum(self.steps, longest, out=self.steps)
         self._signs = np.where(agreement < 0, 0.0, signs)
         self.x[self.free] += self._signs * self.steps

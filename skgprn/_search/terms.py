@@ -7,6 +7,7 @@ left out once it has faded, and is offered again whenever more rows are taken in
 import functools
 import operator
 from dataclasses import replace
+from itertools import product
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -233,10 +234,11 @@ class TermSearch:
         # Equal length scales leave an angle no gradient, so other grains are starts too.
         for index, plane in enumerate(planes(len(numbers))):
             pair = factor.lengths[list(plane)]
-            for angle in np.pi * np.array([1, 2, 3, 5, 6, 7]) / 8:
+            # Each grain gets its smallest angle, so the prior treats the columns alike.
+            for angle, stretch in product(np.pi / 16 * np.array([-3, -1, 1, 3]), [-0.4, 0.4]):
                 starts.append(x.copy())
-                starts[-1][pair] = x[pair].mean() + np.array([0.4, -0.4])
-                starts[-1][factor.angles[index]] = (angle + np.pi / 2) % np.pi - np.pi / 2
+                starts[-1][pair] = x[pair].mean() + np.array([stretch, -stretch])
+                starts[-1][factor.angles[index]] = angle
         solver = model.solver(x, choice.for_learning())
         start = max(starts, key=lambda start: safely(model.objective, start, solver))
         target = fit.score + max(_WORTH * len(numbers), _WORTH_A_ROW * len(model.X))

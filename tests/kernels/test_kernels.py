@@ -12,7 +12,7 @@ from sklearn.gaussian_process import kernels as sk
 from sklearn.metrics.pairwise import haversine_distances
 
 from skgprn import GPRegressor
-from skgprn._solvers.expansions import expand
+from skgprn._solvers.expansions import _expand
 from skgprn.kernels import (
     RBF,
     Categorical,
@@ -133,7 +133,7 @@ def test_bad_kernels_are_named(kernel, message):
 def test_spectral_expansion_holds_its_tolerance(d, length, margin, place):
     points = np.random.default_rng(0).uniform(size=(40, d))
     (terms,), table = bind([RBF([length] * d, amplitude=1.0)], points)
-    expansion = expand(
+    expansion = _expand(
         terms[0], points, table.free, table.start - margin, table.start + margin, 10**5
     )
     x = table.start.copy()
