@@ -16,6 +16,8 @@ from skgprn._solvers.selection import SolverChoice
 
 M = TypeVar("M", bound=Model)
 _MAX_CURVATURE = 250  # parameters for which a dense inverse Hessian is carried along
+# The longest move of a log value in one step. Far beyond, rounding can pass for a gain.
+_REACH = 8.0
 _MAX_HESSIAN = 60  # parameters for which one is computed afresh
 _OUT_OF_ITERATIONS, _LINE_SEARCH_FAILED = 1, 2  # the statuses of L-BFGS-B
 _ATTEMPTS = 4  # after a failed line search the run goes on from its best point, with no memory
@@ -161,13 +163,16 @@ def _run(
     transpose = metric.T
     best: list[Any] = [-np.inf, -np.inf, start, np.zeros(metric.shape[1])]  # score, value, x, step
     history: list[float] = []
+    reach = _REACH * np.maximum(1.0, model.table.step[free])
     # The sampling error of the estimates is far above any fixed tolerance on many values.
     tol = effort.tol * max(1.0, model.outputs.y.size / 1000, len(free) / 100)
 
     def negative(step: Array) -> tuple[float, Array]:
         x, grad = start.copy(), np.zeros(len(start))
         x[free] += metric @ step
-        value = safely(model.objective, x, solver, grad if len(free) else None)
+        value = -np.inf
+        if (np.abs(x - best[2])[free] < reach).all():
+            value = safely(model.objective, x, solver, grad if len(free) else None)
         if value == -np.inf or not np.isfinite(grad).all():
             if best[0] == -np.inf:
                 raise ValueError(_SINGULAR)

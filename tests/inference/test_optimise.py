@@ -1,5 +1,7 @@
 """A failed line search is no convergence."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -7,6 +9,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from skgprn import GPRegressor
 from skgprn._inference import optimise
+from skgprn._parameters import Parameters
 from skgprn.kernels import RBF, White
 from tests.models import sine
 
@@ -40,4 +43,22 @@ def test_rounding_ends_a_noise_free_fit_but_a_singular_matrix_does_not():
     X = np.random.default_rng(0).uniform(size=(150, 3))
     assert GPRegressor(RBF()).fit(X, X.sum(axis=1)).converged_
     with pytest.warns(ConvergenceWarning, match="line search"):
-        GPRegressor(RBF() + White(1e-7, fixed="amplitude")).fit(X, X.sum(axis=1))
+        for X in np.random.default_rng(0).uniform(size=(12, 150, 3)):  # rounding decides which
+            GPRegressor(RBF() + White(1e-7, fixed="amplitude")).fit(X, X.sum(axis=1))
+
+
+def test_a_leap_to_where_rounding_passes_for_a_gain_is_refused():
+    """The slope is nearly constant up to the optimum, so the line search reaches far beyond it."""
+    table = Parameters()
+    positions = table.add([0.0])
+
+    def objective(x, solver, grad):
+        grad[0] = -np.tanh(x[0] - 12)
+        return 1e6 if x[0] > 20.5 else -np.log(np.cosh(x[0] - 12))
+
+    model = SimpleNamespace(
+        table=table, free=positions, positions=positions, objective=objective,
+        outputs=SimpleNamespace(y=np.zeros(1)),
+    )  # fmt: skip
+    found = optimise._run(model, table.start, None, optimise.Effort(200, 1e-6), np.eye(1), -np.inf)
+    assert_allclose(found.x, 12, atol=0.01)
