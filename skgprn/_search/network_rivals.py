@@ -21,6 +21,7 @@ from skgprn._inference.optimise import climb
 from skgprn._model.network import FIRST_DOF, NetworkModel, Volatility
 from skgprn._model.outputs import Outputs
 from skgprn._model.process import ProcessModel
+from skgprn._model.weights import Weights
 from skgprn._parameters import Parameters
 from skgprn._predictive.network import NetworkPredictor
 from skgprn._predictive.network_private import with_cavities
@@ -39,6 +40,7 @@ _PRICE = 2.0  # nats that chance alone gives the learned values of a private GP 
 _WEIGHT_PRICE, _TEMPERATURE = 1.0, 4.0
 _WILD = 3.5  # an output's deviations from its mean
 _BIAS = 2.5  # standard errors
+_MOST_STACKED = 0.45  # under half, so that a network that the evidence is sure of stays heaviest
 _LIGHTEST = 0.02  # a rival of less weight is not worth its time in prediction
 
 
@@ -105,7 +107,34 @@ def fit_networks(
         return Found([], np.empty(0), own)
     best = best[:1] if search.binder.sampled else best
     weights = softmax([network.merit / _TEMPERATURE for network in best])
-    return Found(best[: (weights > _LIGHTEST).sum()], weights[weights > _LIGHTEST], own)
+    if separate := [network for network in best[1:] if not network.model.latents]:
+        share = _stacked_share(best[0], separate[0])
+        weights = (1 - share) * weights + share * np.array([n is separate[0] for n in best])
+    kept = [i for i in np.argsort(-weights, kind="stable") if weights[i] > _LIGHTEST]
+    return Found([best[i] for i in kept], weights[kept], own)
+
+
+def _stacked_share(shared: Network, separate: Network) -> float:
+    """Return the weight of the private GPs that best predicts whole rows that are left out.
+
+    The evidence is mostly about how a row's outputs follow each other, and says little about that.
+    """
+    model, x = shared.model, shared.x
+    plain = (
+        is_gaussian(model) and type(model.weights) is Weights and not (model.private or shared.own)
+    )
+    if not (plain and model.latents) or np.isnan(model.outputs.y).any():
+        return 0.0
+    sites, solver = model.collapse(x).sites, model.solver(x, shared.search.choice.for_learning())
+    _, alpha, precision, _ = solver.evidence(x, sites, np.zeros(len(x)))
+    assert precision is not None
+    nodes = sites.values - (np.linalg.pinv(precision) @ alpha[:, :, None])[:, :, 0]
+    W = x[model.weights.constant[:, : nodes.shape[1]]]
+    errors = model.data(x).values - x[model.offsets] - nodes @ W.T
+    apart = errors - separate.model.data(separate.x).values
+    return float(
+        np.clip(np.vdot(errors, apart) / (np.vdot(apart, apart) + 1e-300), 0, _MOST_STACKED)
+    )
 
 
 def _constant_networks(
