@@ -51,19 +51,25 @@ def _setups():
     inputs = {"dense": 3, "low_rank": 5, "markov": 1, "neighbors": 2}
     for prefix, estimator, make, options, solvers in [
         ("gp", "GPRegressor", partial(make_gprn, n_outputs=1), {}, inputs),
+        ("gp_given", "GPRegressor", partial(make_gprn, n_outputs=1),
+         {"kernel": skgprn.kernels.Matern(nu=2.5)}, ["dense"]),
         ("gp_tanh", "GPRegressor", partial(make_gprn, n_outputs=1), {"warp": "tanh"}, ["dense"]),
         ("gp_mcmc", "GPRegressor", partial(make_gprn, n_outputs=1),
          {"inference": "mcmc", **chains}, ["dense"]),
         ("gprn", "GPRNRegressor", make_gprn, {}, inputs),
         ("gprn_mcmc", "GPRNRegressor", make_gprn,
          {"inference": "mcmc", **chains}, ["low_rank", "markov"]),
-        ("lse", "LogSumExpGPRegressor", make_log_sum_exp, chains, ["dense", "low_rank", "markov"]),
+        ("lse", "LogSumExpGPRegressor", make_log_sum_exp, {}, ["dense", "low_rank", "markov"]),
         ("poisson", "LogSumExpGPRegressor", partial(make_log_sum_exp, likelihood="poisson"),
-         {"likelihood": "poisson", **chains}, ["markov"]),
+         {"likelihood": "poisson"}, ["markov"]),
     ]:  # fmt: skip
         for solver in solvers:
             # Dense rows stay few, since ten times as many times the latents are factored.
-            rows = (200 if prefix in ("gp", "gp_tanh") else 60) if solver == "dense" else 1000
+            rows = (
+                (200 if prefix in ("gp", "gp_given", "gp_tanh") else 60)
+                if solver == "dense"
+                else 1000
+            )
             rows = min(rows, 300) if "n_draws" in options else rows
             make_data = partial(make, n_features=inputs[solver])
             if solver == "low_rank":  # which is for smooth functions

@@ -22,7 +22,7 @@ from threadpoolctl import ThreadpoolController
 
 import skgprn
 from benchmarks import calls, peers, problems
-from benchmarks.harness import THREAD_VARIABLES, average, main, report, rmse, timed
+from benchmarks.harness import THREAD_VARIABLES, average, coverage, main, report, rmse, timed
 from skgprn.datasets import make_gprn
 from skgprn.kernels import RBF
 from skgprn.metrics import log_density_scorer
@@ -149,7 +149,7 @@ def solve_random_problem(model, seed):
     """Fit `model` to `problems.random_problem(seed)`; a crash propagates.
 
     Returns the number of rows, whether all predictions are finite, whether it warned about
-    convergence, and its held-out RMSE over that of the training mean, averaged over outputs.
+    convergence, its held-out RMSE over that of the training mean, and its 90% intervals' coverage.
     """
     X, Y, X_test, Y_test = problems.random_problem(seed)
     if not model.__sklearn_tags__().target_tags.multi_output:
@@ -157,12 +157,14 @@ def solve_random_problem(model, seed):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ConvergenceWarning)
         mean, std = model.fit(X, Y).predict(X_test, return_std=True)
+    low, high = np.moveaxis(model.predict_quantiles(X_test, [0.05, 0.95]), -1, 0)
     mean, baseline = mean.reshape(Y_test.shape), np.nanmean(Y, axis=0)
     return {
         "rows": len(X),
         "finite": bool(np.isfinite(mean).all() and np.isfinite(std).all()),
         "warned": any(issubclass(warning.category, ConvergenceWarning) for warning in caught),
         "error": np.mean(rmse(mean, Y_test, axis=0) / rmse(baseline, Y_test, axis=0)),
+        "coverage": coverage(Y_test, low.reshape(Y_test.shape), high.reshape(Y_test.shape)),
     }
 
 
@@ -184,9 +186,10 @@ def _random_problems(model):
         "crashes or NaN": len(failures),
         "worst RMSE over the mean's": sizeable[worst]["error"],
         "share that warn": len(warned) / len(sizeable),
+        "90% coverage": np.mean([result["coverage"] for result in sizeable.values()]),
         "slowest, CPU seconds": slowest,
     }
-    targets = dict(zip(figures, ["0", "<= 1.25", "< 0.05"], strict=False))
+    targets = dict(zip(figures, ["0", "<= 1.25", "< 0.05", "0.85 to 0.95"], strict=False))
     report(f"200 random problems: {type(model).__name__}", figures, {}, targets)
     print(f"  seeds: failed {failures}, worst {worst}, warned {warned}")
 

@@ -18,8 +18,9 @@ def test_random_problem(name, seed):
     result = solve_random_problem(MAKERS[name](), seed)
     assert result["finite"]
     if result["rows"] >= 50:
-        assert result["error"] <= 1.25
-        assert name == "log_sum_exp" or not result["warned"]  # its chains are short here
+        assert result["error"] <= 1.1
+        assert result["coverage"] >= 0.75
+        assert not result["warned"]
 
 
 @pytest.mark.filterwarnings("ignore:The chains did not mix")
