@@ -65,11 +65,8 @@ def _setups():
     ]:  # fmt: skip
         for solver in solvers:
             # Dense rows stay few, since ten times as many times the latents are factored.
-            rows = (
-                (200 if prefix in ("gp", "gp_given", "gp_tanh") else 60)
-                if solver == "dense"
-                else 1000
-            )
+            dense_rows = 200 if prefix in ("gp", "gp_given", "gp_tanh") else 60
+            rows = dense_rows if solver == "dense" else 1000
             rows = min(rows, 300) if "n_draws" in options else rows
             make_data = partial(make, n_features=inputs[solver])
             if solver == "low_rank":  # which is for smooth functions

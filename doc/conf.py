@@ -26,7 +26,8 @@ autodoc_typehints = "none"
 autodoc_default_options = {
     # scikit-learn's text for these links to pages of its own manual.
     "exclude-members": "get_metadata_routing, set_fit_request, set_inverse_transform_request, "
-    "set_output, set_predict_request, set_score_request, set_transform_request"
+    "set_output, set_partial_fit_request, set_predict_request, set_score_request, "
+    "set_transform_request"
 }
 numpydoc_show_class_members = False
 

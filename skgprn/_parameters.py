@@ -78,13 +78,13 @@ class Parameters:
     def log_prior(self, x: Array, grad: Array) -> float:
         """Return the log prior up to a constant, and add its gradient."""
         offset = x - self.centre
-        pull = offset / self.spread**2
-        value = -0.5 * float(pull @ offset)
+        steepness = offset / self.spread**2
+        value = -0.5 * float(steepness @ offset)
         for positions, spread, firmness in self._groups:
             common = offset[positions].sum() / len(positions)
             apart = offset[positions] - common
             value -= 0.5 * (common / spread) ** 2 + firmness * np.log1p((apart / _CORE) ** 2).sum()
             slopes = 2 * firmness * apart / (_CORE**2 + apart**2)
-            pull[positions] += slopes + (common / spread**2 - slopes.sum()) / len(positions)
-        grad -= pull
+            steepness[positions] += slopes + (common / spread**2 - slopes.sum()) / len(positions)
+        grad -= steepness
         return value

@@ -59,7 +59,7 @@ def sweep(
         variance[:, k] = np.maximum(total - sites.noise[:, k], 1e-9 * sites.noise[:, k])
         grad[model.means[k]] += alpha.sum()
         if kernel is not model.noise:
-            kernel.pull_noise(x, solved.noise_gradient.sum(), grad)
+            kernel.pullback_noise(x, solved.noise_gradient.sum(), grad)
         # Each site's own normaliser comes off, and the tilted one takes its place.
         evidence += (
             solved.value + 0.5 * (alpha**2 / precision - np.log(precision / 2 / np.pi)).sum()

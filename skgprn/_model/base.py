@@ -32,40 +32,22 @@ class Observation(NamedTuple):
     scale: Scale
 
 
-class Model(ABC):
+class ModelOnRows(ABC):
     """A function of `x`, on some rows. Several models may share one table."""
 
     table: Parameters
     X: Array
     outputs: Outputs
-    weights: Weights
-
-    @property
-    @abstractmethod
-    def latents(self) -> Latents:
-        """The kernel terms of each latent GP."""
 
     @property
     @abstractmethod
     def positions(self) -> Array:
         """The entries of `x` that this model reads."""
 
-    @abstractmethod
-    def collapse(self, x: Array) -> Collapsed:
-        """Turn the rows into sites."""
-
-    @abstractmethod
-    def observation(self, x: Array) -> Observation:
-        """Describe the likelihood, for prediction."""
-
     @property
     def free(self) -> Array:
         positions = self.positions
         return positions[self.table.free[positions]]
-
-    def metric(self, x: Array) -> Any:
-        """Return a matrix whose columns are moves of `x[free]` of about one posterior deviation."""
-        return np.diag(self.table.step[self.free])
 
     def changed(self, **attributes: Any) -> Self:
         other = copy.copy(self)
@@ -76,6 +58,29 @@ class Model(ABC):
         if len(rows) == len(self.X):
             return self
         return self.changed(X=self.X[rows], outputs=self.outputs.on_rows(rows))
+
+
+class Model(ModelOnRows):
+    """One whose rows turn into Gaussian sites in closed form."""
+
+    weights: Weights
+
+    @property
+    @abstractmethod
+    def latents(self) -> Latents:
+        """The kernel terms of each latent GP."""
+
+    @abstractmethod
+    def collapse(self, x: Array) -> Collapsed:
+        """Turn the rows into sites."""
+
+    @abstractmethod
+    def observation(self, x: Array) -> Observation:
+        """Describe the likelihood, for prediction."""
+
+    def metric(self, x: Array) -> Any:
+        """Return a matrix whose columns are moves of `x[free]` of about one posterior deviation."""
+        return np.diag(self.table.step[self.free])
 
     def solver(self, x: Array, choice: SolverChoice) -> Solver:
         noise = np.einsum("nkk->nk", self.collapse(x).sites.noise)

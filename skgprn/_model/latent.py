@@ -6,12 +6,12 @@ All of it is standardised: the link's value z stands for `outputs.centre + outpu
 is y on its warped scale, or the log rate.
 """
 
-import copy
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
+from skgprn._model.base import ModelOnRows
 from skgprn._model.outputs import Outputs, Scale
 from skgprn._parameters import Parameters
 from skgprn._quadrature.convolution import Convolved, normalised
@@ -41,7 +41,7 @@ class Tilted(NamedTuple):
     variance: Array
 
 
-class LatentModel:
+class LatentModel(ModelOnRows):
     """A function of `x` on some rows; `means` and the `_slots` are positions in `x`.
 
     The White terms of `noise` are the scale of a likelihood that adds noise to z. Those of any
@@ -88,21 +88,6 @@ class LatentModel:
     def positions(self) -> Array:
         kernels = [kernel.positions for kernel in self.kernels]
         return np.unique(np.concatenate([*kernels, self.means, self.row_positions]))
-
-    @property
-    def free(self) -> Array:
-        positions = self.positions
-        return positions[self.table.free[positions]]
-
-    def changed(self, **attributes: Any) -> Self:
-        other = copy.copy(self)
-        vars(other).update(attributes)
-        return other
-
-    def on_rows(self, rows: Array) -> Self:
-        if len(rows) == len(self.X):
-            return self
-        return self.changed(X=self.X[rows], outputs=self.outputs.on_rows(rows))
 
     def latent_means(self, x: Array) -> Array:
         return x[self.means]

@@ -211,7 +211,7 @@ class NetworkModel(Model):
             grad[self.offsets] -= by.residual.sum(axis=1)
             grad[self.log_noise] += 2 * np.exp(2 * x[self.log_noise]) * (by.output_noise @ scale)
             for node, by_noise in zip(self.nodes, by.node_noise[shared:] @ scale, strict=True):
-                node.pull_noise(x, by_noise, grad)
+                node.pullback_noise(x, by_noise, grad)
             data.adjoint(by.residual.T, by.output_noise.T, grad)
 
         return Collapsed(
@@ -268,9 +268,9 @@ class NetworkModel(Model):
         moves = [(constant[:, k], 0.1 * W[:, k]) for k in range(q)]
         moves += [(self.offsets, 0.3 * W[:, k]) for k in range(q)]
         # Node j can make up for a share of its weights in another column, the more so the noisier.
-        blur = node_noise + 1 / ((W**2).T @ (1 / output_noise) + 1)
-        give = np.sqrt(np.outer(0.3 * np.sqrt(blur / n), 1 / (1 + node_noise)))
-        moves += [(constant[:, k], give[j, k] * W[:, j]) for j, k in permutations(range(q), 2)]
+        node_variance = node_noise + 1 / ((W**2).T @ (1 / output_noise) + 1)
+        mixing = np.sqrt(np.outer(0.3 * np.sqrt(node_variance / n), 1 / (1 + node_noise)))
+        moves += [(constant[:, k], mixing[j, k] * W[:, j]) for j, k in permutations(range(q), 2)]
         if not moves:
             return sparse.diags_array(step[self.free])
         rows, values = (np.concatenate(part) for part in zip(*moves, strict=True))

@@ -128,8 +128,10 @@ class NetworkRows:
         covary *= self.precision[:, None]
         by_weights = (left[:, None] * total - covary) / n_draws
         by_output = 0.5 * (left**2 + self.precision * (explained * self.precision - 1))
-        pull = self.linear - apply(self.quadratic, mean)
+        score = self.linear - apply(self.quadratic, mean)
         own = np.einsum("ab...,ba...->a...", self.update.covariance, self.update.information)
-        doubt = np.einsum("ab...,ab...->a...", times(self.quadratic, spread), self.quadratic)
-        by_node = 0.5 * (pull**2 + doubt - own * self.inverse_noise).mean(axis=1)
+        score_variance = np.einsum(
+            "ab...,ab...->a...", times(self.quadratic, spread), self.quadratic
+        )
+        by_node = 0.5 * (score**2 + score_variance - own * self.inverse_noise).mean(axis=1)
         return RowGradients(by_weights, -left.mean(axis=1), by_output.mean(axis=1), by_node)

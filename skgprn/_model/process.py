@@ -63,21 +63,21 @@ class ProcessModel(Model, LatentModel):
         """
         rows = self.X[:: len(self.X) // 16 + 1]
         share = _ROUNDING * min(len(self.X), MAX_DENSE) * (self.floor > 0) / len(rows)
-        signal, pull_signal = diagonal(self.kernel.terms, x, rows)
+        signal, signal_pullback = diagonal(self.kernel.terms, x, rows)
 
         def adjoint(by_noise: float, grad: Array) -> None:
-            self.kernel.pull_noise(x, by_noise, grad)
-            pull_signal(np.full(len(rows), share * by_noise), grad)
+            self.kernel.pullback_noise(x, by_noise, grad)
+            signal_pullback(np.full(len(rows), share * by_noise), grad)
 
         return self.kernel.noise_variance(x) + self.floor + share * signal.sum(), adjoint
 
     def collapse(self, x: Array) -> Collapsed:
-        data, (learned, pull_noise) = self.outputs.standardise(x), self._noise(x)
+        data, (learned, noise_pullback) = self.outputs.standardise(x), self._noise(x)
         noise = data.variances + learned
 
         def adjoint(evidence: Evidence, grad: Array) -> None:
             assert evidence.noise_gradient is not None
-            pull_noise(evidence.noise_gradient.sum(), grad)
+            noise_pullback(evidence.noise_gradient.sum(), grad)
             if len(self.outputs.positions):
                 data.adjoint(-evidence.alpha, evidence.noise_gradient[:, 0], grad)
 

@@ -94,7 +94,7 @@ class SampledWeights(VaryingWeights):
             grad[self.log_scales] += (white**2 - 1).sum(axis=2)
             grad[self.loads] += by_mean @ features - white * np.exp(-x[self.log_scales])[:, :, None]
             by_features = by_mean.reshape(-1, len(X)).T @ loads.reshape(-1, len(self.inducing))
-            basis.pull(X, features, by_features, np.zeros(len(X)), grad)
+            basis.pullback(X, features, by_features, np.zeros(len(X)), grad)
 
         mean = x[self.constant][:, :, None] + loads @ features.T
         return WeightMoments(mean, None, divergence, adjoint)

@@ -93,17 +93,19 @@ class Features:
             values[:, k, self.set.slots[k]] = features[self.set.distinct[k][1][rows]]
         return values
 
-    def pull(self, values: "Columns", by_values: Array, by_rest: Array | None, grad: Array) -> None:
+    def pullback(
+        self, values: "Columns", by_values: Array, by_rest: Array | None, grad: Array
+    ) -> None:
         """Add the gradient in `x`, given those in the values and the rest at the training rows."""
         for rows in chunks(len(by_values), _BATCH):
             own = values[rows]
             for k, exact, slot in self.finite:
-                exact.pull(self.set.X[rows], own[:, k, slot], by_values[rows, k, slot], grad)
+                exact.pullback(self.set.X[rows], own[:, k, slot], by_values[rows, k, slot], grad)
         for k, basis in self.bases.items():
             assert by_rest is not None
             distinct, _, total = self.set.distinct[k]
             by_features = (total @ by_values[:, k])[:, self.set.slots[k]]
-            basis.pull(distinct, self._once[k][0], by_features, total @ by_rest[:, k], grad)
+            basis.pullback(distinct, self._once[k][0], by_features, total @ by_rest[:, k], grad)
 
 
 Columns = Array | Features  # the latter works out a slice of rows whenever it is asked for

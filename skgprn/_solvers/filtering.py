@@ -86,7 +86,7 @@ class Filter(Layer):
                     self.T, panel.gap, panel.steps, self.H, *self._sizes(vectors),
                     vectors, 2 * sign / len(directions), backward, by_H, by_drift,
                 )  # fmt: skip
-        self.model.pull(self.x, panel.rows, self.H, by_H, by_drift, grad)
+        self.model.pullback(self.x, panel.rows, self.H, by_H, by_drift, grad)
         return precision
 
     @cached_property
@@ -111,9 +111,11 @@ class Filter(Layer):
             _, after, by_drift = self._propagate(inputs, by_draw)
             if grad is not None:
                 by_rates = np.einsum("ns,ns->s", after, multiply_blocks(slopes, white)[0])
-                self.model.pull_rates(by_rates, grad)
+                self.model.pullback_rates(by_rates, grad)
                 by_H = by_draw[:, :, None] * states[:, None] if H[1:].size else by_draw.T @ states
-                self.model.pull(self.x, self.panel.rows, H, by_H.reshape(H.shape), by_drift, grad)
+                self.model.pullback(
+                    self.x, self.panel.rows, H, by_H.reshape(H.shape), by_drift, grad
+                )
             return multiply_blocks(np.ascontiguousarray(roots.mT), after[None]).ravel()
 
         draw = np.einsum("nks,ns->nk", H, states) if H[1:].size else np.dot(states, H[0].T)

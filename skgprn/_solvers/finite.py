@@ -89,10 +89,10 @@ class FiniteBasis:
     def _series(self, cycle: PeriodicFactor) -> tuple[Array, Array]:
         return _harmonics(self.x[cycle.lengths[0]], self.width // 2 + 1)
 
-    def pull(self, X: Array, features: Array, by_features: Array, grad: Array) -> None:
+    def pullback(self, X: Array, features: Array, by_features: Array, grad: Array) -> None:
         """Add the gradient in `x`, given that in the features."""
         factor, by_log_scales = self.factor, np.einsum("nm,nm->m", features, by_features)
-        self.term.pull_variance(0.5 * by_log_scales.sum(), grad)
+        self.term.pullback_variance(0.5 * by_log_scales.sum(), grad)
         if isinstance(factor, PeriodicFactor):
             slopes = self._series(factor)[1]
             grad[factor.lengths[0]] += by_log_scales @ np.concatenate([slopes, slopes[1:]])

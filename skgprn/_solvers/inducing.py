@@ -73,7 +73,7 @@ class InducingBasis(Caching):
         rest = (1 + _JITTER) * variance - np.einsum("nm,nm->n", features, features)
         return features, np.maximum(rest, 1e-300)
 
-    def pull(
+    def pullback(
         self, X: Array, features: Array, by_features: Array, by_rest: Array, grad: Array
     ) -> None:
         """Add the gradient in `x`, given the adjoints of the two results of `features`."""

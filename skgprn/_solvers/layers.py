@@ -122,7 +122,7 @@ class FeatureLayer(Layer):
             by_rest = 0.5 * (squares - np.einsum("nkk->nk", precision))
         products = [(v, sign * self._project(v, self.values)) for v, sign in signed]
         by_values = self._expand([(corrections, -self.inverse.mT), *products], corrections)
-        self.features.pull(self.values, by_values, by_rest, grad)
+        self.features.pullback(self.values, by_values, by_rest, grad)
         return precision
 
     def colour(self, white: Array) -> tuple[Array, DrawAdjoint]:
@@ -138,7 +138,7 @@ class FeatureLayer(Layer):
             if grad is not None:
                 by_values = self._expand([(by_draw[:, :, None], weights.mT)])
                 by_rest = 0.5 * by_draw * rough / np.maximum(scale, 1e-10)
-                self.features.pull(self.values, by_values, by_rest, grad)
+                self.features.pullback(self.values, by_values, by_rest, grad)
             parts = self._project(self.values, by_draw[:, :, None]), scale * by_draw
             return np.concatenate([*parts, base_adjoint(by_draw, grad)], axis=None)
 

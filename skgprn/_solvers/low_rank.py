@@ -127,7 +127,7 @@ class Woodbury(Factorisation):
         projected = features.project(self.values, vectors) * signs[:, None]
         for k, slot in features.slots.items():
             by_values = vectors[:, :, k].T @ projected[:, slot] - by_latent[k].T @ inverse[:, slot]
-            features.bases[k].pull(self.X, self.values[k], by_values, by_rest[:, k], grad)
+            features.bases[k].pullback(self.X, self.values[k], by_values, by_rest[:, k], grad)
         return precision
 
     def colour(self, white: Array) -> tuple[Array, DrawAdjoint]:
@@ -142,7 +142,7 @@ class Woodbury(Factorisation):
                     break
                 by_rest = 0.5 * by_draw[:, k] * rough[:, k] / np.maximum(scale[:, k], 1e-10)
                 by_values = np.outer(by_draw[:, k], weights[slot])
-                features.bases[k].pull(self.X, self.values[k], by_values, by_rest, grad)
+                features.bases[k].pullback(self.X, self.values[k], by_values, by_rest, grad)
             return np.append(features.project(self.values, by_draw[None]), scale * by_draw)
 
         return draw, adjoint

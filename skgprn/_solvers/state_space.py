@@ -153,7 +153,9 @@ class StateSpace:
             H[:, process.latent, process.firsts] = loads
         return H
 
-    def pull(self, x: Array, X: Array, H: Array, by_H: Array, by_drift: Array, grad: Array) -> None:
+    def pullback(
+        self, x: Array, X: Array, H: Array, by_H: Array, by_drift: Array, grad: Array
+    ) -> None:
         """Add the gradient in `x`, given those in H and the drift."""
         for process in self.processes:
             own = slice(process.starts.start, process.starts.stop)
@@ -166,9 +168,9 @@ class StateSpace:
                 loads, by_loads = (
                     a.reshape(len(X), len(process.keys), -1)[picked] for a in (loads, by_loads)
                 )
-            process.basis(x).pull(X, loads, by_loads, grad)
+            process.basis(x).pullback(X, loads, by_loads, grad)
 
-    def pull_rates(self, by_log_rates: Array, grad: Array) -> None:
+    def pullback_rates(self, by_log_rates: Array, grad: Array) -> None:
         """Add the gradient in `x`, given that in each state's log rate."""
         for process in self.processes:
             own = slice(process.starts.start, process.starts.stop)

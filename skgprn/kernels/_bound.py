@@ -124,9 +124,9 @@ class BoundKernel:
     def noise_variance(self, x: Array) -> float:
         return sum(term.variance(x) for term in self.noise)
 
-    def pull_noise(self, x: Array, by_variance: float, grad: Array) -> None:
+    def pullback_noise(self, x: Array, by_variance: float, grad: Array) -> None:
         for term in self.noise:
-            term.pull_variance(by_variance * term.variance(x), grad)
+            term.pullback_variance(by_variance * term.variance(x), grad)
 
     def settled(self) -> Any:
         """Return a copy of the public kernel, with what the fit chose for its open shapes."""

@@ -34,7 +34,7 @@ class Term:
         """Return the variance in the model's standardised units."""
         return math.exp(2 * min(sum(map(x.item, self.amplitudes)) - self.log_unit, 150.0))
 
-    def pull_variance(self, by_log_variance: float, grad: Array) -> None:
+    def pullback_variance(self, by_log_variance: float, grad: Array) -> None:
         for position in self.amplitudes:
             grad[position] += 2 * by_log_variance
 
@@ -63,7 +63,7 @@ def _combine(
                 weight = math.prod(others, start=G)
                 pullback(weight, variance, grad)
             share = np.vdot(weight, factors[-1][0]) if factors else G.sum()
-            term.pull_variance(variance * share, grad)
+            term.pullback_variance(variance * share, grad)
 
     return np.zeros(shape) if total is None else total, adjoint
 

@@ -93,7 +93,7 @@ class LatentTarget(Target):
             if k != last:
                 slopes[k] -= gain * shares[k] * by_values[last]
             by_values[k], by_variance = drawn[k].adjoint(slopes[k], grad)
-            model.kernels[k].pull_noise(x, by_variance, grad)
+            model.kernels[k].pullback_noise(x, by_variance, grad)
         grad[model.means] += (slopes - by_values).sum(axis=1)
         for position, moved in zip(self.own, nudged(x, self.own), strict=True):
             other = Rows(model, moved)
