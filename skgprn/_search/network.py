@@ -78,7 +78,9 @@ class NetworkSearch:
         """Let the weights vary if that gains `needed` nats a row, and refine on more of `whole`."""
         # Beside a latent for each output that is slow, and so done only if asked for.
         if self.weight_kernel is not None and (self.must_vary or not fit.model.private):
-            fit = _let_weights_vary(fit, self, needed * len(fit.model.X))
+            # A subset's rows lie far apart, and each shows only part of what it will gain.
+            share = len(fit.model.X) / len(whole.X)
+            fit = _let_weights_vary(fit, self, needed * share * len(fit.model.X))
         fit = replace(fit, x=whole.table.extended(fit.x))
         lanes = 1 if isinstance(fit.model.weights, VariationalWeights) else N_WEIGHT_DRAWS
         size = min(_affordable(fit.model) * lanes, 8 * len(fit.model.X), len(whole.X))
