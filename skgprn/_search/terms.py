@@ -143,7 +143,10 @@ class TermSearch:
         if len(rows) >= EXPLORED:
             return self.resume(fit, model, fit.x, choice, effort)
         barred = ["walk", "drifting", "few"] + ["drift"] * (len(self.whole.X) > _MAX_DRIFTING)
-        barred += ["smooth", "rough"] * self.holds(model, "turned")
+        for part in parts_of(model):
+            if self.role(part) == "turned":  # a smooth one leaves the fine detail to another term
+                grain: Any = part.terms[0].factors[0]
+                barred += ["smooth"] + ["rough"] * (grain.nu < 2.5)
         offered = self.of_roles(*(role for role in self.terms if role not in barred))
         model, x = self._offer(model, fit.x, offered, choice)
         return self.prune(self.resume(fit, model, x, choice, effort), choice)

@@ -216,3 +216,14 @@ def test_every_regressor_has_a_summary(model, words, rng):
     text = model.fit(x, rng.poisson(40 * np.exp(np.sin(5 * x[:, 0])))).summary()
     assert words in text
     assert 75 <= int(text.split("intervals cover ")[1].split("%")[0]) <= 100
+
+
+def test_a_smooth_turned_map_still_gets_its_rough_detail():
+    """The first subsets show the grain, and only all the rows show the ripples."""
+    rng = np.random.default_rng(4)
+    X = rng.uniform(size=(4500, 2))
+    along, across = X @ [0.8, 0.6], X @ [-0.6, 0.8]
+    ripples = np.sin(X @ rng.normal(0, 70, (2, 30)) + rng.uniform(0, 7, 30)).sum(axis=1) / 15
+    f = np.sin(14 * along + across) + np.sin(9 * along - 2 * across) + ripples
+    model = GPRegressor().fit(X[:4000], rng.normal(f, 0.15)[:4000])
+    assert np.std(model.predict(X[4000:]) - f[4000:]) < 0.75 * ripples.std()
