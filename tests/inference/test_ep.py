@@ -135,3 +135,4 @@ def test_laplace_states_have_the_posteriors_spread(monkeypatch):
     scores = np.log(predictor.values["noise"] / model.likelihood_.values_["noise"])
     assert len(scores) == 8
     assert_allclose(scores.std(), 1 / np.sqrt(2 * 200), rtol=0.2)
+    assert_allclose(np.ptp(predictor.states[:4] + predictor.states[4:], axis=0), 0, atol=1e-12)

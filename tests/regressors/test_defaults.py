@@ -10,6 +10,7 @@ from scipy.optimize import minimize_scalar
 from scipy.stats import norm
 
 from skgprn import GPRegressor, GPRNRegressor, LogSumExpGPRegressor
+from skgprn._search import rivals
 from skgprn._search.copies import originals
 from skgprn._search.rivals import stack
 from skgprn._search.screening import screen_columns
@@ -227,3 +228,19 @@ def test_a_smooth_turned_map_still_gets_its_rough_detail():
     f = np.sin(14 * along + across) + np.sin(9 * along - 2 * across) + ripples
     model = GPRegressor().fit(X[:4000], rng.normal(f, 0.15)[:4000])
     assert np.std(model.predict(X[4000:]) - f[4000:]) < 0.75 * ripples.std()
+
+
+def test_rivals_are_compared_in_the_units_of_y(monkeypatch):
+    rng, seen, weigh = np.random.default_rng(0), [], rivals._weights
+    X = rng.uniform(size=(60, 1))
+    y = np.exp(rng.normal(np.sin(6 * X[:, 0]), 0.2))
+    monkeypatch.setattr(rivals, "_weights", lambda found: seen.append(found) or weigh(found))
+    GPRegressor().fit(X, y)
+    for rival, is_log in zip(seen[0], [False, True], strict=True):
+        model = rival.fit.model
+        y = model.outputs.y[:, 0]
+        z = np.log(y) if is_log else y
+        precision = np.linalg.inv(model.kernel.fitted(rival.fit.x)(model.X))
+        errors = precision @ (z - z.mean()) / np.diag(precision)
+        expected = norm.logpdf(errors, 0, np.diag(precision) ** -0.5) - is_log * z
+        assert_allclose(rival.densities - 0.5 * np.log(2 * np.pi), expected, atol=0.05)

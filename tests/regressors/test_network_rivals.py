@@ -9,6 +9,7 @@ from scipy import stats
 from scipy.integrate import quad
 
 from skgprn import GPRegressor, GPRNRegressor
+from skgprn._search import network_rivals
 from skgprn.kernels import Constant, Matern, OrnsteinUhlenbeck
 from skgprn.likelihoods import Contaminated, StudentT
 from tests.models import related_outputs
@@ -195,3 +196,17 @@ def test_draws_quantiles_and_covariances_agree_under_volatility(returns):
 def test_bad_settings_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         GPRNRegressor(**options).fit(*related_outputs(20))
+
+
+def test_separate_gps_get_less_weight_where_one_node_is_the_truth(monkeypatch):
+    rng, shares, stacked = np.random.default_rng(0), [], network_rivals._stacked_share
+
+    def record(*networks):
+        shares.append(stacked(*networks))
+        return shares[-1]
+
+    monkeypatch.setattr(network_rivals, "_stacked_share", record)
+    X = rng.uniform(size=(60, 3))
+    Y = rng.normal(np.sin(4 * X.sum(axis=1))[:, None] * rng.uniform(1, 2, 8), 0.6)
+    GPRNRegressor().fit(X, Y)
+    assert 0 <= shares[0] < 1 / 3
