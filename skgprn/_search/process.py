@@ -14,7 +14,7 @@ from skgprn._solvers.selection import SMALL, Budget, SolverChoice
 from skgprn.kernels._bound import SMOOTHNESSES
 
 PILOT = 250
-_AMPLE = 6000  # rows beyond which only the cheap solvers, for series and maps, go on learning
+AMPLE = 6000  # rows beyond which only the cheap solvers, for series and maps, go on learning
 EXPLORED = 30_000  # rows from which a subset only refines the values, and no longer the kernel
 _WARP_SLACK = 300  # a warp has flat directions, whose last gains take long and change nothing
 _CLOSE = 2.0  # nats within which a subset leaves the choice of smoothness open
@@ -66,7 +66,7 @@ def shows_more(fit: Optimum, n_rows: int) -> bool:
 
 
 def is_ample(fit: Optimum) -> bool:
-    return len(fit.model.X) >= _AMPLE and not fit.solver.is_cheap
+    return len(fit.model.X) >= AMPLE and not fit.solver.is_cheap
 
 
 def _solver_for(size: int, choice: SolverChoice, first: bool, last: bool) -> SolverChoice:

@@ -25,12 +25,11 @@ from skgprn._predictive.rivals import Rivals
 from skgprn._runtime import Array
 from skgprn._search.network import quick_rows
 from skgprn._search.network_private import output_data
+from skgprn._search.process import AMPLE
 from skgprn._search.subsets import subset
 from skgprn._solvers import Latents, Solver
 from skgprn._solvers.selection import Budget, SolverChoice
 from skgprn._solvers.sequel import SequelSolver
-
-_AMPLE = 6000  # rows on which hyperparameters are learned, unless the solver is cheap
 
 
 class Resumed(NamedTuple):
@@ -121,7 +120,7 @@ class _Task:
         x, evidence, converged, sites = old.states[top], 0.0, True, None
         if isinstance(model, ProcessModel):
             if self.effort:
-                size = len(model.X) if old.components[0].solver.is_cheap else _AMPLE
+                size = len(model.X) if old.components[0].solver.is_cheap else AMPLE
                 fit = climb(
                     model.on_rows(subset(model.X, data.y, size)), x, self.choice, self.effort
                 )
