@@ -20,6 +20,7 @@ from skgprn._predictive.network.predictor import NetworkPredictor
 from skgprn._regressors.base import Regressor
 from skgprn._regressors.docstrings import call_docstring, estimator_docstring
 from skgprn._regressors.fitting import Fits
+from skgprn._regressors.network_summary import network_lines
 from skgprn._runtime import Array, Seed, as_generator
 from skgprn._search.copies import without_copies
 from skgprn._search.fit import fit_output
@@ -255,6 +256,9 @@ class GPRNRegressor(Regressor):
             self.weight_kernel_ = model.weights.kernel.fitted(x)
         if volatility := model.noise.volatility:
             self.volatility_kernel_ = volatility.model.kernel.fitted(volatility.x)
+
+    def _summary_lines(self, outputs: list[int], predictor: Any) -> Iterator[str]:
+        return network_lines(self, outputs, predictor)
 
     def _networks(self, X: Array) -> list[tuple[list[int], NetworkPredictor]]:
         """Return the heaviest network with its outputs, unless they share nothing."""

@@ -23,7 +23,7 @@ _ROWS = 300  # on which shares and ignored columns are measured
 _LISTED = 8  # items, beyond which a list is cut short
 _IDLE = 0.003  # of an output's variance: a column that moves predictions less is ignored
 _SCALES = "length_scale", "period", "nu", "angles"
-_LEVELS, _SCORE = np.array([0.05, 0.95]), 1.645  # of a 90% interval
+_LEVELS = np.array([0.05, 0.95])  # of a 90% interval
 
 
 def _listed(items: Any, most: int = _LISTED) -> str:
@@ -143,30 +143,6 @@ def _latent(estimator: Any, output: int, predictor: Any) -> Iterator[str]:
     yield f"Leave-one-out: 90% intervals cover {covered.mean():.0%}"
 
 
-def _network(estimator: Any, outputs: list[int], predictor: Any) -> Iterator[str]:
-    network, names = predictor.heaviest, estimator._output_names
-    model, x = network.model, network.x
-    likelihoods = getattr(estimator, "likelihood_", [])
-    kinds = Counter(type(likelihoods[j]).__name__ if likelihoods else "Gaussian" for j in outputs)
-    yield f"Likelihood: {_listed(kinds)}"
-    yield f"Warp: {_listed(dict.fromkeys(_warp(model, i) for i in range(len(outputs))))}"
-    yield f"Solver: {estimator.solver_}"
-    yield f"Weights: {_listed(term_names(estimator.weight_kernel_))}"
-    for k, (node, relevance) in enumerate(zip(model.nodes, estimator.node_relevance_, strict=True)):
-        yield f"Node {k} ({relevance:.0%} of the shared signal):"
-        yield from _terms(node, x, model.X)
-    private = zip(names, getattr(estimator, "private_kernels_", []), strict=False)
-    yield f"Private GPs: {_listed(name for name, kernel in private if kernel) or 'none'}"
-    error, variance, _ = model.residuals(network.states[0], network.solver)
-    widened = model.cells.site_variance * model.outputs.measured  # the sites of likely errors
-    if model.noise.errors:
-        outlying = (widened > variance / 2).sum(axis=0)
-        counts = (f"{outlying[i]} of output {names[outputs[i]]}" for i in model.noise.errors)
-        yield f"Values taken for recording errors: {_listed(counts)}"
-    covered = (error**2 <= _SCORE**2 * (variance - widened))[model.outputs.measured]
-    yield f"Leave-one-out: 90% intervals cover {covered.mean():.0%}, given the other outputs"
-
-
 def summarise(estimator: Any) -> str:
     """Return the text of `summary()`."""
     names, lines = estimator._output_names, [type(estimator).__name__]
@@ -179,7 +155,7 @@ def summarise(estimator: Any) -> str:
         if isinstance(top, LatentPredictor):
             own = [*_latent(estimator, outputs[0], predictor)]
         else:
-            own = [*_network(estimator, outputs, predictor)]
+            own = [*estimator._summary_lines(outputs, predictor)]
         ignored = _listed(_ignored(estimator, predictor, top.model.X), 30) or "none"
         lines += [
             f"  {line}"

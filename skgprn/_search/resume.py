@@ -11,26 +11,22 @@ from typing import Any
 import numpy as np
 
 from skgprn._inference.ep import ExpectationPropagation, matched
-from skgprn._inference.network_noise import is_gaussian, update_sites
 from skgprn._inference.optimise import Limits, maximise
 from skgprn._inputs.data import Data, stacked
 from skgprn._model.latent import RowSites
-from skgprn._model.network.model import CellSites, NetworkModel, Volatility
 from skgprn._model.process import ProcessModel
-from skgprn._predictive.base import Conditioned, Detail
+from skgprn._predictive.base import Conditioned
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._predictive.network.predictor import NetworkPredictor
-from skgprn._predictive.network.private import with_cavities
 from skgprn._predictive.rivals import Rivals, averaged
 from skgprn._runtime import Array
 from skgprn._search.fit import Fitted
-from skgprn._search.network.nodes import quick_rows
-from skgprn._search.network.private import output_data
+from skgprn._search.network.resume import resume_network
 from skgprn._search.optimum import AMPLE
 from skgprn._search.spec import Options
 from skgprn._search.subsets import subset
 from skgprn._solvers import Latents, Solver
-from skgprn._solvers.selection import Budget, SolverChoice
+from skgprn._solvers.selection import SolverChoice
 from skgprn._solvers.update import UpdateSolver
 
 _MAX_SWEEPS = 200  # of EP with the hyperparameters held, which ends far sooner
@@ -88,13 +84,13 @@ class _Task:
         if len(data.X) and isinstance(predictor, LatentPredictor):
             return self._latent(predictor, data)
         if len(data.X) and isinstance(predictor, NetworkPredictor):
-            return self._network(predictor, data)
+            return resume_network(self, predictor, data)
         return Fitted(predictor)
 
-    def _after(self, old: Array, new: Array) -> Array:
+    def after(self, old: Array, new: Array) -> Array:
         return np.concatenate([old, new]) if self.keeps_rows else new
 
-    def _on(self, model: Any, data: Data) -> Any:
+    def on(self, model: Any, data: Data) -> Any:
         outputs = model.outputs
         if self.keeps_rows:
             old = Data(data.schema, model.X, outputs.y, outputs.y_err, [], None, outputs.censored)
@@ -105,7 +101,7 @@ class _Task:
         return model.changed(X=data.X, outputs=outputs)
 
     def _latent(self, old: LatentPredictor, data: Data) -> Fitted:
-        model, evidence, converged, sites = self._on(old.model, data), 0.0, True, None
+        model, evidence, converged, sites = self.on(old.model, data), 0.0, True, None
         x = first = old.x if self.limits else old.states[0]  # an update needs a state's posterior
         if isinstance(model, ProcessModel):
             if self.limits:
@@ -127,64 +123,11 @@ class _Task:
 
     def _first_sites(self, old: LatentPredictor, data: Data) -> RowSites:
         """The old predictions serve as the new rows' cavities."""
-        model = replace(self, keeps_rows=False)._on(old.model, data)
+        model = replace(self, keeps_rows=False).on(old.model, data)
         mean, variance = (part[0] for part in old.all_marginals(data.X, noise=True))
         precision, linear = matched(mean, variance, model.tilted(old.states[0], mean, variance))
         values, noise = np.array([part.held for part in old.components])[:, :, 0].transpose(1, 2, 0)
-        return RowSites(self._after(values, linear / precision), self._after(noise, 1 / precision))
-
-    def _network(self, old: NetworkPredictor, data: Data) -> Fitted:
-        x, converged = old.states[0], True
-        mean, variance = old.separate_moments(data.X, Detail.MOMENTS)[:, :, 0].mT
-        fresh = CellSites.plain(*data.y.shape)._replace(
-            private_mean=mean, private_variance=variance
-        )
-        model = self._on(old.model, data)
-        model.cells = CellSites(*map(self._after, old.model.cells, fresh))
-        if old.volatility:
-            zeros = np.zeros((len(data.X), 1))
-            flat = Data(data.schema, data.X, zeros, zeros + 1, [])
-            volatility = Volatility(self._on(old.volatility.model, flat), old.volatility.states[0])
-            model.noise = model.noise._replace(volatility=volatility)
-        model, gps, correction = self._private(old, model, data)
-
-        def learn(model: NetworkModel, x: Array) -> Array:
-            nonlocal converged
-            assert self.limits
-            budget = Budget.PRIVATE_STEP if model.private else Budget.NETWORK_STEP
-            quick = self.choice.within(budget)
-            limits = self.limits if is_gaussian(model) else self.limits.loosened(0.1, 10)
-            fit = maximise(model.on_rows(quick_rows(model, quick)), x, quick, limits)
-            converged = fit.converged or limits is not self.limits
-            return fit.x
-
-        evidence = 0.0
-        if self.limits and is_gaussian(model):
-            x = learn(model, x)
-        if self.limits or not is_gaussian(model):
-            model, x, evidence = update_sites(model, x, self.choice, learn if self.limits else None)
-        if self.limits:
-            model = model.by_relevance(x)
-        predictor = NetworkPredictor.of(model, x, self.choice, gps)
-        return Fitted(predictor, evidence + correction, converged)
-
-    def _private(
-        self, old: NetworkPredictor, model: NetworkModel, data: Data
-    ) -> tuple[NetworkModel, dict[int, Any], float]:
-        """Hand each private GP that is solved separately what the nodes leave of the new values."""
-        if not old.separate:
-            return model, {}, 0.0
-        x, new = old.states[0], model.on_rows(np.arange(len(model.X))[-len(data.X) :])
-        nodes = model.latent_means(x, model.solver(x, self.choice), new.X).T
-        known = (model.weights.at(x, new.X).mean[:, : len(nodes)] * nodes).sum(axis=1)
-        gps, cavities, correction, values = {}, {}, 0.0, new.outputs.standardise(x)
-        for j, process in old.separate.items():
-            resumed = self.resume(process.predictor, output_data(new, values, data, j, known[j]))
-            gps[j] = process._replace(predictor=resumed.predictor)
-            if not np.isnan(model.outputs.y[:, j]).all():
-                cavities[j] = gps[j].cavities()
-                correction += resumed.evidence - cavities[j].log_density
-        return with_cavities(model, cavities), gps, correction
+        return RowSites(self.after(values, linear / precision), self.after(noise, 1 / precision))
 
 
 def _admits(predictor: Any, y: Array) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from skgprn._inputs import Schema
 from skgprn._model.outputs import Outputs
 from skgprn._parameters import Parameters
+from skgprn._predictive.base import Conditioned
 from skgprn._runtime import Array
 from skgprn._solvers import Latents, Solver
 from skgprn._solvers.contract import Means
@@ -24,6 +25,7 @@ from skgprn._store.record import Record
 from skgprn.kernels._binding import Binder, Default
 from skgprn.kernels._bound import BoundKernel, Slot
 
+_FEW_STATES = 9  # a sampled model has far more, whose coefficients would outweigh its data
 _NEIGHBOURS = "block", "n_neighbors", "has_exact_mean", "n_jobs"
 
 
@@ -154,3 +156,16 @@ def restore_means(alpha: Array | dict[int, Array], solver: Any, x: Array) -> Mea
         return DenseMeans(latents, solver.X, x, alpha)
     parts = {k: DenseMeans([latents[k]], solver.inducing[k], x, own) for k, own in alpha.items()}
     return FeatureMeans(len(latents), parts)
+
+
+def describe_conditioned(part: Conditioned) -> Record:
+    """With the means that are known, a loaded model's `predict` needs no factoring."""
+    known = part._means.items() if len(part.states) <= _FEW_STATES else ()
+    means = {state: describe_means(each) for state, each in known if each}
+    return describe_solver(part.solver) | {"coefficients": means}
+
+
+def recall_means(part: Conditioned, solver: Record) -> None:
+    for state, alpha in solver.get("coefficients", {}).items():
+        if alpha is not None:
+            part._means[state] = restore_means(alpha, part.solver, part.states[state])

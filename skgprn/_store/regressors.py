@@ -4,7 +4,6 @@ Each kind of predictor has a function that describes it and one that restores it
 """
 
 from collections.abc import Callable
-from dataclasses import fields
 from functools import singledispatch
 from typing import Any
 
@@ -12,30 +11,25 @@ from skgprn._inputs import Schema
 from skgprn._inputs.clocks import without_pandas
 from skgprn._inputs.data import Data, stacked
 from skgprn._model.latent import LatentModel, RowSites
-from skgprn._model.network.model import NetworkModel, Noise, Volatility
-from skgprn._model.network.weights import SampledWeights, VariationalWeights, Weights
 from skgprn._model.process import ProcessModel
-from skgprn._predictive.base import Conditioned, Predictor
+from skgprn._predictive.base import Predictor
 from skgprn._predictive.constant import ConstantPredictor
 from skgprn._predictive.latent import Component, LatentPredictor
 from skgprn._predictive.network.predictor import NetworkPredictor
-from skgprn._predictive.network.private import PrivateProcess
 from skgprn._predictive.rivals import Rivals
 from skgprn._search.stream import Past, Stream
-from skgprn._solvers.empty import EmptySolver
 from skgprn._solvers.selection import SolverChoice
 from skgprn._store.columns import describe_columns, restore_columns
+from skgprn._store.network import describe_network, restore_network
 from skgprn._store.parts import (
     Restorer,
+    describe_conditioned,
     describe_kernel,
-    describe_means,
     describe_model,
-    describe_solver,
-    restore_means,
+    recall_means,
 )
 from skgprn._store.record import Record
 
-_FEW_STATES = 9  # a sampled model has far more, whose coefficients would outweigh its data
 # The private attributes that are plain already, by their keys. Not every regressor has them all.
 _PLAIN = {
     "outputs": "_output_names",
@@ -98,19 +92,6 @@ def _restore(record: Record, schema: Schema) -> Any:
     return _RESTORERS[record["kind"]](record, schema)
 
 
-def _describe_conditioned(part: Conditioned) -> Record:
-    """With the means that are known, a loaded model's `predict` needs no factoring."""
-    known = part._means.items() if len(part.states) <= _FEW_STATES else ()
-    means = {state: describe_means(each) for state, each in known if each}
-    return describe_solver(part.solver) | {"coefficients": means}
-
-
-def _recall_means(part: Conditioned, solver: Record) -> None:
-    for state, alpha in solver.get("coefficients", {}).items():
-        if alpha is not None:
-            part._means[state] = restore_means(alpha, part.solver, part.states[state])
-
-
 @_describe.register
 def _describe_constant(predictor: ConstantPredictor) -> Record:
     return {"kind": "constant", "values": predictor.values, "y_err": predictor.y_err}
@@ -138,7 +119,7 @@ def _describe_latent(predictor: LatentPredictor) -> Record:
     record["latents"] = [
         {
             "kernel": describe_kernel(kernel),
-            "solver": _describe_conditioned(component),
+            "solver": describe_conditioned(component),
             "sites": component.held and tuple(component.held),
         }
         for kernel, component in zip(model.kernels, predictor.components, strict=True)
@@ -180,57 +161,13 @@ def _restore_latent(record: Record, schema: Schema) -> LatentPredictor:
         solver = parts.solver(latent["solver"], [kernels[k].terms])
         held = latent["sites"] and RowSites(*latent["sites"])
         components.append(Component(model, k, solver, states, held))
-        _recall_means(components[k], latent["solver"])
+        recall_means(components[k], latent["solver"])
     return LatentPredictor(components, record.get("weights"))
 
 
 @_describe.register
 def _describe_network(predictor: NetworkPredictor) -> Record:
-    model: Any = predictor.model
-    weights = {f.name: getattr(model.weights, f.name) for f in fields(model.weights)}
-    if "kernel" in weights:
-        weights["kernel"] = describe_kernel(weights["kernel"])
-    return describe_model(model, predictor.states) | {
-        "kind": "network",
-        "nodes": [describe_kernel(node) for node in model.nodes],
-        "mixing": weights,
-        "offsets": model.offsets,
-        "log_noise": model.log_noise,
-        "private": {j: describe_kernel(kernel) for j, kernel in model.private.items()},
-        "separate": {j: (_describe(gp[0]), *gp[1:]) for j, gp in predictor.separate.items()},
-        "cells": {name: part for name, part in model.cells._asdict().items() if part.any()},
-        "noise": tuple(model.noise[:3]),
-        "volatility": predictor.volatility and _describe(predictor.volatility),
-        "solver": _describe_conditioned(predictor),
-    }
-
-
-def _restore_network(record: Record, schema: Schema) -> NetworkPredictor:
-    parts, mixing = Restorer(record, schema), dict(record["mixing"])
-    kinds: Any = {"loads": SampledWeights, "targets": VariationalWeights, "constant": Weights}
-    kind = next(kinds[key] for key in kinds if key in mixing)
-    if "kernel" in mixing:
-        mixing["kernel"] = parts.kernel(mixing["kernel"])
-    model = NetworkModel(
-        parts.table, parts.X, parts.outputs(), [parts.kernel(node) for node in record["nodes"]],
-        kind(**mixing), record["offsets"], record["log_noise"],
-    )  # fmt: skip
-    volatility = record.get("volatility") and _restore(record["volatility"], schema)
-    model.private = {j: parts.kernel(kernel) for j, kernel in record.get("private", {}).items()}
-    model.cells = model.cells._replace(**record.get("cells", {}))
-    model.noise = Noise(*record.get("noise", ()))._replace(
-        volatility=volatility and Volatility(volatility.model, volatility.states[0])
-    )
-    separate = {
-        j: PrivateProcess(_restore(gp, schema), *units)
-        for j, (gp, *units) in record.get("separate", {}).items()
-    }
-    solver = (
-        parts.solver(record["solver"], model.latents) if model.latents else EmptySolver([], parts.X)
-    )
-    predictor = NetworkPredictor(model, solver, parts.states(), separate, volatility)
-    _recall_means(predictor, record["solver"])
-    return predictor
+    return describe_network(predictor, _describe)
 
 
 _RESTORERS: dict[str, Callable[[Record, Schema], Predictor]] = {
@@ -238,5 +175,5 @@ _RESTORERS: dict[str, Callable[[Record, Schema], Predictor]] = {
     "rivals": _restore_rivals,
     "process": _restore_latent,
     "latent": _restore_latent,
-    "network": _restore_network,
+    "network": lambda record, schema: restore_network(record, schema, _restore),
 }
