@@ -13,12 +13,21 @@ from scipy.special import betainc, betaln, expit, gammainc, gammaincc, gammaln, 
 from sklearn.base import BaseEstimator
 
 from skgprn._inputs.settings import NONE, POSITIVE
+from skgprn._inputs.support import Support
 from skgprn._parameters import Parameters
 from skgprn._quadrature import convolution, support
 from skgprn._quadrature.convolution import Convolved
 from skgprn._runtime import Array, thinned
 
-__all__ = ["Contaminated", "Gaussian", "Likelihood", "NegativeBinomial", "Poisson", "StudentT"]
+__all__ = [
+    "Contaminated",
+    "Gaussian",
+    "Likelihood",
+    "NegativeBinomial",
+    "Poisson",
+    "StudentT",
+    "Support",
+]
 
 Values = dict[str, Any]  # numbers, or arrays that broadcast against f
 _CHECKED = 200  # values of y, with both ends, that are tried against a user's likelihood

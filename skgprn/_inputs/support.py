@@ -1,0 +1,168 @@
+"""Which values a column can take: a lattice, a floor and a ceiling.
+
+Evidence cannot weigh a probability against a density, so these are read by a rule, and only here.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from skgprn._inputs.settings import NOT_NEGATIVE
+from skgprn._runtime import Array
+
+_LEAST_TIES = 0.05  # the share of values that repeat another; with fewer, rounding is immaterial
+_STRAYS = 0.01  # the share of the values that may lie off a lattice or beyond a bound
+_ROUNDING = 1e-6  # of the largest value: what float32 does to it
+_OFF_LATTICE = 0.02  # steps, beyond which no rounding error excuses a value
+_FEWEST_PILED = 4  # values on a bound
+_PILED_SHARE = 0.04  # of the values, which an end must hold unless it towers over its neighbours
+_TOWERS = 3.0  # the ratio of counts that is more than chance
+
+
+@dataclass(frozen=True)
+class Support:
+    """The values that an output can take. Each stands for an interval of a Gaussian variable.
+
+    Parameters
+    ----------
+    step : float, default=0.0
+        The spacing of the lattice ``origin + k * step``; 0 for a continuous output.
+    origin : float, default=0.0
+        One value of the lattice.
+    floor, ceiling : float, default=-inf and inf
+        The least and the largest value. Each stands for everything beyond it too.
+
+    Examples
+    --------
+    >>> from skgprn.likelihoods import Support
+    >>> print(Support(step=0.5, floor=1, ceiling=5))
+    steps of 0.5, from 1 to 5
+    """
+
+    __module__ = "skgprn.likelihoods"
+
+    step: float = 0.0
+    origin: float = 0.0
+    floor: float = -np.inf
+    ceiling: float = np.inf
+
+    def __post_init__(self) -> None:
+        NOT_NEGATIVE.check("step of Support", self.step)
+        if not self.floor < self.ceiling:
+            raise ValueError(f"The floor of a Support must lie below its ceiling; got {self!r}.")
+
+    def __bool__(self) -> bool:
+        return bool(self.step) or self.is_bounded
+
+    def __str__(self) -> str:
+        words = [f"steps of {self.step:g}" if self.step else "any number"]
+        ends = [f"from {self.floor:g}"] * (self.floor > -np.inf)
+        ends += [f"{'to' if ends else 'up to'} {self.ceiling:g}"] * (self.ceiling < np.inf)
+        return ", ".join(words + [" ".join(ends)] * bool(ends))
+
+    @property
+    def is_bounded(self) -> bool:
+        """Whether it has a floor or a ceiling."""
+        return bool(np.isfinite([self.floor, self.ceiling]).any())
+
+    def nearest(self, y: Array) -> Array:
+        """Round values to the support.
+
+        Parameters
+        ----------
+        y : ndarray
+            Any values.
+
+        Returns
+        -------
+        ndarray
+            The nearest ones that the output can take.
+        """
+        if self.step:
+            index = np.round((y - self.origin) / self.step)
+            # Dividing by 10 gives the float that is written 0.3, and multiplying by 0.1 does not.
+            y = self.origin + (index / (1 / self.step) if self.step < 1 else index * self.step)
+        return np.clip(y, self.floor, self.ceiling) + 0.0
+
+    def intervals(self, y: Array) -> tuple[Array, Array]:
+        """Return the interval that each value stands for.
+
+        Parameters
+        ----------
+        y : ndarray
+            Values, which are first rounded to the support.
+
+        Returns
+        -------
+        low, high : ndarray
+            The ends: equal for a continuous value, and infinite beyond a floor or a ceiling.
+        """
+        y, half = self.nearest(y), self.step / 2
+        low = np.where(y <= self.floor + half, -np.inf, y - half)
+        return low, np.where(y >= self.ceiling - half, np.inf, y + half)
+
+
+def read_support(values: Array, X: Array | None = None) -> Support:
+    """Return the support of a column, in which NaN is a gap. `X` has the inputs of its rows."""
+    seen = ~np.isnan(values)
+    values, X = values[seen], None if X is None else X[seen]
+    levels, counts = np.unique(values, return_counts=True)
+    if len(levels) < 2 or len(values) - len(levels) < _LEAST_TIES * len(values):
+        return Support()
+    # The commonest value may be nearly all of them, and then the others are no strays.
+    strays = min(1 + int(_STRAYS * len(values)), (len(values) - counts.max()) // 5)
+    lattice = _lattice(levels, counts, strays)
+    values = lattice.nearest(values)
+    floor = _floor(values, X, lattice.step, strays)
+    ceiling = -_floor(-values, X, lattice.step, strays)
+    if not floor < ceiling:  # one pile, with strays on either side
+        floor, ceiling = -np.inf, np.inf
+    if lattice.step and values.min() == 0:  # counts
+        floor = max(floor, 0.0)
+    return Support(lattice.step, lattice.origin, float(floor) + 0.0, float(ceiling) + 0.0)
+
+
+def _lattice(levels: Array, counts: Array, strays: int) -> Support:
+    """Return the coarsest lattice that holds all but the strays. Its step is one of the gaps."""
+    origin, gaps = levels[counts.argmax()], np.diff(levels)
+    offsets, shared = levels - origin, np.minimum(counts[1:], counts[:-1])
+    tolerance = _ROUNDING * np.maximum(np.abs(levels), abs(origin))
+    for gap in np.unique([*gaps[np.argsort(-shared)[:5]], *np.sort(gaps)[:5]])[::-1]:
+        index = np.round(offsets / gap)
+        near = (index != 0) & (np.abs(offsets / gap - index) < _OFF_LATTICE)
+        step = np.median(offsets[near] / index[near]) if near.any() else gap
+        missed = np.abs(offsets - step * np.round(offsets / step))
+        if counts[missed > np.minimum(tolerance, _OFF_LATTICE * step)].sum() <= strays:
+            step = min((float(f"{step:.5g}"), step), key=lambda s: abs(s / step - 1) > _ROUNDING)
+            origin -= step * np.round(origin / step)
+            return Support(float(step), float(origin) if abs(origin) > 1e-4 * step else 0.0)
+    return Support()
+
+
+def _floor(values: Array, X: Array | None, step: float, strays: int) -> float:
+    """Return the least value, but for strays, if more pile up there than a smooth tail would give.
+
+    A tail that falls from `inner` to `count` goes on to `count² / inner`. Those rows are missing.
+    """
+    levels, counts = np.unique(values, return_counts=True)
+    if len(levels) == 2:
+        return levels[0]
+    beyond = counts.cumsum() - counts
+    for k in np.flatnonzero((beyond[:-1] <= strays) & (counts[:-1] >= _FEWEST_PILED)):
+        count, inner = counts[k], counts[k + 1 : k + 4].mean()
+        towers = count >= _TOWERS * inner
+        cut_short = step and count >= _PILED_SHARE * len(values)
+        if count**2 >= _TOWERS * inner * (1 + beyond[k]) and (towers or cut_short):
+            is_flag = beyond[-1] + counts[-1] - beyond[k] - count - counts[k + 1] <= strays
+            if towers or is_flag or not _is_still_moving(values == levels[k], X):
+                return levels[k]
+    return -np.inf
+
+
+def _is_still_moving(at_end: Array, X: Array | None) -> bool:
+    """Say whether the output takes this value only at one end of an input, as a trend does."""
+    if X is None:
+        return False
+    own = X[at_end]
+    rows_beyond = np.minimum((X >= own.min(axis=0)).sum(axis=0), (X <= own.max(axis=0)).sum(axis=0))
+    return bool((rows_beyond < 2 * len(own)).any())
