@@ -13,10 +13,11 @@ from scipy.special import betainc, betaln, expit, gammainc, gammaincc, gammaln, 
 from sklearn.base import BaseEstimator
 
 from skgprn._inputs.settings import NONE, POSITIVE
-from skgprn._inputs.support import Support
+from skgprn._inputs.support import Support, censored_intervals
 from skgprn._parameters import Parameters
 from skgprn._quadrature import convolution, support
 from skgprn._quadrature.convolution import Convolved
+from skgprn._quadrature.truncated import truncated_mixture
 from skgprn._runtime import Array, thinned
 
 __all__ = [
@@ -106,6 +107,10 @@ class Likelihood(BaseEstimator):
         """Name the values; the first axis of `theta` lists them."""
         return dict(zip(self.learned, np.exp(theta), strict=True))
 
+    def _dispersion(self, values: Values) -> Any:
+        """Return the variance of an observation of f that no count, however large, gets below."""
+        return 0.0
+
     def _fitted(self, values: Values, unit: float) -> Self:
         fitted = copy.copy(self)
         fitted.values_ = {name: float(value) for name, value in values.items()}
@@ -190,19 +195,33 @@ class _ScaleMixture(Likelihood):
     are standardised.
     """
 
+    support: Support | None = None
+    _in_units = "noise", "error_scale", "error_shift"  # the values that have the unit of y
+
+    def __init__(self, support: Support | None = None) -> None:
+        self.support = support
+
     def _widths(self, noise: Any, **values: Any) -> tuple[Array, Array]:
         """Return the Gaussians' log weights and variances, listed on a new first axis."""
         raise NotImplementedError
 
+    def _shifts(self, noise: Any, **values: Any) -> Array:
+        """Return their means."""
+        return np.zeros((1, *np.shape(noise)))
+
     def _check(self, y: Array, name: Any) -> None:
         """Any number can be observed."""
+
+    def _mean(self, noise: Any, **values: Any) -> Any:
+        """Return what the noise adds to a prediction's mean."""
+        return 0.0
 
     def _variance(self, noise: Any, **values: Any) -> Any:
         """Return what the noise adds to a prediction's variance."""
         return noise**2
 
     def _fitted(self, values: Values, unit: float) -> Self:
-        scaled = {name: values[name] * unit for name in ("noise", "error_scale") if name in values}
+        scaled = {name: values[name] * unit for name in self._in_units if name in values}
         return super()._fitted(values | scaled, unit)
 
     def log_density(self, y: Array, f: Array, **values: Any) -> Array:
@@ -210,19 +229,37 @@ class _ScaleMixture(Likelihood):
 
     def sample(self, f: Array, rng: np.random.Generator, **values: Any) -> Array:
         log_weights, variances = self._widths(**values)
+        shifts = np.broadcast_to(self._shifts(**values), variances.shape)
         chosen = rng.choice(len(variances), np.shape(f), p=np.exp(log_weights))
-        return rng.normal(f, np.sqrt(variances[chosen]))
+        return rng.normal(f + shifts[chosen], np.sqrt(variances[chosen]))
 
     def _convolve(
         self, y: Array, mean: Array, variance: Array, values: Values, side: Array | None = None
     ) -> Convolved:
-        residual = y - mean
-        lifted = {name: np.array(v, ndmin=residual.ndim) for name, v in values.items()}
-        return convolution.scale_mixture(residual, variance, *self._widths(**lifted), side)
+        return self._convolve_intervals(*censored_intervals(y, y, side), mean, variance, values)
+
+    def _convolve_intervals(
+        self, low: Array, high: Array, mean: Array, variance: Array, values: Values,
+        concave: bool = False,
+    ) -> Convolved:  # fmt: skip
+        """The same for values known to lie in intervals; `concave` as in `truncated_mixture`."""
+        low, high = low - mean, high - mean
+        lifted = {name: np.array(v, ndmin=low.ndim) for name, v in values.items()}
+        log_weights, widths = self._widths(**lifted)
+        if len(widths) == 1 and np.array_equal(low, high):
+            return convolution.gaussian(low, variance + widths[0])
+        shifts = self._shifts(**lifted)
+        return truncated_mixture(low, high, variance, np.exp(log_weights), shifts, widths, concave)
 
 
 class Gaussian(_ScaleMixture):
-    """Gaussian noise. Its standard deviation is the amplitude of the `White` kernel term."""
+    """Gaussian noise. Its standard deviation is the amplitude of the `White` kernel term.
+
+    Parameters
+    ----------
+    support : Support, default=None
+        The values that the output can take, to which f plus the noise is rounded. None is any.
+    """
 
     def _widths(self, noise: Any, **values: Any) -> tuple[Array, Array]:
         variances = np.square(noise)[None]
@@ -236,13 +273,16 @@ class StudentT(_ScaleMixture):
     ----------
     dof : float, default=None
         The degrees of freedom. None learns them, above 2.
+    support : Support, default=None
+        The values that the output can take, to which f plus the noise is rounded. None is any.
     """
 
     _dof_spread = 1.5  # of the prior of log(dof - 2): from barely a variance to nearly Gaussian
     _n_widths = 40  # Gaussians, whose sum follows the tails for thousands of deviations
 
-    def __init__(self, dof: float | None = None) -> None:
+    def __init__(self, dof: float | None = None, support: Support | None = None) -> None:
         self.dof = dof
+        self.support = support
 
     def _parameters(self, table: Parameters) -> Array:
         (POSITIVE | NONE).check("dof of StudentT", self.dof)
@@ -271,39 +311,47 @@ class StudentT(_ScaleMixture):
 
 
 class Contaminated(_ScaleMixture):
-    """Gaussian noise, with a rare and far wider Gaussian for recording errors.
+    """Gaussian noise with a tail: now and then, a far wider Gaussian is added to it.
 
-    The errors' rate and scale are learned. They count in full in densities, quantiles and draws.
-    In a standard deviation an error counts as ten noise deviations at most, so that one wild
-    value does not widen every band.
+    The tail's rate, scale and shift are learned. The shift lets it lie to one side, so that it
+    keeps the mean of y.
+
+    Parameters
+    ----------
+    support : Support, default=None
+        The values that the output can take, to which f plus the noise is rounded. None is any.
     """
 
-    _highest_rate = 0.25  # beyond this the errors would be a second kind of noise
-    _counted = 10.0  # noise deviations
+    _highest_rate = 0.25  # beyond this the tail would be a second kind of noise
 
     def _parameters(self, table: Parameters) -> Array:
-        return table.add(self._start(0.01, 3.0), spread=1.5)
+        return table.add(self._start(0.02, 1.0, 0.0), spread=[1.5, 2.0, 1.5])
 
-    def _start(self, rate: float, scale: float) -> Array:
-        return np.array([logit(np.clip(rate / self._highest_rate, 1e-6, 0.9)), np.log(scale)])
+    def _start(self, rate: float, scale: float, shift: float) -> Array:
+        share = np.clip(rate / self._highest_rate, 1e-6, 0.9)
+        return np.array([logit(share), np.log(scale), shift / scale])
 
     def _values(self, theta: Array) -> Values:
-        return {"error_rate": self._highest_rate * expit(theta[0]), "error_scale": np.exp(theta[1])}
+        rate, scale = self._highest_rate * expit(theta[0]), np.exp(theta[1])
+        return {"error_rate": rate, "error_scale": scale, "error_shift": theta[2] * scale}
 
     def _widths(self, noise: Any, **values: Any) -> tuple[Array, Array]:
         noise, rate, scale = np.broadcast_arrays(noise, values["error_rate"], values["error_scale"])
         return np.log([1 - rate, rate]), np.array([noise**2, noise**2 + scale**2])
 
-    def _variance(self, noise: Any, **values: Any) -> Any:
-        scale = np.minimum(values["error_scale"], self._counted * noise)
-        return noise**2 + values["error_rate"] * scale**2
+    def _shifts(self, noise: Any, error_shift: Any = 0.0, **values: Any) -> Array:
+        return np.array(np.broadcast_arrays(0 * np.asarray(noise), error_shift))
+
+    def _mean(self, noise: Any, error_shift: Any = 0.0, **values: Any) -> Any:
+        return values["error_rate"] * error_shift
+
+    def _variance(self, noise: Any, error_shift: Any = 0.0, **values: Any) -> Any:
+        rate = values["error_rate"]
+        return noise**2 + rate * (values["error_scale"] ** 2 + (1 - rate) * error_shift**2)
 
 
 class _Counts(Likelihood):
     """Counts of mean `exp(f)` and variance `mean + dispersion · mean²`."""
-
-    def _dispersion(self, values: Values) -> Any:
-        return 0.0
 
     def _log_constant(self, y: Array, values: Values) -> Array:
         """Return the terms of the log mass that do not depend on f."""
@@ -346,7 +394,8 @@ class _Counts(Likelihood):
 class Poisson(_Counts):
     """Counts with mean ``exp(f)``, times any exposure.
 
-    Spread beyond Poisson's comes from a `White` kernel term, which the default kernels have.
+    With the default kernels it is fitted as :class:`NegativeBinomial`, whose extra spread may
+    vanish. With a kernel of your own it is exact.
     """
 
     def log_density(self, y: Array, f: Array, **values: Any) -> Array:
@@ -365,7 +414,7 @@ class NegativeBinomial(_Counts):
     learned = {"size": 20.0}
 
     def _parameters(self, table: Parameters) -> Array:
-        return table.add([np.log(self.learned["size"])], spread=2.0)
+        return table.add([np.log(self.learned["size"])], spread=3.0)
 
     def _dispersion(self, values: Values) -> Any:
         return 1 / values["size"]

@@ -1,7 +1,7 @@
 """Increasing transformations of an output, under which it is modelled as Gaussian.
 
-Give one as `warp`, or its name: ``"log"``, ``"boxcox"`` or ``"tanh"``. A fitted regressor keeps
-a copy with the learned values in `warp_`.
+Give one as `warp`, or its name: ``"log"``, ``"asinh"``, ``"boxcox"`` or ``"tanh"``. A fitted
+regressor keeps a copy with the learned values in `warp_`.
 """
 
 from collections.abc import Callable
@@ -14,13 +14,13 @@ from scipy.special import expit
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
-from skgprn._inputs.settings import NONE, POSITIVE, integer
+from skgprn._inputs.settings import NONE, NUMBER, POSITIVE, integer
 from skgprn._parameters import Parameters
 from skgprn._quadrature.interpolation import Table
 from skgprn._quadrature.roots import solve_increasing
 from skgprn._runtime import Array
 
-__all__ = ["BoxCox", "Log", "Tanh", "Warp"]
+__all__ = ["Asinh", "BoxCox", "Log", "Tanh", "Warp"]
 
 
 class Warp(BaseEstimator):
@@ -29,7 +29,7 @@ class Warp(BaseEstimator):
     # A subclass is a curve with parameters `theta`, whose first axis lists them and whose other
     # axes broadcast against y.
     _needs_positive = False
-    _keeps_spread = True  # the curve is rescaled so that the data keep their mean and spread
+    _keeps_spread = True  # a learned curve is rescaled so that the data keep their mean and spread
 
     def transform(self, y: ArrayLike) -> Array:
         """Warp values, with the parameters that a regressor learned.
@@ -74,6 +74,10 @@ class Warp(BaseEstimator):
     def _bind(self, y: Array, table: Parameters) -> Array:
         """Adapt to the measured values; return the positions of the parameters."""
         return np.empty(0, int)
+
+    def _shown(self, y: Array) -> tuple[Array, Array | float]:
+        """Return values with the mean and spread of the warped scale that users see, and slopes."""
+        return (y, 0.0) if self._keeps_spread else self._curve(np.empty(0), y)
 
     def _curve(self, theta: Array, y: Array) -> tuple[Array, Array]:
         """Return the curve and its slope."""
@@ -123,6 +127,99 @@ class Log(Warp):
             return np.exp(np.minimum(z, 300.0))
         below = np.minimum(z, np.log(self.linear_above))
         return np.exp(below) + (z - below) * self.linear_above
+
+
+class Asinh(Warp):
+    """The shifted logarithm ``stretch * asinh((y - centre) / width)``, for outputs of any sign.
+
+    It is the logarithm of ``y - centre`` from a few widths above the centre. The further the
+    centre lies below the data, the straighter it is among them.
+
+    Parameters
+    ----------
+    centre, width : float, default=None
+        Give both to hold them. None learns the centre, which starts at 0 for a positive output,
+        and keeps the width at a twentieth of its distance from the lowest values.
+    stretch : float, default=1.0
+        A factor on a held curve. It only sets the unit of the kernel's amplitudes.
+    linear_below, linear_above : float, default=None
+        Beyond these values the curve goes on along its tangent, so that predictions cannot explode.
+    """
+
+    _sharpness = 20.0  # widths from the centre to the lowest values, where it is a log to 0.1%
+    _spread = 1.0  # of the prior on the logarithm of that distance
+
+    def __init__(
+        self,
+        centre: float | None = None,
+        width: float | None = None,
+        *,
+        stretch: float = 1.0,
+        linear_below: float | None = None,
+        linear_above: float | None = None,
+    ) -> None:
+        self.centre = centre
+        self.width = width
+        self.stretch = stretch
+        self.linear_below = linear_below
+        self.linear_above = linear_above
+
+    @property
+    def _keeps_spread(self) -> bool:  # type: ignore[override]
+        return self.centre is None
+
+    @staticmethod
+    def _first_distance(y: Array) -> tuple[float, float]:
+        """Return a low value that no stray cell decides, and the first centre's distance below."""
+        low, quartile = np.quantile(y, 0.02, method="higher"), np.quantile(np.unique(y), 0.25)
+        above = y[y > low].min() if (y > low).any() else low + 1
+        return float(low), float(low if low > 0 else max(quartile, above) - low)
+
+    def _bind(self, y: Array, table: Parameters) -> Array:
+        for name in "centre", "linear_below", "linear_above":
+            (NUMBER | NONE).check(f"{name} of Asinh", getattr(self, name))
+        (NONE if self.centre is None else POSITIVE).check("width of Asinh, like centre,", self.width)
+        POSITIVE.check("stretch of Asinh", self.stretch)
+        if self.centre is not None:
+            return np.empty(0, int)
+        self._low, distance = self._first_distance(y)
+        return table.add([np.log(distance)], spread=self._spread)
+
+    def _shape(self, theta: Array) -> tuple[Any, Any]:
+        """Return the centre and the width."""
+        if self.centre is not None:
+            return self.centre, self.width
+        distance = np.exp(theta[0])
+        return self._low - distance, distance / self._sharpness
+
+    def _curved(self, y: Array) -> Array:
+        return np.clip(y, self.linear_below, self.linear_above)
+
+    def _shown(self, y: Array) -> tuple[Array, Array | float]:
+        return self._curve(np.log([self._first_distance(y[~np.isnan(y)])[1]]), y)
+
+    def _finish(self, theta: Array, offset: float, factor: float) -> Self:
+        self.centre, self.width = map(float, self._shape(theta))
+        self.stretch = float(self.stretch * factor)
+        return super()._finish(theta, offset, 1.0)
+
+    def _curve(self, theta: Array, y: Array) -> tuple[Array, Array]:
+        (centre, width), curved = self._shape(theta), self._curved(y)
+        slope = self.stretch / np.hypot(curved - centre, width)
+        return self.stretch * np.arcsinh((curved - centre) / width) + slope * (y - curved), slope
+
+    def _invert(self, theta: Array, z: Array) -> Array:
+        centre, width = self._shape(theta)
+        curved = self._curved(centre + width * np.sinh(np.clip(z / self.stretch, -300, 300)))
+        reached, slope = self._curve(theta, curved)
+        return curved + (z - reached) / slope
+
+    def _derivatives(self, theta: Array, y: Array) -> tuple[Array, Array]:
+        (centre, width), curved = self._shape(theta), self._curved(y)
+        radius, distance = np.hypot(curved - centre, width), self._low - centre
+        slope = self.stretch / radius
+        by_slope = -slope * ((curved - centre) / radius * distance + width / radius * width) / radius
+        return (slope * (self._low - curved) + by_slope * (y - curved))[None], by_slope[None]
 
 
 class BoxCox(Warp):

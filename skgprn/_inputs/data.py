@@ -59,6 +59,11 @@ class Data:
         )
 
     @property
+    def measured(self) -> Array:
+        """The cells that are neither gaps nor censored."""
+        return ~np.isnan(self.y) & (True if self.censored is None else self.censored == 0)
+
+    @property
     def varies(self) -> Array:
         return np.nanmax(self.y, axis=0) > np.nanmin(self.y, axis=0)
 

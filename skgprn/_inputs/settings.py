@@ -44,6 +44,7 @@ FLAG = Rule("True or False", lambda value: isinstance(value, bool | np.bool_))
 NOT_NEGATIVE = Rule(
     "a number of at least 0", lambda value: _is(value, Real) and 0 <= value < np.inf
 )
+NUMBER = Rule("a number", lambda value: _is(value, Real) and np.isfinite(value))
 POSITIVE = Rule("a positive number", lambda value: _is(value, Real) and 0 < value < np.inf)
 NONE = Rule("None", lambda value: value is None)
 NOT_ZERO = Rule("a number other than 0", lambda value: _is(value, Real) and 0 < abs(value) < np.inf)

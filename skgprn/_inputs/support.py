@@ -13,7 +13,7 @@ from skgprn._runtime import Array
 _LEAST_TIES = 0.05  # the share of values that repeat another; with fewer, rounding is immaterial
 _STRAYS = 0.01  # the share of the values that may lie off a lattice or beyond a bound
 _ROUNDING = 1e-6  # of the largest value: what float32 does to it
-_OFF_LATTICE = 0.02  # steps, beyond which no rounding error excuses a value
+OFF_LATTICE = 0.02  # steps, beyond which no rounding error excuses a value
 _FEWEST_PILED = 4  # values on a bound
 _PILED_SHARE = 0.04  # of the values, which an end must hold unless it towers over its neighbours
 _TOWERS = 3.0  # the ratio of counts that is more than chance
@@ -102,6 +102,13 @@ class Support:
         return low, np.where(y >= self.ceiling - half, np.inf, y + half)
 
 
+def censored_intervals(low: Array, high: Array, side: Array | None) -> tuple[Array, Array]:
+    """Open the intervals downwards where `side` is -1, and upwards where it is 1."""
+    if side is None:
+        return low, high
+    return np.where(side < 0, -np.inf, low), np.where(side > 0, np.inf, high)
+
+
 def read_support(values: Array, X: Array | None = None) -> Support:
     """Return the support of a column, in which NaN is a gap. `X` has the inputs of its rows."""
     seen = ~np.isnan(values)
@@ -129,10 +136,10 @@ def _lattice(levels: Array, counts: Array, strays: int) -> Support:
     tolerance = _ROUNDING * np.maximum(np.abs(levels), abs(origin))
     for gap in np.unique([*gaps[np.argsort(-shared)[:5]], *np.sort(gaps)[:5]])[::-1]:
         index = np.round(offsets / gap)
-        near = (index != 0) & (np.abs(offsets / gap - index) < _OFF_LATTICE)
+        near = (index != 0) & (np.abs(offsets / gap - index) < OFF_LATTICE)
         step = np.median(offsets[near] / index[near]) if near.any() else gap
         missed = np.abs(offsets - step * np.round(offsets / step))
-        if counts[missed > np.minimum(tolerance, _OFF_LATTICE * step)].sum() <= strays:
+        if counts[missed > np.minimum(tolerance, OFF_LATTICE * step)].sum() <= strays:
             step = min((float(f"{step:.5g}"), step), key=lambda s: abs(s / step - 1) > _ROUNDING)
             origin -= step * np.round(origin / step)
             return Support(float(step), float(origin) if abs(origin) > 1e-4 * step else 0.0)

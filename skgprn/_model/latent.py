@@ -49,6 +49,8 @@ class LatentModel(ModelOnRows):
     other kernel are that latent's own. `exposure` is the column of X that multiplies a rate.
     """
 
+    is_exact = False  # whether its rows are their own Gaussian sites
+
     def __init__(
         self,
         table: Parameters,
@@ -92,7 +94,7 @@ class LatentModel(ModelOnRows):
         return np.unique(np.concatenate([*kernels, self.means, self.row_positions]))
 
     def latent_means(self, x: Array) -> Array:
-        return x[self.means]
+        return x[self.means] if len(self.means) else np.zeros(1)
 
     def white_variances(self, x: Array) -> Array:
         """Return each latent's own noise variance (K,)."""
@@ -119,7 +121,7 @@ class LatentModel(ModelOnRows):
     def sites_of(self, latent: int, x: Array, values: Array, noise: Array) -> Sites:
         """Turn sites (n,) on one latent into those on its zero-mean GP."""
         white = self.white_variances(x)[latent]
-        return Sites((values - x[self.means[latent]])[:, None], (noise + white)[:, None, None])
+        return Sites((values - self.latent_means(x)[latent])[:, None], (noise + white)[:, None, None])
 
     def convolve(
         self, X: Array, y: Array, side: Array | None, mean: Array, variance: Array, values: Values
@@ -137,19 +139,26 @@ class LatentModel(ModelOnRows):
 
     def convolution_at(self, x: Array) -> Callable[[slice, GaussianSum], Convolved]:
         """Return the convolution of some rows' likelihoods with the link's values there."""
-        y, errors, censored, values = self.outputs.y, None, self.outputs.censored, self.values(x)
-        if self.additive:
-            y, errors = self.outputs.standardise(x)[:2]
+        return lambda rows, z: self.convolve_rows(x, rows, z.mean, z.variance)
 
-        def convolved(rows: slice, z: GaussianSum) -> Convolved:
-            spread = z.variance if errors is None else z.variance + errors[rows]
-            side = None if censored is None else censored[rows]
-            return self.convolve(self.X[rows], y[rows], side, z.mean, spread, values)
+    def convolve_rows(
+        self, x: Array, rows: Array | slice, mean: Array, variance: Array, concave: bool = False
+    ) -> Convolved:
+        """Convolve the likelihoods of these training rows with Gaussians z (n, J)."""
+        outputs, likelihood, values = self.outputs, self.likelihood, self.values(x)
+        if not isinstance(likelihood, _ScaleMixture):
+            side = None if outputs.censored is None else outputs.censored[rows]
+            return self.convolve(self.X[rows], outputs.y[rows], side, mean, variance, values)
+        (low, high, _), known = outputs.intervals(x), outputs.standardise(x).variances
+        spread = variance + known[rows]
+        return likelihood._convolve_intervals(low[rows], high[rows], mean, spread, values, concave)
 
-        return convolved
+    def log_slopes(self, x: Array) -> Array:
+        """Return what turns each row's convolution into a log density in the units of y."""
+        return self.outputs.intervals(x).log_slope[:, 0] if self.additive else np.zeros(len(self.X))
 
     def log_jacobian(self, x: Array) -> float:
-        return self.outputs.standardise(x).log_jacobian if self.additive else 0.0
+        return float(self.log_slopes(x).sum())
 
     def tilted(
         self, x: Array, mean: Array, variance: Array, others: Sequence[Array] = ()

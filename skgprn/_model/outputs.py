@@ -2,18 +2,20 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.base import clone
 
+from skgprn._inputs.support import OFF_LATTICE, Support, censored_intervals
 from skgprn._parameters import Parameters
 from skgprn._runtime import Array, Caching
-from skgprn.warps import BoxCox, Log, Tanh, Warp
+from skgprn.warps import Asinh, BoxCox, Log, Tanh, Warp
 
-_NAMED = {"log": Log, "boxcox": BoxCox, "tanh": Tanh}
+_NAMED = {"log": Log, "asinh": Asinh, "boxcox": BoxCox, "tanh": Tanh}
+_STRAY_CHANCE = 1e-3  # of a value outside the support, beside the nearest one within it
 _TABLE_REACH = 24.0  # in standard deviations of the warped data
 
 
@@ -28,8 +30,8 @@ def resolve_warps(warp: Any, y: Array, names: list[Any]) -> list[Warp | None]:
             entry = _NAMED[entry]()
         if entry is not None and not isinstance(entry, Warp):
             raise ValueError(
-                'warp must be None, "log", "boxcox", "tanh" or a skgprn.warps object; '
-                f'GPRegressor also takes "auto". Got {entry!r}.'
+                'warp must be "auto", None, "log", "asinh", "boxcox", "tanh" or a skgprn.warps '
+                f"object; got {entry!r}."
             )
         warps.append(entry and clone(entry))
     check_domain(warps, y, names, "y")
@@ -58,13 +60,56 @@ def moments(values: Array, errors: Array | float = 0.0) -> tuple[Array, Array]:
     return centre, np.where(spread > 0, spread, 1.0)
 
 
+class Intervals(NamedTuple):
+    """Where cells lie on the standardised scale; a continuous value has `low == high`.
+
+    `log_slope` turns a log density or log mass there into one for each unit of y.
+    """
+
+    low: Array
+    high: Array
+    log_slope: Array
+
+
 @dataclass(frozen=True, eq=False)
 class Scale(Caching):
-    """`z = (curve(y) - shift) / spread` for arrays (S, n, p), with S parameter sets or one."""
+    """`z = (curve(y) - shift) / spread` for arrays (S, n, p), with S parameter sets or one.
+
+    What is observed is y rounded to its output's support, if that has one.
+    """
 
     shift: Array  # (S, 1, p)
     spread: Array
     curves: dict[int, tuple[Warp, Array]]  # output: warp and theta (len(theta), S, 1)
+    supports: dict[int, Support] = field(default_factory=dict)
+
+    @property
+    def is_linear(self) -> bool:
+        return not (self.curves or self.supports)
+
+    def of_output(self, j: int) -> "Scale":
+        curves, supports = ({0: own[j]} if j in own else {} for own in (self.curves, self.supports))
+        return Scale(self.shift[..., [j]], self.spread[..., [j]], curves, supports)  # type: ignore
+
+    def rounded(self, y: Array) -> Array:
+        """Round y (..., p) to the supports, in place."""
+        for j, support in self.supports.items():
+            y[..., j] = support.nearest(y[..., j])
+        return y
+
+    def intervals(self, y: Array, censored: Array | None = None) -> Intervals:
+        """Return the intervals (S, n, p) that these values (n, p) stand for."""
+        low, high, log_slope = y.copy(), y.copy(), np.zeros(y.shape)
+        for j, support in self.supports.items():
+            low[:, j], high[:, j] = support.intervals(y[:, j])
+            outside = np.abs(support.nearest(y[:, j]) - y[:, j]) > OFF_LATTICE * support.step
+            log_slope[:, j] = outside * np.log(_STRAY_CHANCE) - np.log(support.step or 1.0)
+        ends = censored_intervals(low, high, censored)
+        (low, slope), (high, _) = (self.forward(np.where(np.isinf(end), y, end)) for end in ends)
+        low, high = np.where(np.isinf(ends[0]), -np.inf, low), np.where(np.isinf(ends[1]), np.inf, high)
+        with np.errstate(divide="ignore"):  # outside a warp's domain
+            log_slope = log_slope + np.where(ends[0] == ends[1], np.log(slope), 0.0)
+        return Intervals(low, high, log_slope if censored is None else log_slope * (censored == 0))
 
     def forward(self, y: Array) -> tuple[Array, Array]:
         """Return z and its slope. Outside a warp's domain they are -inf and 0."""
@@ -97,7 +142,7 @@ class Scale(Caching):
         if len(self.shift) == 1 or count == 1:
             return self
         curves = {j: (warp, theta.repeat(count, 1)) for j, (warp, theta) in self.curves.items()}
-        return Scale(self.shift.repeat(count, 0), self.spread.repeat(count, 0), curves)
+        return Scale(self.shift.repeat(count, 0), self.spread.repeat(count, 0), curves, self.supports)
 
     @staticmethod
     def stack(scales: list["Scale"]) -> "Scale":
@@ -108,7 +153,7 @@ class Scale(Caching):
             for j, (warp, _) in scales[0].curves.items()
         }
         shifts, spreads = zip(*((scale.shift, scale.spread) for scale in scales), strict=True)
-        return Scale(np.concatenate(shifts), np.concatenate(spreads), curves)
+        return Scale(np.concatenate(shifts), np.concatenate(spreads), curves, scales[0].supports)
 
 
 class Standardised(NamedTuple):
@@ -122,13 +167,14 @@ class Standardised(NamedTuple):
 
 
 class Outputs:
-    """The measured outputs, their known errors and their warps.
+    """The measured outputs, their known errors, their warps and their supports.
 
     `centre` and `unit` are the mean and spread on the warped scale that users see. `censored` is
     -1 or 1 where the true value lies below or above y, or None if all were measured.
     """
 
     censored: Array | None = None
+    supports: dict[int, Support] = {}  # noqa: RUF012
     anchor: Array | None = None  # the values that a learned warp standardises, if not y
 
     def __init__(self, y: Array, y_err: Array, warps: list[Warp | None], table: Parameters) -> None:
@@ -138,12 +184,10 @@ class Outputs:
         self.positions = np.concatenate([np.empty(0, int), *self.slots.values()])
         shown, errors = y.copy(), y_err.copy()
         for j, warp in self.warps.items():
-            slopes: Array | float = 0.0  # a learned warp keeps the spread that the data have
-            if not warp._keeps_spread:
-                shown[:, j], slopes = warp._curve(np.empty(0), y[:, j])
+            shown[:, j], slopes = warp._shown(y[:, j])
             errors[:, j] *= slopes
         self.centre, self.unit = moments(shown, errors)
-        self._fixed: tuple[Array, Array, float, Scale] | None = None
+        self._known: dict[tuple[str, bytes], Any] = {}
 
     def on_rows(self, rows: Array) -> "Outputs":
         censored = None if self.censored is None else self.censored[rows]
@@ -152,7 +196,7 @@ class Outputs:
     def with_values(self, y: Array, y_err: Array, censored: Array | None = None) -> "Outputs":
         """Return other values under the same warps, centre and unit."""
         other = copy.copy(self)
-        other.y, other.y_err, other.censored, other._fixed = y, y_err, censored, None
+        other.y, other.y_err, other.censored, other._known = y, y_err, censored, {}
         return other
 
     @property
@@ -160,10 +204,28 @@ class Outputs:
         """The cells with a density, and so with a Jacobian."""
         return ~np.isnan(self.y) & (True if self.censored is None else self.censored == 0)
 
+    def _cached(self, name: str, x: Array, evaluate: Callable[[Array], Any]) -> Any:
+        """Many values of `x` share their warps, so the last few results are kept."""
+        key, known = (name, x[self.positions].tobytes()), self._known
+        if key not in known:
+            self._known = known = dict([*known.items()][-3:]) | {key: evaluate(x)}
+        return known[key]
+
+    def intervals(self, x: Array) -> Intervals:
+        """Return the intervals (n, p) that the cells stand for."""
+
+        def evaluate(x: Array) -> Intervals:
+            found = self.standardise(x).scale.intervals(self.y, self.censored)
+            return Intervals(*(part[0] for part in found))
+
+        return self._cached("intervals", x, evaluate)
+
+    def log_slopes(self, x: Array) -> Array:
+        """Return each cell's term (n, p) of the log Jacobian."""
+        return self._cached("values", x, self._evaluate)[-1]
+
     def standardise(self, x: Array) -> Standardised:
-        if self._fixed is None or len(self.positions):
-            self._fixed = self._evaluate(x)
-        values, variances, _, scale = result = self._fixed
+        values, variances, scale, log_slopes = self._cached("values", x, self._evaluate)
 
         def adjoint(by_values: Array, by_variances: Array, grad: Array) -> None:
             for j, slot in self.slots.items():
@@ -178,9 +240,9 @@ class Outputs:
                     grad[slot] += curve_rates @ by_curve / scale.spread[0, 0, j]
                     grad[slot] += slope_rates @ (by_log_slope / warp._curve(x[slot], y)[1])
 
-        return Standardised(*result, adjoint)
+        return Standardised(values, variances, float(log_slopes.sum()), scale, adjoint)
 
-    def _evaluate(self, x: Array) -> tuple[Array, Array, float, Scale]:
+    def _evaluate(self, x: Array) -> tuple[Array, Array, Scale, Array]:
         shift, spread, curves = self.centre.copy(), self.unit.copy(), {}
         for j, warp in self.warps.items():
             theta = x[self.slots[j]]
@@ -189,11 +251,11 @@ class Outputs:
                 y = (self.y if self.anchor is None else self.anchor)[:, j]
                 curve = warp._curve(theta, y[~np.isnan(y)])[0]
                 shift[j], spread[j] = curve.mean(), curve.std() or 1.0
-        scale = Scale(shift[None, None], spread[None, None], curves)
+        scale = Scale(shift[None, None], spread[None, None], curves, self.supports)
         (values,), (slopes,) = scale.forward(self.y)
         seen = ~np.isnan(self.y)
         variances = np.where(seen, self.y_err * slopes, 0.0) ** 2
-        return values, variances, float(np.log(slopes[self.measured]).sum()), scale
+        return values, variances, scale, np.log(np.where(self.measured, slopes, 1.0))
 
     def named_draws(self, draws: Array) -> dict[str, Array]:
         return {"warp": draws[..., self.positions]} if len(self.positions) else {}

@@ -1,33 +1,70 @@
-"""The plain and the warped GP (Snelson, Rasmussen and Ghahramani 2003), whose sites are exact.
+"""One GP under any likelihood, as a function that an optimiser can climb.
 
-log evidence = log N(warp(y) | 0, K + noise) + Σ log warp'(y)
+Under Gaussian noise it is the plain or the warped GP (Snelson, Rasmussen and Ghahramani 2003):
+
+    log evidence = log N(warp(y) | mean, K + noise) + Σ log warp'(y).
+
+A row that is not a Gaussian measurement takes part through a Gaussian site, and adds
+
+    log ∫ likelihood · cavity - log ∫ site · cavity.
+
+That is the evidence of expectation propagation. Between its updates, a site and its cavity keep
+their distance from the row's warped value, and the site's noise follows the model's. The gradient
+is then exact once the sites have settled, and the values can move far before they must be updated.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from skgprn._model.base import Collapsed, Model, Observation
-from skgprn._model.latent import NOISE_FLOOR, LatentModel
+from skgprn._model.latent import NOISE_FLOOR, LatentModel, RowSites
 from skgprn._model.network.weights import Weights
 from skgprn._model.outputs import Outputs
 from skgprn._parameters import Parameters
+from skgprn._quadrature.convolution import gaussian
 from skgprn._runtime import Array, thinned
 from skgprn._solvers import Evidence, Latents, Sites
 from skgprn._solvers.selection import MAX_DENSE
 from skgprn.kernels._bound import BoundKernel
 from skgprn.kernels._terms import diagonal
-from skgprn.likelihoods import Gaussian
+from skgprn.likelihoods import Gaussian, Likelihood
 from skgprn.links import Sum
 
 _ROUNDING = 5e-16  # a further least noise variance, per row, as a share of the signal's
+_NARROW = 0.3  # noise deviations: rounding to a shorter step adds under 1% to the variance
+_DIFFERENCE = 1e-5  # a step in the likelihood's and the warp's values
+
+
+class HeldSites(NamedTuple):
+    """Each row's site (n,), relative to its value z and its Gaussian noise s².
+
+    The site is `N(z + shift, share · s² + extra)`, and the cavity `N(z - residual, variance)`.
+    A row whose cavity has no variance adds nothing to the evidence but its site.
+    """
+
+    shift: Array
+    share: Array
+    extra: Array
+    residual: Array
+    variance: Array
+
+    @classmethod
+    def plain(cls, n: int) -> "HeldSites":
+        return cls(np.zeros(n), np.ones(n), *np.zeros((3, n)))
 
 
 class ProcessModel(Model, LatentModel):
-    """Its prior mean is the mean of the output."""
+    """Its prior mean is the mean of the output, unless `means` has the position of a learned one.
 
-    likelihood, exposure = Gaussian(), None
+    `held` is None where every row is a Gaussian measurement.
+    """
+
+    likelihood: Likelihood = Gaussian()
+    exposure: int | None = None
     means = link_slots = likelihood_slots = np.empty(0, int)
+    held: HeldSites | None = None
 
     def __init__(self, table: Parameters, X: Array, outputs: Outputs, kernel: BoundKernel) -> None:
         self.table, self.X, self.outputs, self.kernel = table, X, outputs, kernel
@@ -41,14 +78,12 @@ class ProcessModel(Model, LatentModel):
         return [self.kernel]
 
     @property
-    def noise(self) -> BoundKernel:  # type: ignore[override]
-        return self.kernel
+    def noise(self) -> BoundKernel | None:  # type: ignore[override]
+        return self.kernel if self.additive else None
 
-    def latent_means(self, x: Array) -> Array:
-        return np.zeros(1)
-
-    def noise_variance(self, x: Array) -> float:
-        return self._noise(x)[0]
+    @property
+    def is_exact(self) -> bool:  # type: ignore[override]
+        return self.held is None
 
     @property
     def latents(self) -> Latents:
@@ -56,10 +91,25 @@ class ProcessModel(Model, LatentModel):
 
     @property
     def positions(self) -> Array:
-        return np.concatenate([self.kernel.positions, self.outputs.positions])
+        own = self.kernel.positions, self.outputs.positions, self.likelihood_slots, self.means
+        return np.concatenate(own)
+
+    def on_rows(self, rows: Array) -> Self:
+        part = super().on_rows(rows)
+        if part is not self and self.held:
+            part.held = HeldSites(*(each[rows] for each in self.held))
+        return part
+
+    def shaped_like(self, other: "ProcessModel") -> Self:
+        """Take over the kernel and the kind of noise of a model on other rows."""
+        names = "kernel", "likelihood", "likelihood_slots", "means"
+        return self.changed(**{name: getattr(other, name) for name in names})
+
+    def noise_variance(self, x: Array) -> float:
+        return self.kernel.noise_variance(x) + self.floor if self.held else self._noise(x)[0]
 
     def _noise(self, x: Array) -> tuple[float, Callable[[float, Array], None]]:
-        """Return the noise variance and its adjoint.
+        """Return the variance of the White terms, and its adjoint.
 
         Learned noise stays above the rounding error of the Gram matrix, which noise-free data would
         otherwise drive it below, by way of a huge amplitude.
@@ -74,18 +124,82 @@ class ProcessModel(Model, LatentModel):
 
         return self.kernel.noise_variance(x) + self.floor + share * signal.sum(), adjoint
 
+    def inexact_rows(self, x: Array) -> Array:
+        """Return the rows that are not, or not nearly, Gaussian measurements."""
+        if type(self.likelihood) is not Gaussian:
+            return np.arange(len(self.X))
+        if self.outputs.censored is None and not self.outputs.supports:
+            return np.empty(0, int)
+        low, high, _ = self.outputs.intervals(x)
+        return np.flatnonzero(high - low > _NARROW * np.sqrt(self.noise_variance(x)))
+
+    def measurements(self, x: Array) -> RowSites:
+        """Return the rows' values z and Gaussian noise (n,); z is 0 unless the noise is added."""
+        if not self.additive:
+            zeros, dispersion = np.zeros(len(self.X)), self.likelihood._dispersion(self.values(x))
+            return RowSites(zeros, zeros + dispersion / self.outputs.unit[0] ** 2)
+        values, known = self.outputs.standardise(x)[:2]
+        return RowSites(values[:, 0], known[:, 0] + self.noise_variance(x))
+
+    def row_sites(self, x: Array) -> RowSites:
+        """Return the sites (n,) on the latent, its mean included."""
+        (values, noise), held = self.measurements(x), self.held or HeldSites.plain(1)
+        return RowSites(values + held.shift, held.share * noise + held.extra)
+
+    def with_sites(self, x: Array, rows: Array, sites: RowSites, cavities: RowSites) -> Self:
+        """Hold these rows' sites and cavities. The other rows are Gaussian measurements."""
+        values, noise = (part[rows] for part in self.measurements(x))
+        held, kept = HeldSites.plain(len(self.X)), np.minimum(sites.noise, noise)
+        held.shift[rows], held.share[rows] = sites.values - values, kept / (noise + 1e-300)
+        held.extra[rows] = sites.noise - kept
+        held.residual[rows], held.variance[rows] = values - cavities.values, cavities.noise
+        return self.changed(held=held)
+
+    def _correction(self, x: Array) -> float:
+        """Return what the rows' true likelihoods add to the evidence of their sites."""
+        if self.held is None or not self.held.variance.any():
+            return 0.0
+        held, rows = self.held, np.flatnonzero(self.held.variance)
+        values, noise = (part[rows] for part in self.measurements(x))
+        residual, variance = held.residual[rows], held.variance[rows]
+        true = self.convolve_rows(x, rows, (values - residual)[:, None], variance[:, None]).log_z
+        noise = held.share[rows] * noise + held.extra[rows]
+        sites = gaussian(residual + held.shift[rows], variance + noise).log_z
+        total = true.sum() + self.log_slopes(x)[rows].sum() - sites.sum()
+        if self.additive:  # the Gaussian part has counted the warp's slope at these rows
+            total -= self.outputs.log_slopes(x)[rows].sum()
+        return float(total)
+
     def collapse(self, x: Array) -> Collapsed:
-        data, (learned, noise_pullback) = self.outputs.standardise(x), self._noise(x)
-        noise = data.variances + learned
+        (white, noise_pullback), held = self._noise(x), self.held or HeldSites.plain(1)
+        values, noise, constant = held.shift[:, None], held.extra[:, None], 0.0
+        share = held.share[:, None] if self.additive else np.ones((1, 1))
+        if not self.additive:
+            noise = self.row_sites(x).noise[:, None]
+        else:
+            data = self.outputs.standardise(x)
+            values, constant = values + data.values, data.log_jacobian
+            noise = noise + share * data.variances
+        correction = self._correction(x)
 
         def adjoint(evidence: Evidence, grad: Array) -> None:
             assert evidence.noise_gradient is not None
-            noise_pullback(evidence.noise_gradient.sum(), grad)
+            by_noise = share * evidence.noise_gradient[:, 0]
+            noise_pullback(by_noise.sum(), grad)
+            grad[self.means] += evidence.alpha.sum()
             if len(self.outputs.positions):
-                data.adjoint(-evidence.alpha, evidence.noise_gradient[:, 0], grad)
+                data.adjoint(-evidence.alpha, by_noise, grad)
+            for position in self.row_positions if self.held else ():
+                if self.table.free[position]:
+                    moved = x + _DIFFERENCE * (np.arange(len(x)) == position)
+                    change = self._correction(moved) - correction
+                    if not self.additive:
+                        change += by_noise[:, 0] @ (self.row_sites(moved).noise - noise[:, 0])
+                    grad[position] += change / _DIFFERENCE
 
-        return Collapsed(Sites(data.values, noise[:, :, None]), data.log_jacobian, adjoint)
+        sites = Sites(values - self.latent_means(x), (noise + share * white)[:, :, None])
+        return Collapsed(sites, constant + correction, adjoint)
 
     def observation(self, x: Array) -> Observation:
         noise = np.array([self._noise(x)[0]])
-        return Observation(np.zeros(1), np.zeros(1), noise, self.outputs.standardise(x).scale)
+        return Observation(self.latent_means(x), np.zeros(1), noise, self.scale(x))

@@ -16,14 +16,15 @@ from skgprn._model.latent import LatentModel, RowSites
 from skgprn._model.outputs import Scale
 from skgprn._predictive.base import Conditioned, Detail, Predictor, resample_states
 from skgprn._predictive.covariances import total_covariance, with_deviations
-from skgprn._predictive.mixtures import GaussianMixture, Mixture
+from skgprn._predictive.mixtures import ExpectedMixture, GaussianMixture, Mixture
+from skgprn._predictive.rounding import ExpectedOutput
 from skgprn._predictive.tabulated import TabulatedMixture, pooled
 from skgprn._quadrature.mehler import correlation_of, hermite_rule
 from skgprn._runtime import Array, Caching, log_sum_exp
 from skgprn._solvers import Sites, Solver
 from skgprn.likelihoods import Gaussian, Likelihood, StudentT, Values, _ScaleMixture
 from skgprn.links import Sum
-from skgprn.warps import BoxCox, Log
+from skgprn.warps import Asinh, BoxCox, Log
 
 _MANY = 16  # states, whose average smooths what a coarse lattice leaves
 _POOLED = 100  # components in a row, beyond which those of like mean are merged for quantiles
@@ -32,7 +33,7 @@ _GAUSSIAN_COST, _DENSITY_COST, _TABLE_COST = 8, 50, 400
 
 
 class Component(Conditioned):
-    """One latent's zero-mean GP. `held` (S or 1, n) are its sites, or None where they are exact."""
+    """One latent's zero-mean GP. `held` (S or 1, n) are its sites, or None if the model has them."""
 
     def __init__(
         self,
@@ -124,6 +125,24 @@ class LatentPredictor(Caching, Predictor):
     def scale(self) -> Scale:
         return Scale.stack([self.model.scale(x) for x in self.states])
 
+    @cached_property
+    def _expected_scale(self) -> Scale:
+        """The map from the link's value to the expected y, for an output with a support."""
+        likelihood, values = self.model.likelihood, self.model.values(self.x)
+        assert isinstance(likelihood, _ScaleMixture)
+        (log_weights, variances), shifts = likelihood._widths(**values), likelihood._shifts(**values)
+        scale = self.model.scale(self.x)
+        return ExpectedOutput.scale_of(scale, np.exp(log_weights), shifts, variances)
+
+    @cached_property
+    def _has_linear_mean(self) -> bool:
+        """Whether the mean needs no variance. Rounding to steps within the noise leaves it alone."""
+        model, scale = self.model, self.scale
+        if not (model.additive and isinstance(model.link, Sum)) or scale.curves:
+            return False
+        noise = (self.values["noise"] * scale.spread[:, 0, 0]).min()
+        return all(s.step < noise and not s.is_bounded for s in scale.supports.values())
+
     @property
     def _coarse(self) -> bool:
         return len(self.states) >= _MANY
@@ -171,7 +190,10 @@ class LatentPredictor(Caching, Predictor):
         """Return the distribution of y, or without `noise` that of the link's value or the rate."""
         likelihood = self.model.likelihood
         if isinstance(likelihood, _ScaleMixture):
-            return _with_noise(likelihood, z, detail) if noise else _gaussians(z, detail)
+            if noise or not z.scale.supports:
+                return _with_noise(likelihood, z, detail) if noise else _gaussians(z, detail)
+            expected = _gaussians(z._replace(scale=self._expected_scale), detail)
+            return ExpectedMixture(**vars(expected), observed=_with_noise(likelihood, z, detail))
         unit = self.model.outputs.unit[0]
         f = self.model.outputs.centre[0] + self.model.log_exposure(X) + unit * z.mean
         if noise:
@@ -183,8 +205,7 @@ class LatentPredictor(Caching, Predictor):
     def mixtures(
         self, X: Array, noise: bool, given: Array | None = None, detail: Detail = Detail.SHAPE
     ) -> Iterator[Mixture]:
-        model = self.model
-        linear = model.additive and isinstance(model.link, Sum) and not self.scale.curves
+        model, linear = self.model, self._has_linear_mean
         closed_form = detail < Detail.SHAPE and (linear or model.counts)
         cheap = closed_form or isinstance(model.likelihood, Gaussian)
         cost = _GAUSSIAN_COST if cheap else _TABLE_COST
@@ -200,20 +221,20 @@ class LatentPredictor(Caching, Predictor):
             z, rows = self.linked(*latents), measured[some]
             values, side = y[rows], None if censored is None else censored[rows]
             log_weights = np.log(z.weights + 1e-300)
-            if model.additive:
-                values, slope = (part[:, :, 0].T for part in z.scale.forward(values))
-                values = values.clip(-1e100, 1e100)
-                slope = slope if side is None else np.where(side == 0, slope, 1.0)
-                with np.errstate(divide="ignore"):  # outside the warp's domain
-                    log_weights = log_weights + np.log(slope)
             with np.errstate(over="ignore", invalid="ignore"):  # in the derivatives, far out
-                log_z = model.convolve(X[rows], values, side, z.mean, z.variance, z.values).log_z
+                if isinstance(model.likelihood, _ScaleMixture):
+                    *ends, log_slope = (part[:, :, 0].T for part in z.scale.intervals(values, side))
+                    low, high = np.clip(ends, -1e100, 1e100)
+                    noisy = model.likelihood._convolve_intervals(low, high, *z[1:4])
+                    log_z = noisy.log_z + log_slope
+                else:
+                    log_z = model.convolve(X[rows], values, side, *z[1:4]).log_z
             out[rows] = log_sum_exp((log_z + log_weights).T)
         return out
 
     def covariance(self, X: Array, noise: bool) -> tuple[Array, Array]:
         states = range(len(self.states))
-        if isinstance(self.model, Model) and not self.scale.curves:
+        if self.model.is_exact and self.scale.is_linear:
             exact = (self._gaussian_covariance(state, X, noise) for state in states)
             mean, covariance = total_covariance(exact, self.weights)
             covariance *= self.scale.spread[0] ** 2
@@ -227,7 +248,7 @@ class LatentPredictor(Caching, Predictor):
         mean, covariance = self.components[0].posterior(state).joint(X)
         covariance = covariance.reshape(len(X), len(X))
         covariance.flat[:: len(X) + 1] += noise * self.values["noise"][state] ** 2
-        return mean.ravel(), covariance
+        return mean.ravel() + self.offsets[0][state, 0], covariance
 
     def _linked_covariance(
         self, state: int, X: Array, mean: Array, variance: Array, noise: bool
@@ -238,7 +259,7 @@ class LatentPredictor(Caching, Predictor):
         values = {name: np.full(len(z.log_weights), v) for name, v in model.values(x).items()}
         linked = Linked(np.exp(z.log_weights), z.mean, z.variance, values, model.scale(x))
         centre, deviation = np.squeeze(self.mixture(X, linked, noise, Detail.MOMENTS).moments(), 2)
-        if noise and linked.scale.curves:  # the noise is warped along with the one latent
+        if noise and linked.scale.curves and not linked.scale.supports:  # it is warped along
             variance = variance + model.noise_variance(x)
         spread = np.sqrt(variance.T)
         correlations = [
@@ -284,8 +305,11 @@ class LatentPredictor(Caching, Predictor):
         model, x = self.model, self.states[state]
         z, scale = model.link._standardised(latents, x[model.link_slots]), model.scale(x)
         if model.additive:
-            z = model.likelihood._sample(z, rng, model.values(x)) if rng else z
-            return scale.inverse(z[:, :, None])[:, :, 0]
+            if rng:
+                z = model.likelihood._sample(z, rng, model.values(x))
+            elif scale.supports:
+                scale = self._expected_scale
+            return scale.rounded(scale.inverse(z[:, :, None]))[:, :, 0]
         f = scale.inverse(z[:, :, None])[:, :, 0] + model.log_exposure(X).T
         if rng:
             return model.likelihood._sample(f, rng, model.values(x))
@@ -312,17 +336,18 @@ def _with_noise(likelihood: _ScaleMixture, z: Linked, detail: Detail) -> Gaussia
     """Add each of the noise's Gaussians to each of the signal's, unless one variance will do."""
     if detail < Detail.SHAPE and isinstance(likelihood, StudentT):
         check_mean_exists(z.values["dof"].min(), z.scale)
-    if isinstance(likelihood, Gaussian) or (detail < Detail.SHAPE and not z.scale.curves):
-        variance = z.variance + likelihood._variance(**z.values)
-        return _gaussians(z._replace(variance=variance), detail)
+    if isinstance(likelihood, Gaussian) or (detail < Detail.SHAPE and z.scale.is_linear):
+        mean, variance = likelihood._mean(**z.values), likelihood._variance(**z.values)
+        return _gaussians(z._replace(mean=z.mean + mean, variance=z.variance + variance), detail)
     values = z.values
     if len(z.weights) > _POOLED and len(z.scale.shift) == 1:
         values = {name: np.median(each, keepdims=True) for name, each in values.items()}
     signal = _gaussians(z, Detail.SHAPE if len(values["noise"]) == 1 else Detail.MOMENTS)
-    log_weights, widths = (part.T[:, :, None, None] for part in likelihood._widths(**values))
+    parts = *likelihood._widths(**values), likelihood._shifts(**values)
+    log_weights, widths, shifts = (part.T[:, :, None, None] for part in parts)
     assert signal.weights is not None
     pairs = np.broadcast_arrays(
-        signal.mean[:, None],
+        signal.mean[:, None] + shifts,
         signal.variance[:, None] + widths,
         signal.weights[:, None] * np.exp(log_weights),
     )
@@ -333,7 +358,8 @@ def _with_noise(likelihood: _ScaleMixture, z: Linked, detail: Detail) -> Gaussia
 def check_mean_exists(dof: float, scale: Scale) -> None:
     """The inverse of a warp with some power raises Student-t noise to one over that power."""
     for warp, theta in scale.curves.values() or [(None, np.zeros(1))]:
-        power = np.exp(theta).min() if isinstance(warp, BoxCox) else 1.0 - isinstance(warp, Log)
+        exponential = isinstance(warp, Log | Asinh) and warp.linear_above is None
+        power = np.exp(theta).min() if isinstance(warp, BoxCox) else 1.0 - exponential
         if dof * power <= 1:
             under = f" under the {type(warp).__name__} warp" if power != 1 else ""
             raise ValueError(

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from scipy.special import softmax
 
-from skgprn._model.base import Model
 from skgprn._predictive.base import Detail
 from skgprn._predictive.constant import ConstantPredictor
 from skgprn._predictive.latent import LatentPredictor
@@ -47,7 +46,7 @@ def left_out_mixture(predictor: Any, detail: Detail) -> Mixture:
         known = np.array([model.outputs.standardise(x).variances[:, 0] for x in predictor.states])
         z = z._replace(variance=z.variance + known.repeat(z.mean.shape[1] // len(known), 0).T)
     if len(each) == 1 and isinstance(model.link, Sum):
-        if not isinstance(model, Model):  # such sites only stand in for the rows
+        if not model.is_exact:  # such sites only stand in for the rows
             for state, x in enumerate(predictor.states):
                 z_state = model.link._gaussian_sum(mean[state], variance[state], x[:0])
                 log_density[state] = model.convolution_at(x)(slice(None), z_state).log_z

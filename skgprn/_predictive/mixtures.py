@@ -12,6 +12,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from skgprn._model.outputs import Scale
+from skgprn._predictive.rounding import rounded_moments
 from skgprn._quadrature.interpolation import mixed_normal
 from skgprn._quadrature.mehler import hermite_rule, hermite_terms, mehler_series
 from skgprn._quadrature.roots import solve_increasing
@@ -19,6 +20,7 @@ from skgprn._runtime import Array, chunks
 from skgprn.warps import Log
 
 _IDENTITY = Scale(np.zeros(1), np.ones(1), {})
+_ROUNDED = 1024  # Gaussians whose rounded moments are worked out at once, within the cache
 _MAX_LOG_VARIANCE = 200.0  # of a log-normal, whose moments would overflow beyond it
 
 
@@ -105,11 +107,25 @@ class GaussianMixture(Mixture):
         return np.sqrt(np.maximum(self.variance, 1e-300))
 
     def expectation(self) -> Array:
-        if self.scale.curves:
+        if not self.scale.is_linear:
             return self.moments()[0]
         return self.scale.inverse(average(self.mean, self.weights)).reshape(self.mean.shape[1:])
 
     def _component_moments(self) -> tuple[Array, Array]:
+        if not self.scale.supports:
+            return self._continuous_moments()
+        (mean, deviation), out = np.broadcast_arrays(self.mean, self._deviation), []
+        for j in range(mean.shape[2]):
+            own, cells = self.scale.of_output(j), (mean[:, :, [j]], deviation[:, :, [j]])
+            if not own.supports:
+                out.append(GaussianMixture(cells[0], cells[1] ** 2, own)._continuous_moments())
+                continue
+            batches = chunks(self.n_rows, _ROUNDED // len(mean))
+            each = [rounded_moments(cells[0][:, rows], cells[1][:, rows], own) for rows in batches]
+            out.append(tuple(np.concatenate(each, axis=2)))
+        return tuple(np.concatenate(out, axis=3))
+
+    def _continuous_moments(self) -> tuple[Array, Array]:
         inverse = partial(self.scale.inverse, exact=False)
         deviation, median = self._deviation, inverse(self.mean)
         if not self.scale.curves:
@@ -131,6 +147,10 @@ class GaussianMixture(Mixture):
         return median + unit * first, unit * np.sqrt(np.maximum(second - first**2, 0))
 
     def quantiles(self, levels: Array) -> Array:
+        return self.scale.rounded(self.continuous_quantiles(levels))
+
+    def continuous_quantiles(self, levels: Array) -> Array:
+        """Return the quantiles before they are rounded to the supports."""
         scores = ndtri(levels)[:, None, None]
         if len(self.mean) == 1:
             return self.scale.inverse(self.mean + scores * self._deviation, exact=False)
@@ -139,7 +159,8 @@ class GaussianMixture(Mixture):
         return np.concatenate([self._solve(scores[some]) for some in chunks(len(scores), 4)])
 
     def _solve(self, scores: Array) -> Array:
-        deviation, (centre, spread) = self._deviation, self.moments()
+        centre, spread = total_moments(*self._continuous_moments(), self.weights)
+        deviation = self._deviation
         low = self.scale.inverse(self.mean + scores.min() * deviation, exact=False).min(axis=0)
         high = self.scale.inverse(self.mean + scores.max() * deviation, exact=False).max(axis=0)
         return solve_quantiles(self.distribution, scores, low, high, centre + scores * spread)
@@ -164,9 +185,24 @@ class GaussianMixture(Mixture):
         This is Mehler's series for one Gaussian with the mixture's moments. `paired` is the einsum
         that forms all pairs from two arrays (n, p).
         """
-        if not self.scale.curves:
+        if self.scale.is_linear:
             return correlation
         mean, deviation = GaussianMixture(self.mean, self.variance, _IDENTITY).moments()
         latents = mean + hermite_rule(1)[0][0, :, None, None, None] * deviation
-        (terms,), _ = hermite_terms(self.scale.inverse(latents, exact=False).mean(axis=1), 1)
+        y = self.scale.rounded(self.scale.inverse(latents, exact=False))
+        (terms,), _ = hermite_terms(y.mean(axis=1), 1)
         return mehler_series(terms / (np.linalg.norm(terms, axis=0) + 1e-300), correlation, paired)
+
+
+@dataclass(frozen=True, eq=False)
+class ExpectedMixture(GaussianMixture):
+    """The expected y of a rounded output, whose mean is exactly that of the `observed` y."""
+
+    observed: Mixture | None = None
+
+    def moments(self) -> tuple[Array, Array]:
+        return self.expectation(), super().moments()[1]
+
+    def expectation(self) -> Array:
+        assert self.observed
+        return self.observed.expectation()

@@ -13,6 +13,7 @@ from scipy.special import ndtri, softmax
 from skgprn._predictive.base import CELLS, Conditioned, Detail, Predictor, resample_states
 from skgprn._predictive.covariances import total_covariance
 from skgprn._predictive.mixtures import Mixture, solve_quantiles, total_moments
+from skgprn._predictive.tabulated import TabulatedMixture
 from skgprn._runtime import Array, chunks, log_sum_exp
 
 _COMPONENTS = 64  # that a rival's mixture may hold for each cell
@@ -50,13 +51,17 @@ class MixtureOfRivals(Mixture):
         return total[0], total[1]
 
     def quantiles(self, levels: Array) -> Array:
-        each = self._each("quantiles", levels)
-        scores = ndtri(levels)[:, None, None]
-        return solve_quantiles(self._distribution, scores, each.min(0), each.max(0), each[0])
+        first = self.batches[0][0]
+        if isinstance(first, TabulatedMixture):
+            return TabulatedMixture.of_rivals(self.batches, self.weights[:, :, 0]).quantiles(levels)
+        each, scores = self._each("continuous_quantiles", levels), ndtri(levels)[:, None, None]
+        guess = (self.weights[:, None] * each).sum(axis=0)
+        found = solve_quantiles(self._distribution, scores, each.min(0), each.max(0), guess)
+        return first.scale.rounded(found)
 
 
 class Rivals(Predictor):
-    """Predictors of the same outputs, with additive noise. The heaviest comes first."""
+    """Predictors of the same outputs, with the same supports. The heaviest comes first."""
 
     def __init__(self, members: list[Any], weights: Array) -> None:
         order = np.argsort(-weights, kind="stable")

@@ -75,6 +75,19 @@ class TabulatedMixture(Mixture):
     variance: Array
     values: Values
 
+    @classmethod
+    def of_rivals(cls, rivals: list[list["TabulatedMixture"]], weights: Array) -> "TabulatedMixture":
+        """Join each rival's batches of rows, and then the rivals, of these weights (rivals, n)."""
+        joined = [
+            np.hstack([np.broadcast_arrays(b.weights, b.mean, b.variance) for b in batches])
+            for batches in rivals
+        ]
+        for own, weight in zip(joined, weights, strict=True):
+            own[0] *= weight[:, None]
+        first, (shares, mean, variance) = rivals[0][0], np.concatenate(joined, axis=2)
+        values = {name: np.hstack([own[0].values[name] for own in rivals]) for name in first.values}
+        return cls(first.likelihood, shares, mean, variance, values)
+
     @property
     def n_rows(self) -> int:
         return len(self.mean)

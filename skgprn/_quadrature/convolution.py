@@ -56,53 +56,6 @@ def gaussian(residual: Array, variance: Array, side: Array | None = None) -> Con
 
 
 @jit
-def _scale_mixture(
-    residual: Array, variance: Array, which: Array, weights: Array, widths: Array
-) -> Array:
-    out = np.empty((3, len(residual)))
-    for i in range(len(residual)):
-        own, square = which[i], residual[i] ** 2
-        least = 1 / (variance[i] + widths[own, -1])  # relative to the widest, no sum underflows
-        total = first = second = 0.0
-        for m in range(widths.shape[1]):
-            precision = 1 / (variance[i] + widths[own, m])
-            peak = weights[own, m] * math.sqrt(precision)
-            if peak < _NEGLIGIBLE * total:
-                break
-            term = peak * math.exp(-0.5 * square * (precision - least))
-            total += term
-            first += term * precision
-            second += term * precision**2
-        out[0, i] = math.log(total) - 0.5 * (square * least + math.log(2 * math.pi))
-        out[1, i] = residual[i] * first / total
-        out[2, i] = square * (second / total - (first / total) ** 2) - first / total
-    return out
-
-
-def scale_mixture(
-    residual: Array, variance: Array, log_weights: Array, widths: Array, side: Array | None
-) -> Convolved:
-    """The same for a mixture of Gaussians, listed on the first axis from narrow to wide."""
-    if len(widths) == 1:
-        return gaussian(residual, variance + widths[0], side)
-    log_weights, widths = np.broadcast_arrays(log_weights, widths)
-    cells = np.broadcast_arrays(
-        residual, variance, np.arange(widths[0].size).reshape(widths.shape[1:])
-    )
-    tables = [a.reshape(len(a), -1).T.copy() for a in (np.exp(log_weights), widths)]
-    out = _scale_mixture(*(a.flatten() for a in cells), *tables).reshape(3, *cells[0].shape)
-    if side is not None and (censored := np.broadcast_to(side, cells[0].shape) != 0).any():
-        residual, variance, which, side = (
-            np.broadcast_to(a, censored.shape)[censored] for a in (*cells, side)
-        )
-        log_z, slopes, curvatures = gaussian(residual, variance + tables[1][which].T, side)
-        out[0, censored], shares = normalised(log_z + np.log(tables[0][which].T + 1e-300), axis=0)
-        out[1, censored] = slope = (shares * slopes).sum(axis=0)
-        out[2, censored] = (shares * (curvatures + (slopes - slope) ** 2)).sum(axis=0)
-    return Convolved(*out)
-
-
-@jit
 def _count_terms(y: float, log_rate: float, dispersion: float) -> tuple[float, float, float, float]:
     """Return the log mass up to a constant, its slope and information, and rate/(rate + size)."""
     rate = math.exp(min(log_rate, 300.0))

@@ -48,7 +48,9 @@ def _interval(a: float, b: float) -> tuple[float, float, float, float]:
 
 
 @jit
-def _mixture(low: Array, high: Array, variance: Array, which: Array, table: Array) -> Array:
+def _mixture(
+    low: Array, high: Array, variance: Array, which: Array, table: Array, concave: bool
+) -> Array:
     out = np.empty((3, len(low)))
     for i in range(len(low)):
         own, top = table[which[i]], -np.inf
@@ -67,26 +69,29 @@ def _mixture(low: Array, high: Array, variance: Array, which: Array, table: Arra
             term = own[m, 0] * factor * math.exp(exponent - top)
             total += term
             first += term * slope * rate
-            second += term * bend * rate * rate
+            second += term * (bend - concave * slope * slope) * rate * rate
         total = max(total, 1e-300)
         out[0, i], out[1, i] = top + math.log(total), first / total
-        out[2, i] = second / total - (first / total) ** 2
+        out[2, i] = second / total - (not concave) * (first / total) ** 2
     return out
 
 
 def truncated_mixture(
-    low: Array, high: Array, variance: Array, weights: Array, shifts: Array, widths: Array
-) -> Convolved:
+    low: Array, high: Array, variance: Array, weights: Array, shifts: Array, widths: Array,
+    concave: bool = False,
+) -> Convolved:  # fmt: skip
     """Return the log mass of `Σ weights N(shifts, variance + widths)` between `low` and `high`.
 
     Where the two are equal it is the log density. The Gaussians are listed on the first axis from
-    narrow to wide, and their other axes broadcast against the cells.
+    narrow to wide, and their other axes broadcast against the cells. `concave` asks for their mean
+    curvature, which is that of EM's lower bound, and is never positive.
     """
     table = np.stack(np.broadcast_arrays(weights, shifts, widths), axis=-1)
     which = np.arange(table[0].size // 3).reshape(table.shape[1:-1])
     cells = np.broadcast_arrays(low, high, variance, which)
     table = np.ascontiguousarray(table.reshape(len(table), -1, 3).swapaxes(0, 1))
-    return Convolved(*_mixture(*(a.flatten() for a in cells), table).reshape(3, *cells[0].shape))
+    out = _mixture(*(a.flatten() for a in cells), table, concave)
+    return Convolved(*out.reshape(3, *cells[0].shape))
 
 
 def truncated_normal(low: Array, high: Array, mean: Array, variance: Array) -> Convolved:

@@ -75,6 +75,7 @@ class Fitting(Stored, BaseEstimator):
     }
     _joint_outputs = False
     _copies: Sequence[Array] = ()  # for each output, as `without_copies` returns them
+    _codes: Sequence[Array] = ()  # for each output, the rows whose values were set aside
     _flat: bool  # y was 1-D
     _output_names: list[Any]
     _schema: Schema
@@ -225,6 +226,8 @@ class Fitting(Stored, BaseEstimator):
         fresh._stream = Stream(past)
         trouble = fresh._describe_run(fits, rows)
         self.__dict__ = dict(vars(fresh))  # one step, so no interrupt can split it
+        if message := _about_codes(data, self._codes):
+            warnings.warn(message, stacklevel=3)
         if trouble:
             warnings.warn(trouble, ConvergenceWarning, stacklevel=3)
 
@@ -269,6 +272,18 @@ class Fitting(Stored, BaseEstimator):
 
     def _like_y(self, y: Any, n_rows: int | None, role: str) -> Array:
         return read_like(y, self._output_names, n_rows, role)
+
+
+def _about_codes(data: Data, codes: Sequence[Array]) -> str:
+    found = [
+        f"{value:g} in {count:,} row{'s' * int(count > 1)} of output {data.names[j]!r}"
+        for j, rows in enumerate(codes)
+        for value, count in zip(*np.unique(data.y[rows, j], return_counts=True), strict=True)
+    ]
+    return bool(found) * (
+        f"Set aside as a code or a recording error: {'; '.join(found)}. Use NaN for a value that "
+        'was not measured. To keep real ones, use likelihood="gaussian".'
+    )
 
 
 def _check_levels(data: Data) -> None:

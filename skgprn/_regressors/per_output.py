@@ -18,7 +18,7 @@ from skgprn._search.fit import fit_output
 from skgprn._search.resume import relearned
 from skgprn._search.spec import LIKELIHOODS, Options, Spec
 from skgprn._search.stream import Groups
-from skgprn.likelihoods import Likelihood, _Counts, _ScaleMixture
+from skgprn.likelihoods import Likelihood, NegativeBinomial, Poisson, _Counts, _ScaleMixture
 
 
 class PerOutputRegressor(Regressor):
@@ -37,6 +37,8 @@ class PerOutputRegressor(Regressor):
 
     def _fit(self, data: Data, options: Options, previous: Groups | None) -> tuple[Fits, list]:
         specs, sampled = self._specs(data), self.inference == "mcmc"
+        if type(specs[0].likelihood) is Poisson and not specs[0].kernels:  # its spread may vanish
+            specs = [replace(spec, likelihood=NegativeBinomial()) for spec in specs]
         self._exposure = self._locate_exposure(specs[0], data)
         self._warps, self._likelihood = [spec.warp for spec in specs], specs[0].likelihood
         self._check_data(data)
@@ -48,14 +50,17 @@ class PerOutputRegressor(Regressor):
             options = replace(options, n_jobs=1)
         if previous:
             tasks: list[tuple] = [(old, columns[j], options, False) for (j,), old in previous]
-            fits = parallel_map(relearned, tasks, self.n_jobs)
+            fits = list(parallel_map(relearned, tasks, self.n_jobs))
         else:
             p = len(specs)
             streams = as_generator(self.random_state).spawn(p) if sampled else [None] * p
             specs = [replace(spec, exposure=self._exposure, sampled=sampled) for spec in specs]
             tasks = list(zip(specs, columns, [options] * p, streams, strict=True))
-            fits = parallel_map(fit_output, tasks, self.n_jobs)
-        return [([j], fit) for j, fit in enumerate(fits)], [column.rows for column in columns]
+            fits = list(parallel_map(fit_output, tasks, self.n_jobs))
+        rows = [np.asarray(column.rows) for column in columns]
+        self._codes = [own[fit.codes] for own, fit in zip(rows, fits, strict=True)]
+        rows = [np.delete(own, fit.codes) for own, fit in zip(rows, fits, strict=True)]
+        return [([j], fit) for j, fit in enumerate(fits)], rows
 
     def _describe(self, fits: Fits) -> None:
         self.log_marginal_likelihood_ = sum(fit.evidence for _, fit in fits)

@@ -1,5 +1,6 @@
 """The plain and the warped GP."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from skgprn._inference.ep import ExpectationPropagation, sweep
 from skgprn._inference.optimise import Limits, log_prior
+from skgprn._inference.sites import settle
 from skgprn._inputs.data import Data
 from skgprn._inputs.settings import AUTO, FLAG, one_of
 from skgprn._model.outputs import resolve_warps
@@ -141,15 +143,13 @@ class GPRegressor(PerOutputRegressor):
         wanted = self.warp if isinstance(self.warp, list | tuple) else [self.warp] * len(data.names)
         given = resolve_warps([None if AUTO.accepts(w) else w for w in wanted], data.y, data.names)
         hold = not self.optimize and bool(kernels)
+        searched = not kernels and self.optimize
+        likelihood: Likelihood | None = None if searched else Gaussian()
+        if not AUTO.accepts(self.likelihood):
+            likelihood = as_likelihood(self.likelihood)
         for entry, warp in zip(wanted, given, strict=True):
-            likelihood: Likelihood | None
-            if not AUTO.accepts(self.likelihood):
-                likelihood = as_likelihood(self.likelihood)
-            else:
-                likelihood = Gaussian() if kernels or warp or not self.optimize else None
-            gaussian = likelihood is None or type(likelihood) is Gaussian
-            open_warp = AUTO.accepts(entry) and gaussian and self.optimize
-            specs.append(Spec(Sum(), 1, kernels, likelihood, warp, hold=hold, open_warp=open_warp))
+            spec = Spec(Sum(), 1, kernels, likelihood, warp, hold=hold)
+            specs.append(replace(spec, open_warp=AUTO.accepts(entry) and searched and spec.additive))
         return specs
 
     def _describe(self, fits: Fits) -> None:
@@ -188,8 +188,6 @@ class GPRegressor(PerOutputRegressor):
         gradient : ndarray
             Only with `eval_gradient`.
         """
-        if FLAG.accepts(theta):  # the one argument may be given by position
-            theta, eval_gradient = None, bool(theta)
         if theta is not None:
             raise ValueError(
                 "log_marginal_likelihood takes no theta. For the evidence at other values, use "
@@ -265,6 +263,7 @@ def _evidence(gp: LatentPredictor, eval_gradient: bool) -> tuple[float, Array]:
     model, x, solver = gp.model, gp.x, gp.components[0].solver
     grad = np.zeros(len(x))
     if isinstance(model, ProcessModel):
+        model = settle(model, x, solver)[0]
         return model.objective(x, solver, grad if eval_gradient else None), grad
     run = ExpectationPropagation(model, x, SolverChoice(solver.name), pace=0.0).run(
         Limits(500, 0.0)

@@ -1,5 +1,6 @@
 """The fit of one output: from its model and its data to a predictor over weighted states."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,20 +11,27 @@ from skgprn._inference.mcmc import Report, sample_posterior
 from skgprn._inference.optimise import Limits
 from skgprn._inference.ridge import ridge_states
 from skgprn._inputs.data import Data
+from skgprn._inputs.support import read_support
+from skgprn._model.latent import RowSites
 from skgprn._predictive.constant import ConstantPredictor
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._predictive.rivals import averaged
 from skgprn._runtime import Array
 from skgprn._search.one_latent import fit_one_latent
+from skgprn._search.outliers import find_codes
 from skgprn._search.rivals import WeightedFit
 from skgprn._search.several_latents import fit_several_latents
 from skgprn._search.spec import Options, Spec
 from skgprn._solvers.selection import Budget, SolverChoice
+from skgprn.likelihoods import Gaussian
 from skgprn.links import Sum
 
 
 class Fitted(NamedTuple):
-    """`evidence` is that of the heaviest rival. Only sampling leaves `draws` and a `report`."""
+    """`evidence` is that of the heaviest rival. Only sampling leaves `draws` and a `report`.
+
+    `codes` are the rows of the data that were set aside.
+    """
 
     predictor: Any
     evidence: float = 0.0
@@ -31,6 +39,7 @@ class Fitted(NamedTuple):
     n_iter: int = 0
     draws: dict[str, Array] | None = None
     report: Report | None = None
+    codes: Array = np.empty(0, int)
 
 
 def fit_output(spec: Spec, data: Data, options: Options, rng: Any = None) -> Fitted:
@@ -38,14 +47,23 @@ def fit_output(spec: Spec, data: Data, options: Options, rng: Any = None) -> Fit
     if spec.additive and not (data.varies[0] or spec.holds_signal) and data.censored is None:
         return Fitted(ConstantPredictor(data.y[0], data.y_err))
     single, choice = spec.n_latents == 1 and isinstance(spec.link, Sum), options.choice
+    if spec.likelihood is None and not data.y_err.any():
+        support = read_support(np.where(data.measured, data.y, np.nan)[:, 0], data.X)
+        spec = replace(spec, found_support=support or None)
+        strays = data.measured & ((data.y < support.floor) | (data.y > support.ceiling))
+        if (strays & ~np.isclose(data.y, support.nearest(data.y), 1e-5, 0)).any():
+            return _without_codes(np.flatnonzero(strays), spec, data, options, rng)
     with options.limits() as limits:
-        found = (fit_one_latent if single else fit_several_latents)(spec, data, choice, limits)
-        if isinstance(found, ExpectationPropagation):
-            states = found.x[None] if single or spec.sampled else laplace_states(found)
-            fitted, sites, rivals = _from_ep(found, states), found.sites, []
+        rivals: list[WeightedFit] = []
+        if single:
+            best, *rivals = fit_one_latent(spec, data, choice, limits)
+            if spec.likelihood is None and len(codes := _codes_of(best, choice)):
+                return _without_codes(codes, spec, data, options, rng)
+            fitted, sites = _from_optimum(best, spec, choice, limits), _sites_of(best)
         else:
-            fitted, sites = _from_optimum(found[0], spec, choice, limits), None
-            rivals = _lighter_rivals(found, spec)
+            run = fit_several_latents(spec, data, choice, limits)
+            fitted = _from_ep(run, run.x[None] if spec.sampled else laplace_states(run))
+            sites = run.sites
         model = fitted.predictor.model
         if spec.sampled and len(model.free):
             solvers, states, sites, draws, report = sample_posterior(
@@ -54,17 +72,30 @@ def fit_output(spec: Spec, data: Data, options: Options, rng: Any = None) -> Fit
             )  # fmt: skip
             predictor = LatentPredictor.of(model, solvers, states, sites=sites)
             fitted = fitted._replace(predictor=predictor, draws=draws, report=report)
+        rivals = [] if spec.sampled or spec.has_components else rivals
         members = [fitted.predictor, *(_predictor(r, spec, choice, limits) for r in rivals)]
     weights = np.array([rival.weight for rival in rivals])
     average = averaged(members, np.append(1 - weights.sum(), weights))
     return fitted._replace(predictor=average, n_iter=sum(limits.counts))
 
 
-def _lighter_rivals(found: list[WeightedFit], spec: Spec) -> list[WeightedFit]:
-    """Draws are averaged with rivals only to keep a value outside their warp's domain possible."""
-    if spec.has_components or (spec.sampled and not found[0].model.outputs.warps):
-        return []
-    return [rival for rival in found[1:] if not (spec.sampled and rival.model.outputs.warps)]
+def _codes_of(found: WeightedFit, choice: SolverChoice) -> Array:
+    model, fit, _ = found
+    if isinstance(model.likelihood, Gaussian):
+        return np.empty(0, int)
+    return find_codes(model, fit.x, model.solver(fit.x, choice.for_learning()))
+
+
+def _without_codes(codes: Array, spec: Spec, data: Data, options: Options, rng: Any) -> Fitted:
+    """Fit the other rows afresh, so that no code has a say in the support, the warp or the unit."""
+    kept = np.delete(np.arange(len(data.X)), codes)
+    fitted = fit_output(replace(spec, found_support=None), data.on_rows(kept), options, rng)
+    return fitted._replace(codes=np.union1d(codes, kept[fitted.codes]))
+
+
+def _sites_of(found: WeightedFit) -> RowSites | None:
+    values, noise = found.model.row_sites(found.fit.x)
+    return None if found.model.is_exact else RowSites(values[:, None], noise[:, None])
 
 
 def _predictor(

@@ -1,73 +1,83 @@
-"""The fit of one latent GP under any likelihood: a Gaussian fit to working data, then EP."""
+"""The fit of one latent GP under any likelihood: with the user's kernel, or the default's rivals."""
 
-from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from skgprn._inference.ep import ExpectationPropagation
 from skgprn._inference.optimise import Limits
 from skgprn._inputs.data import Data
-from skgprn._model.latent import MEAN_SPREAD, LatentModel, RowSites
-from skgprn._runtime import Array
-from skgprn._search import recording_errors
-from skgprn._search.gaussian import fit_gaussian
-from skgprn._search.rivals import WeightedFit
-from skgprn._search.robust import robust_start
+from skgprn._inputs.support import Support
+from skgprn._model.process import HeldSites, ProcessModel
+from skgprn._parameters import Parameters
+from skgprn._search.layout import Layout
+from skgprn._search.optimum import fit_process, on_all_rows
+from skgprn._search.outliers import Tail
+from skgprn._search.rivals import WeightedFit, fit_rivals, rival_warps
 from skgprn._search.spec import Spec
-from skgprn._search.working_data import working_data
+from skgprn._search.terms import TermSearch
+from skgprn._search.working_data import WorkingData, outputs_for, working_data
 from skgprn._solvers.selection import SolverChoice
+from skgprn.kernels._base import as_kernel
+from skgprn.kernels._binding import Binder
+from skgprn.kernels._library import White, with_noise
 from skgprn.likelihoods import Contaminated, Gaussian
+from skgprn.warps import Warp
+
+_MEAN_SPREAD = 5.0  # deviations of y, as the latent of a rare value lies far below its threshold
+
+
+class Observed(NamedTuple):
+    """The model, with the given kernel or with noise alone, and the tail that it may take on."""
+
+    binder: Binder
+    model: ProcessModel
+    tail: Tail | None
 
 
 def fit_one_latent(
     spec: Spec, data: Data, choice: SolverChoice, limits: Limits
-) -> list[WeightedFit] | ExpectationPropagation:
-    """Return the Gaussian fit with its rivals where its sites are exact, and else EP's."""
-    working, exact = working_data(spec, data), spec.additive and data.censored is None
-    unwarped = replace(spec, open_warp=False)
-    gaussian = fit_gaussian(spec if exact else unwarped, working, choice, limits)
-    if spec.additive and not isinstance(spec.likelihood, Gaussian):
-        if start := robust_start(unwarped, data, gaussian, choice, limits):
-            likelihood, theta = spec.likelihood or Contaminated(), None
-            if isinstance(likelihood, Contaminated):
-                theta = likelihood._start(start.error_rate, start.error_scale)
-            heavy = replace(spec, likelihood=likelihood)
-            try:
-                run = _start_ep(heavy, data, start.pilot, start.sites, theta, choice).run(limits)
-            except np.linalg.LinAlgError:
-                if spec.likelihood or not exact:
-                    raise
-                return gaussian  # without noise, the errors that it saw were rounding
-            wins = run.last.evidence >= start.gaussian_evidence + recording_errors.PENALTY
-            if spec.likelihood or wins or not exact:
-                return run
-        spec = replace(spec, likelihood=Gaussian())
-    if exact:
-        return gaussian
-    model, x = gaussian[0].model, gaussian[0].fit.x
-    values, variances = model.outputs.standardise(x)[:2]
-    sites = RowSites(values, variances + spec.additive * model.noise_variance(x))
-    return _start_ep(spec, data, gaussian[0], sites, working.theta, choice).run(limits)
+) -> list[WeightedFit]:
+    """Return the fit, and under the default kernel its lighter rivals after it."""
+    working = working_data(spec, data)
+    if not spec.kernels:
+        layout, warps = Layout(data.schema, data.X, spec.exposure), [spec.warp]
+        warps += rival_warps(data, layout, spec.support) if spec.open_warp else []
+        searches = [TermSearch(layout, *_observed(spec, data, working, warp)) for warp in warps]
+        return fit_rivals(searches, choice, limits)
+    _, model, tail = _observed(spec, data, working, spec.warp)
+    fit = fit_process(model, model.table.start.copy(), choice, limits, tail)
+    return [WeightedFit(*on_all_rows(fit, model, choice, tail), 1.0)]
 
 
-def _start_ep(
-    spec: Spec,
-    data: Data,
-    pilot: WeightedFit,
-    sites: RowSites,
-    theta: Array | None,
-    choice: SolverChoice,
-) -> ExpectationPropagation:
-    """Start on all the rows from a Gaussian fit, and from the likelihood's values `theta`."""
-    assert spec.likelihood
-    gp, table = pilot.model, pilot.model.table
-    outputs = gp.outputs.with_values(data.y, data.y_err, data.censored)
-    slots = spec.likelihood._parameters(table)
-    if theta is not None:
-        table.start_at(slots, theta, spec.sampled)
-    model = LatentModel(
-        table, data.X, outputs, [gp.kernel], table.add([0.0], spread=MEAN_SPREAD), gp.link,
-        gp.link_slots, spec.likelihood, slots, gp.kernel if spec.additive else None, spec.exposure,
+def _observed(spec: Spec, data: Data, working: WorkingData, warp: Warp | None) -> Observed:
+    table = Parameters()
+    outputs = outputs_for(spec, working, table, warp).with_values(data.y, data.y_err, data.censored)
+    table.add(np.zeros(int(spec.open_warp and warp is None)), free=False)  # where the rival has its warp
+    binder = Binder(
+        data.schema, data.X, table, unit=outputs.unit[0], measured=(data.X, working.data.y),
+        hold=spec.hold, sampled=spec.sampled, reserved=spec.exposure,
     )  # fmt: skip
-    pace = min(1.0, 10 / np.sqrt(len(data.X)))  # the start is within a few posterior deviations
-    return ExpectationPropagation(model, table.extended(pilot.fit.x), choice, sites, pace)
+    kernel = as_kernel(spec.kernels[0]) if spec.kernels else White()
+    bound = binder.bind(with_noise(kernel) if spec.additive else kernel)
+    model = ProcessModel(table, data.X, outputs, bound)
+    support = spec.support or Support()
+    if type(spec.likelihood) is Gaussian and data.censored is None and not support:
+        return Observed(binder, model, None)
+    likelihood = spec.likelihood or Contaminated(spec.support)
+    slots, means = likelihood._parameters(table), table.add([0.0], spread=_MEAN_SPREAD)
+    if spec.additive:
+        # The mean of y is that of the latent only where no value stands for an open interval.
+        open_ended = support.is_bounded or data.censored is not None
+        model = model.changed(likelihood=Gaussian(spec.support), means=means[: int(open_ended)])
+        tail = Tail(likelihood, slots, means, required=spec.likelihood is not None)
+        return Observed(binder, model, None if type(likelihood) is Gaussian else tail)
+    if working.theta is not None:
+        table.start_at(slots, working.theta, spec.sampled)
+    held = HeldSites.plain(len(data.X))._replace(
+        shift=(working.data.y[:, 0] - working.centre) / working.unit,
+        extra=(working.data.y_err[:, 0] / working.unit) ** 2,
+    )
+    model = model.changed(
+        likelihood=likelihood, likelihood_slots=slots, means=means, exposure=spec.exposure, held=held
+    )
+    return Observed(binder, model, None)

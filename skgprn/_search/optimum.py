@@ -1,4 +1,4 @@
-"""One optimum of one Gaussian model: its start, its smoothness, and ever larger subsets.
+"""One optimum of one GP: its start, its noise, its smoothness, and ever larger subsets.
 
 Each subset starts from the last one's values and curvature, so the large ones need few steps.
 """
@@ -8,10 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from skgprn._inference.optimise import Limits, Optimum, maximise, score
+from skgprn._inference.optimise import Limits, Optimum, score
+from skgprn._inference.sites import fit_with_sites, settle, settled
 from skgprn._inputs import is_map
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
+from skgprn._search.outliers import Tail, with_tail
 from skgprn._search.subsets import subset, subset_sizes
 from skgprn._solvers.selection import SMALL, Budget, SolverChoice
 from skgprn.kernels._bound import SMOOTHNESSES
@@ -24,22 +26,21 @@ _CLOSE = 2.0  # nats within which a subset leaves the choice of smoothness open
 
 
 def fit_process(
-    model: ProcessModel, x: Array, choice: SolverChoice, limits: Limits, scan: bool = True
+    model: ProcessModel, x: Array, choice: SolverChoice, limits: Limits, tail: Tail | None = None
 ) -> Optimum[ProcessModel]:
     """Return the optimum on the last subset, which need not hold all the rows."""
     if model.table.free[model.outputs.positions].any():
         limits = replace(limits, tol=_WARP_SLACK * limits.tol)
     choice.check(model.latents, len(model.X))
-    if not len(model.free):
-        return maximise(model, x, choice, limits)
+    if not len(model.free) and tail is None:
+        return fit_with_sites(model, x, choice, limits)
     fits: list[Optimum[ProcessModel]] = []
     for rows, solvers, stage_limits in stages(model, choice, limits, 0.05):
         part, first = model.on_rows(rows), not fits
         if first:
-            fits = [
-                maximise(part, best_start(part, x, solvers) if scan else x, solvers, stage_limits)
-            ]
-            fits = [explore_tails(fits[0], solvers, stage_limits)]
+            fit = fit_with_sites(part, best_start(part, x, solvers), solvers, stage_limits)
+            fit = explore_noise(fit, tail, solvers, stage_limits)
+            fits = [explore_tails(fit, solvers, stage_limits)]
         else:
             fits = _on_more_rows(fits, part, solvers, stage_limits)
         if first or shows_more(fits[0], len(model.X)):
@@ -49,6 +50,37 @@ def fit_process(
         if is_ample(fits[0]):
             break
     return fits[0]
+
+
+def on_rows(
+    fit: Optimum[ProcessModel], part: ProcessModel, choice: SolverChoice, tail: Tail | None
+) -> tuple[ProcessModel, Array]:
+    """Take a fit to the rows of `part`, whose residuals may call for the tail."""
+    model, x = settled(part.shaped_like(fit.model), fit.x, choice), fit.x
+    return with_tail(model, x, model.solver(x, choice.for_learning()), tail) if tail else (model, x)
+
+
+def on_all_rows(
+    fit: Optimum[ProcessModel], whole: ProcessModel, choice: SolverChoice, tail: Tail | None
+) -> tuple[ProcessModel, Optimum[ProcessModel]]:
+    """Return the model on all the rows with its sites settled, and the fit for it."""
+    model, x = fit.model, whole.table.extended(fit.x)
+    if len(model.X) < len(whole.X):
+        model, x = on_rows(replace(fit, x=x), whole, choice, tail)
+    if not model.is_exact:
+        solver = fit.solver if model is fit.model else model.solver(x, choice.for_learning())
+        model = settle(model, x, solver)[0]
+    return model, replace(fit, x=x)
+
+
+def explore_noise(
+    fit: Optimum[ProcessModel], tail: Tail | None, choice: SolverChoice, limits: Limits
+) -> Optimum[ProcessModel]:
+    """Go on with a tail if one is called for, from a new start if wild values misled the fit."""
+    model, x = with_tail(fit.model, fit.x, fit.solver, tail)
+    if model is fit.model:
+        return fit
+    return fit_with_sites(model, best_start(model, x, choice), choice, limits)
 
 
 def stages(
@@ -89,14 +121,15 @@ def _on_more_rows(
     promoted: list[Optimum[ProcessModel]] = []
     for fit in fits:
         target = promoted[0].score if promoted else -np.inf
-        model, metric = part.changed(kernel=fit.model.kernel), fit.curvature(len(part.X))
-        promoted.append(maximise(model, fit.x, choice, limits, metric, target))
+        model, metric = part.shaped_like(fit.model), fit.curvature(len(part.X))
+        promoted.append(fit_with_sites(model, fit.x, choice, limits, metric, target))
     return promoted
 
 
 def _starts(model: ProcessModel, x: Array) -> Iterator[Array]:
     """Yield the given start, then the data's own at ever shorter length scales."""
-    typical, free, lengths = x.copy(), model.free, model.kernel.lengths
+    typical, lengths = x.copy(), model.kernel.lengths
+    free = np.intersect1d(model.free, model.kernel.positions)
     typical[free] = model.table.centre[free]
     for term in model.kernel.terms:
         for factor in term.factors:  # a period that was given stays
@@ -145,7 +178,7 @@ def explore_tails(
     if kernel is None:
         return fit
     model, metric = fit.model.changed(kernel=kernel), fit.curvature(len(fit.model.X))
-    plain = maximise(model, fit.x, choice, limits, metric, target)
+    plain = fit_with_sites(model, fit.x, choice, limits, metric, target)
     return plain if plain.score > target else fit
 
 
@@ -171,4 +204,4 @@ def explore_smoothness(
         # A rougher kernel needs a longer length scale to describe the same function.
         x[kernel.lengths] += 0.4 if untried[0] < options[index] else -0.5
         model, metric = best.model.changed(kernel=kernel), best.curvature(len(best.model.X))
-        tried[untried[0]] = maximise(model, x, choice, limits, metric, best.score - _CLOSE)
+        tried[untried[0]] = fit_with_sites(model, x, choice, limits, metric, best.score - _CLOSE)

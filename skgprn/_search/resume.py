@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from skgprn._inference.ep import ExpectationPropagation, matched
-from skgprn._inference.optimise import Limits, maximise
+from skgprn._inference.optimise import Limits
+from skgprn._inference.sites import fit_with_sites, settle
 from skgprn._inputs.data import Data, stacked
 from skgprn._model.latent import RowSites
-from skgprn._model.process import ProcessModel
+from skgprn._model.process import HeldSites, ProcessModel
 from skgprn._predictive.base import Conditioned
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._predictive.network.predictor import NetworkPredictor
@@ -104,13 +105,15 @@ class _Task:
         model, evidence, converged, sites = self.on(old.model, data), 0.0, True, None
         x = first = old.x if self.limits else old.states[0]  # an update needs a state's posterior
         if isinstance(model, ProcessModel):
+            model = self._with_new_sites(old, model, data)
             if self.limits:
                 size = len(model.X) if old.components[0].solver.is_cheap else AMPLE
                 part = model.on_rows(subset(model.X, data.y, size))
-                fit = maximise(part, x, self.choice, self.limits)
+                fit = fit_with_sites(part, x, self.choice, self.limits)
                 x, converged = fit.x, fit.converged
-                evidence = model.objective(x, model.solver(x, self.choice))
             solvers = [model.solver(x, self.choice)]
+            model = settle(model, x, solvers[0])[0]
+            evidence = model.objective(x, solvers[0]) if self.limits else 0.0
         else:
             pace = min(0.3, 3 / np.sqrt(len(model.X))) if self.limits else 0.0
             run = ExpectationPropagation(model, x, self.choice, self._first_sites(old, data), pace)
@@ -121,13 +124,24 @@ class _Task:
         predictor = LatentPredictor.of(model, solvers, states, old.weights, sites)
         return Fitted(predictor, evidence, converged)
 
-    def _first_sites(self, old: LatentPredictor, data: Data) -> RowSites:
-        """The old predictions serve as the new rows' cavities."""
+    def _new_sites(self, old: LatentPredictor, data: Data) -> tuple[Any, RowSites, RowSites]:
+        """Return the model of the new rows, their sites, and the old predictions as cavities."""
         model = replace(self, keeps_rows=False).on(old.model, data)
         mean, variance = (part[0] for part in old.all_marginals(data.X, noise=True))
         precision, linear = matched(mean, variance, model.tilted(old.states[0], mean, variance))
+        return model, RowSites(linear / precision, 1 / precision), RowSites(mean, variance)
+
+    def _first_sites(self, old: LatentPredictor, data: Data) -> RowSites:
         values, noise = np.array([part.held for part in old.components])[:, :, 0].transpose(1, 2, 0)
-        return RowSites(self.after(values, linear / precision), self.after(noise, 1 / precision))
+        return RowSites(*map(self.after, (values, noise), self._new_sites(old, data)[1]))
+
+    def _with_new_sites(self, old: LatentPredictor, model: ProcessModel, data: Data) -> ProcessModel:
+        if model.held is None:
+            return model
+        new, *gaussians = self._new_sites(old, data)
+        sites, cavities = (RowSites(*np.squeeze(each, 2)) for each in gaussians)
+        held = new.with_sites(old.states[0], np.arange(len(data.X)), sites, cavities).held
+        return model.changed(held=HeldSites(*map(self.after, model.held, held)))
 
 
 def _admits(predictor: Any, y: Array) -> bool:

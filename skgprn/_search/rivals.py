@@ -1,4 +1,4 @@
-"""The default model: rival sums of the nested kernel's terms, on y and on its logarithm.
+"""The default model: rival sums of the nested kernel's terms, on y and on a warp of it.
 
 Rivals are weighed by stacking (Yao, Vehtari, Simpson and Gelman 2018). The weights w maximise
 
@@ -18,15 +18,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skgprn._inference.optimise import Limits, maximise
+from skgprn._inference.optimise import Limits
+from skgprn._inference.sites import fit_with_sites, left_out_densities
 from skgprn._inputs.data import Data
+from skgprn._inputs.support import Support
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
 from skgprn._search.layout import Layout
-from skgprn._search.optimum import is_ample, shows_more, stages
+from skgprn._search.optimum import explore_noise, is_ample, on_all_rows, shows_more, stages
 from skgprn._search.terms import WANDERING, Fit, TermSearch, parts_of
 from skgprn._solvers.selection import SolverChoice
-from skgprn.warps import Log, Warp
+from skgprn.warps import Asinh, Warp
 
 _SLACK = 200  # on the tolerance: weak terms leave flat directions, whose last gains change nothing
 _WINDOW = 12.0  # nats behind the best kernel on its scale, beyond which a start is given up
@@ -57,26 +59,27 @@ class _Rival:
 
     @cached_property
     def densities(self) -> Array:
-        """The log densities of the rows, each left out, in the units of y and up to a constant."""
-        x, model = self.search.table.extended(self.fit.x), self.fit.model
-        residuals, variances = self.fit.solver.left_out(x, model.collapse(x).sites)
-        slopes, variances = model.scale(x).forward(model.outputs.y)[1].ravel(), np.abs(variances)
-        return np.log(slopes) - 0.5 * (np.log(variances) + residuals**2 / variances)
+        """The log densities of the rows, each left out."""
+        x = self.search.table.extended(self.fit.x)
+        return left_out_densities(self.fit.model, x, self.fit.solver)
 
 
-def rival_warps(data: Data, layout: Layout) -> list[Warp | None]:
-    """Return a logarithm for a positive output. Far above the data it goes on straight.
+def rival_warps(data: Data, layout: Layout, support: Support | None) -> list[Warp | None]:
+    """Return a shifted logarithm that turns straight beyond the data, unless it cannot matter.
 
-    Growth may stay exponential for as large a factor again as the series has shown it.
+    If a series has tripled, the logarithm holds up to three times its largest value.
     """
     y = data.y[:, 0]
-    if not ((y > data.y_err[:, 0]).all() and y.max() > _STRAIGHT * y.min()):
+    low, distance = Asinh._first_distance(y)
+    above = np.maximum(y - low, 0) + distance
+    if above.max() < _STRAIGHT * distance or (support and len(np.unique(y)) == 2):
         return []
     growth = 0.0
     if layout.time is not None:
         times = data.X[:, layout.time] - data.X[:, layout.time].min()
-        growth = np.polyfit(times / times.max(), np.log(y), 1)[0]
-    return [Log(max(_HEADROOM, float(np.exp(min(growth, 30.0)))) * float(y.max()))]
+        growth = np.polyfit(times / times.max(), np.log(above), 1)[0]
+    centre, reach = low - distance, max(_HEADROOM, np.exp(growth)) * above.max()
+    return [Asinh(linear_below=float(min(centre, y.min())), linear_above=float(centre + reach))]
 
 
 def stack(densities: list[Array], counts: Any) -> tuple[Array, float]:
@@ -118,8 +121,13 @@ def _first_fits(
             x = rivals[0].fit.x - searches[0].table.centre + search.table.centre
             fit = search.resume(rivals[0].fit, model, x, choice, limits)
         else:
-            fit = maximise(model, search.start(model, choice), choice, limits)
+            x = search.start(model, search.table.start, choice)
+            fit = fit_with_sites(model, x, choice, limits)
         rivals.append(_Rival(search, fit))
+    for index in np.flatnonzero(_weights(rivals) > _MINOR):
+        search, fit = rivals[index].search, rivals[index].fit
+        if (heavy := explore_noise(fit, search.tail, choice, limits)) is not fit:
+            rivals[index] = _Rival(search, heavy)
     return rivals
 
 
@@ -129,12 +137,13 @@ def _on_one_scale(first: _Rival, leads: bool, choice: SolverChoice, limits: Limi
     Only the scale that `leads` has its columns screened and the forms of its terms chosen.
     """
     search, fits, (roles, *others) = first.search, [first.fit], _starts(first.search)
-    if leads and search.screen(first.fit.model):
+    if leads and search.screen(first.fit):
         others.append([r for r in roles if r not in ("smooth", "rough", "linear")] + ["few"])
     for roles in others:
         model = search.with_parts(first.fit.model, search.of_roles(*roles))
         target = max(fit.score for fit in fits) - _WINDOW
-        fits.append(maximise(model, search.start(model, choice), choice, limits, None, target))
+        x = search.start(model, first.fit.x, choice)
+        fits.append(fit_with_sites(model, x, choice, limits, None, target))
     best, rivals = max(fit.score for fit in fits), []
     for fit in (fit for fit in fits if fit.score > best - _WINDOW):
         if search.holds(fit.model, "few") and fit.score < best:
@@ -232,7 +241,7 @@ def fit_rivals(
         kept[firsts[0]] = 1 / max(n_rows, 100)
     found = []
     for rival in sorted(kept, key=lambda rival: -kept[rival]):
-        fit = replace(rival.fit, x=rival.search.table.extended(rival.fit.x))
-        model = rival.search.whole.changed(kernel=fit.model.kernel)
+        tail = None if found else rival.search.tail  # the heaviest is searched for codes
+        model, fit = on_all_rows(rival.fit, rival.search.whole, choice, tail)
         found.append(WeightedFit(model, fit, kept[rival] / sum(kept.values())))
     return found

@@ -17,6 +17,7 @@ from skgprn.likelihoods import (
     NegativeBinomial,
     Poisson,
     StudentT,
+    Support,
     _Counts,
     _ScaleMixture,
 )
@@ -33,10 +34,10 @@ LIKELIHOODS = {
 
 @dataclass(frozen=True)
 class Spec:
-    """`kernels` is None for the defaults, and `likelihood` None to allow for recording errors.
+    """`kernels` is None for the defaults, and `likelihood` None to read the noise from y.
 
     `hold` keeps the kernel values that were given, and `sampled` asks for proper priors.
-    `open_warp` adds rivals on the log scale. Where a model `has_components` that users can ask
+    `open_warp` adds rivals under a learned warp. Where a model `has_components` that users can ask
     for, there are no rivals to average.
     """
 
@@ -50,10 +51,15 @@ class Spec:
     sampled: bool = False
     has_components: bool = False
     open_warp: bool = False
+    found_support: Support | None = None  # for a `likelihood` of None
 
     @property
     def additive(self) -> bool:
         return self.likelihood is None or isinstance(self.likelihood, _ScaleMixture)
+
+    @property
+    def support(self) -> Support | None:
+        return self.found_support or getattr(self.likelihood, "support", None)
 
     @property
     def holds_signal(self) -> bool:

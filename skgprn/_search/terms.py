@@ -13,20 +13,21 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from skgprn._inference.optimise import Limits, Optimum, log_prior, maximise, safely
+from skgprn._inference.optimise import Limits, Optimum, log_prior, safely
+from skgprn._inference.sites import fit_with_sites
 from skgprn._inputs import is_map
-from skgprn._model.outputs import Outputs
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
 from skgprn._search.default_kernels import nested_terms
 from skgprn._search.layout import Layout
-from skgprn._search.optimum import EXPLORED, best_start, explore_smoothness, explore_tails
+from skgprn._search.optimum import EXPLORED, best_start, explore_smoothness, explore_tails, on_rows
+from skgprn._search.outliers import Tail
 from skgprn._search.screening import screen_columns
 from skgprn._solvers import Solver
 from skgprn._solvers.markov.selection import MAX_MARKOV_CELLS
 from skgprn._solvers.markov.solver import MarkovSolver
 from skgprn._solvers.selection import Budget, SolverChoice
-from skgprn.kernels import Kernel, White
+from skgprn.kernels import Kernel
 from skgprn.kernels._base import as_kernel
 from skgprn.kernels._binding import Binder
 from skgprn.kernels._bound import BoundKernel
@@ -55,13 +56,11 @@ def _amplitude(part: BoundKernel) -> int:
 class TermSearch:
     """`terms` has the nested kernel's terms by role, all bound to one table."""
 
-    def __init__(self, layout: Layout, binder: Binder, outputs: Outputs, noisy: bool) -> None:
+    def __init__(self, layout: Layout, binder: Binder, whole: ProcessModel, tail: Tail | None) -> None:
         self.layout, self.binder, self.table = layout, binder, binder.table
-        self._roles: dict[int, str] = {}
+        self.whole, self.tail, self.noise = whole, tail, [whole.kernel] * whole.additive
+        self._roles = {_amplitude(whole.kernel): "noise"}
         self.terms = {role: self._bind(role, *each) for role, each in nested_terms(layout).items()}
-        self.noise = self._bind("noise", White()) if noisy else []
-        kernel = (self.noise or self.of_roles(*self.terms))[0]
-        self.whole = ProcessModel(self.table, layout.X, outputs, kernel)
 
     def _bind(self, role: str, *kernels: Kernel) -> list[BoundKernel]:
         parts = [self.binder.bind(as_kernel(kernel), afresh=False) for kernel in kernels]
@@ -81,9 +80,11 @@ class TermSearch:
         kernel = functools.reduce(operator.add, parts + self.noise)
         return model.changed(kernel=kernel.with_smoothness(kernel.smoothness))
 
-    def screen(self, model: ProcessModel) -> bool:
+    def screen(self, fit: Fit) -> bool:
         """If only a few columns show an effect, add terms that read those alone, and say so."""
-        layout, values = self.layout, model.outputs.standardise(self.table.start).values[:, 0]
+        layout, model, sites = self.layout, fit.model, fit.model.row_sites(fit.x)
+        weights = np.minimum(np.median(sites.noise) / sites.noise, 1.0)
+        values = weights * (sites.values - np.average(sites.values, weights=weights))
         found = screen_columns(model.X[:, layout.numbers], values, 10) if layout.numbers[1:] else {}
         if not 0 < len(found) <= len(layout.numbers) / 2:
             return False
@@ -92,9 +93,13 @@ class TermSearch:
         self._widths = np.log([found[place] for place in sorted(found)])
         return True
 
-    def start(self, model: ProcessModel, choice: SolverChoice) -> Array:
-        """Return the best start; some have the screened widths, or faster time scales."""
-        x, others = self.table.start.copy(), []
+    def start(self, model: ProcessModel, known: Array, choice: SolverChoice) -> Array:
+        """Return the best start; some have the screened widths, or faster time scales.
+
+        What is no value of the kernel starts as in `known`.
+        """
+        x, others = self.table.extended(known), []
+        x[model.kernel.positions] = self.table.start[model.kernel.positions]
         if self.holds(model, "few"):
             others.append(x.copy())
             others[-1][self.terms["few"][0].terms[0].factors[0].lengths] = self._widths
@@ -113,7 +118,8 @@ class TermSearch:
         target: float = -np.inf,
     ) -> Fit:  # fmt: skip
         """Maximise another model, with the curvature of the values that it shares with this fit."""
-        return maximise(model, self.table.extended(x), choice, limits, _metric(fit, model), target)
+        x, metric = self.table.extended(x), _metric(fit, model)
+        return fit_with_sites(model, x, choice, limits, metric, target)
 
     def choose_terms(self, fit: Fit, choice: SolverChoice, limits: Limits) -> list[Fit]:
         """Choose the terms and their forms on the first rows; return each smoothness tried."""
@@ -136,10 +142,10 @@ class TermSearch:
         self, fit: Fit, rows: Array, choice: SolverChoice, limits: Limits, target: float = -np.inf
     ) -> Fit:
         """Go on to more rows, which may show terms that fewer could not."""
-        model = self.whole.on_rows(rows).changed(kernel=fit.model.kernel)
+        model, x = on_rows(fit, self.whole.on_rows(rows), choice, self.tail)
         if len(rows) >= EXPLORED:
-            return self.resume(fit, model, fit.x, choice, limits, target)
-        model, x = self._choose_cycles(model, self.table.extended(fit.x), choice)
+            return self.resume(fit, model, x, choice, limits, target)
+        model, x = self._choose_cycles(model, self.table.extended(x), choice)
         barred = ["walk", "trend", "drifting", "few"] + ["steady"] * (self.layout.time is not None)
         barred += ["long", "scales"] * self.holds(model, "walk")
         for part in parts_of(model):
@@ -299,7 +305,7 @@ def _profile(model: ProcessModel, x: Array, choice: SolverChoice) -> _Profile:
     except ValueError:  # a singular matrix, or a term that the solver asked for cannot take
         return _Profile(-np.inf, np.zeros(len(model.X)), None)
     ratio = max(np.vdot(alpha, sites.values) / alpha.size, 1e-3)
-    if not model.outputs.y_err.any():
+    if model.is_exact and not model.outputs.y_err.any():
         value += alpha.size / 2 * (ratio - 1 - np.log(ratio))
     return _Profile(value, alpha[:, 0], solver)
 

@@ -16,9 +16,11 @@ from skgprn._parameters import Parameters
 from skgprn._quadrature.support import ANY_F
 from skgprn._runtime import Array
 from skgprn._search.spec import Spec
-from skgprn.likelihoods import Likelihood
+from skgprn.likelihoods import Gaussian, Likelihood
+from skgprn.warps import Warp
 
 _LEAST_SPREAD = 0.05  # of a log rate: counts that show no change still leave this much room for it
+_WILD = 20.0  # interquartile ranges of the distinct values
 _ROWS = 500  # on which the constant is fitted
 _WEAKEST = 0.05  # a row's least information, as a share of the prior's
 
@@ -91,9 +93,16 @@ def _linearised(
     )
 
 
-def outputs_for(spec: Spec, working: WorkingData, table: Parameters) -> Outputs:
+def outputs_for(
+    spec: Spec, working: WorkingData, table: Parameters, warp: Warp | None = None
+) -> Outputs:
     """Return the pseudo-observations as outputs, standardised as the link's value is."""
-    outputs = Outputs(working.data.y, working.data.y_err, [spec.warp], table)
+    y, y_err = working.data.y, working.data.y_err
+    if spec.additive and type(spec.likelihood) is not Gaussian:  # no wild value sets the unit
+        low, high = np.quantile(np.unique(y), [0.25, 0.75])
+        y = y.clip(low - _WILD * (high - low), high + _WILD * (high - low))
+    outputs = Outputs(y, y_err, [warp or spec.warp], table).with_values(working.data.y, y_err)
+    outputs.supports = {0: spec.support} if spec.support else {}
     if not spec.additive:
         outputs.centre[:], outputs.unit[:] = working.centre, working.unit
     return outputs

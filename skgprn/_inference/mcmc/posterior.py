@@ -43,7 +43,7 @@ def sample_posterior(
 ) -> Sampled:
     """Start from a fit, with EP's `sites` unless they are exact. `components` picks the names."""
     target: CollapsedTarget | LatentTarget
-    if isinstance(model, ProcessModel):
+    if isinstance(model, ProcessModel) and model.is_exact:
         target = CollapsedTarget(model, model.solver(x, choice.within(Budget.PROCESS_STEP)), x)
     else:
         assert sites
@@ -56,7 +56,7 @@ def sample_posterior(
     samples = sample(target, schedule, rng, describe)
     states, sources = relabelled(model, target.expand(samples.hypers[samples.kept]))
     draws, x = describe(samples.hypers), np.median(states, axis=0)
-    if isinstance(model, ProcessModel):
+    if isinstance(model, ProcessModel) and model.is_exact:
         return Sampled([model.solver(x, choice)], states, None, draws, samples.report)
     assert isinstance(samples.target, LatentTarget)
     variances, choice = prior_variances(model, x), factoring.within(Budget.EACH_DRAW)
@@ -111,5 +111,5 @@ def _named(model: LatentModel, xs: Array, components: bool) -> dict[str, Array]:
     learned = model.likelihood._values(np.moveaxis(xs[..., model.likelihood_slots], -1, 0))
     for name, values in learned.items():
         if np.ndim(values):
-            named[name] = values * (unit if name == "error_scale" else 1.0)
+            named[name] = values * (unit if name in ("error_scale", "error_shift") else 1.0)
     return named

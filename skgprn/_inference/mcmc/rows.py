@@ -29,7 +29,7 @@ class RowTerms:
 
     def __init__(self, model: LatentModel, x: Array) -> None:
         self.model, self.theta, self.values = model, x[model.link_slots], model.values(x)
-        link, likelihood, outputs = model.link, model.likelihood, model.outputs
+        self.x, link, likelihood, outputs = x, model.link, model.likelihood, model.outputs
         self.link, self.likelihood = self._any_link, self._any_likelihood
         if type(link) is LogSumExp:
             self.link = SoftMaximum(link._sign * math.exp(self.theta[0]), bool(link.relative))
@@ -37,10 +37,10 @@ class RowTerms:
             self.link = SoftMaximum(0.0, False)
         self.y, self.constant = outputs.y, 0.0
         if model.additive:
-            self.y, self.errors, self.constant = outputs.standardise(x)[:3]
+            (self.y, self.errors), self.constant = outputs.standardise(x)[:2], model.log_jacobian(x)
         else:
             self.offset = outputs.centre[0] + model.log_exposure(model.X)
-        if outputs.censored is not None:
+        if outputs.censored is not None or outputs.supports:
             return
         y = self.y[:, 0].copy()
         if type(likelihood) is Gaussian:
@@ -66,7 +66,7 @@ class RowTerms:
     def _any_likelihood(self, z: Array) -> tuple[float, Array]:
         model, side = self.model, self.model.outputs.censored
         if model.additive:
-            exact = model.convolve(model.X, self.y, side, z[:, None], self.errors, self.values)
+            exact = model.convolve_rows(self.x, slice(None), z[:, None], np.zeros(()))
             return exact.log_z.sum(), exact.slope[:, 0]
         likelihood = model.likelihood
         f = self.offset + model.outputs.unit * (z[:, None] + [0, DIFFERENCE])

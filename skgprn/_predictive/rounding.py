@@ -1,0 +1,74 @@
+"""Moments of an output that is rounded to a support: `y = nearest(warp⁻¹(z))`, for a Gaussian z.
+
+The lowest levels that z reaches and the ceiling are summed exactly. Between them the lattice is fine
+beside the spread of y, or there is none, and the rest is an integral with Sheppard's correction.
+"""
+
+from functools import cache
+
+import numpy as np
+from scipy.special import ndtr
+
+from skgprn._model.outputs import Scale
+from skgprn._runtime import Array
+from skgprn.warps import Warp
+
+_REACH = 7.0  # deviations
+_N_LEVELS = 16  # over twice that reach, so that further steps are shorter than a deviation
+_N_NODES = 32
+_legendre = cache(np.polynomial.legendre.leggauss)
+# Standardised values of the latent, at which the expected y is tabulated.
+_GRID = np.sinh(np.sinh(np.linspace(-3, 3, 2001)))
+
+
+def rounded_moments(mean: Array, deviation: Array, scale: Scale) -> tuple[Array, Array]:
+    """Return the mean and deviation of y, for Gaussians (S, n, 1) and the scale of one output."""
+    support, step = scale.supports[0], scale.supports[0].step
+
+    def scores(edges: Array) -> Array:
+        finite = np.isfinite(edges)
+        z = np.where(finite, scale.forward(np.where(finite, edges, median))[0], edges)
+        return (z - mean) / deviation
+
+    median, lowest, above = (
+        scale.inverse(mean + k * deviation, exact=False) for k in (0, -_REACH, 1)
+    )
+    unit, median = np.abs(above - median) + step + 1e-300, support.nearest(median)
+    counted = np.arange(_N_LEVELS if step else 1).reshape(-1, 1, 1, 1)
+    levels = support.nearest(support.nearest(lowest) + step * counted)
+    edges, top = scores(support.intervals(levels)[1]), scores(support.ceiling - step / 2 + 0 * median)
+    low = edges[-1].clip(-_REACH, _REACH)
+    high, (nodes, weights) = top.clip(low, _REACH), _legendre(_N_NODES)
+    nodes = low + (high - low) / 2 * (1 + nodes.reshape(-1, 1, 1, 1))
+    between = weights.reshape(-1, 1, 1, 1) * np.exp(-0.5 * nodes**2)
+    between *= (ndtr(-low) - ndtr(-high)) / between.sum(axis=0)
+    y = scale.inverse(mean + deviation * nodes, exact=False)
+    mass = np.concatenate([np.diff(ndtr(edges), axis=0, prepend=0), between, [ndtr(-high)]])
+    last = np.minimum(support.ceiling, np.maximum(y[-1], levels[-1]) + unit * _REACH)
+    offsets = (np.concatenate([levels, y, [last]]) - median) / unit
+    first = (mass * offsets).sum(axis=0)
+    second = (mass * (offsets - first) ** 2).sum(axis=0) + between.sum(0) * (step / unit) ** 2 / 12
+    return (median + unit * first).clip(support.floor, support.ceiling), unit * np.sqrt(second)
+
+
+class ExpectedOutput(Warp):
+    """The curve from the expected y to the latent value that gives it, read from a table."""
+
+    def __init__(self, expected: Array) -> None:
+        self.expected = expected
+
+    @classmethod
+    def scale_of(cls, scale: Scale, weights: Array, shifts: Array, variances: Array) -> Scale:
+        """Return the scale between a latent and its expected y, under these Gaussians of noise."""
+        mean, deviation = np.broadcast_arrays(_GRID + shifts[:, None], np.sqrt(variances)[:, None])
+        means = weights @ rounded_moments(mean[..., None], deviation[..., None], scale)[0][..., 0]
+        curve = cls(np.maximum.accumulate(means)), np.empty((0, 1, 1))
+        return Scale(np.zeros((1, 1, 1)), np.ones((1, 1, 1)), {0: curve})
+
+    def _curve(self, theta: Array, y: Array) -> tuple[Array, Array]:
+        place = np.searchsorted(self.expected, y).clip(1, len(_GRID) - 1)
+        slopes = np.diff(_GRID)[place - 1] / np.maximum(np.diff(self.expected)[place - 1], 1e-150)
+        return np.interp(y, self.expected, _GRID), slopes
+
+    def _invert(self, theta: Array, z: Array) -> Array:
+        return np.interp(z, _GRID, self.expected)

@@ -1,0 +1,118 @@
+"""Find wild values from leave-one-out residuals, and tell a tail of the noise from codes.
+
+The residuals are normal scores, fitted by EM with a narrow Gaussian and a rare, wide one.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit, log_ndtr, ndtri_exp
+
+from skgprn._inference.sites import cavities, settle
+from skgprn._model.process import ProcessModel
+from skgprn._runtime import Array
+from skgprn._search.priors import TAIL_ODDS
+from skgprn._solvers import Solver
+from skgprn.likelihoods import Contaminated, Gaussian, Likelihood
+
+MAD = 1.4826  # Gaussian deviations in a median absolute deviation
+_WIDER = 3.0  # a tail's least scale, in noise deviations, and the distance that sets a code apart
+_EM_STEPS = 15
+
+
+class Tail(NamedTuple):
+    """Heavy-tailed noise that a model may take on, with the positions of its values and its mean."""
+
+    likelihood: Likelihood
+    slots: Array
+    means: Array
+    required: bool
+
+
+class Screen(NamedTuple):
+    """`gain` is in nats over one Gaussian. The scales and the shift are in normal scores."""
+
+    wild: Array
+    gain: float
+    noise: float
+    scale: float
+    shift: float
+
+
+def left_out_scores(model: ProcessModel, x: Array, solver: Solver) -> tuple[Array, Array]:
+    """Return each row's residual given the others, over its deviation; and that deviation.
+
+    A value in an interval is drawn within it, which keeps the scores normal (Dunn and Smyth 1996).
+    """
+    (mean, variance), (low, high, _) = cavities(model, x, solver), model.outputs.intervals(x)
+    deviation = np.sqrt(variance + model.measurements(x).noise)
+    low, high = (low[:, 0] - mean) / deviation, (high[:, 0] - mean) / deviation
+    scores, rows = low.copy(), np.flatnonzero((low < high) & np.isfinite([low, high]).any(axis=0))
+    sign = np.where(low[rows] > -high[rows], -1.0, 1.0)  # the lower tail keeps its digits
+    share = np.random.default_rng(0).random(len(rows))
+    masses = log_ndtr(sign * [low[rows], high[rows]]) + np.log([share, 1 - share])
+    scores[rows] = sign * ndtri_exp(np.logaddexp(*masses))
+    return np.where(np.isfinite(scores), scores, 0.0), deviation
+
+
+def screen(scores: Array) -> Screen:
+    """Fit the two Gaussians, and say which scores more likely come from the wide one."""
+    centre, total = np.median(scores), scores.var() + 1e-300
+    least = np.finfo(float).eps * total
+    narrow = max((MAD * np.median(np.abs(scores - centre))) ** 2, least)
+    rate, shift, wide = Contaminated._highest_rate / 2, 0.0, np.ptp(scores) ** 2 / 2
+    for _ in range(_EM_STEPS):
+        offsets, wide = scores - centre, max(wide, _WIDER**2 * narrow)
+        usual = np.log((1 - rate) / np.sqrt(narrow)) - offsets**2 / (2 * narrow)
+        wild = np.log(rate / np.sqrt(wide)) - (offsets - shift) ** 2 / (2 * wide)
+        shares = expit(wild - usual).clip(1e-15, 1 - 1e-15)
+        rate = min(shares.mean(), Contaminated._highest_rate)
+        centre += offsets @ (1 - shares) / (1 - shares).sum()
+        narrow = max(offsets**2 @ (1 - shares) / (1 - shares).sum(), least)
+        shift = offsets @ shares / (shares.sum() + 1)  # so that one value does not fix it
+        wide = (offsets - shift) ** 2 @ shares / shares.sum()
+    gain = np.logaddexp(usual, wild).sum() + len(scores) * (np.log(total) + 1) / 2
+    scale = np.sqrt(max(wide, _WIDER**2 * narrow))
+    return Screen(shares > 0.5, float(gain), np.sqrt(narrow), scale, shift)
+
+
+def with_tail(
+    model: ProcessModel, x: Array, solver: Solver, tail: Tail | None
+) -> tuple[ProcessModel, Array]:
+    """Give Gaussian noise the tail, if that is required or the residuals call for it."""
+    if tail is None or type(model.likelihood) is not Gaussian:
+        return model, x
+    scores, deviations = left_out_scores(model, x, solver)
+    found, x, table = screen(scores), model.table.extended(x), model.table
+    if found.gain < TAIL_ODDS and not tail.required:
+        return model, x
+    amplitudes = np.array([term.amplitudes[0] for term in model.kernel.noise])
+    x[amplitudes[table.free[amplitudes]]] += np.log(min(found.noise, 1.0))
+    if isinstance(tail.likelihood, Contaminated):
+        scale, shift = np.median(deviations) * np.array([found.scale, found.shift])
+        x[tail.slots] = tail.likelihood._start(max(found.wild.mean(), 1 / len(scores)), scale, shift)
+    model = model.changed(likelihood=tail.likelihood, likelihood_slots=tail.slots, means=tail.means)
+    return settle(model, x, solver)[0], x
+
+
+def find_codes(model: ProcessModel, x: Array, solver: Solver) -> Array:
+    """Return the rows of the wild values that stand alone or repeat exactly."""
+    scores, y = np.abs(left_out_scores(model, x, solver)[0]), model.outputs.y[:, 0]
+    wild = model.outputs.measured[:, 0] & (scores > _WIDER)
+    levels, level, counts = np.unique(y, return_inverse=True, return_counts=True)
+    n_wild, worst = np.bincount(level, wild), np.zeros(len(levels))
+    np.maximum.at(worst, level, scores * wild)
+    # A few values, each far wilder than any other row.
+    order = np.argsort(-np.append(worst, [0, 0]))[:3]
+    sizes = np.append(worst, [0, 0])[order].clip(_WIDER)
+    n_apart = np.flatnonzero(sizes[:-1] > _WIDER * sizes[1:]).max(initial=-1) + 1
+    coded = np.isin(np.arange(len(levels)), order[:n_apart])
+    # One value that makes up most of the wild rows, and is hardly seen otherwise.
+    coded |= (2 * n_wild > np.maximum(counts, wild.sum())) & (n_wild > 2) & (worst > 2 * _WIDER)
+    coded &= (levels != 0) | (counts <= 2)  # repeated zeros are real: nothing was sold, or fell
+    # In a run of one code the rows predict each other, and only its ends are wild.
+    gaps, span = np.diff(levels), np.ptp(levels)
+    outermost = np.zeros(len(levels), bool)
+    outermost[[0, -1]] = gaps[[0, -1]] > _WIDER**2 * (span - gaps[[0, -1]])
+    runs = outermost & (n_wild > 0) & (levels != 0) & (len(levels) > 2) & (2 * counts < len(y))
+    return np.flatnonzero((coded[level] & wild) | runs[level])

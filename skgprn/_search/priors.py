@@ -1,0 +1,3 @@
+"""The prior odds, in nats, and the prior weights by which the search chooses and weighs models."""
+
+TAIL_ODDS = 5.0  # against a tail of the noise, with its three values
