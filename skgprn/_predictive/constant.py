@@ -26,12 +26,12 @@ class ConstantPredictor(Predictor):
         self._precisions = (self._least / np.maximum(self.y_err, rounding)) ** 2  # at most 1
         self._spread = np.maximum(self._least / np.sqrt(self._precisions.sum(axis=0)), rounding)
 
-    def leave_one_out(self) -> Array:
+    def leave_one_out(self) -> list[Array]:
         """Return the mean and deviation (2, n) of each reading of the first output."""
         precisions, errors = self._precisions[:, 0], self.y_err[:, 0]
         with np.errstate(divide="ignore"):  # a single reading has no other to go by
             level = self._least[0] / np.sqrt(precisions.sum() - precisions) if errors.any() else 0.0
-        return np.array([np.full(len(errors), self.values[0]), np.hypot(errors, level)])
+        return [np.array([np.full(len(errors), self.values[0]), np.hypot(errors, level)])]
 
     def mixtures(
         self, X: Array, noise: bool, given: Array | None = None, detail: Detail = Detail.SHAPE

@@ -10,7 +10,6 @@ import numpy as np
 from scipy.special import softmax
 
 from skgprn._predictive.base import Detail
-from skgprn._predictive.constant import ConstantPredictor
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._predictive.mixtures import Mixture
 from skgprn._predictive.rivals import MixtureOfRivals, Rivals
@@ -56,8 +55,8 @@ def left_out_mixture(predictor: Any, detail: Detail) -> Mixture:
     return predictor.mixture(model.X, z, True, detail)
 
 
-def leave_one_out(predictor: Any) -> Array:
-    """Return the means and deviations (2, n) of those."""
-    if isinstance(predictor, ConstantPredictor):
+def leave_one_out(predictor: Any) -> list[Array]:
+    """Return, for each output, the means and deviations (2, n) at the rows that measure it."""
+    if hasattr(predictor, "leave_one_out"):
         return predictor.leave_one_out()
-    return np.array(left_out_mixture(predictor, Detail.MOMENTS).moments())[:, :, 0]
+    return [np.array(left_out_mixture(predictor, Detail.MOMENTS).moments())[:, :, 0]]

@@ -16,6 +16,7 @@ from skgprn._inputs.settings import integer
 from skgprn._measured import measured_r2
 from skgprn._model.outputs import check_domain
 from skgprn._predictive.base import Detail
+from skgprn._predictive.left_out import leave_one_out
 from skgprn._predictive.mixtures import Mixture
 from skgprn._predictive.slopes import mean_slopes, slope_deviations
 from skgprn._regressors.docstrings import call_docstring
@@ -166,6 +167,35 @@ class Regressor(RegressorMixin, Fitting):
             order = np.argsort(np.concatenate([outputs for outputs, _ in self._groups]))
             mean, covariance = (np.concatenate(part)[order] for part in zip(*parts, strict=True))
         return self._shaped(mean.T), self._shaped(covariance.transpose(1, 2, 0), 2)
+
+    @call_docstring
+    def predict_loo(self, return_std: bool = False) -> Any:
+        """Predict each training value from all the others, in closed form.
+
+        The hyperparameters stay as they were fitted on all rows.
+
+        Parameters
+        ----------
+        return_std : bool, default=False
+            Also return the standard deviations, which include the noise and `y_err`.
+
+        Returns
+        -------
+        mean : ndarray of the shape of the training y
+            NaN where y was not measured, or was set aside as a code.
+        $std
+        """
+        self._check_fitted()
+        n_rows, rows = self._stream.positions() or (0, [])
+        out = np.full((2, n_rows, self.n_outputs_), np.nan)
+        for outputs, predictor in self._groups:
+            with single_threaded_blas():
+                moments = leave_one_out(predictor)
+            for j, cells in zip(outputs, moments, strict=True):
+                out[:, rows[j], j] = cells
+        for j, (copies, sources) in enumerate(self._copies):
+            out[:, copies, j] = out[:, sources, j]
+        return self._with_std(out, return_std)
 
     @call_docstring
     def predict_gradient(self, X: ArrayLike, return_std: bool = False) -> Any:

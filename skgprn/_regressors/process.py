@@ -14,7 +14,6 @@ from skgprn._inputs.settings import AUTO, FLAG, one_of
 from skgprn._model.outputs import resolve_warps
 from skgprn._model.process import ProcessModel
 from skgprn._predictive.latent import LatentPredictor
-from skgprn._predictive.left_out import leave_one_out
 from skgprn._predictive.parts import part_moments
 from skgprn._regressors.docstrings import call_docstring, estimator_docstring
 from skgprn._regressors.fitting import Fits
@@ -201,33 +200,6 @@ class GPRegressor(PerOutputRegressor):
                 total += value
                 gradients.append(grad[gp.model.free])
         return (total, np.concatenate(gradients)) if eval_gradient else total
-
-    @call_docstring
-    def predict_loo(self, return_std: bool = False) -> Any:
-        """Predict each training value from all the others, in closed form.
-
-        The hyperparameters stay as they were fitted on all rows.
-
-        Parameters
-        ----------
-        return_std : bool, default=False
-            Also return the standard deviations, which include the noise and `y_err`.
-
-        Returns
-        -------
-        mean : ndarray of the shape of the training y
-            NaN where y was not measured.
-        $std
-        """
-        self._check_fitted()
-        n_rows, rows = self._stream.positions() or (0, [])
-        out = np.full((2, n_rows, self.n_outputs_), np.nan)
-        for (j,), predictor in self._groups:
-            with single_threaded_blas():
-                out[:, rows[j], j] = leave_one_out(predictor)
-        for j, (copies, sources) in enumerate(self._copies):
-            out[:, copies, j] = out[:, sources, j]
-        return self._with_std(out, return_std)
 
     @call_docstring
     def predict_parts(self, X: ArrayLike, return_std: bool = False) -> Any:

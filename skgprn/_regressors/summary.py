@@ -10,14 +10,13 @@ import numpy as np
 from skgprn._predictive.base import Detail
 from skgprn._predictive.constant import ConstantPredictor
 from skgprn._predictive.latent import LatentPredictor
-from skgprn._predictive.left_out import cavities, left_out_mixture
+from skgprn._predictive.left_out import left_out_mixture
 from skgprn._runtime import Array, thinned
 from skgprn._search.layout import CYCLES
 from skgprn.kernels import Custom, Kernel, Linear, White
 from skgprn.kernels._base import format_value
 from skgprn.kernels._bound import BoundKernel
 from skgprn.kernels._terms import gram
-from skgprn.likelihoods import Contaminated
 
 _ROWS = 300  # on which shares and ignored columns are measured
 _LISTED = 8  # items, beyond which a list is cut short
@@ -99,24 +98,12 @@ def _ignored(estimator: Any, predictor: Any, X: Array) -> list[Any]:
     return names
 
 
-def _errors(gp: LatentPredictor) -> Array:
-    """Return the rows that are more likely recording errors than not."""
-    model, x, (mean, variance, _) = gp.model, gp.states[0], cavities(gp)
-    (y, known), values = model.outputs.standardise(x)[:2], model.values(x)
-    arguments = y[:, 0], mean[0], variance[0] + known[:, 0]
-    both, usual = (
-        model.likelihood._convolve(*arguments, own).log_z
-        for own in (values, values | {"error_scale": 0.0})
-    )
-    errors = usual + np.log1p(-values["error_rate"]) < both + np.log(0.5)
-    return np.flatnonzero(errors & model.outputs.measured[:, 0])
-
-
 def _latent(estimator: Any, output: int, predictor: Any) -> Iterator[str]:
     gp = predictor.heaviest
     model, x, likelihood = gp.model, gp.x, gp.fitted_likelihood
     values = (f"{name}={format_value(value)}" for name, value in likelihood.values_.items())
     yield f"Likelihood: {type(likelihood).__name__}({', '.join(values)})"
+    yield from (f"Support: {support}" for support in model.outputs.supports.values())
     if gp is predictor:
         yield f"Warp: {_warp(model)}"
     else:
@@ -135,9 +122,8 @@ def _latent(estimator: Any, output: int, predictor: Any) -> Iterator[str]:
         return
     if estimator._copies and (count := estimator._copies[output].shape[1]):
         yield f"Copied rows, which count once: {count:,}"
-    if isinstance(model.likelihood, Contaminated) and not model.kernels[1:]:
-        rows = np.sort(estimator._stream.positions()[1][output][_errors(gp)])
-        yield f"Rows taken for recording errors: {_listed(rows, 30) or 'none'}"
+    if estimator._codes and len(rows := estimator._codes[output]):
+        yield f"Rows set aside as codes: {_listed(np.sort(rows), 30)}"
     (low, high), y = left_out_mixture(predictor, Detail.SHAPE).quantiles(_LEVELS), model.outputs.y
     covered = ((low <= y) & (y <= high))[model.outputs.measured]
     yield f"Leave-one-out: 90% intervals cover {covered.mean():.0%}"

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from skgprn._runtime import Array
 from skgprn._search.layout import CYCLES, DAY, WEEK, Layout, days
 from skgprn.kernels._base import Kernel
 from skgprn.kernels._binding import LogNormal
@@ -26,7 +27,7 @@ def total(kernels: list[Kernel]) -> Kernel:
     return functools.reduce(operator.add, kernels)
 
 
-def nested_terms(layout: Layout) -> dict[str, list[Kernel]]:
+def nested_terms(layout: Layout, values: Array | None = None) -> dict[str, list[Kernel]]:
     """Return every term that a default fit may hold, by role. The simpler models are its limits."""
     terms: dict[str, list[Kernel]] = defaultdict(list)
     names, dated = layout.names(layout.numbers), len(layout.dates) == 1
@@ -34,7 +35,7 @@ def nested_terms(layout: Layout) -> dict[str, list[Kernel]]:
         terms["smooth"] = [layout.smooth(layout.numbers)]
     if layout.numbers and layout.numbers != [layout.time]:
         terms["rough"] = [layout.joint(Matern(nu=0.5, tails="auto", columns=names))]
-        terms["linear"] = [layout.linear(layout.numbers)]
+        terms["linear"] = [layout.linear(layout.numbers, values)]
     if layout.numbers and dated:
         both = layout.names(sorted(layout.numbers + layout.dates))
         terms["rare"].append(layout.joint(Matern(columns=both)))
@@ -51,7 +52,7 @@ def nested_terms(layout: Layout) -> dict[str, list[Kernel]]:
             layout.on_time(0.5, 3 * gap, 1.0),
         ])  # fmt: skip
         terms["walk"] = layout.by_series([layout.on_time(0.5, span, 1.5)])
-        terms["trend"] = layout.by_series([layout.linear([layout.time])])
+        terms["trend"] = layout.by_series([layout.linear([layout.time], None if dated else values)])
     for column in layout.dates:
         for role, kernel in _calendar(layout, column):
             terms[role] += layout.by_series([kernel]) if dated else [kernel]

@@ -6,6 +6,7 @@ import numpy as np
 
 from skgprn._inputs import Schema
 from skgprn._runtime import Array
+from skgprn._search.compression import linear_tails
 from skgprn.kernels import (
     Categorical,
     Kernel,
@@ -93,8 +94,11 @@ class Layout:
         nu = 2.5 if self.time in (None, column) else np.inf
         return Matern(prior, nu=nu, columns=self.names([column]))
 
-    def linear(self, columns: list[int]) -> Kernel:
-        return Linear(columns=self.names(columns), fixed="length_scale")
+    def linear(self, columns: list[int], values: Array | None = None) -> Kernel:
+        """Return a linear term. Given the rows' `values`, it may compress skewed columns."""
+        tails = None if values is None else linear_tails(self.X[:, columns], values)
+        compressed = tails and tails.by_column(np.array(columns))
+        return Linear(columns=self.names(columns), fixed="length_scale", tails=compressed)
 
     def by_series(self, kernels: list[Kernel]) -> list[Kernel]:
         """Return these terms, which all series of a panel share, then each series' own."""

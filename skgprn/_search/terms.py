@@ -60,7 +60,9 @@ class TermSearch:
         self.layout, self.binder, self.table = layout, binder, binder.table
         self.whole, self.tail, self.noise = whole, tail, [whole.kernel] * whole.additive
         self._roles = {_amplitude(whole.kernel): "noise"}
-        self.terms = {role: self._bind(role, *each) for role, each in nested_terms(layout).items()}
+        self._values = whole.row_sites(self.table.start).values
+        nested = nested_terms(layout, self._values)
+        self.terms = {role: self._bind(role, *each) for role, each in nested.items()}
 
     def _bind(self, role: str, *kernels: Kernel) -> list[BoundKernel]:
         parts = [self.binder.bind(as_kernel(kernel), afresh=False) for kernel in kernels]
@@ -89,7 +91,8 @@ class TermSearch:
         if not 0 < len(found) <= len(layout.numbers) / 2:
             return False
         columns = [layout.numbers[place] for place in sorted(found)]
-        self.terms["few"] = self._bind("few", layout.smooth(columns), layout.linear(columns))
+        few = layout.smooth(columns), layout.linear(columns, self._values)
+        self.terms["few"] = self._bind("few", *few)
         self._widths = np.log([found[place] for place in sorted(found)])
         return True
 

@@ -43,6 +43,7 @@ def describe_model(model: Any, states: Array) -> Record:
             "censored": outputs.censored,
             "centre": outputs.centre,
             "unit": outputs.unit,
+            "supports": outputs.supports,
             "warps": [(j, warp, outputs.slots[j]) for j, warp in outputs.warps.items()],
         },
     }
@@ -111,6 +112,7 @@ class Restorer:
         """The warps come as they were adapted to the data, so they are not bound again."""
         record, outputs = self.record["outputs"], object.__new__(Outputs)
         outputs.centre, outputs.unit = record["centre"], record["unit"]
+        outputs.supports = record.get("supports", {})
         outputs.warps = {j: warp for j, warp, _ in record["warps"]}
         outputs.slots = {j: positions for j, _, positions in record["warps"]}
         outputs.positions = np.concatenate([np.empty(0, int), *outputs.slots.values()])

@@ -1,6 +1,6 @@
 """What an estimator pickles as: a dict of public objects, lists, arrays and numbers.
 
-    format      2
+    format      3
     settings    the constructor's arguments
     pandas.NA   the names of those that are this
     attributes  the fitted attributes, and whatever scikit-learn or the user has set
@@ -18,10 +18,10 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from skgprn._runtime import default_arguments
-from skgprn._store import format_1
+from skgprn._store import format_1, format_2
 from skgprn._store.user_code import check_importable
 
-FORMAT = 2
+FORMAT = 3
 Record: TypeAlias = dict[str, Any]
 _SCALARS, _SEQUENCES = (str, int, float, np.integer, np.bool_, NoneType), (list, tuple)
 
@@ -65,8 +65,10 @@ class Stored:
         try:
             if "random_state" in state:  # format 1 was the attributes themselves
                 state = format_1.read(state)
-            elif state["format"] != FORMAT or state["checksum"] != checksum(state["fit"]):
+            elif state["format"] not in (2, FORMAT) or state["checksum"] != checksum(state["fit"]):
                 raise ValueError("Its format or its checksum is wrong.")
+            elif state["format"] == 2:
+                format_2.upgrade(state["fit"])
             defaults = default_arguments(self)
             attributes = defaults | state["settings"] | state["attributes"]
             for setting in state["pandas.NA"]:

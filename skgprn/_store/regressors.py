@@ -11,7 +11,7 @@ from skgprn._inputs import Schema
 from skgprn._inputs.clocks import without_pandas
 from skgprn._inputs.data import Data, stacked
 from skgprn._model.latent import LatentModel, RowSites
-from skgprn._model.process import ProcessModel
+from skgprn._model.process import HeldSites, ProcessModel
 from skgprn._predictive.base import Predictor
 from skgprn._predictive.constant import ConstantPredictor
 from skgprn._predictive.latent import Component, LatentPredictor
@@ -35,6 +35,7 @@ _PLAIN = {
     "outputs": "_output_names",
     "flat": "_flat",
     "copies": "_copies",
+    "codes": "_codes",
     "warps": "_warps",
     "likelihood": "_likelihood",
     "exposure": "_exposure",
@@ -113,7 +114,7 @@ def _restore_rivals(record: Record, schema: Schema) -> Rivals:
 
 @_describe.register
 def _describe_latent(predictor: LatentPredictor) -> Record:
-    """A "process" has Gaussian noise, so that its sites are its data."""
+    """A "process" has one latent, and holds its own sites."""
     model = predictor.model
     record = describe_model(model, predictor.states) | {"weights": predictor.weights}
     record["latents"] = [
@@ -124,17 +125,16 @@ def _describe_latent(predictor: LatentPredictor) -> Record:
         }
         for kernel, component in zip(model.kernels, predictor.components, strict=True)
     ]
+    record["means"], record["exposure"] = model.means, model.exposure
+    record["likelihood"] = model.likelihood, model.likelihood_slots
     if isinstance(model, ProcessModel):
-        return record | {"kind": "process"}
+        return record | {"kind": "process", "held": model.held and tuple(model.held)}
     owner = next((k for k, kernel in enumerate(model.kernels) if kernel is model.noise), None)
     return record | {
         "kind": "latent",
-        "means": model.means,
         "link": (model.link, model.link_slots),
-        "likelihood": (model.likelihood, model.likelihood_slots),
         # The latent whose White terms are the noise, or a kernel of its own.
         "noise": describe_kernel(model.noise) if model.noise and owner is None else owner,
-        "exposure": model.exposure,
     }
 
 
@@ -147,6 +147,10 @@ def _restore_latent(record: Record, schema: Schema) -> LatentPredictor:
     model: LatentModel
     if record["kind"] == "process":
         model = ProcessModel(parts.table, parts.X, outputs, kernels[0])
+        if "likelihood" in record:  # formats 1 and 2 had only Gaussian ones
+            model.likelihood, model.likelihood_slots = record["likelihood"]
+            model.means, model.exposure = record["means"], record["exposure"]
+            model.held = record["held"] and HeldSites(*record["held"])
     else:
         (link, by_link), (likelihood, by_likelihood) = record["link"], record["likelihood"]
         noise = record["noise"]

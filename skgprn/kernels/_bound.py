@@ -159,8 +159,7 @@ class BoundKernel:
     def _chosen_tails(self, first_length: int) -> dict[int, tuple[float, ...]] | None:
         for factor in self._open_tails():
             if factor.lengths[0] == first_length:
-                rows = map(tuple, np.transpose(factor.tails[1:]).tolist())
-                return dict(zip(factor.columns[factor.tails.places].tolist(), rows, strict=True))
+                return factor.tails.by_column(factor.columns)
         return None
 
     def named_draws(self, prefix: str, draws: Array, free: Array) -> dict[str, Array]:

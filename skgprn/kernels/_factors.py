@@ -246,6 +246,12 @@ class PeriodicFactor(Factor):
 class LinearFactor(Factor):
     """The inner product of the scaled columns."""
 
+    tails: Tails | None = None
+
+    def _centred(self, X: Array) -> Array:
+        values = X.take(self.columns, -1)
+        return (self.tails.applied(values) if self.tails else values) - self.origin
+
     def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
         a, b = self._scaled(x, A), self._scaled(x, B)
 

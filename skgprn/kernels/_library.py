@@ -52,6 +52,25 @@ _documented = documented(
 )
 
 
+def _read_tails(kernel: Any, binder: Binder, columns: Array) -> Tails | None:
+    if kernel.tails == "auto":
+        return None if binder.direct else long_tails(binder.X[:, columns])
+    if not kernel.tails:
+        return None
+    try:
+        positions = (locate(name, binder.schema.names, "column") for name in kernel.tails)
+        places = list(map(list(columns).index, positions))
+        centres, widths, stretches = np.array(list(kernel.tails.values()), float).T
+        if (widths > 0).all() and (stretches > 0).all():
+            return Tails(np.array(places), centres, widths, stretches)
+    except (AttributeError, TypeError, ValueError):
+        pass
+    raise ValueError(
+        f'tails of {type(kernel).__name__} must be None, "auto", or map columns that it reads to '
+        f"a centre, a positive width and a positive stretch; got {kernel.tails!r}."
+    )
+
+
 class _Stationary(Kernel):
     def __init__(
         self,
@@ -171,8 +190,8 @@ class Matern(_Radial):
     $fixed
     tails : "auto", dict or None, default=None
         Maps columns to ``(centre, width, stretch)``. Distances along them are taken between the
-        values of ``stretch * asinh((x - centre) / width)``. Where the kernel reads more than three
-        columns, "auto" does so for those with long tails, unless the evidence speaks against it.
+        values of ``stretch * asinh((x - centre) / width)``. "auto" does so for the columns with
+        long tails, unless the evidence speaks against it.
     $geometry
     """
 
@@ -197,30 +216,12 @@ class Matern(_Radial):
         self.nu = nu
         self.tails = tails
 
-    def _tails(self, binder: Binder, columns: Array) -> Tails | None:
-        if self.tails == "auto":
-            return None if binder.direct else long_tails(binder.X[:, columns])
-        if not self.tails:
-            return None
-        try:
-            positions = (locate(name, binder.schema.names, "column") for name in self.tails)
-            places = list(map(list(columns).index, positions))
-            centres, widths, stretches = np.array(list(self.tails.values()), float).T
-            if (widths > 0).all() and (stretches > 0).all():
-                return Tails(np.array(places), centres, widths, stretches)
-        except (AttributeError, TypeError, ValueError):
-            pass
-        raise ValueError(
-            'tails of Matern must be None, "auto", or map columns that it reads to a centre, a '
-            f"positive width and a positive stretch; got {self.tails!r}."
-        )
-
     def _factors(self, binder: Binder) -> tuple[Factor, ...]:
         nu = 2.5 if self.nu is None else self.nu
         if nu not in SMOOTHNESSES:
             raise ValueError(f"nu of Matern must be 0.5, 1.5, 2.5, inf or None; got {nu!r}.")
         factor = self._radial(binder, float(nu), self.nu is None)
-        tails = self._tails(binder, factor.columns)
+        tails = _read_tails(self, binder, factor.columns)
         if isinstance(factor, MaternFactor):
             return (replace(factor, tails=tails, open_tails=self.tails == "auto"),)
         if tails:
@@ -319,6 +320,8 @@ class Linear(_Stationary):
     $amplitude
     $columns
     $fixed
+    tails : "auto", dict or None, default=None
+        As for :class:`Matern`: the lines are straight in the compressed columns, as is `origin`.
     """
 
     def __init__(
@@ -329,9 +332,11 @@ class Linear(_Stationary):
         amplitude: Any = None,
         columns: Any = None,
         fixed: Any = (),
+        tails: Any = None,
     ) -> None:
         super().__init__(length_scale, amplitude=amplitude, columns=columns, fixed=fixed)
         self.origin = origin
+        self.tails = tails
 
     def _factors(self, binder: Binder) -> tuple[Factor, ...]:
         columns = binder.columns(self, _CONTINUOUS)
@@ -343,10 +348,12 @@ class Linear(_Stationary):
         lengths = binder.value(
             self, "length_scale", Default(typical, 1.0), binder.dated(columns), held=alone
         )
+        tails, values = _read_tails(self, binder, columns), binder.X[:, columns]
+        self.tails = tails and tails.by_column(columns)
         if self.origin is None and not binder.direct:
-            self.origin = binder.X[:, columns].mean(axis=0).tolist()
+            self.origin = (tails.applied(values) if tails else values).mean(axis=0).tolist()
         origin = np.zeros(len(columns)) + (0.0 if self.origin is None else self.origin)
-        return (LinearFactor(columns, lengths, origin),)
+        return (LinearFactor(columns, lengths, origin, tails),)
 
 
 @_documented

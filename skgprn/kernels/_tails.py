@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from skgprn._inputs import is_map
 from skgprn._runtime import Array, thinned
 
 _LONG = 6.0  # widths from the median, which no Gaussian column reaches
+_SKEWED = 4.0  # widths from the median, if the other end lies a third as far at most
 _STRAY = 100.0  # widths, which hardly a log-normal column reaches, but a code such as -9999 does
 
 
@@ -18,6 +18,24 @@ class Tails(NamedTuple):
     centres: Array
     widths: Array
     stretches: Array
+
+    @classmethod
+    def of(cls, values: Array, places: Array, centres: Array, widths: Array) -> "Tails":
+        """Return the compression of these columns that keeps their standard deviations."""
+        spreads = bulk_spreads((values[:, places] - centres) / widths) * widths
+        plain = cls(places, centres, widths, np.ones(len(places)))
+        return plain._replace(stretches=spreads / plain.compress(values).std(axis=0))
+
+    def by_column(self, columns: Array) -> dict[int, tuple[float, ...]]:
+        """Return the `tails` argument of a kernel that reads these columns."""
+        shapes = map(tuple, np.transpose(self[1:]).tolist())
+        return dict(zip(columns[self.places].tolist(), shapes, strict=True))
+
+    def applied(self, values: Array) -> Array:
+        """Return all the columns, with those in `places` compressed."""
+        values = values.copy()
+        values[..., self.places] = self.compress(values)
+        return values
 
     def compress(self, values: Array) -> Array:
         return self.stretches * np.arcsinh((values[..., self.places] - self.centres) / self.widths)
@@ -36,13 +54,16 @@ def bulk_spreads(values: Array) -> Array:
 
 
 def long_tails(values: Array) -> Tails | None:
-    """Return the compression of the long-tailed columns that keeps their standard deviations."""
-    if is_map(values):
-        return None
+    """Return the compression of the columns with long tails.
+
+    It is centred on the short end of a skewed column, which it nearly turns into a logarithm.
+    """
     centres, widths = _centres_and_widths(values)
-    places = np.flatnonzero((widths > 0) & (np.abs(values - centres).max(axis=0) > _LONG * widths))
-    if not len(places):
-        return None
-    plain = Tails(places, centres[places], widths[places], np.ones(len(places)))
-    spreads = bulk_spreads((values[:, places] - plain.centres) / plain.widths) * plain.widths
-    return plain._replace(stretches=spreads / plain.compress(values).std(axis=0))
+    ends = np.percentile(values, [1, 99], axis=0, method="nearest")
+    reach = np.array([centres - values.min(axis=0), values.max(axis=0) - centres])
+    short = reach.argmin(axis=0), np.arange(len(centres))
+    skewed = reach.max(axis=0) > np.maximum(_SKEWED * widths, 3 * np.abs(ends - centres)[short])
+    places = np.flatnonzero((widths > 0) & (skewed | (reach.max(axis=0) > _LONG * widths)))
+    skewed &= np.abs(ends - centres).max(axis=0) > 2 * np.abs(ends - centres)[short]
+    centres = np.where(skewed, ends[short], centres)
+    return Tails.of(values, places, centres[places], widths[places]) if len(places) else None
