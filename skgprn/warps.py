@@ -178,7 +178,9 @@ class Asinh(Warp):
     def _bind(self, y: Array, table: Parameters) -> Array:
         for name in "centre", "linear_below", "linear_above":
             (NUMBER | NONE).check(f"{name} of Asinh", getattr(self, name))
-        (NONE if self.centre is None else POSITIVE).check("width of Asinh, like centre,", self.width)
+        (NONE if self.centre is None else POSITIVE).check(
+            "width of Asinh, like centre,", self.width
+        )
         POSITIVE.check("stretch of Asinh", self.stretch)
         if self.centre is not None:
             return np.empty(0, int)
@@ -218,7 +220,9 @@ class Asinh(Warp):
         (centre, width), curved = self._shape(theta), self._curved(y)
         radius, distance = np.hypot(curved - centre, width), self._low - centre
         slope = self.stretch / radius
-        by_slope = -slope * ((curved - centre) / radius * distance + width / radius * width) / radius
+        by_slope = (
+            -slope * ((curved - centre) / radius * distance + width / radius * width) / radius
+        )
         return (slope * (self._low - curved) + by_slope * (y - curved))[None], by_slope[None]
 
 

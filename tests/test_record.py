@@ -4,7 +4,6 @@ import copy
 import functools
 import io
 import lzma
-import os
 import pickle
 
 import cloudpickle
@@ -119,13 +118,7 @@ def test_skops_needs_to_trust_only_public_names(name):
 
 
 def test_format_2_gives_its_old_answers():
-    """Until the format is released, SKGPRN_STORE=1 makes the file again."""
-    path, stored = PATH.with_name("format_2.xz"), {}
-    if os.environ.get("SKGPRN_STORE"):
-        for name in (name for name in RECIPES if not name.startswith("own")):
-            model, asked = fitted(name)
-            stored[name] = pickle.dumps(model), answers(model, *asked)
-        path.write_bytes(lzma.compress(pickle.dumps(stored)))
+    path = PATH.with_name("format_2.xz")
     for name, (model, expected) in pickle.loads(lzma.decompress(path.read_bytes())).items():
         _, asked = split(TABLES[RECIPES[name][1]])
         for question, found in answers(pickle.loads(model), *asked).items():
@@ -170,7 +163,7 @@ def test_settings_of_scikit_learn_and_a_stream_of_draws_go_on():
 def test_a_newer_format_is_refused(name):
     model = fitted(name)[0]
     with pytest.raises(ValueError, match="newer release.*Upgrade"):
-        type(model)().__setstate__(model.__getstate__() | {"format": 3})
+        type(model)().__setstate__(model.__getstate__() | {"format": 4})
 
 
 def places(record):

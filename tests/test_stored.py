@@ -97,3 +97,20 @@ def test_format_1_takes_times_with_or_without_a_zone():
 )
 def test_format_1_labels_are_found_by_value(value):
     assert as_label(value) in _labels_spelt(str(value))
+
+
+NOISES = pickle.loads(lzma.decompress(PATH.with_name("format_2_noise.xz").read_bytes()))
+
+
+@pytest.mark.parametrize("name", NOISES)
+def test_format_2_keeps_each_kind_of_noise(name):
+    """A tail now counts in full in deviations, and a code no longer in quantiles and densities."""
+    stored, X, y, expected = NOISES[name]
+    model = pickle.loads(pickle.dumps(pickle.loads(stored)))
+    for question, found in answers(model, X, y).items():
+        if name == "spikes" and question in ("moments", "covariance", "left out"):
+            continue
+        tolerance = 0.01 if name == "code" else 1e-6
+        assert_allclose(found, expected[question], tolerance, tolerance, err_msg=question)
+    drawn = model.sample_y(X[:1], 20_000, random_state=0).std()
+    assert_allclose(drawn, model.predict(X[:1], return_std=True)[1][0], rtol=0.1)

@@ -121,7 +121,9 @@ class LatentModel(ModelOnRows):
     def sites_of(self, latent: int, x: Array, values: Array, noise: Array) -> Sites:
         """Turn sites (n,) on one latent into those on its zero-mean GP."""
         white = self.white_variances(x)[latent]
-        return Sites((values - self.latent_means(x)[latent])[:, None], (noise + white)[:, None, None])
+        return Sites(
+            (values - self.latent_means(x)[latent])[:, None], (noise + white)[:, None, None]
+        )
 
     def convolve(
         self, X: Array, y: Array, side: Array | None, mean: Array, variance: Array, values: Values

@@ -106,7 +106,10 @@ class Scale(Caching):
             log_slope[:, j] = outside * np.log(_STRAY_CHANCE) - np.log(support.step or 1.0)
         ends = censored_intervals(low, high, censored)
         (low, slope), (high, _) = (self.forward(np.where(np.isinf(end), y, end)) for end in ends)
-        low, high = np.where(np.isinf(ends[0]), -np.inf, low), np.where(np.isinf(ends[1]), np.inf, high)
+        low, high = (
+            np.where(np.isinf(ends[0]), -np.inf, low),
+            np.where(np.isinf(ends[1]), np.inf, high),
+        )
         with np.errstate(divide="ignore"):  # outside a warp's domain
             log_slope = log_slope + np.where(ends[0] == ends[1], np.log(slope), 0.0)
         return Intervals(low, high, log_slope if censored is None else log_slope * (censored == 0))
@@ -142,7 +145,9 @@ class Scale(Caching):
         if len(self.shift) == 1 or count == 1:
             return self
         curves = {j: (warp, theta.repeat(count, 1)) for j, (warp, theta) in self.curves.items()}
-        return Scale(self.shift.repeat(count, 0), self.spread.repeat(count, 0), curves, self.supports)
+        return Scale(
+            self.shift.repeat(count, 0), self.spread.repeat(count, 0), curves, self.supports
+        )
 
     @staticmethod
     def stack(scales: list["Scale"]) -> "Scale":

@@ -14,7 +14,7 @@ is then exact once the sites have settled, and the values can move far before th
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -192,7 +192,7 @@ class ProcessModel(Model, LatentModel):
             for position in self.row_positions if self.held else ():
                 if self.table.free[position]:
                     moved = x + _DIFFERENCE * (np.arange(len(x)) == position)
-                    change = self._correction(moved) - correction
+                    change: Any = self._correction(moved) - correction
                     if not self.additive:
                         change += by_noise[:, 0] @ (self.row_sites(moved).noise - noise[:, 0])
                     grad[position] += change / _DIFFERENCE

@@ -33,7 +33,7 @@ _GAUSSIAN_COST, _DENSITY_COST, _TABLE_COST = 8, 50, 400
 
 
 class Component(Conditioned):
-    """One latent's zero-mean GP. `held` (S or 1, n) are its sites, or None if the model has them."""
+    """One latent's zero-mean GP. `held` (S or 1, n) are its sites, unless the model has them."""
 
     def __init__(
         self,
@@ -130,13 +130,16 @@ class LatentPredictor(Caching, Predictor):
         """The map from the link's value to the expected y, for an output with a support."""
         likelihood, values = self.model.likelihood, self.model.values(self.x)
         assert isinstance(likelihood, _ScaleMixture)
-        (log_weights, variances), shifts = likelihood._widths(**values), likelihood._shifts(**values)
+        (log_weights, variances), shifts = (
+            likelihood._widths(**values),
+            likelihood._shifts(**values),
+        )
         scale = self.model.scale(self.x)
         return ExpectedOutput.scale_of(scale, np.exp(log_weights), shifts, variances)
 
     @cached_property
     def _has_linear_mean(self) -> bool:
-        """Whether the mean needs no variance. Rounding to steps within the noise leaves it alone."""
+        """Whether the mean needs no variance. Rounding to steps within the noise keeps it."""
         model, scale = self.model, self.scale
         if not (model.additive and isinstance(model.link, Sum)) or scale.curves:
             return False

@@ -1,7 +1,7 @@
 """Moments of an output that is rounded to a support: `y = nearest(warp⁻¹(z))`, for a Gaussian z.
 
-The lowest levels that z reaches and the ceiling are summed exactly. Between them the lattice is fine
-beside the spread of y, or there is none, and the rest is an integral with Sheppard's correction.
+The lowest levels that z reaches and the ceiling are summed exactly. Between them the lattice, if
+any, is fine beside the spread of y, and the rest is an integral with Sheppard's correction.
 """
 
 from functools import cache
@@ -36,7 +36,10 @@ def rounded_moments(mean: Array, deviation: Array, scale: Scale) -> tuple[Array,
     unit, median = np.abs(above - median) + step + 1e-300, support.nearest(median)
     counted = np.arange(_N_LEVELS if step else 1).reshape(-1, 1, 1, 1)
     levels = support.nearest(support.nearest(lowest) + step * counted)
-    edges, top = scores(support.intervals(levels)[1]), scores(support.ceiling - step / 2 + 0 * median)
+    edges, top = (
+        scores(support.intervals(levels)[1]),
+        scores(support.ceiling - step / 2 + 0 * median),
+    )
     low = edges[-1].clip(-_REACH, _REACH)
     high, (nodes, weights) = top.clip(low, _REACH), _legendre(_N_NODES)
     nodes = low + (high - low) / 2 * (1 + nodes.reshape(-1, 1, 1, 1))

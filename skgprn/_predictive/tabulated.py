@@ -76,7 +76,9 @@ class TabulatedMixture(Mixture):
     values: Values
 
     @classmethod
-    def of_rivals(cls, rivals: list[list["TabulatedMixture"]], weights: Array) -> "TabulatedMixture":
+    def of_rivals(
+        cls, rivals: list[list["TabulatedMixture"]], weights: Array
+    ) -> "TabulatedMixture":
         """Join each rival's batches of rows, and then the rivals, of these weights (rivals, n)."""
         joined = [
             np.hstack([np.broadcast_arrays(b.weights, b.mean, b.variance) for b in batches])

@@ -148,7 +148,9 @@ class GPRegressor(PerOutputRegressor):
             likelihood = as_likelihood(self.likelihood)
         for entry, warp in zip(wanted, given, strict=True):
             spec = Spec(Sum(), 1, kernels, likelihood, warp, hold=hold)
-            specs.append(replace(spec, open_warp=AUTO.accepts(entry) and searched and spec.additive))
+            specs.append(
+                replace(spec, open_warp=AUTO.accepts(entry) and searched and spec.additive)
+            )
         return specs
 
     def _describe(self, fits: Fits) -> None:

@@ -6,7 +6,7 @@ from skgprn._runtime import Array, thinned
 from skgprn._search.priors import RAW_COLUMN_ODDS
 from skgprn.kernels._tails import Tails, long_tails
 
-_LOGARITHM = 10.0  # a compression this much narrower than the usual one is nearly a logarithm
+_LOGARITHM = 4.0  # a compression this much narrower is a logarithm for all but the lowest values
 _ROWS = 2000
 
 

@@ -1,4 +1,4 @@
-"""The fit of one latent GP under any likelihood: with the user's kernel, or the default's rivals."""
+"""The fit of one GP under any likelihood: with the user's kernel, or the default's rivals."""
 
 from typing import NamedTuple
 
@@ -52,7 +52,7 @@ def fit_one_latent(
 def _observed(spec: Spec, data: Data, working: WorkingData, warp: Warp | None) -> Observed:
     table = Parameters()
     outputs = outputs_for(spec, working, table, warp).with_values(data.y, data.y_err, data.censored)
-    table.add(np.zeros(int(spec.open_warp and warp is None)), free=False)  # where the rival has its warp
+    table.add(np.zeros(int(spec.open_warp and warp is None)), free=False)  # its rival's warp
     binder = Binder(
         data.schema, data.X, table, unit=outputs.unit[0], measured=(data.X, working.data.y),
         hold=spec.hold, sampled=spec.sampled, reserved=spec.exposure,
@@ -78,6 +78,10 @@ def _observed(spec: Spec, data: Data, working: WorkingData, warp: Warp | None) -
         extra=(working.data.y_err[:, 0] / working.unit) ** 2,
     )
     model = model.changed(
-        likelihood=likelihood, likelihood_slots=slots, means=means, exposure=spec.exposure, held=held
+        likelihood=likelihood,
+        likelihood_slots=slots,
+        means=means,
+        exposure=spec.exposure,
+        held=held,
     )
     return Observed(binder, model, None)

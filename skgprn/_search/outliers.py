@@ -21,7 +21,7 @@ _EM_STEPS = 15
 
 
 class Tail(NamedTuple):
-    """Heavy-tailed noise that a model may take on, with the positions of its values and its mean."""
+    """Heavy-tailed noise that a model may take on; `slots` and `means` are positions in `x`."""
 
     likelihood: Likelihood
     slots: Array
@@ -90,7 +90,9 @@ def with_tail(
     x[amplitudes[table.free[amplitudes]]] += np.log(min(found.noise, 1.0))
     if isinstance(tail.likelihood, Contaminated):
         scale, shift = np.median(deviations) * np.array([found.scale, found.shift])
-        x[tail.slots] = tail.likelihood._start(max(found.wild.mean(), 1 / len(scores)), scale, shift)
+        x[tail.slots] = tail.likelihood._start(
+            max(found.wild.mean(), 1 / len(scores)), scale, shift
+        )
     model = model.changed(likelihood=tail.likelihood, likelihood_slots=tail.slots, means=tail.means)
     return settle(model, x, solver)[0], x
 

@@ -135,7 +135,9 @@ class _Task:
         values, noise = np.array([part.held for part in old.components])[:, :, 0].transpose(1, 2, 0)
         return RowSites(*map(self.after, (values, noise), self._new_sites(old, data)[1]))
 
-    def _with_new_sites(self, old: LatentPredictor, model: ProcessModel, data: Data) -> ProcessModel:
+    def _with_new_sites(
+        self, old: LatentPredictor, model: ProcessModel, data: Data
+    ) -> ProcessModel:
         if model.held is None:
             return model
         new, *gaussians = self._new_sites(old, data)

@@ -26,6 +26,7 @@ from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
 from skgprn._search.layout import Layout
 from skgprn._search.optimum import explore_noise, is_ample, on_all_rows, shows_more, stages
+from skgprn._search.priors import SHIFTED_WARP_ODDS, TAIL_ODDS
 from skgprn._search.terms import WANDERING, Fit, TermSearch, parts_of
 from skgprn._solvers.selection import SolverChoice
 from skgprn.warps import Asinh, Warp
@@ -34,7 +35,7 @@ _SLACK = 200  # on the tolerance: weak terms leave flat directions, whose last g
 _WINDOW = 12.0  # nats behind the best kernel on its scale, beyond which a start is given up
 _TEMPERATURE = 2.0  # nats for a factor e in a prior count, as scores at optima overstate evidence
 _COUNT = 4.0  # rows that a rival's prior is worth
-_MINOR = 0.15  # a first weight below which a scale is not worth a search of its own
+_CLOSE = 3.0  # nats behind, beyond which a scale is not worth a search of its own
 _SLIGHT = 0.03  # a weight below which a rival is not worth its predictions
 _PAIRED = 1200  # rows up to which a second rival may be carried beyond the first subset
 _GAIN = 0.01  # nats a row that it must add for that, as must a logarithm that goes on alone
@@ -56,6 +57,15 @@ class _Rival:
     search: TermSearch
     fit: Fit
     count: float = 1.0
+
+    @property
+    def score(self) -> float:
+        """The log posterior of the model: its evidence, less the prior odds against it."""
+        model = self.fit.model
+        warp = model.outputs.warps.get(0)
+        shifted = isinstance(warp, Asinh) and warp.centre is None and warp._low <= 0
+        has_tail = type(model.likelihood) is not type(self.search.whole.likelihood)
+        return self.fit.score - SHIFTED_WARP_ODDS * shifted - TAIL_ODDS * has_tail
 
     @cached_property
     def densities(self) -> Array:
@@ -124,11 +134,13 @@ def _first_fits(
             x = search.start(model, search.table.start, choice)
             fit = fit_with_sites(model, x, choice, limits)
         rivals.append(_Rival(search, fit))
-    for index in np.flatnonzero(_weights(rivals) > _MINOR):
-        search, fit = rivals[index].search, rivals[index].fit
-        if (heavy := explore_noise(fit, search.tail, choice, limits)) is not fit:
-            rivals[index] = _Rival(search, heavy)
-    return rivals
+    least = max(rival.score for rival in rivals) - _WINDOW
+    return [
+        replace(r, fit=explore_noise(r.fit, r.search.tail, choice, limits))
+        if r.score > least
+        else r
+        for r in rivals
+    ]
 
 
 def _on_one_scale(first: _Rival, leads: bool, choice: SolverChoice, limits: Limits) -> list[_Rival]:
@@ -224,10 +236,9 @@ def fit_rivals(
     for rows, solvers, stage_limits in stages(plain.whole, choice, limits, 0.3):
         if not rivals:
             firsts = _first_fits(searches, rows, solvers, stage_limits)
-            weights = _weights(firsts)
-            leader = np.argmax(weights - _MINOR * np.arange(len(weights)))  # y itself, in a tie
-            for index in np.flatnonzero(weights > _MINOR):
-                rivals += _on_one_scale(firsts[index], index == leader, solvers, stage_limits)
+            leader = max(firsts, key=lambda rival: rival.score)
+            for first in (first for first in firsts if first.score > leader.score - _CLOSE):
+                rivals += _on_one_scale(first, first is leader, solvers, stage_limits)
             continue
         rivals = on_more_rows(rivals, rows, solvers, stage_limits)
         for rival in rivals:
@@ -239,7 +250,7 @@ def fit_rivals(
     kept = {r: w for r, w in zip(rivals, _weights(rivals), strict=True) if w > _SLIGHT}
     if all(rival.search is not plain for rival in kept):
         kept[firsts[0]] = 1 / max(n_rows, 100)
-    found = []
+    found: list[WeightedFit] = []
     for rival in sorted(kept, key=lambda rival: -kept[rival]):
         tail = None if found else rival.search.tail  # the heaviest is searched for codes
         model, fit = on_all_rows(rival.fit, rival.search.whole, choice, tail)

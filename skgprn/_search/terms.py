@@ -56,7 +56,9 @@ def _amplitude(part: BoundKernel) -> int:
 class TermSearch:
     """`terms` has the nested kernel's terms by role, all bound to one table."""
 
-    def __init__(self, layout: Layout, binder: Binder, whole: ProcessModel, tail: Tail | None) -> None:
+    def __init__(
+        self, layout: Layout, binder: Binder, whole: ProcessModel, tail: Tail | None
+    ) -> None:
         self.layout, self.binder, self.table = layout, binder, binder.table
         self.whole, self.tail, self.noise = whole, tail, [whole.kernel] * whole.additive
         self._roles = {_amplitude(whole.kernel): "noise"}

@@ -27,5 +27,5 @@ def _give_the_tail_a_shift(record: dict[str, Any]) -> None:
     record["states"] = states = np.column_stack([states, np.zeros(len(states))])
     noise = record["latents"][0]["sites"][1][0]
     widest = _SET_ASIDE * np.sqrt(np.median(noise))
-    if len(np.unique(record["outputs"]["y"][noise > widest**2])) <= 2:
+    if len(np.unique(record["outputs"]["y"][noise > _SET_ASIDE * np.median(noise)])) <= 2:
         states[:, slots[1]] = np.minimum(states[:, slots[1]], np.log(widest))

@@ -10,12 +10,11 @@ from scipy.optimize import minimize_scalar
 from scipy.stats import norm
 
 from skgprn import GPRegressor, GPRNRegressor, LogSumExpGPRegressor
-from skgprn._search import rivals
 from skgprn._search.copies import originals
 from skgprn._search.rivals import stack
 from skgprn._search.screening import screen_columns
 from skgprn.kernels import RBF, Matern, White
-from skgprn.warps import Log
+from skgprn.warps import Asinh, Log
 
 
 @pytest.fixture
@@ -135,7 +134,7 @@ def test_a_skewed_output_gets_a_logarithm_that_cannot_explode(rng):
     x = np.linspace(0, 1, 120)[:, None]
     y = np.exp(4 * x[:, 0] + rng.normal(0, 0.3, 120))
     model = GPRegressor().fit(x, y)
-    assert isinstance(model.warp_, Log)
+    assert isinstance(model.warp_, Asinh)
     y = np.exp(4 * x[:, 0] + rng.normal(0, 0.3, 120))
     truth = norm.logpdf(np.log(y), 4 * x[:, 0], 0.3) - np.log(y)
     assert abs(np.mean(model.log_density(x, y) - truth)) < 0.05
@@ -228,8 +227,9 @@ def test_summary_names_errors_shares_and_coverage(rng):
     mean, std = model.predict_loo(return_std=True)
     assert f"cover {np.mean(np.abs(y - mean) < 1.6449 * std):.0%}" in model.summary()
     y[[4, 61]] = 50, -70
-    text = GPRegressor().fit(X, y).summary()
-    assert "recording errors: 4, 61\n" in text and "Ignored columns: idle\n" in text
+    with pytest.warns(match="-70 in 1 row.*50 in 1 row"):
+        text = GPRegressor().fit(X, y).summary()
+    assert "codes: 4, 61\n" in text and "Ignored columns: idle\n" in text
     shares = [float(line.split("%")[0]) for line in text.splitlines() if line.startswith("    ")]
     assert_allclose([sum(shares), shares[-1]], [100, 2], atol=1.5)
 
@@ -260,19 +260,3 @@ def test_a_smooth_turned_map_still_gets_its_rough_detail():
     f = np.sin(14 * along + across) + np.sin(9 * along - 2 * across) + ripples
     model = GPRegressor().fit(X[:4000], rng.normal(f, 0.15)[:4000])
     assert np.std(model.predict(X[4000:]) - f[4000:]) < 0.75 * ripples.std()
-
-
-def test_rivals_are_compared_in_the_units_of_y(monkeypatch):
-    rng, seen, weigh = np.random.default_rng(0), [], rivals._weights
-    X = rng.uniform(size=(60, 1))
-    y = np.exp(rng.normal(np.sin(6 * X[:, 0]), 0.2))
-    monkeypatch.setattr(rivals, "_weights", lambda found: seen.append(found) or weigh(found))
-    GPRegressor().fit(X, y)
-    for rival, is_log in zip(seen[0], [False, True], strict=True):
-        model = rival.fit.model
-        y = model.outputs.y[:, 0]
-        z = np.log(y) if is_log else y
-        precision = np.linalg.inv(model.kernel.fitted(rival.fit.x)(model.X))
-        errors = precision @ (z - z.mean()) / np.diag(precision)
-        expected = norm.logpdf(errors, 0, np.diag(precision) ** -0.5) - is_log * z
-        assert_allclose(rival.densities - 0.5 * np.log(2 * np.pi), expected, atol=0.05)

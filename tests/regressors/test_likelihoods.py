@@ -32,18 +32,20 @@ def test_codes_for_missing_values_ruin_nothing(n_codes, unit):
     (X, y), truth = sine(150, seed=3), 5 + sine(150, noise=0, seed=3)[1]
     y = 5 + y
     y[5 :: 150 // n_codes] = -9999
-    model = GPRegressor().fit(X, unit * y)
-    mean, std = np.array(model.predict(X, return_std=True)) / unit
-    assert isinstance(model.likelihood_, likelihoods.Contaminated)
-    assert rmse(mean, truth) < 0.04 and std.max() < 0.5
-    assert model.log_density(X[:1], [-9999 * unit])[0] + np.log(unit) > -20
+    with pytest.warns(match=f"{-9999 * unit:g} in {(y < 0).sum()} row.*likelihood="):
+        model = GPRegressor().fit(X, unit * y)
+    gappy = GPRegressor().fit(X, np.where(y < 0, np.nan, unit * y))
+    assert_allclose(model.predict(X, return_std=True), gappy.predict(X, return_std=True))
+    assert_allclose(model.predict_loo(), gappy.predict_loo())
+    assert rmse(model.predict(X) / unit, truth) < 0.04
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_long_tail_stays_in_the_mean(seed):
     rng = np.random.default_rng(seed)
     X, y = rng.uniform(size=(400, 1)), (rng.random(400) < 0.15) * rng.exponential(50, 400) - 1
-    assert_allclose(GPRegressor().fit(X, y).predict(X).mean(), y.mean(), rtol=0.05)
+    # The mean of sixty such values has a standard error of 18%.
+    assert_allclose(GPRegressor().fit(X, y).predict(X).mean(), y.mean(), rtol=0.1)
 
 
 def test_errors_are_not_sought_in_clean_data_or_under_a_given_kernel():
@@ -114,7 +116,7 @@ def test_default_counts_learn_overdispersion(size, white):
     (X, f), rng = sine(300, noise=0), np.random.default_rng(0)
     counts = rng.poisson(200 * np.exp(f / 2) * (rng.gamma(size, 1 / size, 300) if white else 1))
     model = GPRegressor(likelihood="poisson").fit(X, counts)
-    assert_allclose(model.kernel_.k2.amplitude, white, atol=0.04)
+    assert_allclose(model.likelihood_.values_["size"] ** -0.5, white, atol=0.04)
     assert 0.86 < interval_coverage(model, X, counts) < 0.95
     assert_allclose(model.predict(X, noise=False), model.predict(X))
 

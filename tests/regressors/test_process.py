@@ -181,10 +181,11 @@ def test_warps_for_positive_outputs_name_the_output(warp):
         GPRegressor(warp=warp).fit(X, pd.DataFrame({"lead": np.exp(y), "zinc": y.clip(0)}))
 
 
-@pytest.mark.parametrize("warp", ["log", warps.BoxCox(), warps.Tanh(2)], ids=str)
+@pytest.mark.parametrize("warp", ["log", "asinh", warps.BoxCox(), warps.Tanh(2)], ids=str)
 def test_learned_warps_help_and_invert_far_out(warp):
     X, y = sine(300, noise=0.4)
-    model, plain = (GPRegressor(warp=w).fit(X[::2], np.exp(y[::2])) for w in (warp, None))
+    models = (GPRegressor(warp=w, likelihood="gaussian") for w in (warp, None))
+    model, plain = (each.fit(X[::2], np.exp(y[::2])) for each in models)
     gain = model.log_density(X[1::2], np.exp(y[1::2])) - plain.log_density(X[1::2], np.exp(y[1::2]))
     assert gain.mean() > 0.25
     values = np.geomspace(1e-4, 1e8, 50)

@@ -16,7 +16,7 @@ from skgprn._model.network.rows import apply, diagonal_matrix, dot, observe, tim
 from skgprn._predictive.base import Detail
 from skgprn._predictive.mixtures import GaussianMixture
 from skgprn._runtime import Array, log_sum_exp
-from skgprn.likelihoods import Contaminated, Values
+from skgprn.likelihoods import Values
 
 _JITTER = 1e-12  # on the nodes' covariance, whose scale is 1
 
@@ -136,9 +136,9 @@ def error_values(errors: dict[int, Values], p: int) -> Array:
 
 
 def error_variances(errors: dict[int, Values], W: Array, observed: Observation) -> Array:
-    """Return what errors add to the variances (p, S, n), as `Contaminated` counts them."""
+    """Return what errors add to the variances (p, S, n), each as ten deviations at most."""
     if not errors:
         return np.zeros((len(W), 1, 1))
     noise = apply(W**2, observed.node_noise) + observed.output_noise
     rates, scales = error_values(errors, len(W))[:, :, None, None]
-    return Contaminated()._variance(np.sqrt(noise), error_rate=rates, error_scale=scales) - noise
+    return rates * np.minimum(scales**2, 100 * noise)
