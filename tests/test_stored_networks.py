@@ -17,4 +17,8 @@ def test_old_answers_also_when_stored_again(name):
     stored, table, expected = MODELS[name]
     model, (_, asked) = pickle.loads(pickle.dumps(pickle.loads(stored))), split(TABLES[table])
     for question, found in answers(model, *asked).items():
-        assert_allclose(found, expected[question], 1e-5, 1e-6, err_msg=question)
+        # Codes no longer count in quantiles and densities.
+        changed = name == "errors" and question in ("quantiles", "density", "given")
+        assert_allclose(
+            found, expected[question], 1e-5, 0.02 if changed else 1e-6, err_msg=question
+        )

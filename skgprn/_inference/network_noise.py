@@ -1,6 +1,6 @@
 """Gaussian sites for a network's noise, where it is not Gaussian or not of constant size.
 
-A value that is censored or may be a recording error gets a site by expectation propagation.
+A cell that is not a Gaussian measurement gets a site by expectation propagation.
 
 The noise of a row with d values has the scale `exp(u) / τ`. Under Student-t noise τ is gamma
 distributed, and under stochastic volatility u is a GP in time. With Q the row's misfit,
@@ -13,6 +13,7 @@ match `E[ℓ']` and `E[ℓ'']` (Khan and Lin 2017).
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,16 +22,18 @@ from scipy.special import gammaln
 
 from skgprn._inference.optimise import Limits, maximise
 from skgprn._model.network.model import FIRST_DOF, NetworkModel, Residuals, Volatility
-from skgprn._quadrature.convolution import Convolved, gaussian
+from skgprn._model.network.observers import Observer
+from skgprn._parameters import Parameters
+from skgprn._quadrature.convolution import gaussian
 from skgprn._runtime import Array
 from skgprn._solvers import Solver
 from skgprn._solvers.selection import SolverChoice
-from skgprn.likelihoods import Contaminated, Gaussian, StudentT, Values
+from skgprn.likelihoods import StudentT
 
 _GAUSSIAN_DOF = 1e6  # for which the same formulas give Gaussian noise
 _WEAKEST = 1e-3  # a site's least precision, as a share of its cavity's, or for u in itself
 _DAMPING = 0.7  # all sites move at once, and full steps would overshoot
-_WIDER = 3.0  # the errors' least scale, in deviations of their cavities
+_SETTLED = 0.1, 0.003  # nats for 1,000 values that a sweep must change: in learning, and otherwise
 _LEARNED_ROWS = 20_000  # the latest, for the volatility's kernel
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(9)  # over u, on which ℓ is smooth
 _WEIGHTS /= _WEIGHTS.sum()
@@ -43,8 +46,7 @@ class Updated(NamedTuple):
 
 
 def is_gaussian(model: NetworkModel) -> bool:
-    noise = model.noise
-    return model.outputs.censored is None and not (noise.errors or noise.scales_rows)
+    return not (model.inexact_outputs or model.noise.scales_rows)
 
 
 def update_sites(
@@ -52,78 +54,103 @@ def update_sites(
     x: Array,
     choice: SolverChoice,
     learn: Callable[[NetworkModel, Array], Array] | None = None,
-    give_up_below: float = -np.inf,
     max_sweeps: int = 40,
 ) -> Updated:
-    """Update the sites, and `x` by `learn` if given, until the evidence stays put.
-
-    It gives up if the first update leaves the evidence below `give_up_below`.
-    """
+    """Update the sites, and `x` by `learn` if given, until the evidence stays put."""
     if is_gaussian(model):
         return Updated(model, x, model.objective(x, model.solver(x, choice)))
-    last, tol = np.inf, (0.1 if learn else 0.003) * max(1.0, model.outputs.y.size / 1000)
+    last, tol = np.inf, _SETTLED[not learn] * max(1.0, model.outputs.y.size / 1000)
     for sweep in range(max_sweeps):
         solver = model.solver(x, choice)
         value, residuals = model.objective(x, solver), model.residuals(x, solver)
-        model, by_cells = with_cell_sites(model, residuals, learn is not None, _DAMPING)
-        model, by_rows = with_row_scales(model, residuals, choice, learn is not None, not sweep)
-        value += by_cells + by_rows
-        if abs(value - last) < tol or value < give_up_below:
+        model, correction = with_new_sites(model, x, residuals, choice, learn is not None)
+        value += correction
+        if abs(value - last) < tol or sweep == max_sweeps - 1:
             break
         last, x = value, learn(model, x) if learn else x
     return Updated(model, x, value)
 
 
-def cell_likelihood(errors: Values | None, miss: Array, variance: Array, side: Array) -> Convolved:
-    """Convolve with a cell's censoring and recording errors. Its usual noise is in `variance`."""
-    likelihood = Contaminated() if errors else Gaussian()
-    return likelihood._convolve(miss, np.zeros(()), variance, (errors or {}) | {"noise": 0.0}, side)
+def with_new_sites(
+    model: NetworkModel, x: Array, residuals: Residuals, choice: SolverChoice, learn: bool
+) -> tuple[NetworkModel, float]:
+    """Update all the sites; also return what the true terms add to the evidence of the old."""
+    model, by_cells = with_cell_sites(model, x, residuals, learn)
+    model, by_rows = with_row_scales(model, residuals, choice, learn)
+    return model, by_cells + by_rows
+
+
+class Cavity(NamedTuple):
+    """One output's measured rows, with its value z there given the other cells."""
+
+    rows: Array
+    mean: Array
+    variance: Array
+
+    @classmethod
+    def of(cls, model: NetworkModel, x: Array, residuals: Residuals, j: int) -> "Cavity":
+        rows, cells = np.flatnonzero(~np.isnan(model.outputs.y[:, j])), model.cells
+        site = model.outputs.standardise(x).values[rows, j] - cells.site_shift[rows, j]
+        spread = residuals.variance[rows, j]
+        variance = np.maximum(spread - cells.site_variance[rows, j], 1e-6 * spread)
+        return cls(rows, site - residuals.error[rows, j], variance)
+
+    def tilted(
+        self, model: NetworkModel, x: Array, j: int, observer: Observer | None = None
+    ) -> Array:
+        """Return the cells' log densities in the units of y, and their two derivatives in z."""
+        outputs, observer = model.outputs, observer or model.noise.observers.get(j, Observer())
+        y, scale = outputs.y[self.rows, j], outputs.standardise(x).scale.of_output(j)
+        side = 0 * y if outputs.censored is None else outputs.censored[self.rows, j]
+        # A mixture's own curvature can be positive, and sites that follow it go round in cycles.
+        found = observer.convolve(
+            scale, y, side, self.mean[None], self.variance[None], concave=True
+        )
+        return np.array(found)[:, 0]
 
 
 def with_cell_sites(
-    model: NetworkModel, residuals: Residuals, learn: bool, step: float = 1.0
+    model: NetworkModel, x: Array, residuals: Residuals, learn: bool
 ) -> tuple[NetworkModel, float]:
     """Update the cells' sites; also return what the true terms add to the evidence of the old."""
-    cells, censored, errors, total = model.cells, model.outputs.censored, model.noise.errors, 0.0
-    sides = np.zeros(model.outputs.y.shape) if censored is None else censored
-    shifts, variances = cells.site_shift.copy(), cells.site_variance.copy()
-    learned = {}
-    for j in sorted({*errors, *np.flatnonzero(sides.any(axis=0)).tolist()}):
-        rows = np.flatnonzero(~np.isnan(model.outputs.y[:, j]) & (j in errors or sides[:, j] != 0))
+    shifts, variances = model.cells.site_shift.copy(), model.cells.site_variance.copy()
+    outputs, observers, total = model.outputs, dict(model.noise.observers), 0.0
+    for j in model.inexact_outputs:
+        rows, mean, variance = cavity = Cavity.of(model, x, residuals, j)
         error, spread = residuals.error[rows, j], residuals.variance[rows, j]
-        miss, side = error + shifts[rows, j], sides[rows, j]
-        cavity = np.maximum(spread - variances[rows, j], 1e-6 * spread)
-        values = errors.get(j, {})
-        log_z, slope, curvature = cell_likelihood(values, miss, cavity, side)
-        total += (log_z - gaussian(error, spread).log_z).sum()
+        if learn and j in observers:
+            observers[j] = _relearned(observers[j], partial(cavity.tilted, model, x, j))
+        log_z, slope, curvature = cavity.tilted(model, x, j, observers.get(j))
+        total += (log_z - outputs.log_slopes(x)[rows, j] - gaussian(error, spread).log_z).sum()
         # Cavity and site together have the precision -curvature, and the mean that gives the slope.
-        precision = (-curvature).clip(_WEAKEST / cavity, 1 / cavity)
-        if j in errors:
-            usual = np.exp(gaussian(miss, cavity, side).log_z - log_z)
-            shares = 1 - (1 - values["error_rate"]) * usual
-            # That is unstable with two modes, so an error's site only widens, to match the slope.
-            widened = (1 - shares) / cavity + shares / (cavity + values["error_scale"] ** 2)
-            precision = np.where(side == 0, widened, precision)
-            values = _error_values(shares * (side == 0), miss, cavity) if learn else values
-        precision = step * precision + (1 - step) / spread
-        slope = step * slope + (1 - step) * error / spread
-        shifts[rows, j] = np.where(side == 0, 0.0, miss - slope / precision)
-        variances[rows, j] = (1 / precision - cavity).clip(0)
-        if values:
-            learned[j] = values
-        elif j in errors:
-            variances[rows[side == 0], j] = 0.0
-    cells = cells._replace(site_shift=shifts, site_variance=variances)
-    return model.changed(cells=cells, noise=model.noise._replace(errors=learned)), total
+        precision = (-curvature).clip(_WEAKEST / np.maximum(variance, 1.0), 1 / variance)
+        precision = _DAMPING * precision + (1 - _DAMPING) / spread
+        slope = _DAMPING * slope + (1 - _DAMPING) * error / spread
+        shifts[rows, j] = outputs.standardise(x).values[rows, j] - mean - slope / precision
+        variances[rows, j] = (1 / precision - variance).clip(0)
+    cells = model.cells._replace(site_shift=shifts, site_variance=variances)
+    return model.changed(cells=cells, noise=model.noise._replace(observers=observers)), total
 
 
-def _error_values(shares: Array, miss: Array, cavity: Array) -> Values:
-    """Return EM's next rate and scale of an output's errors; none if it seems to have none."""
-    if shares.sum() < 0.5:
-        return {}
-    variance = np.average(np.maximum(miss**2 - cavity, _WIDER**2 * cavity), weights=shares.clip(0))
-    rate = min(shares.mean(), Contaminated._highest_rate)
-    return {"error_rate": float(rate), "error_scale": float(np.sqrt(variance))}
+def _relearned(observer: Observer, tilted: Callable[[Observer], Array]) -> Observer:
+    """Take a step in the likelihood's values. The last is the scale of Student-t noise."""
+    likelihood, table = observer.likelihood, Parameters()
+    count = len(likelihood._parameters(table))
+    table.add(observer.theta[count:], spread=1.0)
+
+    def at(theta: Array) -> Observer:
+        values = observer.values | likelihood._values(theta[:count])
+        return Observer(
+            likelihood, values | dict(zip(["noise"], np.exp(theta[count:]), strict=False)), theta
+        )
+
+    def loss(theta: Array) -> float:
+        return -tilted(at(theta))[0].sum() - table.log_prior(theta, np.zeros(len(theta)))
+
+    if not len(observer.theta):
+        return observer
+    bounds = observer.theta[:, None] + [-0.5, 0.5]
+    return at(minimize(loss, observer.theta, bounds=bounds, options={"maxiter": 1, "eps": 1e-4}).x)
 
 
 def with_row_scales(
@@ -131,7 +158,7 @@ def with_row_scales(
     residuals: Residuals,
     choice: SolverChoice,
     learn: bool,
-    first: bool = False,
+    n_rounds: int = 3,
 ) -> tuple[NetworkModel, float]:
     """Update the rows' noise scales; also return what their law adds to the evidence of the old."""
     noise, old = model.noise, model.cells.noise_scale
@@ -143,7 +170,7 @@ def with_row_scales(
     u, divergence = np.zeros((1, 1)), 0.0
     if volatility:
         u, divergence = _log_scales(volatility, choice)
-    for _ in range((12 if first else 3) if volatility else 1):
+    for _ in range(n_rounds if volatility else 1):
         if learn and noise.learns_dof:
             dof, rows = rows.best_dof(u, rescale=not volatility)
         if volatility:

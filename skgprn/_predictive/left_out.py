@@ -11,7 +11,7 @@ from scipy.special import softmax
 
 from skgprn._predictive.base import Detail
 from skgprn._predictive.latent import LatentPredictor
-from skgprn._predictive.mixtures import Mixture
+from skgprn._predictive.mixtures import Mixture, total_moments
 from skgprn._predictive.rivals import MixtureOfRivals, Rivals
 from skgprn._runtime import Array
 from skgprn.links import Sum
@@ -59,4 +59,8 @@ def leave_one_out(predictor: Any) -> list[Array]:
     """Return, for each output, the means and deviations (2, n) at the rows that measure it."""
     if hasattr(predictor, "leave_one_out"):
         return predictor.leave_one_out()
+    if hasattr(predictor.heaviest, "leave_one_out"):  # rival networks
+        each = zip(*(member.leave_one_out() for member in predictor.members), strict=True)
+        weights = predictor.weights[:, None]
+        return [np.array(total_moments(*np.stack(own, axis=1), weights)) for own in each]  # type: ignore[call-arg]
     return [np.array(left_out_mixture(predictor, Detail.MOMENTS).moments())[:, :, 0]]

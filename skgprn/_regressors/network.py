@@ -1,6 +1,7 @@
 """Gaussian process regression networks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,9 +9,9 @@ from numpy.typing import ArrayLike
 
 from skgprn._inputs.data import Data
 from skgprn._inputs.settings import AUTO, integer, one_of
+from skgprn._model.network.observers import Observer
 from skgprn._model.network.weights import VaryingWeights
 from skgprn._model.outputs import resolve_warps
-from skgprn._parameters import Parameters
 from skgprn._predictive.base import Detail
 from skgprn._predictive.constant import ConstantPredictor
 from skgprn._predictive.covariances import as_correlation
@@ -23,16 +24,23 @@ from skgprn._regressors.fitting import Fits
 from skgprn._regressors.network_summary import network_lines
 from skgprn._runtime import Array, Seed, as_generator
 from skgprn._search.copies import without_copies
-from skgprn._search.fit import fit_output
 from skgprn._search.network.fit import NetworkSpec, fit_network
 from skgprn._search.resume import relearned
-from skgprn._search.spec import Options, as_likelihood
+from skgprn._search.spec import Options, Spec, as_likelihood
 from skgprn._search.stream import Groups
 from skgprn._threads import single_threaded_blas
 from skgprn.kernels import Constant, Kernel, White
 from skgprn.kernels._base import as_kernel, as_kernels
 from skgprn.kernels._library import check_signal
-from skgprn.likelihoods import Contaminated, Gaussian, Likelihood, StudentT
+from skgprn.likelihoods import (
+    Gaussian,
+    Likelihood,
+    NegativeBinomial,
+    Poisson,
+    StudentT,
+    _ScaleMixture,
+)
+from skgprn.links import Sum
 from skgprn.warps import Warp
 
 
@@ -116,6 +124,7 @@ class GPRNRegressor(Regressor):
     """
 
     _joint_outputs = True
+    _likelihood: Sequence[Likelihood | None] | None = None  # which old records lack
     _rules = Regressor._rules | {"n_nodes": AUTO | integer(1), "inference": one_of("vb", "mcmc")}
 
     def __init__(
@@ -126,7 +135,7 @@ class GPRNRegressor(Regressor):
         weight_kernel: Any = None,
         private_kernel: Any = "auto",
         likelihood: Any = "auto",
-        warp: Any = None,
+        warp: Any = "auto",
         inference: str = "vb",
         solver: str = "auto",
         max_iter: int = 1000,
@@ -171,7 +180,7 @@ class GPRNRegressor(Regressor):
             return None
         return check_signal(as_kernel(self.private_kernel), "private_kernel")
 
-    def _spec(self) -> NetworkSpec:
+    def _spec(self, data: Data) -> NetworkSpec:
         nodes = [check_signal(kernel, "node_kernel") for kernel in as_kernels(self.node_kernel)]
         n_nodes = None if self.n_nodes == "auto" else int(self.n_nodes)
         if isinstance(self.node_kernel, list | tuple):
@@ -181,51 +190,70 @@ class GPRNRegressor(Regressor):
         weights = None if self.weight_kernel is None else as_kernel(self.weight_kernel)
         if weights and weights._has(White):
             raise ValueError("weight_kernel cannot have a White term. Put it in node_kernel.")
+        private = self._private_kernel()
+        outputs = self._output_specs(data, [private] if private else nodes[:1] or None)
+        for_each = isinstance(self.likelihood, list | tuple | dict)
         return NetworkSpec(
             n_nodes=n_nodes,
             node_kernels=nodes or None,
             weight_kernel=weights,
-            private_kernel=self._private_kernel(),
             has_private=self.private_kernel is not None,
-            likelihood=self._noise(),
+            outputs=outputs,
+            scales_rows=isinstance(outputs[0].likelihood, StudentT) and not for_each,
             sampled=self.inference == "mcmc",
         )
 
-    def _noise(self) -> Likelihood:
-        """Return the likelihood, which is `Contaminated` to look for recording errors."""
-        if AUTO.accepts(self.likelihood):
-            return Contaminated() if self.node_kernel is None else Gaussian()
-        likelihood = as_likelihood(self.likelihood)
-        if type(likelihood) not in (Gaussian, StudentT, Contaminated):
-            raise ValueError(
-                f"GPRNRegressor takes Gaussian or Student-t noise; got {self.likelihood!r}. "
-                "GPRegressor takes counts and any other likelihood."
+    def _output_specs(self, data: Data, kernels: list[Kernel] | None) -> list[Spec]:
+        """Return each output's model by itself. "auto" reads y only under the default kernels."""
+        wanted = _for_each(self.warp, data.names, "warp")
+        warps = resolve_warps([None if AUTO.accepts(w) else w for w in wanted], data.y, data.names)
+        specs = []
+        for j, entry in enumerate(_for_each(self.likelihood, data.names, "likelihood")):
+            read = None if kernels is None else Gaussian()
+            likelihood = read if AUTO.accepts(entry) else as_likelihood(entry)
+            if type(likelihood) is Poisson and not kernels:  # its spread may vanish
+                likelihood = NegativeBinomial()
+            spec = Spec(Sum(), 1, kernels, likelihood, warps[j])
+            open_warp = AUTO.accepts(wanted[j]) and spec.additive and not kernels
+            specs.append(
+                replace(spec, open_warp=open_warp and not isinstance(likelihood, StudentT))
             )
-        likelihood._parameters(Parameters())  # checks its arguments
-        return likelihood
+        return specs
+
+    def _check_data(self, data: Data) -> None:
+        self._check_outputs(data.y)
+        for j, likelihood in enumerate(self._likelihood or ()):
+            additive = likelihood is None or isinstance(likelihood, _ScaleMixture)
+            if not additive and (data.y_err[:, j].any() or self._warps[j]):
+                raise ValueError(
+                    f"Output {data.names[j]!r} has {'a warp' if self._warps[j] else 'y_err'}, "
+                    f"which does not apply to the likelihood {type(likelihood).__name__}. "
+                    'Leave it out for this output, or use "gaussian".'
+                )
+
+    def _check_outputs(self, y: Array) -> None:
+        for likelihood, values, name in zip(
+            self._likelihood or (), y.T, self._output_names, strict=False
+        ):
+            if likelihood is not None:
+                likelihood._check(values[~np.isnan(values)], name)
 
     def _fit(self, data: Data, options: Options, previous: Groups | None) -> tuple[Fits, list]:
-        spec, self._warps = self._spec(), resolve_warps(self.warp, data.y, data.names)
-        varying, constant = (np.flatnonzero(data.varies == v).tolist() for v in (True, False))
-        rows, copies = [np.empty(0, int)] * len(data.names), {}
-        fits: Fits = []
-        if varying:
-            shared, pairs = without_copies(data.of_outputs(varying), not spec.node_kernels)
-            copies = dict(zip(varying, pairs, strict=True))
-            for j, values in zip(varying, shared.y.T, strict=True):
-                rows[j] = np.asarray(shared.rows)[~np.isnan(values)]
+        spec = self._spec(data)
+        self._warps = [own.warp for own in spec.outputs]
+        self._likelihood = [own.likelihood for own in spec.outputs]
+        self._check_data(data)
+        look = not spec.node_kernels and all(own.additive for own in spec.outputs)
+        data, self._copies = without_copies(data.of_outputs([*range(len(data.names))]), look)
         if previous:
-            fits = [(j, relearned(old, shared.of_columns(j), options, True)) for j, old in previous]
-        elif varying:
+            fits = [(j, relearned(old, data.of_columns(j), options, True)) for j, old in previous]
+            codes = np.zeros(data.y.shape, bool)
+        else:
             rng = as_generator(self.random_state) if spec.sampled else None
-            found = fit_network(spec, [self._warps[j] for j in varying], shared, options, rng)
-            groups = [[j] for j in varying] if found[1:] else [varying]
-            fits = list(zip(groups, found, strict=True))
-        for j in constant:
-            alone = spec.of_private_gp(bool(self._warps[j]))
-            fits.append(([j], fit_output(alone, data.of_outputs([j]), Options(self.solver))))
-        self._copies = [copies.get(j, np.empty((2, 0), int)) for j in range(len(data.names))]
-        return fits, rows
+            fits, codes = fit_network(spec, data, options, rng)
+        rows = np.asarray(data.rows)
+        self._codes = [rows[column] for column in codes.T]
+        return fits, [rows[column] for column in (~np.isnan(data.y) & ~codes).T]
 
     def _describe(self, fits: Fits) -> None:
         self.elbo_ = sum(fit.evidence for _, fit in fits)
@@ -243,7 +271,9 @@ class GPRNRegressor(Regressor):
             *(described[j] for j in sorted(described)), strict=True
         )
         self.mean_, self.likelihood_ = np.array(means), list(likelihoods)
-        self.noise_std_ = np.array([likelihood.values_["noise"] for likelihood in likelihoods])
+        self.noise_std_ = np.array(
+            [likelihood.values_.get("noise", 0.0) for likelihood in likelihoods]
+        )
         self.private_kernels_ = list(kernels)
         self.warp_ = warps[0] if self._flat else list(warps)
 
@@ -360,6 +390,17 @@ class GPRNRegressor(Regressor):
         return self._with_std(out, return_std)
 
 
+def _for_each(setting: Any, names: list[Any], role: str) -> list[Any]:
+    """Return a setting for each output, from one for all, a list, or a dict by name."""
+    if isinstance(setting, dict):
+        for name in (name for name in setting if name not in names):
+            raise ValueError(f"{role} names {name!r}, which is none of the outputs {names}.")
+        return [setting.get(name, "auto") for name in names]
+    if isinstance(setting, list | tuple) and len(setting) != len(names):
+        raise ValueError(f"{role} lists {len(setting)} {role}s for {len(names)} outputs.")
+    return list(setting) if isinstance(setting, list | tuple) else [setting] * len(names)
+
+
 class _Output(NamedTuple):
     """One output's entries of the fitted attributes."""
 
@@ -381,12 +422,12 @@ def _outputs_of(network: NetworkPredictor) -> Iterator[_Output]:
     outputs, noise = model.outputs, model.noise
     offsets, _, variances, _ = model.observation(x)
     for j, warp in enumerate(outputs.fitted_warps(x)):
-        likelihood: Likelihood = Gaussian()
-        values = {"noise": np.sqrt(variances[j])}
+        observer = noise.observers.get(j, Observer(Gaussian(outputs.supports.get(j))))
+        likelihood, values = observer.likelihood, dict(observer.values)
+        if observer.additive:
+            values["noise"] = np.hypot(values["noise"], np.sqrt(variances[j]))
         if noise.dof < np.inf:
             likelihood, values["dof"] = StudentT(None if noise.learns_dof else noise.dof), noise.dof
-        elif j in noise.errors:
-            likelihood, values = Contaminated(), values | noise.errors[j]
         mean = outputs.centre[j] + outputs.unit[j] * offsets[j]
         kernel = parts.private_kernel(network, j, x)
         yield _Output(mean, likelihood._fitted(values, outputs.unit[j]), kernel, warp)

@@ -23,11 +23,9 @@ def network_lines(estimator: Any, outputs: list[int], predictor: Any) -> Iterato
         yield from _terms(node, x, model.X)
     private = zip(names, getattr(estimator, "private_kernels_", []), strict=False)
     yield f"Private GPs: {_listed(name for name, kernel in private if kernel) or 'none'}"
+    for i, support in model.outputs.supports.items():
+        yield f"Values of output {names[outputs[i]]!r}: {support}"
     error, variance, _ = model.residuals(network.states[0], network.solver)
-    widened = model.cells.site_variance * model.outputs.measured  # the sites of likely errors
-    if model.noise.errors:
-        outlying = (widened > variance / 2).sum(axis=0)
-        counts = (f"{outlying[i]} of output {names[outputs[i]]}" for i in model.noise.errors)
-        yield f"Values taken for recording errors: {_listed(counts)}"
-    covered = (error**2 <= _SCORE**2 * (variance - widened))[model.outputs.measured]
-    yield f"Leave-one-out: 90% intervals cover {covered.mean():.0%}, given the other outputs"
+    exact = model.outputs.measured & (model.cells.site_variance < variance / 2)
+    if len(covered := (error**2 <= _SCORE**2 * variance)[exact]):
+        yield f"Leave-one-out: 90% intervals cover {covered.mean():.0%}, given the other outputs"

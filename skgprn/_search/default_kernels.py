@@ -95,10 +95,7 @@ def weight_kernel(layout: Layout) -> Kernel:
     return layout.joint(Matern(lengths or None, nu=2.5, columns=layout.names(layout.continuous)))
 
 
-def volatility_kernel(layout: Layout) -> Kernel | None:
-    """The kernel of the noise's log variance, if one column is the time."""
-    columns = layout.dates or [j for j in layout.continuous if np.ptp(layout.X[:, j])]
-    if len(columns) != 1:
-        return None
-    length = LogNormal(_MEMORY * layout.scales(columns[0])[1], 1.0)
-    return OrnsteinUhlenbeck(length, amplitude=LogNormal(0.7, 1.0), columns=layout.names(columns))
+def volatility_kernel(layout: Layout, column: int) -> Kernel:
+    """The kernel of the noise's log variance along this column."""
+    length, names = LogNormal(_MEMORY * layout.scales(column)[1], 1.0), layout.names([column])
+    return OrnsteinUhlenbeck(length, amplitude=LogNormal(0.7, 1.0), columns=names)

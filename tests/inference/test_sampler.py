@@ -99,7 +99,7 @@ def network_score(n_sweeps=1000):
         z = rng.normal(
             offsets + (model.weights.at(x, model.X).mean[:, 0] * node).T, output_noise**0.5
         )
-        outputs.y, outputs._fixed = outputs.centre + outputs.unit * z, None
+        outputs.y, outputs._known = outputs.centre + outputs.unit * z, {}
 
     centre, spread, loads = table.centre.copy(), table.spread.copy(), model.weights.loads
     centre[loads], spread[loads] = 0.0, 1.0

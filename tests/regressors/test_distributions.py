@@ -17,7 +17,7 @@ CONTINUOUS = [
 ]
 CONTINUOUS += [
     ("gprn", {"weight_kernel": RBF(), "warp": "log"}),
-    ("gprn_mcmc", {"weight_kernel": RBF()}),
+    ("gprn_mcmc", {"weight_kernel": RBF(), "warp": None}),
     ("gp_mcmc", {"warp": "tanh"}),
     ("log_sum_exp", {}),
     ("log_sum_exp", {"scale": -0.5, "n_components": 3}),

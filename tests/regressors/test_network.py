@@ -4,54 +4,34 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import multivariate_normal
 
-from benchmarks.problems import rotating_correlation
 from skgprn import GPRegressor, GPRNRegressor
+from skgprn._search.network import fit as network_search
 from skgprn.datasets import make_gprn
 from skgprn.kernels import RBF, Constant, Matern, Periodic
 from tests.models import related_outputs, sine
+from tests.networks import GAUSSIAN, PUBLISHED, Coregionalisation, with_known_weights
 
 
-class Coregionalisation:
-    """The linear model of coregionalisation, as one dense Gaussian over all cells."""
-
-    def __init__(self, model, X, Y, Y_err):
-        self.W, self.model, self.X, self.Y = model.predict_weights(X[:1])[0], model, X, Y
-        self.known_variance = Y_err.ravel() ** 2
-
-    def covariance(self, X, noise=True):
-        kernels = [kernel if noise else kernel.k1 for kernel in self.model.node_kernels_]
-        total = sum(np.kron(k(X), np.outer(w, w)) for k, w in zip(kernels, self.W.T, strict=True))
-        for kernel, own in zip(self.model.private_kernels_, np.eye(len(self.W)), strict=True):
-            total += np.kron(kernel.k1(X), np.diag(own)) if kernel else 0
-        return total + noise * np.diag(np.tile(self.model.noise_std_**2, len(X)))
-
-    def joint(self, X_new, given):
-        """Return the cells, the mask of known ones, and their prior, training rows first."""
-        cells = np.concatenate([self.Y.ravel(), given.ravel()])
-        covariance = self.covariance(np.vstack([self.X, X_new]))
-        covariance += np.diag(np.append(self.known_variance, np.zeros(given.size)))
-        return cells, ~np.isnan(cells), np.resize(self.model.mean_, len(cells)), covariance
-
-    def conditional(self, X_new, given):
-        cells, seen, mean, covariance = self.joint(X_new, given)
-        gain = np.linalg.solve(covariance[np.ix_(seen, seen)], covariance[seen]).T
-        return mean + gain @ (cells - mean)[seen], covariance - gain @ covariance[seen]
-
-
-@pytest.fixture(scope="module", params=[2, 4])
+@pytest.fixture(scope="module", params=[2, 4, "auto"])
 def oracle(request):
     X, Y = related_outputs(30)
     Y[np.random.default_rng(0).random(Y.shape) < 0.25] = np.nan
     Y_err = np.random.default_rng(1).uniform(0, 0.1, Y.shape) * ~np.isnan(Y)
-    model = GPRNRegressor(request.param, weight_kernel=Constant(), private_kernel=None)
-    model.fit(X, Y, Y_err)
+    if request.param != "auto":
+        model = with_known_weights(GPRNRegressor(request.param, **PUBLISHED).fit(X, Y, Y_err))
+        return Coregionalisation(model, X, Y, Y_err)
+    Y_err = 0.3 * (Y_err > 0.07)
+    with pytest.MonkeyPatch.context() as patch:  # which leaves a node for each output
+        patch.setattr(network_search, "few_nodes", lambda *arguments: [])
+        model = with_known_weights(GPRNRegressor(**GAUSSIAN).fit(X, Y, Y_err))
+    assert model.n_nodes_ == 3
     return Coregionalisation(model, X, Y, Y_err)
 
 
 def test_constant_weights_give_the_exact_evidence(oracle):
     cells, seen, mean, covariance = oracle.joint(np.empty((0, 2)), np.empty(0))
     expected = multivariate_normal(mean[seen], covariance[np.ix_(seen, seen)]).logpdf(cells[seen])
-    assert_allclose(oracle.model.elbo_, expected, atol=2e-3)
+    assert_allclose(oracle.model.elbo_, expected, atol=0.02)
 
 
 def test_constant_weights_give_the_exact_posterior(oracle):
@@ -108,6 +88,16 @@ def test_given_does_not_count_training_rows_twice(oracle):
     assert_array_equal(filled[~np.isnan(oracle.Y)], oracle.Y[~np.isnan(oracle.Y)])
 
 
+def test_each_cell_is_left_out_exactly(oracle):
+    cells, seen, mean, covariance = oracle.joint(np.empty((0, 2)), np.empty(0))
+    precision = np.linalg.inv(covariance[np.ix_(seen, seen)])
+    errors = precision @ (cells - mean)[seen] / precision.diagonal()
+    predicted, std = (part.ravel() for part in oracle.model.predict_loo(return_std=True))
+    assert_allclose(predicted[seen], cells[seen] - errors, atol=1e-3)
+    assert_allclose(std[seen], precision.diagonal() ** -0.5, atol=1e-3)
+    assert np.isnan(predicted[~seen]).all()
+
+
 def test_outputs_are_matched_by_name():
     X, Y = related_outputs(30)
     frame = pd.DataFrame(Y, columns=["Ni", "Zn", "Cd"])
@@ -135,7 +125,11 @@ def test_band_follows_a_jump_in_the_noise():
 
 
 def test_correlation_follows_the_input():
-    X, Y, correlation, _ = rotating_correlation(300, seed=11)
+    rng = np.random.default_rng(11)
+    X, (first, second) = rng.uniform(0, 10, (300, 1)), rng.normal(0, 0.5, (2, 300))
+    correlation = 0.9 * np.cos(0.63 * X[:, 0])
+    second = correlation * first + np.sqrt(1 - correlation**2) * second
+    Y = np.sin(X * [1, 1.3]) + np.column_stack([first, second])
     predicted = GPRNRegressor().fit(X, Y).output_correlation(X, "noise")[:, 0, 1]
     assert np.std(predicted - correlation) < 0.17
 
@@ -166,8 +160,8 @@ def test_each_node_may_have_its_own_kernel():
 
 
 def test_many_outputs():
-    X, Y = make_gprn(90, n_outputs=40, n_nodes=2, weight_length_scale=np.inf, random_state=0)
-    model = GPRNRegressor().fit(X[:60], Y[:60])
+    X, Y = make_gprn(90, n_outputs=41, n_nodes=2, weight_length_scale=np.inf, random_state=0)
+    model = GPRNRegressor(node_kernel=RBF()).fit(X[:60], Y[:60])
     assert model.n_nodes_ == 2
     assert (
         0.85

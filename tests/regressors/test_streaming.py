@@ -13,7 +13,7 @@ from skgprn._solvers.markov.solver import MarkovSolver
 from skgprn.datasets import make_peaks
 from skgprn.kernels import Constant, Matern, White
 from tests.models import related_outputs, sine
-from tests.regressors.test_network import Coregionalisation
+from tests.networks import PUBLISHED, Coregionalisation, with_known_weights
 
 HELD = {"kernel": Matern(0.3, nu=1.5, amplitude=1.0) + White(0.1), "optimize": False}
 
@@ -50,7 +50,7 @@ def test_added_rows_give_the_textbook_posterior(cuts, long):
 def test_added_rows_give_a_network_its_exact_posterior(sequels):
     (X, Y), new = related_outputs(40), related_outputs(3, seed=1)[0]
     Y[np.random.default_rng(0).random(Y.shape) < 0.2] = np.nan
-    model = GPRNRegressor(2, weight_kernel=Constant(), private_kernel=None).fit(X[:30], Y[:30])
+    model = with_known_weights(GPRNRegressor(2, **PUBLISHED).fit(X[:30], Y[:30]))
     model.partial_fit(X[30:], Y[30:])
     oracle = Coregionalisation(model, X, Y, np.zeros(Y.shape))
     mean, covariance = oracle.conditional(new, np.full((3, 3), np.nan))

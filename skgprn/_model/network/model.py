@@ -2,9 +2,8 @@
 
     y = μ + W(x) (f(x) + node noise) + g(x) + output noise
 
-The nodes f are shared, and each g is private to one output. A private GP is either a latent of the
-network's own solver, or is solved separately and known here through `CellSites`. So is all that
-is not Gaussian in the noise.
+The nodes f are shared, and each g is private to one output. A cell that is not a Gaussian
+measurement takes part through a Gaussian site.
 
 The node noise is integrated out of each row's likelihood. Inside the nodes' variational posterior
 it would make the weights collapse to a constant.
@@ -16,7 +15,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy import sparse
 
+from skgprn._inputs import is_map
 from skgprn._model.base import Collapsed, Model, Observation
+from skgprn._model.network.observers import Observer
 from skgprn._model.network.rows import NetworkRows
 from skgprn._model.network.weights import VariationalWeights, Weights
 from skgprn._model.outputs import Outputs, Standardised
@@ -24,15 +25,21 @@ from skgprn._model.process import ProcessModel
 from skgprn._parameters import Parameters
 from skgprn._runtime import Array, thinned
 from skgprn._solvers import Evidence, Latents, Solver
+from skgprn._solvers.dense import DenseSolver
 from skgprn._solvers.empty import EmptySolver
+from skgprn._solvers.markov.selection import build_markov, markov_cost
+from skgprn._solvers.neighbors.solver import NeighborSolver
+from skgprn._solvers.nodewise import NodewiseSolver
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels._bound import BoundKernel
 from skgprn.kernels._terms import diagonal
-from skgprn.likelihoods import Values
 
 N_WEIGHT_DRAWS = 8  # for each row, whose errors average out over the rows
 FIRST_DOF = 5.0  # the median of the prior of StudentT
-_FLOOR = 1e-7  # the least noise variance of a node or a standardised output
+NOISE_FLOOR = 1e-7  # the least noise variance of a node or a standardised output
+_JOINT_CELLS = 1000, 4500  # rows times nodes that are solved together: in a table, and elsewhere
+_JOINT_ON_MAPS = 4  # nodes that are solved together on a map of any size
+_JOINT_WORK = 3e6  # nanoseconds a row that filtering all the nodes of a series together may take
 
 
 def antithetic_normals(shape: tuple[int, ...]) -> Array:
@@ -46,8 +53,9 @@ def antithetic_normals(shape: tuple[int, ...]) -> Array:
 class CellSites(NamedTuple):
     """Held Gaussian sites (n, p). Each is a mean to take from a value, and a variance to add.
 
-    One is the cavity of a private GP. The other is the site of a value that is censored or may be a
-    recording error. `noise_scale` (n,) multiplies the variances of the node and output noise.
+    One is the site of a value that is not a Gaussian measurement. The other is the cavity of a
+    private GP that version 0.2.0 solved separately. `noise_scale` (n,) multiplies the variances of
+    the node and output noise.
     """
 
     private_mean: Array
@@ -71,13 +79,13 @@ class Volatility(NamedTuple):
 class Noise(NamedTuple):
     """How the noise departs from a Gaussian of constant size.
 
-    Each row's noise is multivariate Student-t with `dof`. `errors` has the values of
-    `Contaminated` for each output with recording errors.
+    Each row's noise is multivariate Student-t with `dof`. `observers` has the outputs whose
+    own likelihood is not Gaussian.
     """
 
     dof: float = np.inf
     learns_dof: bool = False
-    errors: dict[int, Values] = {}  # noqa: RUF012
+    observers: dict[int, Observer] = {}  # noqa: RUF012
     volatility: Volatility | None = None
 
     @property
@@ -101,7 +109,12 @@ class NetworkModel(Model):
 
     `offsets` and `log_noise` are the positions of the outputs' means and noise deviations.
     `private` has the kernels of the private GPs that are latents; they come before the nodes.
+    `weight_covariance` (p, K + 1, K + 1) is that of each output's constant weights and its mean.
+    `codes` has the values of each output that were set aside.
     """
+
+    weight_covariance: Array | None = None
+    codes: dict[int, Array] = {}  # noqa: RUF012
 
     def __init__(
         self,
@@ -128,6 +141,18 @@ class NetworkModel(Model):
         own = [self.weights.positions, self.offsets, self.log_noise, self.outputs.positions]
         return np.concatenate(own + [k.positions for k in [*self.private.values(), *self.nodes]])
 
+    @property
+    def is_square(self) -> bool:
+        """Whether the outputs are an invertible mix of the nodes, with no noise of their own."""
+        return not self.table.free[self.log_noise].any()
+
+    @property
+    def inexact_outputs(self) -> list[int]:
+        """The outputs with cells that are not Gaussian measurements."""
+        sides = self.outputs.censored
+        censored = [] if sides is None else np.flatnonzero(sides.any(axis=0)).tolist()
+        return sorted({*censored, *self.outputs.supports, *self.noise.observers})
+
     def on_rows(self, rows: Array) -> Self:
         if len(rows) == len(self.X):
             return self
@@ -137,9 +162,13 @@ class NetworkModel(Model):
         return self.changed(X=other.X, outputs=other.outputs, cells=other.cells, noise=other.noise)
 
     def on_nodes(self, nodes: list[int]) -> Self:
-        return self.changed(
+        model = self.changed(
             nodes=[self.nodes[k] for k in nodes], weights=self.weights.on_nodes(nodes)
         )
+        if self.weight_covariance is not None:
+            kept = [*range(first := len(self.private)), *(first + k for k in nodes), -1]
+            model.weight_covariance = self.weight_covariance[:, kept][:, :, kept]
+        return model
 
     def by_relevance(self, x: Array) -> Self:
         """Order the nodes by their share of the signal."""
@@ -156,11 +185,24 @@ class NetworkModel(Model):
     def solver(self, x: Array, choice: SolverChoice) -> Solver:
         if not self.latents:
             return EmptySolver([], self.X)
-        if not self.private:
-            return super().solver(x, choice)
         # No row tells a private GP from the nodes, so take each one's noise given the others.
-        precision = np.einsum("nkk->nk", np.linalg.inv(self.collapse(x).sites.noise))
-        return choice.build(self.latents, self.X, x, 1 / precision.mean(axis=0))
+        noise = 1 / np.einsum("nkk->nk", np.linalg.inv(self.collapse(x).sites.noise)).mean(axis=0)
+        latents, X = self.latents, self.X
+        if choice.name != "auto" or not self.is_square:
+            return choice.build(latents, X, x, noise)
+        # In a long gap of a series the nodes depend on each other, so there a joint solve pays.
+        markov = build_markov(latents, X, x, noise, False, False)
+        size = len(X) * len(latents)
+        if not isinstance(markov, str) and markov_cost(markov) < min(
+            _JOINT_WORK * len(X), size**3 / 50
+        ):
+            return markov
+        if size <= _JOINT_CELLS[is_map(X)]:
+            return DenseSolver(latents, X)
+        if len(latents) <= _JOINT_ON_MAPS and is_map(X):
+            return choice.build(latents, X, x, noise)
+        solvers = [choice.build([terms], X, x, noise[[k]]) for k, terms in enumerate(latents)]
+        return NodewiseSolver(latents, X, solvers)
 
     def latent_means(self, x: Array, solver: Solver, X: Array) -> Array:
         """Return the posterior means (n, K) of the private latents and the nodes at these rows."""
@@ -173,11 +215,11 @@ class NetworkModel(Model):
 
     def _noise(self, x: Array) -> tuple[Array, Array]:
         nodes = np.array([node.noise_variance(x) for node in self.nodes])
-        return nodes + _FLOOR, np.exp(2 * x[self.log_noise]) + _FLOOR
+        return nodes + NOISE_FLOOR, np.exp(2 * x[self.log_noise]) + NOISE_FLOOR
 
     def observation(self, x: Array) -> Observation:
         node_noise, output_noise = self._noise(x)
-        node_noise = np.append(np.full(len(self.private), _FLOOR), node_noise)
+        node_noise = np.append(np.full(len(self.private), NOISE_FLOOR), node_noise)
         scale = self.outputs.standardise(x).scale
         return Observation(x[self.offsets], node_noise, output_noise, scale)
 
@@ -191,7 +233,7 @@ class NetworkModel(Model):
 
     def _rows(self, x: Array, data: Standardised, W: Array) -> NetworkRows:
         (node_noise, output_noise), seen = self._noise(x), ~np.isnan(data.values)
-        node_noise = np.append(np.full(len(self.private), _FLOOR), node_noise)
+        node_noise = np.append(np.full(len(self.private), NOISE_FLOOR), node_noise)
         scale = self.cells.noise_scale[: None if self.noise.scales_rows else 1]
         residual = np.where(seen, data.values - x[self.offsets], 0.0).T.copy()
         precision = (seen / (data.variances + output_noise * scale[:, None])).T.copy()
@@ -233,7 +275,7 @@ class NetworkModel(Model):
     def residuals(self, x: Array, solver: Solver) -> Residuals:
         """Compare the values with the fit, in which the weights are held at their means."""
         rows = self._rows(x, self.data(x), self.weights.at(x, self.X).mean[:, :, None])
-        if solver.name == "neighbors":  # whose evidence can imply negative variances
+        if isinstance(solver, NeighborSolver):  # whose evidence can imply negative variances
             (mean,), spread = solver.posterior(x, rows.sites).marginals(self.X)
             by = rows.gradients(mean.T, spread.T)
         else:

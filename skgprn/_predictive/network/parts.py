@@ -15,7 +15,7 @@ from skgprn._predictive.constant import ConstantPredictor
 from skgprn._predictive.covariances import as_correlation, total_covariance, with_deviations
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._predictive.mixtures import total_moments
-from skgprn._predictive.network.conditioning import NodeMixture, error_variances
+from skgprn._predictive.network.conditioning import NodeMixture
 from skgprn._predictive.network.predictor import NetworkPredictor
 from skgprn._predictive.rivals import Rivals
 from skgprn._runtime import Array, chunks
@@ -48,6 +48,10 @@ def weight_moments(network: NetworkPredictor, X: Array) -> Array:
         size = np.exp(noise_alone * (mean / 2 + deviation**2 / 8))  # moments of exp(u / 2)
         square = np.exp(noise_alone * (mean + deviation**2 / 2))
         W, variance = (part[:, first:] for part in network.weight_moments(X[rows]))
+        if model.weight_covariance is not None:
+            variance = (
+                variance + np.einsum("pkk->pk", model.weight_covariance)[:, first:-1, None, None]
+            )
         out[:, rows] = _over_states(W * size, variance * square + W**2 * (square - size**2))
     return out * model.outputs.unit[:, None]
 
@@ -79,13 +83,14 @@ def output_covariance(predictor: Any, X: Array, part: str) -> Array:
         return total_covariance(each, predictor.weights)[1]
     out, detail = np.empty((len(X), top.p, top.p)), Detail.MEAN
     if predictive:
-        detail = Detail.SHAPE if top.observed.scale.curves else Detail.MOMENTS
+        detail = Detail.MOMENTS if top.observing.is_linear else Detail.SHAPE
     for rows, nodes in top.batches(X, detail, top.p**2):
         covariance = _standardised_covariance(top, X[rows], nodes, part)
         if predictive:
-            mixture = nodes.mixture(True, Detail.MOMENTS)
-            correlation = mixture.unwarp_correlation(as_correlation(covariance), "ni,nj->nij")
-            covariance = with_deviations(correlation, mixture.moments()[1])
+            z = nodes.values(True)
+            correlation = z.unwarp_correlation(as_correlation(covariance), "ni,nj->nij")
+            deviations = top.observing.mixture(z, True, Detail.MOMENTS).moments()[1]
+            covariance = with_deviations(correlation, deviations)
         else:
             covariance *= np.outer(top.model.outputs.unit, top.model.outputs.unit)
         out[rows] = (covariance + covariance.mT) / 2
@@ -97,7 +102,8 @@ def _variance(gp: LatentPredictor, X: Array, part: str) -> Array:
     model = gp.model
     variance = diagonal(model.kernels[0].terms, gp.x, X)[0]
     if part == "noise":
-        variance[:] = model.likelihood._variance(**model.values(gp.x))  # type: ignore[attr-defined]
+        likelihood: Any = model.likelihood
+        variance[:] = likelihood._variance(**model.values(gp.x)) if model.additive else 0.0
     return model.outputs.unit**2 * variance
 
 
@@ -115,7 +121,8 @@ def _standardised_covariance(
         variances[list(network.separate), 0, 0] = [gp.signal for gp in network.separate.values()]
     else:
         inner = diagonal_matrix(noise.node_noise) + spread
-        variances = noise.output_noise + nodes.private[1] + error_variances(nodes.errors, W, noise)
+        variances = noise.output_noise + network.observing.added[1][:, None, None]
+        variances = variances + predictive * (nodes.own.signal + nodes.own.noise)
     squares = np.einsum("kk...->k...", inner) + predictive * mean**2
     variances = variances + apply(weight_variance, squares)
     shape = len(X), network.p, network.q * n_states

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import log_softmax
 
-from skgprn._inference.network_noise import volatility_solver
+from skgprn._inference.network_noise import Cavity, volatility_solver
 from skgprn._model.base import Observation
 from skgprn._model.network.model import NetworkModel
 from skgprn._model.network.rows import apply, diagonal_matrix
@@ -20,8 +20,9 @@ from skgprn._model.outputs import Scale
 from skgprn._predictive.base import CELLS, Conditioned, Detail, Predictor, resample_states
 from skgprn._predictive.covariances import as_correlation, total_covariance, with_deviations
 from skgprn._predictive.latent import LatentPredictor, check_mean_exists
-from skgprn._predictive.mixtures import GaussianMixture
-from skgprn._predictive.network.conditioning import NodeMixture, error_values, error_variances
+from skgprn._predictive.mixtures import GaussianMixture, Mixture
+from skgprn._predictive.network.conditioning import NodeMixture, Own
+from skgprn._predictive.network.observing import Observing
 from skgprn._predictive.network.private import PrivateProcess
 from skgprn._runtime import Array, chunks
 from skgprn._solvers import Sites, Solver
@@ -34,7 +35,7 @@ _SAME = 1e-7  # the relative difference that float32 makes to a value
 
 
 class NetworkPredictor(Conditioned, Predictor):
-    """`separate` has the private GPs that are solved by themselves. q counts the others too."""
+    """`separate` has private GPs that version 0.2.0 solved by themselves. q counts the others."""
 
     def __init__(
         self,
@@ -50,6 +51,7 @@ class NetworkPredictor(Conditioned, Predictor):
         *parts, scales = zip(*map(model.observation, states), strict=True)
         offsets, node_noise, output_noise = (np.array(part).T[:, :, None] for part in parts)
         self.observed = Observation(offsets, node_noise, output_noise, Scale.stack(list(scales)))
+        self.observing = Observing(model, self.x)
 
     @classmethod
     def of(
@@ -57,7 +59,7 @@ class NetworkPredictor(Conditioned, Predictor):
         model: NetworkModel,
         x: Array,
         choice: SolverChoice,
-        separate: dict[int, PrivateProcess],
+        separate: dict[int, PrivateProcess] | None = None,
     ) -> "NetworkPredictor":
         """Return the predictor of an optimum."""
         scales = None
@@ -179,12 +181,39 @@ class NetworkPredictor(Conditioned, Predictor):
             log_weights = np.tile(log_weights, copies)
         elif detail == Detail.MOMENTS:
             observed = self.expected_noise(X)
-        total, errors = spread + diagonal_matrix(observed.node_noise), self.model.noise.errors
-        return NodeMixture(W, mean, spread, mean, total, observed, private, errors, log_weights)
+        total, observers = spread + diagonal_matrix(observed.node_noise), self.model.noise.observers
+        by_signal, by_noise = self.weight_doubt(X, mean[:, 0])
+        own = Own(private[0], private[1] + (by_signal**2).sum(axis=1)[:, None], by_noise[:, None])
+        return NodeMixture(W, mean, spread, mean, total, observed, own, observers, log_weights)
+
+    @cached_property
+    def _weight_root(self) -> Array:
+        """R (p, r, q + 1), where Rᵀ R is the covariance of each output's weights and mean."""
+        if self.model.weight_covariance is None:
+            return np.zeros((self.p, 0, self.q + 1))
+        values, vectors = np.linalg.eigh(self.model.weight_covariance)
+        return np.sqrt(values.clip(0))[:, :, None] * vectors.mT
+
+    def weight_doubt(self, X: Array, nodes: Array) -> tuple[Array, Array]:
+        """Return what the uncertainty of the constant weights adds, at these nodes' means (q, n).
+
+        That is a root (p, r, n) of each output's covariance between the rows, and a variance
+        (p, n or 1) that comes with the node noise.
+        """
+        root = self._weight_root
+        by_signal = root[:, :, :-1] @ nodes + root[:, :, -1:]
+        if not root.size:
+            return by_signal, np.zeros((self.p, 1))
+        return by_signal, (root[:, :, :-1] ** 2).sum(axis=1) @ self.expected_noise(X).node_noise[
+            :, 0
+        ]
 
     def _given(self, nodes: NodeMixture, X: Array, given: Array | None) -> NodeMixture:
         if given is None:
             return nodes
+        given = given.copy()
+        for j, codes in self.model.codes.items():
+            given[np.isclose(given[:, [j]], codes, _SAME, 0).any(axis=1), j] = np.nan
         counted, sites = self._counted(X, given)
         new, old = np.where(counted, np.nan, given), np.where(counted, given, np.nan)
         return nodes.given(new, old, sites)
@@ -196,7 +225,7 @@ class NetworkPredictor(Conditioned, Predictor):
             index.setdefault(row.tobytes(), []).append(position)
         return index
 
-    def _counted(self, X: Array, given: Array) -> tuple[Array, Array]:
+    def _counted(self, X: Array, given: Array) -> tuple[Array, Own]:
         """Find the given cells that were training data, and their shifts and known variances."""
         outputs, twins_of = self.model.outputs, np.zeros(len(X), int)
         counted = np.zeros(given.shape, bool)
@@ -211,18 +240,33 @@ class NetworkPredictor(Conditioned, Predictor):
         cells, known = self.model.cells, outputs.standardise(self.states[0]).variances[twins_of]
         shift = cells.private_mean[twins_of] + cells.site_shift[twins_of]
         variance = known + cells.private_variance[twins_of] + cells.site_variance[twins_of]
-        return counted, np.array([shift.T, variance.T])[:, :, None]
+        return counted, Own(shift.T[:, None], variance.T[:, None], np.zeros(1))
 
     def mixtures(
         self, X: Array, noise: bool, given: Array | None = None, detail: Detail = Detail.SHAPE
-    ) -> Iterator[GaussianMixture]:
+    ) -> Iterator[Mixture]:
         scale, dof = self.observed.scale, self.model.noise.dof
         if noise and detail < Detail.SHAPE and dof < np.inf:
             check_mean_exists(dof, scale)
-        needed = Detail.SHAPE if given is not None or scale.curves else detail
+        needed = Detail.SHAPE if given is not None or not self.observing.is_linear else detail
         for rows, nodes in self.batches(X, needed):
             known = None if given is None else given[rows]
-            yield self._given(nodes, X[rows], known).mixture(noise, detail)
+            yield self.observing.mixture(
+                self._given(nodes, X[rows], known).values(noise), noise, detail
+            )
+
+    def leave_one_out(self) -> list[Array]:
+        """Return each output's means and deviations (2, n), given all the other cells."""
+        model, each = self.model, np.zeros((2, len(self.states), len(self.model.X), self.p))
+        for state, x in enumerate(self.states):
+            residuals = model.residuals(x, self.solver)
+            for j in range(self.p):
+                cavity = Cavity.of(model, x, residuals, j)
+                each[:, state, :, j][:, cavity.rows] = cavity[1:]
+        weights = np.full(each[0].shape, 1 / len(self.states))
+        z = GaussianMixture(each[0], each[1] + 1e-300, self.observed.scale, weights)
+        moments = np.array(self.observing.mixture(z, True, Detail.MOMENTS).moments())
+        return [moments[:, ~np.isnan(y), j] for j, y in enumerate(model.outputs.y.T)]
 
     def log_density_of_given(self, X: Array, given: Array) -> Array:
         out = np.empty(len(X))
@@ -257,15 +301,16 @@ class NetworkPredictor(Conditioned, Predictor):
                     covariance[j] += model.weights.covariance(x, X, j, node) * second
         for j, process in self.separate.items():
             covariance[j] += process.covariance(X)
-        expected = self.expected_noise(X)
-        offsets, node_noise, output_noise = (part[:, state] for part in expected[:3])
+        by_signal, by_noise = self.weight_doubt(X, np.pad(nodes, [(0, self.q - n_signal), (0, 0)]))
+        covariance += by_signal.mT @ by_signal
+        offsets, node_noise, output_noise = (part[:, state] for part in self.expected_noise(X)[:3])
         if noise:
             squares = W**2
             if weights.variance is not None:
                 squares += model.with_private(weights.variance, 0.0)
-            errors = error_variances(model.noise.errors, W[:, :, None], expected).mean(axis=1)
-            variances = np.einsum("pii->pi", covariance)
-            variances += apply(squares, node_noise) + output_noise + errors
+            shift, added = (part[:, None] for part in self.observing.added)
+            offsets, variances = offsets + shift, np.einsum("pii->pi", covariance)
+            variances += apply(squares, node_noise) + output_noise + by_noise + added
         private = self.separate_moments(X, Detail.MEAN)[0, :, 0]
         return offsets + private + apply(W[:, :n_signal], nodes), covariance
 
@@ -273,10 +318,13 @@ class NetworkPredictor(Conditioned, Predictor):
         """Return `_joint` in the units of y."""
         mean, covariance = self._joint(state, X, noise)
         scale = self.model.observation(self.states[state]).scale
-        if not scale.curves:
+        if self.observing.is_linear:
             covariance *= scale.spread.T**2
             return scale.inverse(mean.T[None])[0].T, covariance
-        mixture = GaussianMixture(mean.T[None], np.einsum("pii->ip", covariance)[None], scale)
+        scale, offsets = (scale, 0.0) if noise else self.observing.noise_free(scale)
+        mixture = GaussianMixture(
+            mean.T[None] + offsets, np.einsum("pii->ip", covariance)[None], scale
+        )
         centre, deviation = mixture.moments()
         correlation = mixture.unwarp_correlation(as_correlation(covariance), "ip,jp->pij")
         return centre.T, with_deviations(correlation, deviation.T)
@@ -285,7 +333,9 @@ class NetworkPredictor(Conditioned, Predictor):
         count = len(self.states)
         each = (self._unwarped(state, X, noise) for state in range(count))
         mean, covariance = total_covariance(each, np.full(count, 1 / count))
-        if self.observed.scale.curves:  # the marginals, unlike `_joint`, are not taken as Gaussian
+        if (
+            not self.observing.is_linear
+        ):  # the marginals, unlike `_joint`, are not taken as Gaussian
             mean, deviation = self.moments(X, noise).mT
             covariance = with_deviations(covariance, deviation)
         return mean, covariance
@@ -299,9 +349,11 @@ class NetworkPredictor(Conditioned, Predictor):
             sizes *= np.sqrt(dof / rng.chisquare(dof, sizes.shape))
         for j, process in self.separate.items():
             out[:, :, j] = process.draws(X, count, rng)
-        if noise and model.noise.errors:
-            rates, scales = error_values(model.noise.errors, self.p)
-            out += (rng.random(out.shape) < rates) * rng.normal(0, scales, out.shape)
+        if model.weight_covariance is not None:
+            means = np.hstack([nodes[:, 0] for _, nodes, _ in self.node_batches(X, Detail.MEAN)])
+            by_signal, by_noise = self.weight_doubt(X, means)
+            out += (rng.standard_normal((self.p, count, self.q + 1)) @ by_signal).transpose(1, 2, 0)
+            out += noise * np.sqrt(by_noise.T) * rng.standard_normal(out.shape)
         for state, which in resample_states(np.ones(len(self.states)), count, rng):
             x, size = self.states[state], sizes[which]
             offsets, node_noise, output_noise, scale = model.observation(x)
@@ -313,7 +365,7 @@ class NetworkPredictor(Conditioned, Predictor):
             W = model.with_private(model.weights.draws(x, X, len(which), rng))
             z = out[which] + offsets + apply(W, nodes).transpose(1, 2, 0)
             z += np.sqrt(output_noise) * size[:, :, None] * rng.standard_normal(z.shape)
-            out[which] = scale.inverse(z)
+            out[which] = self.observing.draws(z, scale, noise, rng)
         return out
 
 

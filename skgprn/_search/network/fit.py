@@ -1,104 +1,227 @@
-"""The fit of a regression network: from its model and its data to predictors of its outputs."""
+"""The fit of a regression network: from its model and its data to predictors of its outputs.
 
-from dataclasses import dataclass
+1. Each output is fitted by itself, which finds its observation model and its kernel's terms.
+2. The network is fitted with a node for each output (`square`), and with few nodes (`few`).
+3. Their evidence weighs them. If neither beats the outputs' own GPs, those are the answer.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from scipy.special import softmax
 
 from skgprn._inference.mcmc import sample_network
 from skgprn._inference.optimise import Limits
 from skgprn._inputs.data import Data
-from skgprn._model.network.model import FIRST_DOF, Noise
-from skgprn._model.outputs import Outputs
+from skgprn._model.network.model import NetworkModel
 from skgprn._parameters import Parameters
+from skgprn._predictive.latent import LatentPredictor
 from skgprn._predictive.network.predictor import NetworkPredictor
 from skgprn._predictive.rivals import averaged
-from skgprn._search.default_kernels import default_kernel, volatility_kernel, weight_kernel
+from skgprn._runtime import Array
+from skgprn._search.default_kernels import default_kernel, total, weight_kernel
 from skgprn._search.fit import Fitted
 from skgprn._search.layout import Layout
-from skgprn._search.network.nodes import NetworkSearch
-from skgprn._search.network.private import PrivateSearch
-from skgprn._search.network.rivals import fit_rival_networks
-from skgprn._search.network.start import empty_network
+from skgprn._search.network import square
+from skgprn._search.network.candidate import Candidate, clustering_column
+from skgprn._search.network.few import few_nodes, with_weight_covariance
+from skgprn._search.network.nodes import CHANCE, NetworkSearch
+from skgprn._search.network.own import (
+    comparable_evidence,
+    empty_network,
+    fit_alone,
+    own_kernel,
+    without_tails,
+)
 from skgprn._search.spec import Options, Spec
-from skgprn.kernels import Constant, Kernel, Matern
+from skgprn._solvers.selection import SolverChoice
+from skgprn.kernels import Constant, Kernel
+from skgprn.kernels._base import as_kernel
 from skgprn.kernels._binding import Binder
 from skgprn.kernels._library import with_noise
-from skgprn.likelihoods import Contaminated, Gaussian, Likelihood, StudentT
-from skgprn.links import Sum
-from skgprn.warps import Warp
+
+_MOST_SQUARE = 40  # outputs for which a node each is affordable
+_MOST_NODES = 3, 8  # of the network with few: beside the square one, and without it
+# Two rivals' log evidences differ from sample to sample by about this many nats, times the root of
+# the number of cells. That difference makes a factor e in their weights.
+_SAMPLING_ERROR = 0.2
+_LIGHTEST = 0.03  # a rival of less weight is not worth its time in prediction
+_ROUGHLY = 5  # times the tolerance, for few nodes beside a square network
+_FIRST_TOL = 5e-3  # of the outputs' own fits, as long as they only serve as starts
 
 
 @dataclass(frozen=True)
 class NetworkSpec:
     """A kernel of None is the default one, and `n_nodes=None` leaves the number open.
 
-    `node_kernels` has one for each node, or one for all. `Contaminated` looks for recording errors.
+    `node_kernels` has one for each node, or one for all. `outputs` has each output's model by
+    itself. With `scales_rows`, their Student-t noise has one scale for each row.
     """
 
     n_nodes: int | None
     node_kernels: list[Kernel] | None
     weight_kernel: Kernel | None
-    private_kernel: Kernel | None
     has_private: bool
-    likelihood: Likelihood
+    outputs: list[Spec]
+    scales_rows: bool
     sampled: bool
 
-    def of_private_gp(self, warped: bool) -> Spec:
-        """Return the model of one output by itself. If it is `warped`, its data come so."""
-        kernels = self.private_kernel and [self.private_kernel]
-        likelihood: Likelihood | None = self.likelihood
-        if isinstance(likelihood, Contaminated):
-            likelihood = Gaussian() if warped or kernels else None
-        open_warp = not (warped or isinstance(likelihood, StudentT))
-        return Spec(Sum(), 1, kernels, likelihood, open_warp=open_warp)
+    @property
+    def must_vary(self) -> bool:
+        return self.weight_kernel is not None and not self.weight_kernel._is_only(Constant)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the outputs may have a node each, or share none."""
+        return self.n_nodes is None and self.has_private and not self.must_vary
 
 
 def fit_network(
-    spec: NetworkSpec, warps: list[Warp | None], data: Data, options: Options, rng: Any
-) -> list[Fitted]:
-    """Return one fit of all the outputs, or if they share nothing, one of each."""
-    layout, noise = Layout(data.schema, data.X), Noise()
-    if isinstance(spec.likelihood, StudentT):
-        noise = Noise(spec.likelihood.dof or FIRST_DOF, learns_dof=spec.likelihood.dof is None)
-    private = PrivateSearch(
-        data,
-        [spec.of_private_gp(warp is not None) for warp in warps],
-        (spec.private_kernel or layout.joint(Matern(nu=None))) if spec.has_private else None,
-        options,
-    )
-    finds_errors = isinstance(spec.likelihood, Contaminated) and not all(warps)
+    spec: NetworkSpec, data: Data, options: Options, rng: Any
+) -> tuple[list[tuple[list[int], Fitted]], Array]:
+    """Return the fits with the positions of their outputs, and the cells (n, p) that are codes."""
+    if options.solver == "dense":  # refuse before the outputs' own fits take their time
+        options.choice.check([[]] * (spec.n_nodes or len(data.names)), len(data.X))
+    specs, whole = spec.outputs, data
+    own, codes = fit_alone(specs, whole, options, _FIRST_TOL)
+    alone = [([j], fit) for j, fit in enumerate(own)]
+    varying = [
+        j for j, fit in enumerate(own) if isinstance(fit.predictor.heaviest, LatentPredictor)
+    ]
+    if not varying:
+        return alone, codes
+    spec = replace(spec, outputs=[spec.outputs[j] for j in varying])
+    coded = {
+        i: np.unique(data.y[codes[:, j], j]) for i, j in enumerate(varying) if codes[:, j].any()
+    }
+    data = replace(data, y=np.where(codes, np.nan, data.y)).of_columns(varying)
+    data = data.on_rows(np.flatnonzero(~np.isnan(data.y).all(axis=1)))
+    to_beat = -np.inf
+    if spec.is_open and not spec.sampled:
+        to_beat = sum(comparable_evidence(own[j]) - CHANCE for j in varying) + CHANCE
     with options.limits(network=True) as limits:
-        search = _search(spec, layout, options, limits)
-        outputs = Outputs(data.y, data.y_err, warps, search.binder.table)
-        outputs = outputs.with_values(data.y, data.y_err, data.censored)
-        empty = empty_network(search.binder.table, data.X, outputs, noise)
-        networks, weights, alone = fit_rival_networks(empty, search, private, finds_errors)
-        if not networks:
-            return [gp.fit for gp in alone.values()]
-        best, members = networks[0], [network.predictor() for network in networks]
-        draws = report = None
+        gps = [own[j].predictor.heaviest for j in varying]
+        rivals = _Search(spec, data, gps, options.choice, limits).rivals(to_beat)
+        if not rivals:
+            own, codes = fit_alone(specs, whole, options, Options.tol)
+            return [([j], fit) for j, fit in enumerate(own)], codes
+        best, weights = rivals[0][0], np.array([weight for _, weight in rivals])
+        members, draws, report = (
+            [_predictor(rival, coded, options.choice) for rival, _ in rivals],
+            None,
+            None,
+        )
         if spec.sampled:
-            start, choice = members[0], best.search.choice
             model, states, draws, report = sample_network(
-                start.model, start.x, choice, options.schedule(limits), rng
+                members[0].model, members[0].x, options.choice, options.schedule(limits), rng
             )
-            solver = model.solver(np.median(states, axis=0), choice)
-            members = [NetworkPredictor(model, solver, states, start.separate, start.volatility)]
+            solver = model.solver(np.median(states, axis=0), options.choice)
+            members = [NetworkPredictor(model, solver, states, None, members[0].volatility)]
     predictor, n_iter = averaged(members, weights), sum(limits.counts)
-    return [Fitted(predictor, best.evidence, best.fit.converged, n_iter, draws, report)]
+    fitted = Fitted(predictor, best.evidence, best.converged, n_iter, draws, report)
+    return [(varying, fitted), *(pair for pair in alone if pair[0][0] not in varying)], codes
 
 
-def _search(spec: NetworkSpec, layout: Layout, options: Options, limits: Limits) -> NetworkSearch:
-    nodes = [with_noise(kernel) for kernel in spec.node_kernels or [default_kernel(layout)]]
-    weights = spec.weight_kernel or weight_kernel(layout)
-    return NetworkSearch(
-        node_kernels=nodes * ((spec.n_nodes or 1) // len(nodes)),
-        choose_nodes=spec.n_nodes is None,
-        weight_kernel=None if weights._is_only(Constant) else weights,
-        must_vary=spec.weight_kernel is not None,
-        volatility_kernel=None if spec.weight_kernel else volatility_kernel(layout),
-        binder=Binder(layout.schema, layout.X, Parameters(), sampled=spec.sampled),
-        choice=options.choice,
-        limits=limits,
-    )
+def _predictor(
+    candidate: Candidate, codes: dict[int, Array], choice: SolverChoice
+) -> NetworkPredictor:
+    x = candidate.model.table.extended(candidate.x)
+    return NetworkPredictor.of(candidate.model.by_relevance(x).changed(codes=codes), x, choice)
+
+
+class _Search:
+    """The rival networks on some data. `gps` are the outputs' own."""
+
+    def __init__(
+        self, spec: NetworkSpec, data: Data, gps: list[LatentPredictor], choice: SolverChoice,
+        limits: Limits,
+    ) -> None:  # fmt: skip
+        self.spec, self.data, self.gps, self.choice, self.limits = spec, data, gps, choice, limits
+        self.layout, self.volatile = Layout(data.schema, data.X), spec.weight_kernel is None
+        # The quantiles of counts and the like are tabulated for one network alone.
+        self.averages = not spec.sampled and all(own.additive for own in spec.outputs)
+
+    def rivals(self, to_beat: float) -> list[tuple[Candidate, float]]:
+        """Return networks with their weights, the heaviest first, if one beats this score."""
+        squares: list[square.Square] = []
+        # A network whose matrices cannot be factored, as on noise-free data, has simply lost.
+        if self.spec.is_open and 1 < len(self.gps) <= _MOST_SQUARE:
+            with suppress(np.linalg.LinAlgError):
+                squares.extend(self._squares())
+        top = max((own.candidate.score for own in squares), default=-np.inf)
+        few: list[Candidate] = []
+        search, empty = self._few_nodes(squares)
+        with suppress(*[np.linalg.LinAlgError] * bool(max(top, to_beat) > -np.inf)):
+            private = self.gps if self.spec.has_private and not squares and self.gps[1:] else []
+            few.extend(
+                few_nodes(empty, search, private, self.layout, self.volatile, max(top, to_beat))
+            )
+        scores = np.array([top, *(own.score for own in few)])
+        if scores.max() < to_beat:
+            return []
+        odds = softmax(scores / (_SAMPLING_ERROR * np.sqrt(np.isfinite(self.data.y).sum())))
+        weights = [*(odds[0] * square.stacked(squares) if squares else ()), *odds[1:]]
+        pairs = zip([own.candidate for own in squares] + few, weights, strict=True)
+        ranked = sorted(pairs, key=lambda pair: -pair[1])[: None if self.averages else 1]
+        return [
+            (own if own.model.is_square else with_weight_covariance(own, search), weight)
+            for own, weight in ranked
+            if weight > _LIGHTEST
+        ]
+
+    def _found_tails(self, model: NetworkModel) -> list[int]:
+        return [j for j in model.noise.observers if self.spec.outputs[j].likelihood is None]
+
+    def _empty(self, warped: list[bool]) -> tuple[NetworkModel, Binder]:
+        table, data, spec = Parameters(), self.data, self.spec
+        empty = empty_network(table, data, self.gps, warped, spec.scales_rows)
+        # Wild values that lie together are a change in the size of the noise, and no tail.
+        sizes = empty.cells.site_variance
+        clustered = [
+            j
+            for j in self._found_tails(empty)
+            if self.volatile and clustering_column(data.X, sizes[:, j], self.layout) is not None
+        ]
+        return without_tails(empty, clustered), Binder(
+            data.schema, data.X, table, sampled=spec.sampled
+        )
+
+    def _squares(self) -> Iterator[square.Square]:
+        spec, layout, gps = self.spec, self.layout, self.gps
+        means = np.concatenate([gp.model.latent_means(gp.x) for gp in gps])
+        given, settings = spec.outputs[0].kernels, (layout, self.volatile, self.choice, self.limits)
+        empty, binder = self._empty([True] * len(gps))
+        others = [[] if given else square.lacking_terms(gp.model.kernels[0], layout) for gp in gps]
+        nodes = [own_kernel(gp, binder, terms) for gp, terms in zip(gps, others, strict=True)]
+        yield square.fit_square(empty, nodes, means, *settings)
+        if self.averages and not given:
+            empty, binder = self._empty([not own.open_warp for own in spec.outputs])
+            empty = without_tails(empty, self._found_tails(empty))
+            kernel = with_noise(total(square.rough_terms(layout)))
+            nodes = [binder.bind(as_kernel(kernel)) for _ in gps]
+            nodes = [node.with_smoothness(node.smoothness and 1.5) for node in nodes]
+            yield square.fit_square(empty, nodes, means, *settings)
+
+    def _few_nodes(self, squares: list[square.Square]) -> tuple[NetworkSearch, NetworkModel]:
+        spec, (empty, binder) = self.spec, self._empty([True] * len(self.gps))
+        if squares and not spec.scales_rows:  # which has told shared wild values from lone ones
+            first = squares[0].candidate.model
+            empty.cells = first.cells._replace(noise_scale=empty.cells.noise_scale)
+            empty.noise = first.noise._replace(volatility=None)
+        nodes = [
+            with_noise(kernel) for kernel in spec.node_kernels or [default_kernel(self.layout)]
+        ]
+        weights = spec.weight_kernel or weight_kernel(self.layout)
+        search = NetworkSearch(
+            node_kernels=nodes * ((spec.n_nodes or 1) // len(nodes)),
+            most_nodes=None if spec.n_nodes else _MOST_NODES[not squares],
+            weight_kernel=None if weights._is_only(Constant) else weights,
+            must_vary=spec.must_vary,
+            binder=binder,
+            choice=self.choice,
+            limits=replace(self.limits, tol=self.limits.tol * (_ROUGHLY if squares else 1)),
+        )
+        return search, empty

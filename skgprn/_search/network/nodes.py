@@ -1,4 +1,4 @@
-"""Fit a regression network by variational Bayes, choosing its structure by the bound.
+"""Fit a network with few nodes, whose evidence comes from one solve over all of them.
 
 1. The network is fitted with constant weights, and nodes that do not pay for themselves go.
 2. The weights are set free to vary, also in place of weak nodes, and stay so if the bound rises.
@@ -12,9 +12,9 @@ import numpy as np
 
 from skgprn._inference.optimise import Limits, Optimum, maximise, score
 from skgprn._model.network.model import N_WEIGHT_DRAWS, NetworkModel
-from skgprn._model.network.weights import VariationalWeights, Weights
+from skgprn._model.network.weights import VariationalWeights
 from skgprn._runtime import Array
-from skgprn._search.network.start import fit_node, start_network
+from skgprn._search.network.start import start_network
 from skgprn._search.network.weights import (
     inducing_rows,
     regressed_changes,
@@ -27,10 +27,9 @@ from skgprn._solvers.markov.plan import time_column
 from skgprn._solvers.selection import Budget, SolverChoice
 from skgprn.kernels import Kernel
 from skgprn.kernels._binding import Binder
-from skgprn.kernels._bound import BoundKernel
 
 _MAX_LANE_CELLS = 2**24  # rows times weights times draws in one evaluation of the bound
-_CHANCE = 2.0  # nats that chance alone gives a few learned values
+CHANCE = 2.0  # nats that chance alone gives a few learned values
 PER_WEIGHT = 1.5  # nats for each constant weight: about its Occam factor
 _QUICK_CELLS = 8000, 20_000  # rows times nodes in a step of the search, and the same on a series
 _MORE_ROWS = 1.3  # a ratio of rows that is worth another stage
@@ -44,22 +43,19 @@ class NetworkSearch:
     """`node_kernels` has one kernel per node, or just one if the number is left open."""
 
     node_kernels: list[Kernel]
-    choose_nodes: bool
+    most_nodes: int | None  # None if the number is given
     weight_kernel: Kernel | None  # None for constant weights
     must_vary: bool
-    volatility_kernel: Kernel | None
     binder: Binder
     choice: SolverChoice
     limits: Limits
     budget: Budget = Budget.NETWORK_STEP
-    states_only: bool = False
 
     @property
     def quick(self) -> SolverChoice:
         """The solvers for the steps of the search."""
         n, d = self.binder.X.shape
-        states_only = self.states_only or (n > _LONG_SERIES and d == 1)
-        return replace(self.choice, budget=self.budget, states_only=states_only)
+        return replace(self.choice, budget=self.budget, states_only=n > _LONG_SERIES and d == 1)
 
     @property
     def first(self) -> SolverChoice:
@@ -68,20 +64,20 @@ class NetworkSearch:
 
     def start(self, empty: NetworkModel) -> NetworkModel:
         kernels, binder = self.node_kernels, self.binder
-        return start_network(empty, kernels, self.choose_nodes, binder, self.first, self.limits)
+        return start_network(empty, kernels, self.most_nodes, binder, self.first, self.limits)
 
-    def fit_node(self, kernel: Kernel, X: Array, values: Array) -> tuple[BoundKernel, float]:
-        return fit_node(kernel, self.binder, X, values, self.first, self.limits)
+    def constant(self, model: NetworkModel, x: Array, needed: float = -np.inf) -> Fit:
+        """Fit the constant weights and choose the nodes, on as many rows as is quick.
 
-    def constant(self, model: NetworkModel, x: Array) -> Fit:
-        """Fit the constant weights and choose the nodes, on as many rows as is quick."""
-        if model.latents:
-            self.choice.check(model.latents, len(model.X))
+        The fit is given up once its pace shows that it will not reach the score `needed`.
+        """
+        self.choice.check(model.latents, len(model.X))
         part = model.on_rows(quick_rows(model, self.choice))
-        return self.pruned(maximise(part, model.table.extended(x), self.quick, self.limits))
-
-    def pruned(self, fit: Fit) -> Fit:
-        return _prune(fit, self.quick, self.limits) if self.choose_nodes else fit
+        target = needed if part is model else -np.inf
+        fit = maximise(part, model.table.extended(x), self.quick, self.limits, target=target)
+        if fit.score < target or not self.most_nodes:
+            return fit
+        return _prune(fit, self.quick, self.limits)
 
     def varying(self, fit: Fit, whole: NetworkModel, needed: float) -> Fit:
         """Let the weights vary if that gains `needed` nats a row, and refine on more of `whole`."""
@@ -126,15 +122,13 @@ def _refine(fit: Fit, larger: NetworkModel, choice: SolverChoice, limits: Limits
 
 def node_penalty(model: NetworkModel) -> float:
     """The rise in the bound that chance alone would give a node's free weights and values."""
-    return _CHANCE + PER_WEIGHT * len(model.offsets)
+    return CHANCE + PER_WEIGHT * len(model.offsets)
 
 
 def _prune(fit: Fit, choice: SolverChoice, limits: Limits) -> Fit:
     """Drop the least relevant node for as long as that costs less than its penalty."""
     first = fit
-    # Only a network of noise with constant weights can do without its last node.
-    may_empty = type(fit.model.weights) is Weights and not fit.model.latents
-    while len(fit.model.nodes) > (not may_empty):
+    while len(fit.model.nodes) > 1:
         model, x = _without_weakest_node(fit, choice)
         target = fit.score - node_penalty(fit.model)
         smaller = maximise(model, x, choice, limits.loosened(0.1, 60), target=target)
@@ -148,46 +142,37 @@ def _without_weakest_node(fit: Fit, choice: SolverChoice) -> tuple[NetworkModel,
     """Return the best start among those that lack one of the three smallest nodes."""
     whole, trials = fit.model, []
     signal, noise = whole.shares(fit.x)
-    # The outputs' noise takes over what the other nodes are unlikely to; a private GP the signal.
+    # The outputs' noise takes over what the other nodes are unlikely to.
     lost = noise + np.minimum(signal, 0.3 * signal + noise)
-    lost[list(whole.private)] = noise[list(whole.private)]
     for node in np.argsort((signal + noise).sum(axis=0))[:3]:
         model = whole.on_nodes([k for k in range(len(whole.nodes)) if k != node])
-        if len(model.latents) > len(model.private) or not whole.latents:
+        if len(model.latents) > len(model.private):
             x = fit.x.copy()
             x[whole.log_noise] = 0.5 * np.log(np.exp(2 * x[whole.log_noise]) + lost[:, node])
-            for j, kernel in model.private.items():
-                _widen(kernel, x, signal[j, node])
             trials.append((score(model, x, model.solver(x, choice)), node, model, x))
     return max(trials, key=lambda trial: trial[:2])[2:]
-
-
-def _widen(kernel: BoundKernel, x: Array, variance: float) -> None:
-    """Add this much to the variance of the kernel's first term in `x`."""
-    own = kernel.terms[0].variance(x)
-    x[kernel.terms[0].amplitudes[0]] += 0.5 * np.log1p(variance / own)
 
 
 def _let_weights_vary(constant: Fit, search: NetworkSearch, needed: float) -> Fit:
     binder, choice, limits = search.binder, search.quick, search.limits
     model, x, penalty = constant.model, constant.x, node_penalty(constant.model)
-    if search.choose_nodes:
+    if search.most_nodes:
         model, x = with_noise_node(model, x, binder)
     kernel = binder.bind(search.weight_kernel, normalised=True)
     x = binder.table.extended(x)
     inducing = inducing_rows(model, x, kernel)
     changes = regressed_changes(constant, model, x, kernel, inducing)
     starts = [with_free_weights(model, x, kernel, inducing, changes)]
-    if search.choose_nodes and (traded := trading_nodes_for_changes(constant, kernel, inducing)):
+    if search.most_nodes and (traded := trading_nodes_for_changes(constant, kernel, inducing)):
         starts.insert(0, traded)
     best, record = constant, -np.inf
     if not search.must_vary:
-        record = constant.score + max(needed, _CHANCE) - penalty * len(constant.model.nodes)
+        record = constant.score + max(needed, CHANCE) - penalty * len(constant.model.nodes)
     for model, x in starts:
         # The new node of noise alone is charged for only if it survives the pruning.
         target = record + penalty * min(len(model.nodes), len(constant.model.nodes))
         varying = maximise(model, binder.table.extended(x), choice, limits, target=target)
-        if varying.score > target and search.choose_nodes:
+        if varying.score > target and search.most_nodes:
             varying = _prune(varying, choice, limits)
         if (penalised := varying.score - penalty * len(varying.model.nodes)) > record:
             best, record = varying, penalised

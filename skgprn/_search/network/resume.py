@@ -6,22 +6,23 @@ import numpy as np
 
 from skgprn._inference.network_noise import is_gaussian, update_sites
 from skgprn._inference.optimise import maximise
+from skgprn._inference.unmixing import FEW_STEPS, Unmixing
 from skgprn._inputs.data import Data
 from skgprn._model.network.model import CellSites, NetworkModel, Volatility
 from skgprn._predictive.base import Detail
 from skgprn._predictive.network.predictor import NetworkPredictor
-from skgprn._predictive.network.private import with_cavities
 from skgprn._runtime import Array
 from skgprn._search.fit import Fitted
 from skgprn._search.network.nodes import quick_rows
-from skgprn._search.network.private import output_data
+from skgprn._search.network.square import learning_rows
 from skgprn._solvers.selection import Budget
 
 
 def resume_network(task: Any, old: NetworkPredictor, data: Data) -> Fitted:
-    x, converged = old.states[0], True
+    """Give the new rows their sites, and learn the values again if the task has limits."""
+    x, converged, limits = old.states[0], True, task.limits
     mean, variance = old.separate_moments(data.X, Detail.MOMENTS)[:, :, 0].mT
-    fresh = CellSites.plain(*data.y.shape)._replace(private_mean=mean, private_variance=variance)
+    fresh = _first_sites(old, data)._replace(private_mean=mean, private_variance=variance)
     model = task.on(old.model, data)
     model.cells = CellSites(*map(task.after, old.model.cells, fresh))
     if old.volatility:
@@ -29,43 +30,34 @@ def resume_network(task: Any, old: NetworkPredictor, data: Data) -> Fitted:
         flat = Data(data.schema, data.X, zeros, zeros + 1, [])
         volatility = Volatility(task.on(old.volatility.model, flat), old.volatility.states[0])
         model.noise = model.noise._replace(volatility=volatility)
-    model, gps, correction = _private(task, old, model, data)
 
     def learn(model: NetworkModel, x: Array) -> Array:
         nonlocal converged
-        assert task.limits
+        if model.is_square:
+            return Unmixing(learning_rows(model), x, task.choice).run(FEW_STEPS, limits).x
         budget = Budget.PRIVATE_STEP if model.private else Budget.NETWORK_STEP
-        quick = task.choice.within(budget)
-        limits = task.limits if is_gaussian(model) else task.limits.loosened(0.1, 10)
-        fit = maximise(model.on_rows(quick_rows(model, quick)), x, quick, limits)
-        converged = fit.converged or limits is not task.limits
+        quick, own = (
+            task.choice.within(budget),
+            limits if is_gaussian(model) else limits.loosened(0.1, 10),
+        )
+        fit = maximise(model.on_rows(quick_rows(model, quick)), x, quick, own)
+        converged = fit.converged or own is not limits
         return fit.x
 
-    evidence = 0.0
-    if task.limits and is_gaussian(model):
-        x = learn(model, x)
-    if task.limits or not is_gaussian(model):
-        model, x, evidence = update_sites(model, x, task.choice, learn if task.limits else None)
-    if task.limits:
+    evidence, interleaved = 0.0, limits and not (is_gaussian(model) or model.is_square)
+    if limits and not interleaved:
+        x = learn(update_sites(model, x, task.choice, max_sweeps=FEW_STEPS).model, x)
+    if limits or not is_gaussian(model):
+        model, x, evidence = update_sites(model, x, task.choice, learn if interleaved else None)
+    if limits:
         model = model.by_relevance(x)
-    predictor = NetworkPredictor.of(model, x, task.choice, gps)
-    return Fitted(predictor, evidence + correction, converged)
+    return Fitted(NetworkPredictor.of(model, x, task.choice, old.separate), evidence, converged)
 
 
-def _private(
-    task: Any, old: NetworkPredictor, model: NetworkModel, data: Data
-) -> tuple[NetworkModel, dict[int, Any], float]:
-    """Hand each private GP that is solved separately what the nodes leave of the new values."""
-    if not old.separate:
-        return model, {}, 0.0
-    x, new = old.states[0], model.on_rows(np.arange(len(model.X))[-len(data.X) :])
-    nodes = model.latent_means(x, model.solver(x, task.choice), new.X).T
-    known = (model.weights.at(x, new.X).mean[:, : len(nodes)] * nodes).sum(axis=1)
-    gps, cavities, correction, values = {}, {}, 0.0, new.outputs.standardise(x)
-    for j, process in old.separate.items():
-        resumed = task.resume(process.predictor, output_data(new, values, data, j, known[j]))
-        gps[j] = process._replace(predictor=resumed.predictor)
-        if not np.isnan(model.outputs.y[:, j]).all():
-            cavities[j] = gps[j].cavities()
-            correction += resumed.evidence - cavities[j].log_density
-    return with_cavities(model, cavities), gps, correction
+def _first_sites(old: NetworkPredictor, data: Data) -> CellSites:
+    """A count is not on the scale of z, so its first site is a wide one at the output's mean."""
+    model, x, cells = old.model, old.states[0], CellSites.plain(*data.y.shape)
+    counts = [not observer.additive for observer in old.observing.each]
+    z = model.outputs.standardise(x).scale.forward(data.y)[0][0]
+    shifts = np.where(counts, np.nan_to_num(z) - x[model.offsets], 0.0)
+    return cells._replace(site_shift=shifts, site_variance=cells.site_variance + counts)

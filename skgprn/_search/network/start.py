@@ -1,38 +1,29 @@
-"""The network's first state: one GP on each well-predicted mix of the outputs."""
+"""The first state of a network with few nodes: one GP on each well-predicted mix of the outputs."""
 
 import numpy as np
 
 from skgprn._inference.optimise import Limits, maximise
 from skgprn._inputs import is_map
 from skgprn._model.latent import MEAN_SPREAD
-from skgprn._model.network.model import NetworkModel, Noise
+from skgprn._model.network.model import NetworkModel
 from skgprn._model.network.weights import Weights
 from skgprn._model.outputs import Outputs
 from skgprn._model.process import ProcessModel
-from skgprn._parameters import Parameters
 from skgprn._runtime import Array
 from skgprn._search.optimum import fit_process
 from skgprn._search.subsets import subset
 from skgprn._solvers.selection import SolverChoice
-from skgprn.kernels import Kernel, White
+from skgprn.kernels import Kernel
 from skgprn.kernels._base import as_kernel
 from skgprn.kernels._binding import Binder
 from skgprn.kernels._bound import BoundKernel
 from skgprn.kernels._terms import diagonal, gram
 
-MAX_AUTO_NODES = 8  # their cost is cubic, and private GPs take what they leave
 _NOISY = 0.3  # of the variance; with more noise a table cannot show how smooth a node is
 _OUTLYING = 9.0  # a row's noise scale, of three deviations
 _ROWS = 1000  # for the principal components
 NODE_ROWS = 300  # for one node's first values, which the dense solver takes quickly
 WEIGHT_SPREAD = 3.0  # of the constant weights' prior, in standardised units
-
-
-def empty_network(table: Parameters, X: Array, outputs: Outputs, noise: Noise) -> NetworkModel:
-    """Return a network that only holds the data and the kind of noise."""
-    none = np.empty((outputs.y.shape[1], 0), int)
-    model = NetworkModel(table, X, outputs, [], Weights(none), none.ravel(), none.ravel())
-    return model.changed(noise=noise)
 
 
 def without_outliers(model: NetworkModel) -> Array:
@@ -51,18 +42,21 @@ def fullest_rows(values: Array) -> Array:
 def start_network(
     empty: NetworkModel,
     kernels: list[Kernel],
-    choose_nodes: bool,
+    most: int | None,
     binder: Binder,
     choice: SolverChoice,
     limits: Limits,
 ) -> NetworkModel:
-    """Return a model with constant weights on the data of `empty`, whose start is in its table."""
+    """Return a model with constant weights on the data of `empty`, whose start is in its table.
+
+    With `most`, it has up to that many nodes of the one kernel.
+    """
     table, p = binder.table, empty.outputs.y.shape[1]
     rows = subset(empty.X, empty.outputs.y, _ROWS)
     X, values = empty.X[rows], without_outliers(empty.on_rows(rows))
     scores, loadings, variances = _principal_components(values)
-    if choose_nodes:
-        kernels = kernels * _count_nodes(variances, len(X), p)
+    if most:
+        kernels = kernels * _count_nodes(variances, len(X), p, most)
     rank = min(len(kernels), len(variances))
     unexplained, loadings = (loadings[:, rank:] ** 2).sum(axis=1), loadings[:, :rank]
     # Rows with many gaps would show the way they were bridged as steps in the scores.
@@ -81,32 +75,13 @@ def start_network(
         W[:, k] = (size if k < rank else 0.4 * size) * loadings[:, k % rank]
         nodes.append(node)
     least = ([node.noise_variance(table.start) for node in nodes] * (W**2).sum(axis=0)).min()
-    return _assembled(empty, nodes, W, unexplained + 0.3 * least)
-
-
-def start_noise_network(empty: NetworkModel, binder: Binder) -> NetworkModel:
-    """Return a factor model: nodes of noise alone, for values that have no signal left."""
-    values = without_outliers(empty.on_rows(subset(empty.X, empty.outputs.y, _ROWS)))
-    (n, p), n_seen = values.shape, (~np.isnan(values)).sum(axis=0)
-    spread = np.sqrt(np.nansum(values**2, axis=0) / n_seen.clip(1)) + 1e-6
-    _, loadings, variances = _principal_components(values / spread)
-    q = min(_count_nodes(variances, n, p), len(variances) - 1)
-    # The loadings of probabilistic PCA (Tipping and Bishop 1999).
-    shrinkage = np.sqrt(1 - variances[q:].mean() / (variances[:q] + 1e-300))
-    W = spread[:, None] * loadings[:, :q] * shrinkage
-    nodes = [binder.bind(White(), normalised=True) for _ in range(q)]
-    return _assembled(empty, nodes, W, np.maximum(spread**2 - (W**2).sum(axis=1), 0.01 * spread**2))
-
-
-def _assembled(
-    empty: NetworkModel, nodes: list[BoundKernel], W: Array, noise: Array
-) -> NetworkModel:
-    table = empty.table
     return empty.changed(
         nodes=nodes,
         weights=Weights(table.add(W, centre=0.0, spread=WEIGHT_SPREAD)),
-        log_noise=table.add(0.5 * np.log(noise + 1e-8), centre=np.log(0.2), spread=2.0),
-        offsets=table.add(np.zeros(len(W)), spread=MEAN_SPREAD),
+        log_noise=table.add(
+            0.5 * np.log(unexplained + 0.3 * least + 1e-8), centre=np.log(0.2), spread=2.0
+        ),
+        offsets=table.add(np.zeros(p), spread=MEAN_SPREAD),
     )
 
 
@@ -126,9 +101,9 @@ def _principal_components(values: Array) -> tuple[Array, Array, Array]:
     return left * signs * np.sqrt(len(values)), right.T * signs * deviations, deviations**2
 
 
-def _count_nodes(variances: Array, n_rows: int, p: int) -> int:
+def _count_nodes(variances: Array, n_rows: int, p: int, most: int) -> int:
     """Start with all the nodes allowed, or with the components that stand clear of the noise."""
-    most = max(min(MAX_AUTO_NODES, p, n_rows // 5), 1)
+    most = max(min(most, p, n_rows // 5), 1)
     if p <= 4 * most:  # few enough that weak components may each matter
         return most
     # The upper edge of the Marchenko-Pastur law.

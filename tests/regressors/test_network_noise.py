@@ -10,13 +10,12 @@ from scipy.integrate import quad
 
 from skgprn import GPRegressor, GPRNRegressor
 from skgprn._predictive.rivals import Rivals
-from skgprn._search.network import rivals as network_rivals
 from skgprn.kernels import Constant, Matern, OrnsteinUhlenbeck
 from skgprn.likelihoods import Contaminated, StudentT
 from tests.models import related_outputs
-from tests.regressors.test_network import Coregionalisation
+from tests.networks import PUBLISHED, Coregionalisation, with_known_weights
 
-PUBLISHED = {"weight_kernel": Constant(), "private_kernel": None}
+HEAVY = PUBLISHED | {"likelihood": StudentT(4)}
 
 
 def rmse(errors):
@@ -50,12 +49,12 @@ def test_where_nothing_is_shared_the_answers_are_those_of_separate_gps():
     Y = np.column_stack([np.exp(3 * X[:, 0]), np.sin(6 * X[:, 1])])
     Y = Y * rng.lognormal(0, [0.2, 0], Y.shape) + rng.normal(0, [0, 0.1], Y.shape)
     Y[11, 1] = -999
-    network, separate = GPRNRegressor().fit(X, Y), GPRegressor().fit(X, Y)
+    with pytest.warns(UserWarning, match="-999 in 1 row of output 1"):
+        network, separate = GPRNRegressor().fit(X, Y), GPRegressor().fit(X, Y)
     assert network.n_nodes_ == 0 and network.predict_nodes(X).shape == (70, 0)
     expected = separate.predict(X + 0.01, return_std=True)
     assert_allclose(network.predict(X + 0.01, return_std=True), expected, rtol=1e-3, atol=1e-4)
     assert_allclose(network.output_correlation(X[:1])[0], np.eye(2))
-    assert "recording errors: 11" in network.summary()
 
 
 def test_a_skewed_output_does_not_keep_a_gap_from_being_filled():
@@ -87,7 +86,7 @@ def test_private_gps_beside_a_node_give_the_exact_posterior():
     Y[30:50, 0] = np.nan
     rough = OrnsteinUhlenbeck()
     model = GPRNRegressor(1, node_kernel=rough, private_kernel=rough, weight_kernel=Constant())
-    oracle = Coregionalisation(model.fit(X, Y), X, Y, np.zeros(Y.shape))
+    oracle = Coregionalisation(with_known_weights(model.fit(X, Y)), X, Y, np.zeros(Y.shape))
     assert None not in model.private_kernels_
     cells, seen, mean, covariance = oracle.joint(np.empty((0, 1)), np.empty(0))
     units = np.tile(np.nanstd(Y, axis=0), 90)[seen]
@@ -105,7 +104,7 @@ def test_a_censored_value_gives_the_truncated_gaussians_posterior():
     """With one such value, expectation propagation is exact."""
     (X, Y), censored = related_outputs(30), np.zeros((30, 3))
     Y[4, 1], censored[4, 1] = Y[4, 1] + 0.1, 1
-    model = GPRNRegressor(2, **PUBLISHED).fit(X, Y, censored=censored)
+    model = with_known_weights(GPRNRegressor(2, **PUBLISHED).fit(X, Y, censored=censored))
     oracle = Coregionalisation(model, X, np.where(censored, np.nan, Y), np.zeros(Y.shape))
     mean, covariance = oracle.conditional(X[[4]] + 0.02, np.full((1, 3), np.nan))
     centre, deviation = mean[13], covariance[13, 13] ** 0.5
@@ -128,6 +127,7 @@ def test_other_outputs_tell_what_lies_under_a_detection_limit():
     assert rmse((model.predict(X) - truth)[below]) < 0.1
 
 
+@pytest.mark.filterwarnings("ignore:Set aside")
 @pytest.mark.parametrize("likelihood", ["auto", "student_t"])
 def test_wild_values_do_no_harm(likelihood):
     X, Y, truth = one_wave()
@@ -138,12 +138,13 @@ def test_wild_values_do_no_harm(likelihood):
     if likelihood == "auto":  # nor does one that is given
         given = truth[:1] * [1, np.nan, np.nan] + 6
         assert_allclose(model.predict(X[:1] + 1e-3, given=given)[0, 1], truth[0, 1], atol=0.1)
-        assert [type(own) is Contaminated for own in model.likelihood_] == [True, True, False]
+        assert [type(own) is Contaminated for own in model.likelihood_] == [True, False, False]
+        assert_allclose(model.predict(X, given=Y * [np.nan, 1, 1])[7, 0], truth[7, 0], atol=0.1)
 
 
 def test_student_t_noise_has_one_scale_for_each_row():
     X, Y = related_outputs(40)
-    model = GPRNRegressor(2, likelihood=StudentT(4), **PUBLISHED).fit(X, Y)
+    model = with_known_weights(GPRNRegressor(2, **HEAVY).fit(X, Y))
     new, y = related_outputs(1, seed=1)
     y, noise = y + [0.5, -0.4, 0], model.output_covariance(new, "noise")[0]
     signal, mean = model.output_covariance(new)[0] - noise, model.predict(new)[0]
@@ -189,7 +190,9 @@ def test_draws_quantiles_and_covariances_agree_under_volatility(returns):
     ("options", "message"),
     [
         ({"private_kernel": "none"}, "private_kernel must be"),
-        ({"likelihood": "poisson"}, "Gaussian or Student-t"),
+        ({"likelihood": "poisson"}, "Output 0 has negative"),
+        ({"likelihood": {"depth": "poisson"}}, "likelihood names 'depth'"),
+        ({"likelihood": ["gaussian"]}, "1 likelihoods for 3"),
         ({"likelihood": StudentT(-1)}, "dof"),
         ({"private_kernel": Matern(columns="depth")}, "no column 'depth'"),
     ],
@@ -199,23 +202,9 @@ def test_bad_settings_are_named(options, message):
         GPRNRegressor(**options).fit(*related_outputs(20))
 
 
-def test_separate_gps_get_less_weight_where_one_node_is_the_truth(monkeypatch):
-    rng, shares, stacked = np.random.default_rng(0), [], network_rivals._stacked_share
-
-    def record(*networks):
-        shares.append(stacked(*networks))
-        return shares[-1]
-
-    monkeypatch.setattr(network_rivals, "_stacked_share", record)
-    X = rng.uniform(size=(60, 3))
-    Y = rng.normal(np.sin(4 * X.sum(axis=1))[:, None] * rng.uniform(1, 2, 8), 0.6)
-    GPRNRegressor().fit(X, Y)
-    assert 0 <= shares[0] < 1 / 3
-
-
 def test_given_follows_bayes_rule_across_rivals_and_noise_scales():
     X, Y = related_outputs(40)
-    model, other = (GPRNRegressor(q, likelihood=StudentT(4), **PUBLISHED).fit(X, Y) for q in (2, 1))
+    model, other = (GPRNRegressor(q, **HEAVY).fit(X, Y) for q in (2, 1))
     members = [regressor._groups[0][1].heaviest for regressor in (model, other)]
     model._groups[0] = model._groups[0][0], Rivals(members, np.array([0.6, 0.4]))
     new, grid = np.full((2001, 2), 0.4), np.linspace(-30, 30, 2001)

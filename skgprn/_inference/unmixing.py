@@ -1,0 +1,327 @@
+"""Fit a network that has as many nodes as outputs, by EM with one solve for each node.
+
+The nodes `s = A z + b` of the outputs z are independent GPs with noise, so W is the inverse of A.
+The identity is separate GPs, a node of noise alone is correlated noise, and a triangular A
+regresses each output on the ones before it. With Pₖ the inverse covariance of node k,
+
+    log p(z) = n log |A| - ½ Σₖ (sₖᵀ Pₖ sₖ - log |Pₖ|) + constant.
+
+E-step  The cells that are missing, or known only through a site, are jointly Gaussian. Their
+        covariance is worked out in blocks of consecutive rows.
+M-step  Each row of A has a closed form given the others (Ono 2011), under a sparse prior on the
+        entries off the diagonal (Tipping 2001). The kernels take one step of Rprop.
+
+Many rows are cut into stretches that count as independent, so the time is linear in the rows.
+"""
+
+from functools import reduce
+from itertools import pairwise
+from operator import add
+from typing import NamedTuple
+
+import numpy as np
+
+from skgprn._inference.network_noise import with_new_sites
+from skgprn._inference.optimise import Limits, log_prior
+from skgprn._linalg import cholesky, invert_factored, log_determinant
+from skgprn._model.latent import MEAN_SPREAD
+from skgprn._model.network.model import NOISE_FLOOR, NetworkModel, Residuals
+from skgprn._runtime import Array, chunks
+from skgprn._solvers.selection import SolverChoice
+from skgprn.kernels._bound import BoundKernel
+from skgprn.kernels._terms import Adjoint, gram
+
+STRETCH = 512  # rows whose covariance is inverted at once
+FEW_STEPS = 4  # in which a run takes in a change
+_BLOCK = 100, 300  # unknown cells whose covariance is worked out at once: in general, on a series
+_TILE = 64  # rows of a Gram matrix that are built at once, so that the work stays in the cache
+_EXACT = 0.05  # of a cell's variance given all others: a site with less counts as a measurement
+_ROUNDING = 1e-10  # the least noise variance, as a share of the signal's
+_FIRST_STEP, _LONGEST_STEP = 0.25, 0.6  # of Rprop, in the logarithms of the kernels' values
+_GROW, _SHRINK = 1.2, 0.5  # the usual factors for a step whose gradient keeps or changes its sign
+_OWN_NOISE = 1e-3  # of an output's noise given the others, which keeps a joint solve stable
+_FADED = 0.2  # degrees of freedom, below which a kernel's term is dropped
+_LOG_2PI = np.log(2 * np.pi)
+
+
+def _inverse(matrix: Array) -> tuple[Array, float]:
+    """Return the inverse of a covariance matrix, which is overwritten, and its log determinant."""
+    lower = cholesky(matrix)
+    log_det, half = log_determinant(lower), invert_factored(lower)
+    inverse = half + half.T
+    inverse.flat[:: len(inverse) + 1] /= 2
+    return inverse, log_det
+
+
+def _lower_gram(node: BoundKernel, x: Array, X: Array) -> tuple[Array, Adjoint]:
+    """Return the lower triangle of a Gram matrix, and its adjoint for symmetric weights."""
+    covariance, tiles = np.zeros((len(X), len(X))), []
+    for rows in chunks(len(X), _TILE):
+        covariance[rows, : rows.stop], adjoint = gram(node.terms, x, X[rows], X[: rows.stop])
+        tiles.append((rows, adjoint))
+
+    def pullback(weights: Array, grad: Array) -> None:
+        for rows, adjoint in tiles:
+            tile = weights[rows, : rows.stop].copy()
+            tile[:, : rows.start] *= 2
+            adjoint(tile, grad)
+
+    return covariance, pullback
+
+
+class _Block(NamedTuple):
+    """Consecutive rows, and the positions and posterior covariance of their unknown cells."""
+
+    rows: slice
+    i: Array
+    j: Array
+    covariance: Array
+
+
+class _Stretch:
+    """Some rows, with each node's inverse covariance P (p, n, n) and the outputs' posterior.
+
+    `filled` has the outputs' posterior means, and a last column of ones.
+    """
+
+    def __init__(self, model: NetworkModel, x: Array, rows: Array) -> None:
+        self.rows, self.X, self.block = rows, model.X[rows], _BLOCK[model.X.shape[1] == 1]
+        self.filled = np.column_stack(
+            [np.nan_to_num(model.data(x).values[rows]), np.ones(len(rows))]
+        )
+
+    def factor(self, model: NetworkModel, x: Array) -> None:
+        n, self.scales = len(self.X), model.cells.noise_scale[self.rows]
+        self.P, self.adjoints, self.log_det = np.empty((len(model.nodes), n, n)), [], 0.0
+        for k, node in enumerate(model.nodes):
+            covariance, adjoint = _lower_gram(node, x, self.X)
+            noise = (node.noise_variance(x) + NOISE_FLOOR) * self.scales
+            covariance.flat[:: n + 1] += noise + _ROUNDING * covariance.diagonal()
+            self.P[k], log_det = _inverse(covariance)
+            self.adjoints.append(adjoint)
+            self.log_det += log_det
+
+    def alphas(self, A: Array) -> Array:
+        """Return each node's mean values times its P, (p, n)."""
+        return (self.P @ (A @ self.filled.T)[:, :, None])[:, :, 0]
+
+    def expect(self, A: Array, values: Array, variances: Array) -> None:
+        """Condition on the cells, and find each node's expected `scatter` Zᵀ P Z of the outputs."""
+        P, Z, p = self.P, self.filled, len(A)
+        self.values, missing = np.nan_to_num(values[self.rows]), np.isnan(values[self.rows])
+        variances = variances[self.rows]
+        soft = ~missing & (variances * (np.einsum("kii->ik", P) @ A[:, :p] ** 2) > _EXACT)
+        self.exact, self.precision = ~(missing | soft), soft / np.where(soft, variances, 1.0)
+        Z[:, :p][self.exact] = self.values[self.exact]
+        self.scatter, self.blocks, self.entropy = np.zeros((p, p + 1, p + 1)), [], 0.0
+        for rows in self._cuts():
+            i, j = np.nonzero(~self.exact[rows])
+            i, a, outputs = i + rows.start, A[:, j], np.eye(p + 1)[j]
+            among = P[:, i].take(i, axis=2)
+            precision = np.einsum("km,kmn,kn->mn", a, among, a) + np.diag(self.precision[i, j])
+            covariance, log_det = _inverse(precision) if len(i) else (precision, 0.0)
+            self.blocks.append(_Block(rows, i, j, covariance))
+            self.scatter += outputs.T @ (among * covariance) @ outputs
+            self.entropy += 0.5 * (len(i) * (_LOG_2PI + 1) - log_det)
+            self.entropy -= 0.5 * self.precision[i, j] @ covariance.diagonal()
+        for rows, i, j, covariance in self.blocks + self.blocks[-2::-1]:  # Gauss-Seidel
+            alphas = (P[:, rows] @ (A @ Z.T)[:, :, None])[:, i - rows.start, 0]
+            pull = self.precision[i, j] * (self.values[i, j] - Z[i, j])
+            Z[i, j] += covariance @ (pull - (A[:, j] * alphas).sum(axis=0))
+        self.scatter += Z.T @ (P @ Z)
+        # Outputs that are exact multiples of each other would leave that singular.
+        self.scatter[:, :p, :p] += _ROUNDING * np.einsum("kii->k", P)[:, None, None] * np.eye(p)
+
+    def _cuts(self) -> list[slice]:
+        unknown = (~self.exact).sum(axis=1).cumsum()
+        shares = np.linspace(0, unknown[-1], unknown[-1] // self.block + 2)[1:-1]
+        edges = np.unique([0, *np.searchsorted(unknown, shares), len(unknown)])
+        return [slice(*pair) for pair in pairwise(edges)]
+
+    def bound(self, A: Array) -> float:
+        """Return the bound on the cells' log density, which is exact for a single block."""
+        n, p = self.values.shape
+        misfit = np.einsum("ki,kij,kj", A, self.scatter, A) + self.log_det + n * p * _LOG_2PI
+        soft = self.precision > 0
+        precision, errors = self.precision[soft], (self.values - self.filled[:, :p])[soft]
+        misfit += (precision * errors**2 + _LOG_2PI - np.log(precision)).sum()
+        return n * np.linalg.slogdet(A[:, :p])[1] - misfit / 2 + self.entropy
+
+    def add_gradient(self, nodes: list[BoundKernel], x: Array, A: Array, grad: Array) -> None:
+        """Add the gradient in the kernels' values; keep that in the log of each row's noise."""
+        self.noise_slopes = np.zeros(len(self.X))
+        for k, (node, P, alpha) in enumerate(zip(nodes, self.P, self.alphas(A), strict=True)):
+            spread = [alpha[None]]  # its Gram matrix is to be the expectation of α αᵀ
+            other = [alpha[None]]
+            for _, i, j, covariance in self.blocks:
+                if len(i):
+                    rows, first = np.unique(i, return_index=True)
+                    weighted = A[k, j, None] * covariance * A[k, j]
+                    of_node = np.add.reduceat(np.add.reduceat(weighted, first, 0), first, 1)
+                    spread.append(P[rows])
+                    other.append(of_node @ spread[-1])
+            by_covariance = 0.5 * (np.vstack(spread).T @ np.vstack(other) - P)
+            self.adjoints[k](by_covariance, grad)
+            by_noise = by_covariance.diagonal() * self.scales
+            node.pullback_noise(x, by_noise.sum(), grad)
+            self.noise_slopes += by_noise * node.noise_variance(x)
+
+    def left_out(self, A: Array, outputs: list[int], run: int) -> Array:
+        """Return the errors and variances (2, n, p) of these outputs, with `run` cells left out."""
+        out, p = np.full((2, *self.values.shape), np.nan), len(A)
+        pull = self.precision * (self.values - self.filled[:, :p])
+        alpha = np.where(self.exact, self.alphas(A).T @ A[:, :p], pull)
+        for rows, i, j, covariance in self.blocks if outputs else ():
+            crosses = np.tensordot(
+                A[:, outputs].T, self.P[:, rows].take(i, axis=2) * A[:, None, j], 1
+            )
+            for output, cross in zip(outputs, crosses, strict=True):
+                exact, precision = self.exact[:, output], self.precision[:, output]
+                seen = rows.start + np.flatnonzero((exact | (precision > 0))[rows])
+                # The precision of these cells, less what the block's unknown ones take of it.
+                cross = cross[seen - rows.start] * exact[seen, None]
+                cross -= precision[seen, None] * ((seen[:, None] == i) & (j == output))
+                taken, squares = cross @ covariance, A[:, output] ** 2
+                if run == 1:
+                    own = np.where(exact[seen], squares @ self.P[:, seen, seen], precision[seen])
+                    variance = 1 / np.maximum(own - (taken * cross).sum(axis=1), 1e-9 * own)
+                    out[:, seen, output] = alpha[seen, output] * variance, variance
+                    continue
+                for some in np.array_split(np.arange(len(seen)), len(seen) // run + 1):
+                    cells = seen[some]
+                    own = np.tensordot(squares, self.P[:, cells[:, None], cells], 1)
+                    own = own * np.outer(exact[cells], exact[cells]) + np.diag(precision[cells])
+                    spread = np.linalg.pinv(own - taken[some] @ cross[some].T, hermitian=True)
+                    out[:, cells, output] = spread @ alpha[cells, output], abs(spread.diagonal())
+        return out
+
+
+class Unmixing:
+    """A run of EM from `x`, which can be resumed. `A` (p, p + 1) has b as its last column.
+
+    `value` is the log evidence, and `correction` the part of it that the sites do not give.
+    """
+
+    def __init__(self, model: NetworkModel, x: Array, choice: SolverChoice) -> None:
+        self.model, self.x, self.choice = model, model.table.extended(x), choice
+        n, p = model.outputs.y.shape
+        self.A = np.linalg.solve(
+            self.x[model.weights.constant], np.column_stack([np.eye(p), -self.x[model.offsets]])
+        )
+        parts = np.array_split(np.arange(n), -(-n // STRETCH))
+        self.stretches = [_Stretch(model, self.x, rows) for rows in parts]
+        # The share of the rows that tell about each entry of A.
+        counts = (~np.isnan(model.outputs.y)).sum(axis=0)
+        self._informed = np.minimum.outer(counts, np.append(counts, n)).clip(1) / n
+        self._ridge, self._n_steps = np.empty(0), 0
+        self._steps, self._signs = np.full(len(self.x), _FIRST_STEP), np.zeros(len(self.x))
+
+    def run(self, n_steps: int, limits: Limits) -> "Unmixing":
+        """Take this many steps, and write the weights into `x`."""
+        n_steps = min(n_steps, limits.max_iter)
+        for step in range(n_steps + 1):
+            for stretch in self.stretches:
+                stretch.factor(self.model, self.x)
+            self._expect()
+            grad = self._gradient()
+            gaussian = sum(stretch.bound(self.A) for stretch in self.stretches)
+            gaussian += self.model.data(self.x).log_jacobian
+            self.model, self.correction = with_new_sites(
+                self.model, self.x, self.residuals(self.model.inexact_outputs), self.choice, True
+            )
+            if step < n_steps:
+                self._update_unmixing()
+                self._n_steps += 1
+                if not self._n_steps % FEW_STEPS:
+                    self._drop_faded_terms()
+                self._update_kernels(grad)
+                limits.report()
+        limits.counts.append(n_steps)
+        self.value, W = gaussian + self.correction, np.linalg.inv(self.A[:, :-1])
+        self.x[self.model.weights.constant], self.x[self.model.offsets] = W, -W @ self.A[:, -1]
+        noise = np.array([node.noise_variance(self.x) for node in self.model.nodes]) + NOISE_FLOOR
+        self.x[self.model.log_noise] = 0.5 * np.log(_OWN_NOISE / (1 / noise @ self.A[:, :-1] ** 2))
+        return self
+
+    def residuals(self, outputs: list[int], run: int = 1) -> Residuals:
+        """Leave out these outputs' cells, `run` consecutive ones at a time."""
+        left_out = np.hstack([stretch.left_out(self.A, outputs, run) for stretch in self.stretches])
+        slopes, scales = np.hstack([(s.noise_slopes, s.scales) for s in self.stretches])
+        n_values = (~np.isnan(self.model.outputs.y)).sum(axis=1)
+        return Residuals(left_out[0], left_out[1], (scales * (n_values + 2 * slopes)).clip(0))
+
+    def _expect(self) -> None:
+        values, variances = self.model.data(self.x)[:2]
+        for stretch in self.stretches:
+            stretch.expect(self.A, values, variances)
+
+    def _gradient(self) -> Array:
+        grad = np.zeros(len(self.x))
+        for stretch in self.stretches:
+            stretch.add_gradient(self.model.nodes, self.x, self.A, grad)
+        log_prior(self.model, self.x, grad)
+        return grad
+
+    def _update_kernels(self, grad: Array) -> None:
+        free = np.concatenate([node.positions for node in self.model.nodes])
+        free = free[self.model.table.free[free]]
+        agreement = np.sign(grad[free]) * self._signs[free]
+        self._steps[free] *= np.where(agreement > 0, _GROW, np.where(agreement < 0, _SHRINK, 1.0))
+        self._steps = np.minimum(self._steps, _LONGEST_STEP)
+        self._signs[free] = np.where(agreement < 0, 0.0, np.sign(grad[free]))
+        # A value that the data fix closely, such as a period, has a short `step` in the table.
+        size = np.minimum(2 * self.model.table.step[free], 1.0)
+        self.x[free] += self._signs[free] * self._steps[free] * size
+
+    def _variances(self, scatter: Array) -> Array:
+        """Return the posterior variances of A's entries, given those on its diagonal."""
+        p, root = len(self.A), np.sqrt(self._informed)
+        own, precision = np.arange(p), scatter * root[:, :, None] * root[:, None]
+        self._ridge[own, own], self._ridge[:, p] = 0.0, (MEAN_SPREAD * self.A[own, own]) ** -2
+        precision[own, own, :] = precision[own, :, own] = np.eye(p, p + 1)
+        return np.einsum(
+            "kjj->kj", np.linalg.inv(precision + self._ridge[..., None] * np.eye(p + 1))
+        )
+
+    def _update_unmixing(self) -> None:
+        A, n, p = self.A, len(self.model.X), len(self.A)
+        scatter = np.sum([stretch.scatter for stretch in self.stretches], axis=0)
+        if self._ridge.size:
+            self._ridge = 1 / (A**2 + self._variances(scatter))
+        else:  # the prior starts as strong as two rows
+            self._ridge = 2 * np.einsum("kjj->kj", scatter) / n
+        # The share of each entry's prior variance that is left; 1 minus it is a degree of freedom.
+        self._left = np.where(np.eye(p, p + 1), 1.0, self._variances(scatter) * self._ridge)
+        n_rows = n - np.minimum((1 - self._left).sum(axis=1), n * self._informed[:, p] / 2)
+        inverses = np.linalg.inv(scatter + self._ridge[..., None] * np.eye(p + 1))
+        for k in [*range(p)] * 3:
+            column = np.append(np.linalg.solve(A[:, :p], np.eye(p)[k]), 0.0)
+            row = inverses[k] @ column
+            A[k] = row * np.sqrt(n_rows[k] / (row @ column))
+
+    @property
+    def occam_factor(self) -> float:
+        """The nats that integrating the entries off A's diagonal out takes from the evidence."""
+        return 0.5 * (self._ridge * self.A**2 - np.log(self._left))[:, :-1].sum()
+
+    @property
+    def n_links(self) -> float:
+        """The effective number of those entries."""
+        return (1 - self._left[:, :-1]).sum()
+
+    def _drop_faded_terms(self) -> None:
+        nodes, twice = [], np.zeros(len(self.x))  # the slope of tr(P K) in each log amplitude
+        for k, node in enumerate(self.model.nodes):
+            for stretch in self.stretches:
+                stretch.adjoints[k](stretch.P[k], twice)
+            parts = [
+                (part, twice[[term.amplitudes[0] for term in part.terms]]) for part in node.split()
+            ]
+            kept = (part for part, slopes in parts if part.noise or slopes.max() > 2 * _FADED)
+            nodes.append(reduce(add, kept))
+        self.model = self.model.changed(nodes=nodes)
+
+    @property
+    def nodes(self) -> Array:
+        """The posterior means (n, p) of the nodes with their noise."""
+        return np.vstack([stretch.filled for stretch in self.stretches]) @ self.A.T

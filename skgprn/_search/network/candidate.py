@@ -1,0 +1,96 @@
+"""A fitted network among its rivals, and the volatility that any of them may take on."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.stats import rankdata
+
+from skgprn._inference.network_noise import with_row_scales
+from skgprn._model.network.model import NetworkModel, Residuals, Volatility
+from skgprn._model.outputs import Outputs
+from skgprn._model.process import ProcessModel
+from skgprn._parameters import Parameters
+from skgprn._runtime import Array
+from skgprn._search.default_kernels import volatility_kernel
+from skgprn._search.layout import Layout
+from skgprn._search.network.nodes import CHANCE
+from skgprn._solvers.selection import SolverChoice
+from skgprn.kernels._binding import Binder
+
+_CLEAR = 2.5  # standard errors by which neighbouring rows' noise must agree in size
+_LAGS = 5  # the neighbours on one side
+_FIRST_ROUNDS = 12  # of the volatility's sites, from flat ones
+
+
+class Candidate(NamedTuple):
+    """A network on all the rows, with its log evidence at `x`.
+
+    `penalty` is what integrating its learned values out would take from that, in nats.
+    """
+
+    model: NetworkModel
+    x: Array
+    evidence: float
+    penalty: float
+    converged: bool = True
+
+    @property
+    def score(self) -> float:
+        return self.evidence - self.penalty - CHANCE * (self.model.noise.volatility is not None)
+
+
+def small_sample_penalty(model: NetworkModel, size: float) -> float:
+    """Return the correction of AICc, for `size` learned values in each output."""
+    counts = np.isfinite(model.outputs.y).sum(axis=0)
+    return (size * (size + 1) / np.maximum(counts - size - 1, 1)).sum()
+
+
+def weight_covariance(nodes: Array, noise: Array, variances: Array, growth: float) -> Array:
+    """Return the covariance (p, K + 1, K + 1) of each output's weights and mean.
+
+    It is that of a regression on the `nodes` (n, K), which have this further `noise` (K,). The
+    residuals' `variances` (n, p) are NaN where a cell is missing. There are `growth` times n rows.
+    """
+    regressors, weights = (
+        np.column_stack([nodes, np.ones(len(nodes))]),
+        np.nan_to_num(1 / variances),
+    )
+    precision = (weights.T[:, None] * regressors.T) @ regressors
+    precision += weights.sum(axis=0)[:, None, None] * np.diag(np.append(noise, 0.0))
+    sizes = np.append((nodes**2).mean(axis=0) + noise + 1e-12, 1.0)  # a prior as wide as the output
+    # The fitted noise is too small by as much as the weights add, and is itself uncertain.
+    counts = growth * (weights > 0).sum(axis=0)[:, None, None]
+    precision *= growth * np.maximum(counts - 4, 1) / (2 * counts)
+    return np.linalg.inv(precision + len(sizes) * np.diag(sizes))
+
+
+def clustering_column(X: Array, sizes: Array, layout: Layout) -> int | None:
+    """Return the column, if any, along which neighbouring rows clearly have noise of like size."""
+    ranks = rankdata(sizes) - (len(X) + 1) / 2
+
+    def score(column: int) -> float:
+        """Return the z-score of the ranks' autocorrelation in this order."""
+        ordered = ranks[np.argsort(X[:, column], kind="stable")]
+        products = sum(ordered[lag:] @ ordered[:-lag] for lag in range(1, _LAGS + 1))
+        return products / (ranks.var() * np.sqrt(len(X) * _LAGS) + 1e-300)
+
+    column = max(layout.dates or layout.numbers, key=score, default=None)
+    return column if column is not None and score(column) > _CLEAR else None
+
+
+def with_volatility(
+    model: NetworkModel, residuals: Callable[[], Residuals], layout: Layout, choice: SolverChoice
+) -> NetworkModel | None:
+    """Let the size of the noise follow a rough GP along one column, if that gains at once."""
+    found, table, n = residuals(), Parameters(), len(model.X)
+    sizes = np.sqrt(found.misfit / (~np.isnan(model.outputs.y)).sum(axis=1).clip(1))
+    column = clustering_column(model.X, sizes, layout)
+    if column is None:
+        return None
+    kernel = Binder(layout.schema, model.X, table).bind(volatility_kernel(layout, column))
+    flat = Outputs(np.zeros((n, 1)), np.ones((n, 1)), [None], table)
+    volatility = Volatility(ProcessModel(table, model.X, flat, kernel), table.start)
+    volatile = model.changed(noise=model.noise._replace(volatility=volatility))
+    volatile, gain = with_row_scales(volatile, found, choice, True, _FIRST_ROUNDS)
+    return volatile if gain > with_row_scales(model, found, choice, False)[1] + CHANCE else None

@@ -1,0 +1,160 @@
+"""Fit networks with a node for each output, whose weights are sparse in their inverse.
+
+Two are averaged. One starts from the outputs' own GPs, with their warps and terms. The other has
+rough kernels and no learned warp: a warp breaks a sum such as NOx = NO + NO₂, and a smooth kernel
+learns the weights from the finest detail, which may not hold across a long gap.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtri
+
+from skgprn._inference.network_noise import Cavity, update_sites
+from skgprn._inference.optimise import Limits
+from skgprn._inference.unmixing import FEW_STEPS, STRETCH, Unmixing
+from skgprn._model.latent import MEAN_SPREAD
+from skgprn._model.network.model import NOISE_FLOOR, NetworkModel
+from skgprn._model.network.weights import Weights
+from skgprn._model.outputs import moments
+from skgprn._runtime import Array
+from skgprn._search.default_kernels import nested_terms
+from skgprn._search.layout import Layout
+from skgprn._search.network.candidate import (
+    Candidate,
+    small_sample_penalty,
+    weight_covariance,
+    with_volatility,
+)
+from skgprn._search.network.nodes import CHANCE
+from skgprn._search.network.own import without_tails
+from skgprn._search.network.start import WEIGHT_SPREAD
+from skgprn._search.subsets import subset
+from skgprn._solvers.selection import SolverChoice
+from skgprn.kernels import Kernel
+from skgprn.kernels._bound import BoundKernel
+from skgprn.likelihoods import Contaminated
+
+_STEPS = 12  # of EM, which go on gaining but soon no longer predict better
+_MOST_ROWS = 4 * STRETCH  # on which the weights and kernels are learned
+_LINK_ODDS = 0.5  # nats against each entry off the diagonal of the inverse weights
+_SCORES = ndtri((np.arange(12) + 0.5) / 12)  # of the quantiles that stand for a cell's distribution
+
+
+class Square(NamedTuple):
+    """`errors` (quantiles, cells) are those of the cells, each left out with a typical gap."""
+
+    candidate: Candidate
+    errors: Array
+
+
+def rough_terms(layout: Layout) -> list[Kernel]:
+    """Return the terms that serve any node."""
+    terms = nested_terms(layout)
+    series = ["long", "scales", "steady", "smooth" if layout.dates else "linear"]
+    roles = ["smooth", "linear", "steady"] if layout.time is None else series
+    return [kernel for role in [*roles, "levels"] for kernel in terms[role]]
+
+
+def lacking_terms(own: BoundKernel, layout: Layout) -> list[Kernel]:
+    """Return those of a kind that an output's kernel lacks, which its node may yet need."""
+
+    def kind(kernel: Kernel) -> list[type]:
+        return [type(leaf) for leaf in kernel._leaves()][:1]
+
+    held = [kind(addend) for addend in own.kernel._addends()]
+    return [kernel for kernel in rough_terms(layout) if kind(kernel) not in held]
+
+
+def learning_rows(model: NetworkModel) -> NetworkModel:
+    """Return the model on few enough rows. The volatility stays behind, with its scales held."""
+    part = model.on_rows(subset(model.X, model.outputs.y, _MOST_ROWS))
+    return part if part is model else part.changed(noise=part.noise._replace(volatility=None))
+
+
+def fit_square(
+    empty: NetworkModel,
+    nodes: list[BoundKernel],
+    means: Array,
+    layout: Layout,
+    volatile: bool,
+    choice: SolverChoice,
+    limits: Limits,
+) -> Square:
+    """Start from separate GPs with these kernels and means. `volatile` allows volatility."""
+    table, p = empty.table, len(nodes)
+    whole = empty.changed(
+        nodes=nodes,
+        weights=Weights(table.add(np.eye(p), centre=0.0, spread=WEIGHT_SPREAD)),
+        offsets=table.add(means, centre=0.0, spread=MEAN_SPREAD),
+        log_noise=table.add(np.full(p, np.log(NOISE_FLOOR)), free=False),
+    )
+    # A value that is wild in its own series may be plain beside the other outputs, as on a holiday.
+    # So the tails join only once the weights are roughly known.
+    observers = whole.noise.observers
+    tails = [j for j, own in observers.items() if isinstance(own.likelihood, Contaminated)]
+    run = Unmixing(learning_rows(without_tails(whole, tails)), table.start, choice)
+    if tails:
+        run.run(FEW_STEPS, limits)
+        run.model.noise = run.model.noise._replace(observers=observers | run.model.noise.observers)
+    # EM's pace falls with the share of the values that were measured.
+    measured = np.isfinite(run.model.outputs.y).mean(axis=0).min()
+    run.run(int(_STEPS * np.clip(0.35 / measured**2, 1, 5)) - (FEW_STEPS - 1) * bool(tails), limits)
+    on_all_rows = len(run.model.X) == len(whole.X)
+    if volatile and on_all_rows:
+        if found := with_volatility(run.model, lambda: run.residuals([]), layout, choice):
+            run.model = found
+            run.run(FEW_STEPS, limits)
+    x, evidence, model = run.x, run.value, run.model
+    variances, growth = run.residuals([*range(p)]).variance, len(whole.X) / len(model.X)
+    covariance = weight_covariance(run.nodes, np.zeros(p), variances, growth)
+    model = model.changed(weight_covariance=covariance).by_relevance(x)
+    if not on_all_rows:
+        model = model.on_rows_of(whole.changed(noise=model.noise))
+    if len(run.stretches) > 1:
+        quick = choice.for_learning()
+        model, x, evidence = update_sites(
+            model, x, quick, max_sweeps=1 if on_all_rows else FEW_STEPS
+        )
+        if volatile and not on_all_rows:
+            solver = model.solver(x, quick)
+            if found := with_volatility(model, lambda: model.residuals(x, solver), layout, choice):
+                model, x, evidence = update_sites(found, x, quick, max_sweeps=FEW_STEPS)
+    penalty = run.occam_factor + _LINK_ODDS * run.n_links + CHANCE * p
+    penalty += small_sample_penalty(model, run.n_links / p)
+    return Square(Candidate(model, x, evidence, penalty), _gap_errors(run, layout))
+
+
+def _gap_errors(run: Unmixing, layout: Layout) -> Array:
+    """The errors are scaled so that each output counts alike."""
+    model, outputs, length = run.model, run.model.outputs, 1
+    if layout.time is not None:  # the length of the gap that a typical missing cell lies in
+        edges = np.diff(np.isnan(outputs.y.T).astype(int), prepend=0, append=0)
+        lengths = np.flatnonzero(edges < 0) - np.flatnonzero(edges > 0)
+        length = min(int(lengths @ lengths / max(lengths.sum(), 1)), len(model.X) // 4) or 1
+    residuals, errors = run.residuals([*range(len(run.A))], length), []
+    for j, spread in enumerate(moments(outputs.y)[1]):
+        rows, mean, variance = Cavity.of(model, run.x, residuals, j)
+        scale = outputs.standardise(run.x).scale.of_output(j)
+        quantiles = scale.rounded(
+            scale.inverse((mean + np.outer(_SCORES, variance**0.5))[..., None])
+        )
+        own = (quantiles[..., 0] - outputs.y[rows, j])[:, outputs.measured[rows, j]]
+        errors.append(own / (spread * len(rows)))
+    return np.hstack(errors)
+
+
+def stacked(squares: list[Square]) -> Array:
+    """Return the weights of one or two networks that give their mixture the least CRPS."""
+    if len(squares) == 1:
+        return np.ones(1)
+    first, second = (own.errors for own in squares)
+
+    def distance(a: Array, b: Array) -> float:
+        return np.mean([np.abs(quantile - b).mean() for quantile in a])
+
+    # The CRPS is E|error| - E|error - error'| / 2, which is a parabola in the weight.
+    within, across = [distance(own, own) for own in (first, second)], distance(first, second)
+    slope = np.abs(first).mean() - np.abs(second).mean() + across - within[0]
+    weight = np.clip(slope / (2 * across - sum(within) + 1e-300), 0, 1)
+    return np.array([1 - weight, weight])
