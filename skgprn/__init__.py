@@ -1,6 +1,7 @@
 """scikit-learn estimators for what an ordinary Gaussian process cannot model."""
 
 from skgprn._impute import GaussianImputer
+from skgprn._pooling import pool
 from skgprn._regressors.latent import LatentGPRegressor
 from skgprn._regressors.log_sum_exp import LogSumExpGPRegressor
 from skgprn._regressors.network import GPRNRegressor
@@ -14,6 +15,7 @@ __all__ = [
     "GaussianImputer",
     "LatentGPRegressor",
     "LogSumExpGPRegressor",
+    "pool",
 ]
 
 _publish(__name__, f"{__name__}.kernels")

@@ -1,22 +1,25 @@
-"""The range of each column's fills: what the user gives, narrowed by the column's distribution.
+"""The values that each column's fills can take: its support, within the bounds that the user gives.
 
-A column has a floor at 0 if it piles up there, or if a likelihood ratio prefers a positive law to
-the Gaussian: the Gaussian truncated at 0, with log ratio -n log Φ(mean / sd), or the gamma.
+A column also has a floor at 0 if a likelihood ratio prefers a positive law to the Gaussian: the
+Gaussian truncated at 0, with log ratio -n log Φ(mean / sd), or the gamma.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from scipy.special import log_ndtr
 
+from skgprn._impute.em import subsample
 from skgprn._impute.layout import Layout
+from skgprn._impute.outliers import outside
 from skgprn._impute.summary import QUANTILE_LEVELS, QUANTILE_SCORES, QUANTILE_WEIGHTS, Summary
 from skgprn._inputs.settings import AUTO
+from skgprn._inputs.support import Support, read_support
 from skgprn._runtime import Array
 
-# A column piles up at its least or greatest value if that fills this share, and this many cells.
-_PILE_SHARE = 0.02
-_PILE_CELLS = 4
+MAX_READ_ROWS = 20_000  # enough to show a support
+_LONGEST_SCALE = 11  # values, as from 0 to 10
 _EVIDENCE = 2.5  # a log likelihood ratio; odds of 12 to 1
 # The density at a column's low end is taken from the values below the normal score -2.
 _LOW_END = QUANTILE_SCORES.searchsorted(-2)
@@ -46,25 +49,33 @@ def _per_column(name: str, value: Any, default: float, n_columns: int) -> Array:
         ) from None
 
 
+def read_supports(X: Array, bulk: Array, columns: Array) -> dict[int, Support]:
+    """Return the support of the bulk of each of these columns that has one."""
+    supports = {}
+    for j in columns.tolist():
+        values = subsample(X[:, j], MAX_READ_ROWS).astype(float)
+        supports[j] = read_support(values[~outside(values, bulk[:, j])])
+        if supports[j].step < np.spacing(
+            np.abs(bulk[:, j]).max()
+        ):  # floats cannot count such steps
+            supports[j] = replace(supports[j], step=0.0)
+    return {j: support for j, support in supports.items() if support}
+
+
 def narrow_bounds(
-    bounds: Array, summary: Summary, numbers: Array, whole: Array, automatic: Array
+    bounds: Array, summary: Summary, supports: dict[int, Support], automatic: Array, whole: Array
 ) -> tuple[Array, Array]:
-    """Return the (2, d) bounds, and which of the columns `numbers` have a floor at 0.
-
-    Only the `automatic` columns get a floor. `whole` ones also end where they pile up, as a rating
-    does at both ends of its scale.
-    """
-    quantiles, counts = summary.quantiles[:, numbers], summary.n_observed[numbers]
-    depths = QUANTILE_LEVELS.searchsorted(np.clip((_PILE_CELLS - 1) / counts, _PILE_SHARE, 0.5))
-    piled = quantiles[[0, -1]] == quantiles[[depths, -1 - depths], np.arange(len(numbers))]
-    piled[0] &= automatic[numbers]
-    floored = _ends_at_zero(quantiles / summary.scale[numbers], counts) & automatic[numbers]
-    floored |= piled[0] & (quantiles[0] == 0)
-
-    ends = np.where(piled & whole[numbers], quantiles[[0, -1]], [[-np.inf], [np.inf]])
-    ends[0, floored] = np.maximum(ends[0, floored], 0)
-    bounds = bounds.copy()
-    bounds[:, numbers] = ends.clip(*bounds[:, numbers])
+    """Return the (2, d) bounds, and which columns end at 0. Only the `automatic` ones may."""
+    floored = automatic & (summary.scale > 0)
+    quantiles = summary.quantiles[:, floored] / summary.scale[floored]
+    floored[floored] = _ends_at_zero(quantiles, summary.n_observed[floored])
+    ends = np.array([np.where(floored, 0, -np.inf), np.full(len(floored), np.inf)])
+    for j, support in supports.items():
+        ends[:, j] = max(ends[0, j], support.floor), support.ceiling
+        # A short scale that piles up at one end has another, even if few rows reach it.
+        if support.step and support.is_bounded and summary.n_distinct[j] <= _LONGEST_SCALE:
+            ends[:, j] = ends[:, j].clip(*summary.bulk[:, j])
+    bounds = ends.clip(*bounds)
     bounds[:, whole] = np.ceil(bounds[0, whole]), np.floor(bounds[1, whole])
     return bounds, floored
 

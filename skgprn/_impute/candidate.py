@@ -1,7 +1,8 @@
 """One Gaussian mixture over latent rows or, as a Gaussian copula, over their normal scores.
 
-A latent row holds the standardised numbers that vary, and then the contrasts of each label. With
-responsibilities r_k, and each component's conditional mean m_k and variance v_k, a gap has
+A latent row holds the standardised numbers that vary, the contrasts of each label, and then any
+context. With responsibilities r_k, and each component's conditional mean m_k and variance v_k, a
+gap has
 
     mean = Σ r_k m_k,    variance = Σ r_k (v_k + (m_k - mean)²).
 """
@@ -12,14 +13,18 @@ from typing import Self
 import numpy as np
 
 from skgprn._impute.conditioning import Conditional, Mixture, condition
+from skgprn._impute.em import subsample
 from skgprn._impute.labels import Calibration, Label
 from skgprn._impute.marginals import NormalScores, to_latent
+from skgprn._impute.piles import Piles, with_marks
 from skgprn._runtime import Array, chunks
 
 _MAX_JOINT_CELLS = 2**22  # 32 MB for the covariances of a label's contrasts
 _MAX_CALIBRATION_WORK = 2**31  # multiplications; a row costs the cube of its contrasts
 # A component with a smaller responsibility, relative to the greatest, has no say in a row's labels.
 _LEAST_RESPONSIBILITY = 1e-3
+_MAX_PILE_ROWS = 2_000  # enough for the few coefficients of a column's piles
+_N_PILE_FOLDS = 10  # beyond this many columns with piles, several are hidden at once
 
 
 @dataclass(frozen=True)
@@ -30,9 +35,43 @@ class Candidate:
     mixture: Mixture
     scores: NormalScores | None
     calibrations: dict[int, Calibration] = field(default_factory=dict)  # by the label's column
+    piles: dict[int, Piles] = field(default_factory=dict)  # by the latent column
 
     def moments(self, rows: Array, with_variances: bool) -> tuple[Array, Array]:
         """Return the conditional means of the gaps and, if asked for, their variances."""
+        if not self.piles:
+            return self._plain_moments(rows, with_variances)
+        features, variances = self.pile_features(rows)
+        means = features[:, : rows.shape[1]].copy()
+        for column, piles in self.piles.items():
+            cells = np.flatnonzero(np.isnan(rows[:, column])), column
+            means[cells], variances[cells] = piles.moments(features[cells[0]], variances[cells])
+        return means, variances
+
+    def pile_features(self, rows: Array) -> tuple[Array, Array]:
+        """Return the filled rows with the marks of their piles, and the variances of the gaps."""
+        means, variances = self._plain_moments(rows, True)
+        filled = np.where(np.isnan(rows), means, rows)
+        return with_marks(filled, rows, self.piles.values()), variances
+
+    def with_piles(self, piles: dict[int, Piles], rows: Array, shrinkage: float) -> Self:
+        """Fit these piles to rows that the mixture was fitted to, hiding each column in turn."""
+        unfitted, fitted = replace(self, piles=piles), dict(piles)
+        n_observed, rows = (~np.isnan(rows)).sum(axis=0), subsample(rows, _MAX_PILE_ROWS)
+        # To first order, leaving a row out takes leverage times residual from its prediction.
+        leverages = np.minimum(rows.shape[1] / (1 + n_observed + shrinkage), 0.5)
+        for fold in range(min(len(piles), _N_PILE_FOLDS)):
+            columns, hidden = list(piles)[fold::_N_PILE_FOLDS], rows.copy()
+            hidden[:, columns] = np.nan
+            features, variances = unfitted.pile_features(hidden)
+            for j in columns:
+                seen = ~np.isnan(rows[:, j])
+                values, known = rows[seen, j], features[seen]
+                known[:, j] -= leverages[j] * (values - known[:, j])
+                fitted[j] = piles[j].fitted(values, known, variances[seen, j])
+        return replace(self, piles=fitted)
+
+    def _plain_moments(self, rows: Array, with_variances: bool) -> tuple[Array, Array]:
         scores = self.scores
         given = condition(
             self.mixture, to_latent(scores, rows), with_variances or scores is not None
@@ -109,7 +148,8 @@ class Candidate:
                 np.add.at(table[part], row, weights[k, row, None] * own)
             filled[part] = np.einsum("kn,knd->nd", weights, given.residuals)
             filled[part] += weights.T @ mixture.means
-        return result / result.sum(axis=2, keepdims=True), filled
+        result /= result.sum(axis=2, keepdims=True)
+        return result, with_marks(filled, rows, self.piles.values())
 
     def _leverage(self, given: Conditional, n_fitted: int) -> Array:
         """(K, n): (1 + squared Mahalanobis distance) / rows, within each component."""

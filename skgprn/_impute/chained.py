@@ -6,18 +6,22 @@ normal scores. A gap i borrows the residual of a donor j, a row with a like pred
 
     x_i = m_i + (x_j - m_j) s_i / s_j,
 
-where the mean m is a linear spline in the prediction, and the spread s is a line in m. A label is
-drawn by discriminant analysis with its logistic calibration.
+where the mean m is a linear spline in the prediction plus products of the strongest predictors, and
+the spread s is a line in m. A label is drawn by discriminant analysis with its logistic
+calibration, and a pile by a probit regression.
 """
 
 import numpy as np
+from numpy.random import Generator
 
 from skgprn._impute.draws import choose
 from skgprn._impute.labels import MAX_CALIBRATION_ROWS, Calibration, Label
 from skgprn._impute.marginals import NormalScores
 from skgprn._impute.model import Model
 from skgprn._impute.outliers import outside
+from skgprn._impute.piles import at, fit_probit
 from skgprn._impute.relations import in_order
+from skgprn._impute.shrinkage import Prior
 from skgprn._runtime import Array
 
 # The chain starts from the Gaussian's draws, which are close. Calibrations cost most, so come last.
@@ -27,22 +31,21 @@ _N_CALIBRATED_SWEEPS = 2
 _ROWS_PER_FEATURE = 10
 _N_DONORS = 12  # Morris et al. advise about ten; a bootstrap sample repeats some
 _KNOTS = (0.25, 0.75)  # quantiles of the prediction, so that each tail has its own slope
+_N_INTERACTING = 4  # features whose products enter the mean,
+_ROWS_PER_INTERACTING = 50  # if there are this many rows for each
+_BOUND = 1.5  # in standard deviations; where a feature levels off, so that products stay tame
 # A line can fall to 0, and residuals are divided by it. As a share of the average spread:
 _LEAST_SPREAD = 0.25
-# A value that fills this share of a column, such as 0, is a point mass: it is copied unshifted.
-_POINT_MASS = 0.05
-_RIDGE = 1e-9  # keeps a covariance invertible under shrinkage=0
+_RIDGE = 0.3  # rows; it holds products that are nearly collinear
 _JITTER = 1e-6  # in standard deviations; breaks ties among predictions at random
 
 
 class _Regressions:
     """The regression of any block of features on all others, from one precision matrix."""
 
-    def __init__(self, features: Array, shrinkage: float) -> None:
+    def __init__(self, features: Array, prior: Prior) -> None:
         self.mean = features.mean(axis=0)
-        centred = features - self.mean
-        ridge = max(shrinkage, _RIDGE * len(features)) * np.eye(len(self.mean))
-        self.covariance = (centred.T @ centred + ridge) / len(features)
+        self.covariance = prior.covariance(features)
         self.precision = np.linalg.inv(self.covariance)
 
     def predict(self, features: Array, block: slice | list[int]) -> tuple[Array, Array]:
@@ -51,14 +54,15 @@ class _Regressions:
         gain = self.precision[:, block] @ covariance
         return features[:, block] - features @ gain + self.mean @ gain, covariance
 
+    def strongest(self, block: list[int], member: int) -> Array:
+        """Return the other features, ordered by their slopes for one member of the block."""
+        slopes = np.linalg.solve(self.precision[block][:, block], self.precision[block])[member]
+        order = np.argsort(-np.abs(slopes))
+        return order[~np.isin(order, block)]
+
 
 def refine(
-    model: Model,
-    rows: Array,
-    drawn: Array,
-    resampled: Array,
-    shrinkage: float,
-    rng: np.random.Generator,
+    model: Model, rows: Array, drawn: Array, resampled: Array, prior: Prior, rng: Generator
 ) -> Array:
     """Return `drawn` with new draws in the gaps of `rows`, learned from the rows `resampled`."""
     gaps, width = np.isnan(rows), rows.shape[1]
@@ -73,10 +77,10 @@ def refine(
         return drawn
     scores = NormalScores.fit(rows[:, skewed])
     features = np.hstack([drawn, scores.forward(drawn[:, skewed])])
-    limits = model.scaling.rescale(model.limits)
+    prior = prior.widened(features.shape[1])
 
     for sweep in range(_N_SWEEPS):
-        regressions = _Regressions(features[resampled], shrinkage)
+        regressions = _Regressions(features[resampled], prior)
         calibrate = sweep >= _N_SWEEPS - _N_CALIBRATED_SWEEPS
         for label in labels:
             gappy = gaps[:, label.start]
@@ -84,17 +88,15 @@ def refine(
             chances = _label_probabilities(label, regressions, features, gappy, pool)
             features[gappy, label.block] = label.contrasts[choose(chances, rng)]
         for column in columns:
-            gappy, own = gaps[:, column], [column]
+            gappy, own, knots = gaps[:, column], [column], None
             if column in skewed:
                 own.append(width + skewed.index(column))
                 knots = scores.knots[skewed.index(column)]
             pool = resampled[~gappy[resampled]]
-            values, donors, are_scores = _draw_locally(regressions, features, own, gappy, pool, rng)
-            values = np.interp(values, *knots[::-1]) if are_scores else values
-            values = _valid(values, rows[:, column], donors, limits[:, column])
-            features[gappy, column] = model.round(values, column)
-            if column in skewed:
-                features[gappy, own[1]] = np.interp(features[gappy, column], *knots)
+            values = _draw_number(model, regressions, features, own, knots, gappy, pool, rng)
+            features[gappy, column] = values
+            if knots is not None:
+                features[gappy, own[1]] = np.interp(values, *knots)
     return features[:, :width]
 
 
@@ -113,49 +115,70 @@ def _label_probabilities(
     return calibration.apply(label, chances, features[gappy])
 
 
-def _draw_locally(
+def _draw_number(
+    model: Model,
     regressions: _Regressions,
     features: Array,
     own: list[int],
+    knots: Array | None,
     gappy: Array,
     pool: Array,
-    rng: np.random.Generator,
-) -> tuple[Array, Array, bool]:
-    """Return draws for the rows `gappy`, their donors from `pool`, and whether they are scores.
-
-    `own` are a column's features: its values, and perhaps its normal scores. The one is drawn of
-    which the other columns explain more.
-    """
+    rng: Generator,
+) -> Array:
+    """Draw a column in the rows `gappy`. `own` are its values and, with `knots`, its scores."""
+    column = own[0]
     predictions, covariance = regressions.predict(features, own)
-    best = (covariance.diagonal() / regressions.covariance.diagonal()[own]).argmin()
-    predicted, actual = predictions[:, best], features[:, own[best]]
-    donors = _match(predicted, gappy, pool, rng)
+    values, unpiled = features[:, column].copy(), gappy.copy()
+    ends = limits = model.scaling.rescale(model.limits)[:, column]
+    if piles := model.piles.get(column):
+        design, ends = np.column_stack([np.ones(len(values)), predictions]), piles.between
+        for end in piles.ends:
+            hits = at(values[pool], end)
+            piled = unpiled & (
+                design @ fit_probit(design[pool], hits) > rng.normal(size=len(values))
+            )
+            values[piled], unpiled[piled], pool = end, False, pool[~hits]
+    if len(pool):
+        # Of the values and their scores, the one is drawn that the other columns explain better.
+        best = int((covariance.diagonal() / regressions.covariance.diagonal()[own]).argmin())
+        count = min(_N_INTERACTING, len(pool) // _ROWS_PER_INTERACTING)
+        leading = features[:, regressions.strongest(own, best)[:count]]
+        actual, predicted = features[:, own[best]], predictions[:, best]
+        drawn, donors = _draw_locally(actual, predicted, leading, unpiled, pool, rng)
+        drawn = np.interp(drawn, *knots[::-1]) if knots is not None and best else drawn
+        values[unpiled] = np.where(outside(drawn, ends), values[donors], drawn)
+    return model.round(values[gappy].clip(*limits), column, to_support=True)
+
+
+def _draw_locally(
+    actual: Array, predicted: Array, leading: Array, gappy: Array, pool: Array, rng: Generator
+) -> tuple[Array, Array]:
+    """Return draws for the rows `gappy`, and their donors from `pool`."""
     hinges = np.maximum(predicted[:, None] - np.quantile(predicted[pool], _KNOTS), 0)
-    mean = _least_squares(np.column_stack([predicted, hinges]), actual, pool)
-    residuals = actual - mean
+    leading = np.tanh(leading / _BOUND)
+    first, second = np.triu_indices(leading.shape[1])
+    basis = np.column_stack([predicted, hinges, leading, leading[:, first] * leading[:, second]])
+    mean = predicted + _ridge_fit(basis, actual - predicted, pool)
+    residuals, donors = actual - mean, _match(mean, gappy, pool, rng)
     least = _LEAST_SPREAD * np.abs(residuals[pool]).mean() + np.finfo(float).tiny
-    spread = np.maximum(_least_squares(mean, np.abs(residuals), pool), least)
-    return mean[gappy] + residuals[donors] * spread[gappy] / spread[donors], donors, best == 1
+    spread = np.maximum(_ridge_fit(mean[:, None], np.abs(residuals), pool), least)
+    return mean[gappy] + residuals[donors] * spread[gappy] / spread[donors], donors
 
 
-def _least_squares(basis: Array, target: Array, pool: Array) -> Array:
-    """Return the fitted values of all rows, from a regression with an intercept on `pool`."""
-    design = np.column_stack([np.ones(len(basis)), basis])
-    return design @ np.linalg.lstsq(design[pool], target[pool])[0]
+def _ridge_fit(basis: Array, target: Array, pool: Array) -> Array:
+    """Return the fitted values of all rows, from a ridge regression with an intercept on `pool`."""
+    basis = basis - basis[pool].mean(axis=0)
+    known = basis[pool]
+    slopes = np.linalg.solve(
+        known.T @ known + _RIDGE * np.eye(basis.shape[1]), target[pool] @ known
+    )
+    return target[pool].mean() + basis @ slopes
 
 
-def _match(predicted: Array, gappy: Array, pool: Array, rng: np.random.Generator) -> Array:
+def _match(predicted: Array, gappy: Array, pool: Array, rng: Generator) -> Array:
     """For each gap, draw one of the rows in `pool` whose predictions are nearest in rank."""
     keys = predicted + rng.normal(0, _JITTER, len(predicted))
     pool = pool[np.argsort(keys[pool])]
     size = min(_N_DONORS, len(pool))
     first = (np.searchsorted(keys[pool], keys[gappy]) - size // 2).clip(0, len(pool) - size)
     return pool[first + rng.integers(size, size=len(first))]
-
-
-def _valid(values: Array, observed: Array, donors: Array, limits: Array) -> Array:
-    """Take the donor's own value where it is a point mass, or where the draw left the limits."""
-    distinct, counts = np.unique(observed[~np.isnan(observed)], return_counts=True)
-    masses = distinct[counts > 1 + _POINT_MASS * counts.sum()]
-    copied = np.isin(observed[donors], masses) | outside(values, limits)
-    return np.where(copied, observed[donors], values).clip(*limits)

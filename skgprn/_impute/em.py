@@ -4,24 +4,23 @@ The E-step sums each component's responsibilities n_k and its expected scatter S
 
     Σ_k = (S_k + ν T) / (n_k + ν),
 
-as under an inverse-Wishart prior of ν rows with the covariance T. For one Gaussian T is the
-identity, and ν maximises the marginal likelihood (empirical Bayes). For a mixture T is that one
-Gaussian's covariance. Anderson acceleration (Walker and Ni, 2011) saves most of the steps where
-half of the cells or more are gaps.
+as under an inverse-Wishart prior of ν rows with the covariance T. For one Gaussian, `shrinkage`
+learns both. For a mixture, T is that one Gaussian's covariance. Anderson acceleration (Walker and
+Ni, 2011) saves most of the steps where half of the cells or more are gaps.
 """
 
 from collections import deque
 from dataclasses import dataclass, replace
-from functools import lru_cache, reduce
+from functools import reduce
 from operator import add
 from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial.distance import cdist
-from scipy.special import gammaln
 from sklearn.cluster import kmeans_plusplus
 
 from skgprn._impute.conditioning import Mixture, condition, row_chunks
+from skgprn._impute.shrinkage import Prior, learn_prior, mixture_prior
 from skgprn._parallel import parallel_map
 from skgprn._runtime import Array
 
@@ -36,11 +35,8 @@ _MAX_CLUSTERED_ROWS = 10_000  # enough for a start
 _START_ROWS = 10  # uncorrelated rows that steady each pairwise correlation of a start
 # Beyond this many rows, whole rows and EM's expected scatter give the same fills.
 _FEW_ROWS = 100
-# ν is sought from next to nothing up to this many rows a column. Without that cap, a table that is
-# mostly gaps shrinks all the way to the column means.
-_LEAST_PRIOR_ROWS = 1e-3
-_MOST_PRIOR_ROWS_PER_COLUMN = 2
-_N_GRID_POINTS = 48
+# The prior is learned anew in this many steps, and then held so that EM can converge.
+_LEARNING_STEPS = 10
 
 
 class Moments(NamedTuple):
@@ -59,12 +55,9 @@ class Statistics(NamedTuple):
     sums: Array  # (K, d)
     scatters: Array  # (K, d, d)
 
-
-class Prior(NamedTuple):
-    """Each covariance is fitted as if `n_rows` more rows had the covariance `target`."""
-
-    target: Array  # (d, d)
-    n_rows: float
+    def centred_scatters(self) -> Array:
+        shifts = self.sums / (self.counts[:, None] + _TINY)
+        return self.scatters - self.sums[:, :, None] * shifts[:, None, :]
 
 
 class Fit(NamedTuple):
@@ -76,23 +69,27 @@ class Fit(NamedTuple):
 
 @dataclass(frozen=True)
 class EM:
-    """The stopping rule and the workers."""
+    """The stopping rule, the workers, and the latent columns that have piles."""
 
     max_iter: int
     tol: float
     n_jobs: int | None
+    piled: tuple[int, ...] = ()
 
-    def run(self, rows: Array, start: Moments, prior: Prior, learn_prior: bool = False) -> Fit:
+    def run(self, rows: Array, start: Moments, prior: Prior, pairs: Array | None = None) -> Fit:
         """Iterate with Anderson acceleration, never lowering the penalised likelihood.
 
-        `learn_prior` suits one Gaussian with the identity as its target.
+        With `pairs`, the number of rows that have each two columns, one Gaussian learns its prior.
         """
         best, mixture = start, Mixture.from_covariances(*start)
         statistics = self._expect(rows, mixture)
         history: deque[tuple[Array, Array]] = deque(maxlen=_ANDERSON_MEMORY)
         for n_iter in range(1, self.max_iter + 1):
-            if learn_prior:
-                prior = Prior(prior.target, _best_prior_rows(*(part[0] for part in statistics[1:])))
+            if len(best.weights) == 1:
+                scatter, count = statistics.centred_scatters()[0], statistics.counts[0]
+                if pairs is not None and n_iter <= _LEARNING_STEPS:
+                    prior = learn_prior(scatter, count, pairs)
+                prior = prior.refitted(scatter / count)
             update = _maximise(statistics, best.means, prior)
             if _step_length(best, update, mixture.precisions) <= self.tol:
                 return Fit(update, prior, n_iter, True)
@@ -123,19 +120,25 @@ class EM:
         return reduce(lambda total, part: Statistics(*map(add, total, part)), parts)
 
 
-def fit_gaussian(rows: Array, shrinkage: float | None, em: EM) -> Fit:
-    """Fit one Gaussian to standardised rows. `shrinkage` is ν, or None to learn it."""
-    n_columns = rows.shape[1]
-    start, typical_pairs = _pairwise_start(rows)
+def fit_gaussian(rows: Array, shrinkage: float | Prior | None, em: EM) -> Fit:
+    """Fit one Gaussian to standardised rows.
+
+    `shrinkage` is a number of uncorrelated rows, an earlier fit's prior, or None to learn one.
+    """
+    start, pairs = _pairwise_start(rows)
+    # EM's steps shorten with the share of pairs that are observed, however far it has to go.
+    em = replace(em, tol=em.tol * _typical(pairs) / max(1, len(rows)))
+    if isinstance(shrinkage, Prior):
+        return em.run(rows, start, shrinkage)
     if shrinkage is None and len(rows) <= _FEW_ROWS:
         # Gaps filled under much shrinkage are vague, and so seem to call for it. In a small table
         # that is a trap, which the exact evidence of the whole rows avoids if they are most.
         whole = rows[~np.isnan(rows).any(axis=1)].astype(float)
-        if len(whole) >= max(n_columns + 2, len(rows) / 2):
-            shrinkage = _best_prior_rows(len(whole), whole.sum(axis=0), whole.T @ whole)
-    # EM's steps shorten with the share of pairs that are observed, however far it has to go.
-    em = replace(em, tol=em.tol * typical_pairs / len(rows))
-    return em.run(rows, start, Prior(np.eye(n_columns), shrinkage or 0), shrinkage is None)
+        if len(whole) >= max(rows.shape[1] + 2, len(rows) / 2):
+            whole -= whole.mean(axis=0)
+            return em.run(rows, start, learn_prior(whole.T @ whole, len(whole), pairs))
+    prior = Prior(np.eye(rows.shape[1]), shrinkage or 0)
+    return em.run(rows, start, prior, pairs if shrinkage is None else None)
 
 
 def fit_mixture(
@@ -145,7 +148,7 @@ def fit_mixture(
     n_components = min(n_components, len(rows))
     if n_components == 1 or not rows.shape[1]:
         return gaussian
-    prior = Prior(gaussian.moments.covariances[0], _POOLED_ROWS)
+    prior = mixture_prior(gaussian.moments.covariances[0], _POOLED_ROWS, em.piled)
     clustered = subsample(rows, max(_MAX_CLUSTERED_ROWS, n_components), rng)
     # Labels would part the rows more sharply than any group does, and they are known already.
     start = kmeans_start(clustered, gaussian.moments, n_components, prior, rng, n_numbers)
@@ -177,12 +180,15 @@ def kmeans_start(
     return _maximise(Statistics(np.nan, counts, sums, scatters), gaussian.means, prior)
 
 
-def subsample(rows: Array, limit: int, rng: np.random.Generator) -> Array:
-    return rows if len(rows) <= limit else rows[rng.choice(len(rows), limit, replace=False)]
+def subsample(rows: Array, limit: int, rng: np.random.Generator | None = None) -> Array:
+    """Return at most `limit` of the rows; without `rng`, always the same ones."""
+    if len(rows) <= limit:
+        return rows
+    return rows[(rng or np.random.default_rng(0)).choice(len(rows), limit, replace=False)]
 
 
-def _pairwise_start(rows: Array) -> tuple[Moments, float]:
-    """Return the pairwise correlations made positive definite, and the mean rows behind one."""
+def _pairwise_start(rows: Array) -> tuple[Moments, Array]:
+    """Return the pairwise correlations made positive definite, and the rows behind each."""
     n_columns = rows.shape[1]
     products, pairs = np.zeros((2, n_columns, n_columns))
     for chunk in row_chunks(rows.shape):
@@ -191,15 +197,18 @@ def _pairwise_start(rows: Array) -> tuple[Moments, float]:
         products += zeroed.T @ zeroed
         ones = observed.astype(np.float32)
         pairs += ones.T @ ones
-    typical_pairs = max(1, pairs.sum() / max(1, pairs.size))
     correlations = products / (pairs + _START_ROWS)
     np.fill_diagonal(correlations, 1)
     eigenvalues, vectors = np.linalg.eigh(correlations)
     # Eigenvalues below the sampling error that the gaps add are mostly noise. 1e-6 is for no gaps.
-    noise = np.sqrt(n_columns * (1 / typical_pairs - 1 / len(rows)) + 1e-6) / 2
+    noise = np.sqrt(n_columns * (1 / _typical(pairs) - 1 / max(1, len(rows))) + 1e-6) / 2
     vectors *= np.sqrt(np.maximum(eigenvalues, min(noise, 1)))
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-    return Moments(np.ones(1), np.zeros((1, n_columns)), (vectors @ vectors.T)[None]), typical_pairs
+    return Moments(np.ones(1), np.zeros((1, n_columns)), (vectors @ vectors.T)[None]), pairs
+
+
+def _typical(pairs: Array) -> float:
+    return max(1, pairs.sum() / max(1, pairs.size))
 
 
 def _expect_chunk(rows: Array, mixture: Mixture) -> Statistics:
@@ -217,9 +226,10 @@ def _maximise(statistics: Statistics, means: Array, prior: Prior) -> Moments:
     """The M-step, from statistics taken around `means`."""
     counts = statistics.counts + _TINY  # a component may lose all its rows
     shifts = statistics.sums / counts[:, None]
-    scatters = statistics.scatters - statistics.sums[:, :, None] * shifts[:, None, :]
+    scatters = statistics.centred_scatters()
     covariances = (scatters + prior.n_rows * prior.target) / (counts + prior.n_rows)[:, None, None]
-    covariances += _RIDGE * np.eye(means.shape[1])
+    variances = np.einsum("kii->ki", covariances)  # a view
+    np.maximum(variances + _RIDGE, prior.least_variances, out=variances)
     return Moments(counts / counts.sum(), means + shifts, covariances)
 
 
@@ -259,27 +269,3 @@ def _proposals(update: Moments, history: deque[tuple[Array, Array]]) -> list[Mom
         flat[end_of_means:].reshape(update.covariances.shape),
     )
     return [mixed, update] if mixed.weights.min() > 0 else [update]
-
-
-def _best_prior_rows(n_rows: float, sums: Array, products: Array) -> float:
-    """Maximise the marginal likelihood of an inverse-Wishart prior whose mean is the identity."""
-    scatter = products - np.outer(sums, sums) / n_rows
-    eigenvalues = np.maximum(np.linalg.eigvalsh(scatter), 0)
-    grid, powers, constants = _evidence_terms(n_rows, len(sums))
-    evidence = constants - powers * np.log(eigenvalues + grid[:, None]).sum(axis=1)
-    # The vertex of a parabola moves smoothly with the data, where a grid point would jump.
-    peak = min(max(evidence.argmax(), 1), len(grid) - 2)
-    left, middle, right = evidence[peak - 1 : peak + 2]
-    offset = (right - left) / (2 * max(2 * middle - left - right, _TINY))
-    return float(grid[peak] * (grid[1] / grid[0]) ** min(max(offset, -1), 1))
-
-
-@lru_cache(maxsize=1)
-def _evidence_terms(n_rows: float, n_columns: int) -> tuple[Array, Array, Array]:
-    """A grid of prior rows, and the parts of the evidence that the data do not change."""
-    most = _MOST_PRIOR_ROWS_PER_COLUMN * max(1, n_columns)
-    grid = np.geomspace(_LEAST_PRIOR_ROWS, most, _N_GRID_POINTS)
-    freedom = grid + n_columns + 1
-    halves = (freedom[:, None] - np.arange(n_columns)) / 2
-    constants = (gammaln(halves + n_rows / 2) - gammaln(halves)).sum(axis=1)
-    return grid, (freedom + n_rows) / 2, constants + freedom * n_columns * np.log(grid) / 2

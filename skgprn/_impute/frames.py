@@ -22,7 +22,7 @@ def write_array(given: Array, layout: Layout, kept: Array, gaps: Array, table: A
     for index, j in enumerate(kept):
         column = given[:, j].astype(result.dtype)
         if layout.kinds[j] != "id":
-            column[gaps[:, j]] = _values(layout, j, table[gaps[:, j], index])
+            column[gaps[:, j]] = as_values(layout, j, table[gaps[:, j], index])
         result[:, index] = column
     return result
 
@@ -36,7 +36,7 @@ def write_frame(
         series = frame[:, j]
         rows = np.flatnonzero(gaps[:, j])
         if len(rows) and layout.kinds[j] != "id":
-            fills = _values(layout, j, table[rows, index])
+            fills = as_values(layout, j, table[rows, index])
             if j in layout.whole and series.dtype.is_integer():
                 fills = _within_type(fills, series.dtype)
             elif fills.dtype.kind == "f" and _is_discrete(series.dtype):
@@ -77,7 +77,7 @@ def _assemble(frame: Any, columns: list[Any]) -> Any:
     return nw.from_native(get_pandas().concat(natives, axis=1))
 
 
-def _values(layout: Layout, j: int, fills: Array) -> Array:
+def as_values(layout: Layout, j: int, fills: Array) -> Array:
     """Return labels as objects, times as NumPy's, and numbers as they are."""
     if j in layout.labels:
         return np.array(layout.labels[j], object)[fills.astype(int)]

@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from skgprn._impute.bounds import read_bounds
 from skgprn._impute.draws import draw
 from skgprn._impute.em import EM
-from skgprn._impute.frames import reopen_gaps, write_array, write_frame
+from skgprn._impute.frames import as_values, reopen_gaps, write_array, write_frame
 from skgprn._impute.layout import (
     Layout,
     Table,
@@ -26,6 +26,7 @@ from skgprn._impute.layout import (
     marks_with_nan,
     open_table,
 )
+from skgprn._impute.model import Model, latent_rows
 from skgprn._impute.multiple import draw_tables
 from skgprn._impute.training import RULES, Settings, fit_model
 from skgprn._inputs.columns import as_array, as_columns, column_names, is_frame, locate
@@ -36,6 +37,8 @@ from skgprn._runtime import Array, Seed, as_generator
 from skgprn._store import imputer as recorder
 from skgprn._store.record import Stored
 from skgprn._threads import single_threaded_blas
+
+_N_CONTEXT_DRAWS = 32  # they give the context's part of a deviation to about an eighth
 
 
 class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
@@ -55,12 +58,19 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
         `"auto"`, fills and draws stay within the range that `fit` saw in their column.
     shrinkage : float or "auto", default="auto"
         The number of imaginary rows with uncorrelated columns that steady the covariance.
-        0 gives maximum likelihood, and `"auto"` learns the number.
+        0 gives maximum likelihood. `"auto"` learns the number, and lets those rows have the strong
+        relations, so that it does not weaken them.
+    time : str or int, default=None
+        The name or position of the column that orders the rows. A gap is then also filled from
+        the rows before and after it in the table that is passed, whatever their order there.
+    group : str, int or list of them, default=None
+        With `time`, the columns of labels that tell the series apart.
     missing_values : float, None or pandas.NA, default=np.nan
         The marker of a gap. NaN, None and `pandas.NA` each stand for every kind of null.
     categorical_features : "from_dtype" or array-like, default="from_dtype"
         Text, categories and a frame's flags are labels. Names, positions or a mask add to them
-        the columns whose labels are coded as numbers. A column may have 200 labels.
+        the columns whose labels are coded as numbers. A column with more than 20 labels, such as
+        a patient, acts as a random effect.
     min_value : float, array-like of shape (n_features,) or "auto", default="auto"
         The least fill of a number. `"auto"` is 0 for a column whose distribution ends there.
     max_value : float or array-like of shape (n_features,), default=np.inf
@@ -96,6 +106,9 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
         The labels of each column that has any, by its name, or by its position in an array.
     shrinkage_ : float
         Its number of imaginary rows.
+    outliers_ : dict
+        For each column, by its name or its position in an array, the sorted list of the values
+        that `fit` took for errors or codes, and so for gaps.
     n_iter_ : int
         The iterations of EM; with `"auto"`, those for one Gaussian.
     converged_ : bool
@@ -125,6 +138,8 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
         *,
         marginals: str = "gaussian",
         shrinkage: float | str = "auto",
+        time: str | int | None = None,
+        group: Any = None,
         missing_values: Any = np.nan,
         categorical_features: Any = "from_dtype",
         min_value: Any = "auto",
@@ -141,6 +156,8 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
         self.n_components = n_components
         self.marginals = marginals
         self.shrinkage = shrinkage
+        self.time = time
+        self.group = group
         self.missing_values = missing_values
         self.categorical_features = categorical_features
         self.min_value = min_value
@@ -170,7 +187,9 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
         """
         check_settings(self, RULES)
         table = open_table(X)
-        layout, steps = Layout.fit(X, table, self.missing_values, self.categorical_features)
+        layout, steps = Layout.fit(
+            X, table, self.missing_values, self.categorical_features, self.group
+        )
         values = layout.encode(table, self.missing_values)
         settings = self._settings(layout)
         rng = as_generator(self.random_state)
@@ -179,7 +198,7 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
         if not last.converged:
             message = f"EM did not converge in {self.max_iter} iterations. Raise max_iter or tol."
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
-        scaling = model.scaling
+        scaling, outliers = model.scaling, _list_outliers(model, layout, values)
         with np.errstate(over="ignore"):  # the square of a scale of 1e200 is not a float
             covariance = scaling.spread(scaling.spread(gaussian.moments.covariances[0]).T)
         mean = scaling.restore(gaussian.moments.means)[0]
@@ -195,7 +214,7 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
         self._rng = np.random.default_rng(rng.integers(2**63))
         self.mean_, self.covariance_ = mean, covariance
         self.shrinkage_ = gaussian.prior.n_rows
-        self.indicator_ = indicator
+        self.indicator_, self.outliers_ = indicator, outliers
         self.n_iter_, self.converged_ = last.n_iter, last.converged
         return self
 
@@ -228,9 +247,10 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
         if in_place and self._layout.labels:
             table = np.array(X)  # labels are first written as their positions
         if self.sample_posterior:
-            parts = self._by_chunk(partial(draw, self._model), values, self._rng)
+            with single_threaded_blas():
+                parts = iter([(slice(None), draw(self._model, values, self._rng, self.n_jobs))])
         else:
-            parts = self._by_chunk(self._model.fill, values)
+            parts = self._by_chunk(self._model.fill, values, self._model.context(values))
         filled = self._tabulate(values, parts, X if in_place else None)
         default = get_config()["transform_output"]
         library = getattr(self, "_sklearn_output_config", {}).get("transform", default)
@@ -260,11 +280,10 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
                 f"{list(self.categories_)}. Name one that is coded as numbers in "
                 "categorical_features."
             )
-        for label in self._model.labels:
-            if label.column == position:
-                answer = partial(self._model.probabilities, label=label)
-                return np.vstack([part for _, part in self._by_chunk(answer, values)])
-        return np.ones((len(values), 1))
+        n_labels = len(self._layout.labels[position])
+        answer = partial(self._model.probabilities, column=position, n_labels=n_labels)
+        parts = self._by_chunk(answer, values, self._model.context(values))
+        return np.vstack([part for _, part in parts])
 
     def transform_std(self, X: Any) -> Array:
         """Return the conditional standard deviation of each fill, before any bound applies.
@@ -281,7 +300,15 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
             that were constant or empty in `fit` have 0. Columns of labels have NaN.
         """
         values = self._read(X)[1]
-        std = self._tabulate(values, self._by_chunk(self._model.std, values))
+        model, rng = self._model, np.random.default_rng(0)
+        # The law of total variance, over draws of the context if there is any.
+        centre = self._moments(values, None)
+        variances = centre[1]
+        if model.n_context:
+            drawn = (self._moments(values, rng) for _ in range(_N_CONTEXT_DRAWS))
+            variances = sum((mean - centre[0]) ** 2 + own for mean, own in drawn) / _N_CONTEXT_DRAWS
+        std = np.where(np.isnan(values), model.scaling.spread(np.sqrt(variances)), 0)
+        std = self._tabulate(values, [(slice(None), std)])
         std[:, len(self._kept) :] = 0
         std[:, np.flatnonzero(np.isin(self._kept, self._layout.not_numbers))] = np.nan
         return std
@@ -308,7 +335,9 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
         integer(1).check("n_samples", n_samples)
         self._warn_of_unfilled(values, dropped=False)
         rng = as_generator(random_state)
-        drawn = draw_tables(self._model, values, self.shrinkage_, self._em(), rng)
+        drawn = draw_tables(
+            self._model, values, self.shrinkage_, self.shrinkage == "auto", self._em(), rng
+        )
         tables = []
         with single_threaded_blas():
             for completed in islice(drawn, n_samples):
@@ -327,7 +356,8 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
         Returns
         -------
         log_density : ndarray of shape (n_samples,)
-            Columns that were constant or empty in `fit` do not count.
+            Each row counts on its own. Random effects' labels, and columns that were constant or
+            empty in `fit`, do not count.
         """
         values = self._read(X)[1]
         return np.concatenate([part for _, part in self._by_chunk(self._model.log_density, values)])
@@ -386,12 +416,23 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
         return hasattr(self, "_model")
 
     def _settings(self, layout: Layout) -> Settings:
+        time = None if self.time is None else locate(self.time, layout.names, "column for time")
+        if time is None and self.group is not None:
+            raise ValueError("group tells series apart, so it needs time. Labels need no setting.")
+        if time in layout.not_numbers and time not in layout.ordered:
+            raise ValueError(
+                f"time names {layout.names[time]!r}, which holds labels or is empty. Convert it to "
+                "dates, numbers or an ordered category."
+            )
         return Settings(
+            time=time,
+            groups=layout.locate_groups(self.group),
             n_components=None if self.n_components == "auto" else int(self.n_components),
             empirical=self.marginals == "empirical",
             shrinkage=None if self.shrinkage == "auto" else float(self.shrinkage),
             bounds=read_bounds(self.min_value, self.max_value, layout),
-            automatic_floor=AUTO.accepts(self.min_value) & ~np.isin(layout.kinds, ["date", "day"]),
+            automatic_floor=AUTO.accepts(self.min_value)
+            & np.isin(layout.kinds, ["number", "duration"]),
             em=self._em(),
         )
 
@@ -430,11 +471,15 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
                 stacklevel=4,
             )
 
+    def _moments(self, values: Array, rng: np.random.Generator | None) -> Array:
+        parts = self._by_chunk(self._model.moments, values, self._model.context(values, rng))
+        return np.hstack([part for _, part in parts])
+
     def _by_chunk(
-        self, answer: Callable[..., Array], values: Array, rng: np.random.Generator | None = None
+        self, answer: Callable[..., Array], *tables: Array
     ) -> Iterator[tuple[slice, Array]]:
-        chunks = self._model.chunks(len(values))
-        tasks = [(values[rows], *([] if rng is None else rng.spawn(1))) for rows in chunks]
+        chunks = self._model.chunks(len(tables[0]))
+        tasks = [tuple(table[rows] for table in tables) for rows in chunks]
         with single_threaded_blas():
             parts = parallel_map(answer, tasks, self.n_jobs, threads=True)
             yield from zip(chunks, parts, strict=True)
@@ -464,3 +509,28 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
             given = as_array(X, "X") if layout.is_mixed else as_numbers(table)
             return write_array(given, layout, kept, np.isnan(values), filled)
         return filled
+
+
+def _list_outliers(model: Model, layout: Layout, X: Array) -> dict[Any, list[Any]]:
+    """Return `outliers_`, and warn of the values among them that recur."""
+    outliers: dict[Any, list[Any]] = {name: [] for name in layout.names}
+    if not model.cutoffs.had_errors.any():
+        return outliers
+    rows, columns = model.errors(latent_rows(model.scaling, model.labels, X), X)
+    columns, codes = model.scaling.varying[columns], []
+    for j in np.unique(columns).tolist():
+        values, counts = np.unique(X[rows[columns == j], j], return_counts=True)
+        outliers[name := layout.names[j]] = found = as_values(layout, j, values).tolist()
+        codes += [
+            f"{v} ({n} times) in column {name!r}"
+            for v, n in zip(found, counts, strict=True)
+            if n > 1
+        ]
+    if codes:
+        warnings.warn(
+            f"Taken for codes, and so for gaps: {', '.join(codes)}. Replace a code with NaN to "
+            "have it filled. If it is a real value, give it as its column's min_value or "
+            "max_value.",
+            stacklevel=3,
+        )
+    return outliers

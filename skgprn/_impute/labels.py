@@ -64,8 +64,8 @@ class Label:
         return slice(self.start, self.start + self.contrasts.shape[1])
 
     def encode(self, X: Array) -> Array:
-        """Return the contrasts of each row; NaN for a gap, or for -1, a label that is new."""
-        positions = np.nan_to_num(X[:, self.column], nan=-1).astype(int)
+        """Return the contrasts of each row; NaN for a gap, or for a label that is new."""
+        positions = np.fmax(X[:, self.column], -1).astype(int)
         return np.vstack([self.contrasts, np.full(self.contrasts.shape[1], np.nan)])[positions]
 
     def decode(self, rows: Array) -> Array:

@@ -25,8 +25,6 @@ from skgprn._inputs.labels import as_labels, figures_among, sort_of
 from skgprn._inputs.schema import check_text, check_zone, encode_labels
 from skgprn._runtime import Array
 
-# A row with a gap among L labels costs L³.
-MAX_LABELS = 200
 _FEWEST_IDS = 10  # in a smaller table, ordinary labels too may be seen once
 _N_SAMPLED_IDS = 100  # enough to tell whether they are numbers or dates written as text
 _TIME_STEPS = (1, 1 / 24, 1 / 1440, 1 / 86_400)  # in days
@@ -65,13 +63,13 @@ class Layout:
 
     @classmethod
     def fit(
-        cls, X: Any, table: Table, marker: Any, categorical_features: Any
+        cls, X: Any, table: Table, marker: Any, categorical_features: Any, group: Any
     ) -> tuple[Self, Array]:
         """Return the layout, and the step between the valid values of each column, or 0."""
         width = len(table) if isinstance(table, list) else table.shape[1]
         layout = cls(column_names(X) or list(range(width)), ["number"] * width, {}, [], [], {})
         steps = np.zeros(width)
-        declared = _positions(categorical_features, layout.names)
+        declared = _positions(categorical_features, layout.names) | {*layout.locate_groups(group)}
         if isinstance(table, np.ndarray) and not declared and (not is_frame(X) or is_one_float(X)):
             return layout, steps
         frame = nw.from_native(X) if is_frame(X) else None
@@ -94,11 +92,15 @@ class Layout:
                 layout.kinds[j] = "id"  # 0 is no value for such a column
         return layout, steps
 
+    def locate_groups(self, group: Any) -> list[int]:
+        keys = [] if group is None else [group] if np.ndim(group) == 0 else group
+        return [locate(key, self.names, "column for group") for key in keys]
+
     def _add_labels(self, j: int, column: Column, series: Any, declared: bool) -> None:
         if self.kinds[j] in ("date", "day", "duration"):
             raise ValueError(
-                f"categorical_features names {column.name!r}, which holds times. Give the column a "
-                "categorical dtype instead."
+                f"categorical_features or group names {column.name!r}, which holds times. Give the "
+                "column a categorical dtype instead."
             )
         present = column.values[~column.missing]
         counts = Counter(as_labels(np.unique(present)) if column.kind == "number" else present)
@@ -108,11 +110,6 @@ class Layout:
         labels = sorted(counts, key=lambda label: (sort_of(label), label))
         if column.kind == "text" and not declared:
             check_text(column, labels)
-        if len(labels) > MAX_LABELS:
-            raise ValueError(
-                f"Column {column.name!r} has {len(labels):,} labels, but the limit is "
-                f"{MAX_LABELS}. Merge the rare ones, or leave it out with a ColumnTransformer."
-            )
         if column.kind == "category":
             # The dtypes of pandas, and polars' Enum, list their categories in order.
             dtype = getattr(series.to_native(), "dtype", None)
@@ -127,7 +124,7 @@ class Layout:
     def encode(self, table: Table, marker: Any) -> Array:
         """Return floats with NaN in the gaps, which may be a view of the table.
 
-        A date is in days, and a label is its position, or -1 if it is new. An ID is 0.
+        A date is in days, and a label is its position, or negative if it is new. An ID is 0.
         """
         if isinstance(table, np.ndarray) and not self.labels and not self.is_mixed:
             return _with_gaps(table, self.names, marker)
@@ -147,10 +144,13 @@ class Layout:
             return 0
         if j in self.labels and column.kind != "date":
             levels = {label: code for code, label in enumerate(self.labels[j])}
-            if column.kind != "number":
-                return np.maximum(encode_labels(column, levels), -1)
-            distinct, index = np.unique(column.values, return_inverse=True)
-            return np.maximum(encode_labels(column._replace(values=distinct), levels), -1)[index]
+            distinct, index = column.values, np.arange(len(column.values))
+            if column.kind == "number":
+                distinct, index = np.unique(distinct, return_inverse=True)
+            codes = encode_labels(column._replace(values=distinct), levels)
+            # New labels stay apart, as each may be a series. float32 holds only small codes.
+            codes[codes < 0] = -1 - np.unique(codes[codes < 0], return_inverse=True)[1]
+            return codes[index]
         if column.kind == "category" and all(isinstance(v, Real) for v in set(column.values)):
             column = column._replace(kind="number")
         if column.kind != kind:

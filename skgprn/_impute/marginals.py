@@ -72,7 +72,7 @@ class Scaling(Caching):
         """Return differences on the standardised scale in the user's units, for all columns."""
         varying = self.varying
         if len(varying) == len(self.scale):
-            return rows * self.scale
+            return rows[:, : len(varying)] * self.scale
         result = np.zeros((len(rows), len(self.scale)))
         result[:, varying] = rows[:, : len(varying)] * self.scale[varying]
         return result
@@ -124,17 +124,18 @@ class Marginal(Caching):
     vague as the column itself.
     """
 
-    quantiles: Array  # at `QUANTILE_SCORES`
+    quantiles: Array  # at `QUANTILE_SCORES`; the first is the floor, if there is one
     count: int
     floored: bool
 
     @cached_property
     def knots(self) -> Array:
-        """Values of g and their scores. Unless the column has a floor, both tails go on."""
+        """Values of g and their scores. Both tails go on, but not below a floor."""
         seen = np.abs(QUANTILE_SCORES) <= max(1, -ndtri(0.5 / self.count))
         values, scores = _with_tails(self.quantiles[seen], QUANTILE_SCORES[seen])
         if self.floored:
-            values = np.r_[self.quantiles[[0, 0]], values[1:]]
+            least = max(self.quantiles[0], np.interp(scores[1] - 1, scores, values))
+            values = np.r_[least, least, values[1:]]
             scores = np.r_[scores[0], scores[1] - 1, scores[1:]]
         return np.array([values, scores])
 

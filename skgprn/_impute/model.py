@@ -1,21 +1,26 @@
 """The fitted model, a weighted average of candidates, and its answers for a chunk of rows.
 
 Each answer takes rows in the user's units, turns them into latent rows with recording errors as
-gaps, and asks the candidates. Fills are then made valid: within bounds, on their column's step, and
-true to exact relations.
+gaps, appends their context, and asks the candidates. Fills are then made valid: within bounds, on
+their column's step, and true to exact relations.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
 from scipy.special import logsumexp
 
 from skgprn._impute.candidate import Candidate, mixed_moments
 from skgprn._impute.conditioning import Mixture, row_chunks
+from skgprn._impute.effects import Effect
 from skgprn._impute.labels import Label
 from skgprn._impute.marginals import Marginal, Scaling
 from skgprn._impute.outliers import Cutoffs, outside
+from skgprn._impute.piles import Piles
 from skgprn._impute.relations import feasible, in_order
+from skgprn._impute.series import Series
+from skgprn._inputs.support import Support
 from skgprn._runtime import Array
 
 
@@ -33,11 +38,29 @@ class Model:
     gaussian: Mixture  # the one Gaussian, which tests the cells beyond the cutoffs
     cutoffs: Cutoffs
     relations: Array  # as `find_relations` gives them
-    marginals: dict[int, Marginal]  # of the latent columns that are not Gaussian
+    marginals: dict[int, Marginal]  # of the latent columns that are not Gaussian, but for piles
+    supports: dict[int, Support] = field(default_factory=dict)  # by position in the table
+    effects: tuple[Effect, ...] = ()
+    series: Series | None = None
 
     @property
     def weights(self) -> Array:
         return np.array([candidate.weight for candidate in self.candidates])
+
+    @property
+    def piles(self) -> dict[int, Piles]:
+        """Those of the first candidate, which also serve the candidates that have none."""
+        return self.candidates[0].piles
+
+    @property
+    def sources(self) -> Array:
+        """The column of the table behind each latent column, but for the context."""
+        contrasts = [np.full(label.contrasts.shape[1], label.column) for label in self.labels]
+        return np.concatenate([self.scaling.varying, *contrasts])
+
+    @property
+    def n_context(self) -> int:
+        return self.candidates[0].mixture.means.shape[1] - self.gaussian.means.shape[1]
 
     def chunks(self, n_rows: int) -> list[slice]:
         return row_chunks(
@@ -45,14 +68,21 @@ class Model:
         )
 
     def encode(self, X: Array) -> Array:
-        """Return the latent rows, with recording errors as gaps."""
+        """Return the latent rows without context, and with recording errors as gaps."""
         rows = latent_rows(self.scaling, self.labels, X)
-        rows[self._errors(rows, X)] = np.nan
+        rows[self.errors(rows, X)] = np.nan
         return rows
 
-    def fill(self, X: Array) -> Array:
+    def context(self, X: Array, rng: np.random.Generator | None = None) -> Array:
+        """Return what other rows say of each row: its mean, or with `rng` a draw."""
+        parts = [np.empty((len(X), 0)), *(effect.context(X, rng) for effect in self.effects)]
+        if self.series:
+            parts.append(self.series.context(X, self.encode(X), rng))
+        return np.hstack(parts)
+
+    def fill(self, X: Array, context: Array) -> Array:
         """Return `X` with the conditional means, and the most probable labels, in its gaps."""
-        rows = self.encode(X)
+        rows = self._with_context(X, context)
         filled = self._moments(rows, False)[0]
         for label in self.labels:
             gaps = np.isnan(rows[:, label.start])
@@ -63,34 +93,50 @@ class Model:
             values = filled[gaps, column].clip(*self.scaling.rescale(self.limits)[:, column])
             values = values.clip(*self.interval(rows[gaps], column))
             filled[gaps, column] = rows[gaps, column] = self.round(values, column)
-        return self.complete(X, filled)
+        return self.complete(self.with_effect_labels(X, lambda p: p.argmax(axis=1)), filled)
 
-    def std(self, X: Array) -> Array:
-        """Return the conditional deviations: 0 where observed, or decided by a relation."""
-        rows = self.encode(X)
-        variances = self._moments(rows, True)[1]
+    def with_effect_labels(self, X: Array, pick: Callable[[Array], Array]) -> Array:
+        """Return `X` with the missing labels of random effects, picked by their probabilities."""
+        X = X.copy() if self.effects else X
+        for effect in self.effects:
+            gaps = np.flatnonzero(np.isnan(X[:, effect.column]))
+            for part in row_chunks((len(gaps), len(effect.candidates))):
+                chances = effect.probabilities(self.encode(X[gaps[part]]))
+                X[gaps[part], effect.column] = effect.candidates[pick(chances)]
+        return X
+
+    def moments(self, X: Array, context: Array) -> Array:
+        """Return (2, n, latent numbers): means and variances. An exact relation leaves none."""
+        rows = self._with_context(X, context)
+        means, variances = self._moments(rows, True)
         for relation in self.relations:
             columns = np.flatnonzero(relation[:-1])
             variances[np.ix_(np.isnan(rows[:, columns]).sum(axis=1) == 1, columns)] = 0
-        return np.where(np.isnan(X), self.scaling.spread(np.sqrt(variances)), 0)
+        return np.array([means, variances])[:, :, : len(self.scaling.varying)]
 
-    def probabilities(self, X: Array, label: Label) -> Array:
-        """Return (n, L); a label that was observed has probability 1."""
-        rows = self.encode(X)
-        gaps = np.isnan(rows[:, label.start])
-        result = (X[:, label.column, None] == np.arange(len(label.shares))).astype(float)
-        result[gaps] = self._probabilities(rows[gaps], label)
+    def probabilities(self, X: Array, context: Array, column: int, n_labels: int) -> Array:
+        """Return (n, L) for a column of labels; one that was observed has probability 1."""
+        gaps = ~(X[:, column] >= 0)
+        result = (np.fmax(X[:, [column]], 0) == np.arange(n_labels)).astype(float)
+        for label in self.labels:
+            if label.column == column:
+                result[gaps] = self._probabilities(self._with_context(X, context)[gaps], label)
+        for effect in self.effects:
+            if effect.column == column:
+                result[gaps] = 0
+                result[np.ix_(gaps, effect.candidates)] = effect.probabilities(self.encode(X[gaps]))
         return result
 
     def log_density(self, X: Array) -> Array:
-        """Return that of each row's observed cells, in the user's units."""
+        """Return that of each row's observed cells, in the user's units and without context."""
         rows = latent_rows(self.scaling, self.labels, X)
         log_scales = np.log(self.scaling.scale[self.scaling.varying])
         total = -(~np.isnan(rows[:, : len(log_scales)]) @ log_scales)
         # An error has the density of a Cauchy tail, 1 / (pi x²).
-        errors = self._errors(rows, X)
+        errors = self.errors(rows, X)
         np.subtract.at(total, errors[0], np.log(np.pi * rows[errors] ** 2))
         rows[errors] = np.nan
+        rows = np.hstack([rows, np.full((len(rows), self.n_context), np.nan)])
         each = [c.log_density(rows, self.labels) + np.log(c.weight) for c in self.candidates]
         return total + logsumexp(each, axis=0)
 
@@ -102,13 +148,14 @@ class Model:
         own = self.scaling.rescale(self.bounds)[:, column]
         return feasible(self.relations, rows, column, own, self.scaling.rescale(others))
 
-    def round(self, values: Array, column: int) -> Array:
-        """Round the values of one latent column to its step."""
+    def round(self, values: Array, column: int, to_support: bool = False) -> Array:
+        """Round the values of one latent column to its step; a draw also to its support."""
         position = self.scaling.varying[column]
-        if not (step := self.steps[position]):
+        support = self.supports.get(position) if to_support else None
+        if not (support := support or Support(self.steps[position])):
             return values
         centre, scale = self.scaling.centre[position], self.scaling.scale[position]
-        return (np.round((values * scale + centre) / step) * step - centre) / scale
+        return (support.nearest(values * scale + centre) - centre) / scale
 
     def complete(self, X: Array, rows: Array) -> Array:
         """Return `X` with valid values from the latent `rows` in its gaps."""
@@ -126,14 +173,19 @@ class Model:
             clipped[:, label.column] = label.decode(rows)
         return np.where(np.isnan(X), clipped, X)
 
-    def _errors(self, rows: Array, X: Array) -> tuple[Array, Array]:
+    def errors(self, rows: Array, X: Array) -> tuple[Array, Array]:
+        """Return the row and the latent column of each recording error."""
         return self.cutoffs.errors(self.gaussian, rows, X, self.scaling.varying)
+
+    def _with_context(self, X: Array, context: Array) -> Array:
+        return np.hstack([self.encode(X), context]) if context.size else self.encode(X)
 
     def _moments(self, rows: Array, with_variances: bool) -> tuple[Array, Array]:
         if len(self.candidates) == 1:
             return self.candidates[0].moments(rows, with_variances)
         each = [c.moments(rows, with_variances) for c in self.candidates]
-        means, variances = map(np.array, zip(*each, strict=True))
+        means = np.array([mean for mean, _ in each])
+        variances = np.array([variance for _, variance in each if with_variances])
         weights = np.broadcast_to(self.weights[:, None], (len(each), len(rows)))
         return mixed_moments(weights, means, variances, with_variances)
 

@@ -7,14 +7,21 @@ row predicts. Only cells beyond their column's cutoffs are tested, by the ratio 
 
 Below 1 the row bears the cell out. Above 1 the cell is an error, and counts as a gap. Near 1 the
 row says nothing, and the cell is an error if `fit` met errors on that side of its column.
+
+A far value at which many rows pile up is tested as a group: it is real, such as a fixed high dose,
+if those rows differ from the others, and it is not written as codes are.
 """
 
+import re
+import warnings
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from scipy.stats import ttest_ind
 
 from skgprn._impute.conditioning import Mixture, condition, row_chunks
+from skgprn._inputs.support import read_support
 from skgprn._runtime import Array
 
 # In standard deviations: the cutoff of a column that had no errors in `fit`,
@@ -23,6 +30,8 @@ _FAR = 100
 _ABSURD = 1000
 # The rest of a row has a say once it explains a tenth of the cell's variance.
 _MARGIN = 1 / np.sqrt(1 - 0.1)
+_CODE = re.compile(r"-?[789.]{2,}")  # such as 99, -999, 998 or 77.7
+_LEVEL = 1e-4  # the chance that rows with a code seem to differ from the others
 
 
 @dataclass(frozen=True)
@@ -67,6 +76,34 @@ class Cutoffs:
         presumed = self.had_errors[side, column]
         wrong = _are_errors(gaussian, rows, X[:, numbers], row, column, presumed)
         return row[wrong], column[wrong]
+
+
+def real_piles(X: Array, bulk: Array, columns: Array, bounds: Array) -> Array:
+    """Return (2, d): the piles beyond the bulk of these columns that are no codes, or NaN.
+
+    A bound that the user gave is no code either.
+    """
+    piles = np.full(bulk.shape, np.nan)
+    others = np.where(outside(X, bulk), np.nan, X)
+    for j in columns:
+        values = X[:, j].astype(float)
+        support = read_support(values)
+        for side, end in enumerate([support.floor, support.ceiling]):
+            hits = np.isclose(values, end, atol=0)
+            if not (hits.any() and outside(values[hits], bulk[:, j]).all()):
+                continue
+            is_code = end < 0 <= bulk[0, j] or _CODE.fullmatch(f"{end:g}")
+            seen = ~np.isnan(values)
+            if end == bounds[side, j] or not is_code and _differ(others[seen], hits[seen]):
+                piles[side, j] = values[hits][0]
+    return piles
+
+
+def _differ(X: Array, group: Array) -> bool:
+    """Whether the rows `group` have another mean than the rest in any column, beyond doubt."""
+    with warnings.catch_warnings(action="ignore"):  # a column may be empty or constant in them
+        tests = ttest_ind(X[group], X[~group], nan_policy="omit")
+    return bool((tests.pvalue < _LEVEL / X.shape[1]).any())
 
 
 def outside(values: Array, limits: Array) -> Array:

@@ -15,9 +15,10 @@ from scipy.optimize import nnls
 
 from skgprn._impute.candidate import Candidate
 from skgprn._impute.conditioning import Mixture, row_chunks
-from skgprn._impute.em import EM, Moments, Prior, fit_gaussian, kmeans_start, subsample
+from skgprn._impute.em import EM, Moments, fit_gaussian, kmeans_start, subsample
 from skgprn._impute.labels import Label
 from skgprn._impute.marginals import NormalScores, to_latent
+from skgprn._impute.shrinkage import mixture_prior
 from skgprn._parallel import parallel_map
 from skgprn._runtime import Array
 
@@ -43,6 +44,7 @@ _MIN_WEIGHT = 0.02  # less is not worth its time in `transform`
 def stack_mixtures(
     rows: Array,
     labels: tuple[Label, ...],
+    n_numbers: int,
     gaussians: list[tuple[NormalScores | None, Moments]],
     shrinkage: float | None,
     em: EM,
@@ -50,7 +52,7 @@ def stack_mixtures(
 ) -> list[Candidate]:
     """Return the candidates, given the one Gaussian on each scale that they may use."""
     trial_rows = subsample(rows, _MAX_TRIAL_ROWS, rng)
-    folds = _assign_folds(trial_rows, labels, rng)
+    folds = _assign_folds(trial_rows, labels, n_numbers, rng)
     n_folds = _N_FOLDS_WITH_LABELS if labels else _N_FOLDS
     serial = replace(em, n_jobs=1)
     tasks = [
@@ -62,11 +64,12 @@ def stack_mixtures(
     trials = [results[start : start + n_folds] for start in range(0, len(results), n_folds)]
     errors = np.vstack([np.hstack([errors for _, errors in trial]) for trial in trials])
     weights = _stacking_weights(errors).reshape(len(gaussians), -1)
+    weights[0, 0] += np.finfo(float).eps  # the first Gaussian stays, as it draws the piles
 
     candidates = []
     for (scores, gaussian), trial, by_size in zip(gaussians, trials, weights, strict=True):
         latent = to_latent(scores, rows)
-        prior = Prior(gaussian.covariances[0], _POOLED_ROWS)
+        prior = mixture_prior(gaussian.covariances[0], _POOLED_ROWS, em.piled)
         for size in np.flatnonzero(by_size):
             fits = [gaussian]
             if size:
@@ -78,11 +81,14 @@ def stack_mixtures(
     return candidates
 
 
-def _assign_folds(rows: Array, labels: tuple[Label, ...], rng: np.random.Generator) -> Array:
-    """Return each cell's fold, or -1 for a gap. A label's contrasts are hidden together."""
+def _assign_folds(
+    rows: Array, labels: tuple[Label, ...], n_numbers: int, rng: np.random.Generator
+) -> Array:
+    """Return each cell's fold; -1 for gaps and context. A label's contrasts are hidden together."""
     folds = rng.random(rows.shape) // _HIDDEN_SHARE
     for label in labels:
         folds[:, label.block] = folds[:, [label.start]]
+    folds[:, labels[-1].block.stop if labels else n_numbers :] = -1
     return np.where(np.isnan(rows), -1, folds)
 
 
@@ -99,7 +105,7 @@ def _run_trial(
     shown = np.where(hidden, np.nan, rows)
     latent = to_latent(scores, shown)
     gaussian = fit_gaussian(latent, shrinkage, em).moments
-    prior = Prior(gaussian.covariances[0], _POOLED_ROWS)
+    prior = mixture_prior(gaussian.covariances[0], _POOLED_ROWS, em.piled)
     largest = min(len(rows) / _MIN_ROWS_PER_COMPONENT, _MAX_COVARIANCE_CELLS / prior.target.size)
     fits = [gaussian] + [
         em.take_steps(latent, kmeans_start(latent, gaussian, size, prior, rng), prior, _TRIAL_STEPS)

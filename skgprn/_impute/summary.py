@@ -17,7 +17,7 @@ from skgprn._runtime import Array
 QUANTILE_SCORES = np.linspace(-4, 4, 33)
 QUANTILE_LEVELS = np.r_[0, ndtr(QUANTILE_SCORES[1:-1]), 1]
 QUANTILE_WEIGHTS = np.exp(-(QUANTILE_SCORES**2) / 2) / np.exp(-(QUANTILE_SCORES**2) / 2).sum()
-_N_SCALARS = 5  # the fields of `Summary` before its quantiles
+_N_SCALARS = 6  # the fields of `Summary` before its quantiles
 # A column with a smaller range counts as constant, as its reciprocal would overflow.
 _SMALLEST = 1e-300
 # Far values that fill more of a column's side than this are a group, and no outliers.
@@ -37,15 +37,18 @@ class Summary(NamedTuple):
     maximum: Array
     centre: Array  # of the bulk; the value of a constant column, and 0 for an empty one
     scale: Array  # of the bulk; 0 for a constant or empty column
+    n_distinct: Array
     quantiles: Array  # of the bulk at `QUANTILE_SCORES`, from its least to its greatest value
 
     @classmethod
-    def of(cls, X: Array) -> Self:
+    def of(cls, X: Array, kept: Array | None = None) -> Self:
+        """`kept` is (2, d): values that the bulks must reach down and up to, or NaN."""
         table = np.zeros((X.shape[1], _N_SCALARS + len(QUANTILE_LEVELS)))
-        for column, out in zip(X.T, table, strict=True):
+        kept = np.full((2, X.shape[1]), np.nan) if kept is None else kept
+        for column, low, high, out in zip(X.T, *kept, table, strict=True):
             ordered = column.astype(np.float64)
             ordered.sort()
-            _summarise(ordered, QUANTILE_LEVELS, out)
+            _summarise(ordered, low, high, QUANTILE_LEVELS, out)
         return cls._make([*table.T[:_N_SCALARS].copy(), table.T[_N_SCALARS:]])
 
     @property
@@ -53,16 +56,26 @@ class Summary(NamedTuple):
         """(2, d): the least and the greatest value of each bulk."""
         return self.quantiles[[0, -1]]
 
+    @property
+    def has_outliers(self) -> Array:
+        return (self.bulk != [self.minimum, self.maximum]).any(axis=0)
+
 
 @jit
-def _summarise(ordered: Array, levels: Array, out: Array) -> None:
+def _summarise(ordered: Array, low: float, high: float, levels: Array, out: Array) -> None:
     """Write the fields of `Summary` for one sorted column, whose NaNs come last."""
     count = len(ordered)
     while count and np.isnan(ordered[count - 1]):
         count -= 1
     if count == 0:
         return
-    first, last = _bulk(ordered[:count])
+    for index in range(count):
+        out[5] += index == 0 or ordered[index] != ordered[index - 1]
+    first, last = _bulk(ordered[:count], out[5])
+    while first and ordered[first - 1] >= low:
+        first -= 1
+    while last < count - 1 and ordered[last + 1] <= high:
+        last += 1
     out[0], out[1], out[2] = count, ordered[0], ordered[count - 1]
     n_bulk = last - first + 1
     for index, level in enumerate(levels):
@@ -87,7 +100,7 @@ def _summarise(ordered: Array, levels: Array, out: Array) -> None:
 
 
 @jit
-def _bulk(ordered: Array) -> tuple[int, int]:
+def _bulk(ordered: Array, n_distinct: float) -> tuple[int, int]:
     """Return the first and the last position of the bulk.
 
     A long but unbroken tail is part of it. So is a rare group, as the gap must be wider for each
@@ -96,9 +109,6 @@ def _bulk(ordered: Array) -> tuple[int, int]:
     count = len(ordered)
     if count < _FEWEST_CELLS:
         return 0, count - 1
-    n_distinct = 1
-    for index in range(1, count):
-        n_distinct += ordered[index] != ordered[index - 1]
     reach = 1 + _MANY_VALUES / n_distinct
     first = int(_MAX_OUTLIER_SHARE * count)
     last = count - 1 - first

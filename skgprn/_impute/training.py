@@ -1,32 +1,40 @@
 """Check the imputer's parameters, and fit the model that they ask for.
 
 One Gaussian comes first, fitted to the bulk of each column. It tests the cells beyond, and points
-to exact relations. By default it is also the only candidate.
+to exact relations. By default, and without context, it is also the only candidate.
 """
 
+from dataclasses import replace
 from numbers import Real
 from typing import NamedTuple
 
 import numpy as np
 
-from skgprn._impute.bounds import narrow_bounds
+from skgprn._impute.bounds import MAX_READ_ROWS, narrow_bounds, read_supports
 from skgprn._impute.candidate import Candidate
 from skgprn._impute.conditioning import Mixture, row_chunks
+from skgprn._impute.effects import Effect
 from skgprn._impute.em import EM, Fit, fit_gaussian, fit_mixture, subsample
 from skgprn._impute.labels import MAX_CALIBRATION_ROWS, Label
 from skgprn._impute.layout import Layout, marks_with_nan
 from skgprn._impute.marginals import Marginal, NormalScores, Scaling, is_skewed, to_latent
 from skgprn._impute.model import Model, latent_rows
-from skgprn._impute.outliers import Cutoffs, outside
+from skgprn._impute.outliers import Cutoffs, outside, real_piles
+from skgprn._impute.piles import Piles, at
 from skgprn._impute.relations import find_relations
+from skgprn._impute.series import Series
 from skgprn._impute.stacking import stack_mixtures
-from skgprn._impute.summary import Summary
+from skgprn._impute.summary import QUANTILE_LEVELS, Summary
 from skgprn._inputs.settings import AUTO, FLAG, JOBS, NOT_NEGATIVE, Rule, integer, one_of
+from skgprn._inputs.support import Support
 from skgprn._runtime import Array
 
 MAX_COLUMNS = 5_000  # a covariance matrix then takes 200 MB, and EM holds a dozen
 # Contrasts may widen a table to this many cells, a gigabyte; beyond it, EM sees a sample of rows.
 _MAX_LATENT_CELLS = 2**27
+# A column with more labels is a random effect; with fewer, their spread would be a guess.
+MAX_CONTRASTED_LABELS = 20
+_MAX_ORDERED_LABELS = 200  # an ordered column has few contrasts, but a row weighs every label
 
 RULES = {
     "n_components": AUTO | integer(1),
@@ -52,6 +60,8 @@ class Settings(NamedTuple):
     shrinkage: float | None
     bounds: Array  # (2, d)
     automatic_floor: Array  # (d,), where a column's distribution decides
+    time: int | None
+    groups: list[int]
     em: EM
 
     @property
@@ -63,63 +73,78 @@ def fit_model(
     X: Array, layout: Layout, steps: Array, settings: Settings, rng: np.random.Generator
 ) -> tuple[Model, Fit, Fit]:
     """Return the model, its one Gaussian, and the fit whose progress to report."""
-    _check_size(len(X), layout, settings.n_components or 1)
-    summary = Summary.of(X)
+    summary, supports = _read_numbers(X, layout, settings.bounds)
     scaling = Scaling.fit(summary, list(layout.labels))
     numbers = scaling.varying
-    labels = _fit_labels(X, layout, len(numbers))
-    extremes = np.array([summary.minimum, summary.maximum])
-    has_outliers = outside(extremes, summary.bulk)[:, numbers].any()
+    labels, many_valued = _fit_labels(X, layout, len(numbers))
+    width = labels[-1].block.stop if labels else len(numbers)
+    n_contexts = len(many_valued) + (settings.time is not None)
+    _check_size(len(X), max(width * (1 + n_contexts), X.shape[1]), settings.n_components or 1)
 
-    rows = _training_rows(
-        X, scaling, labels, scaling.rescale(summary.bulk) if has_outliers else None
-    )
-    plain = fit_gaussian(rows, settings.shrinkage, settings.em)
+    has_outliers = summary.has_outliers[numbers].any()
+    bulk = scaling.rescale(summary.bulk) if has_outliers else None
+    rows = _training_rows(X, scaling, labels, bulk)
+    plain = last = fit_gaussian(rows, settings.shrinkage, settings.em)
     gaussian = Mixture.from_covariances(*plain.moments)
-    relations = find_relations(rows[:, : len(numbers)], gaussian, plain.prior.n_rows)
     cutoffs = Cutoffs.clean(len(numbers))
     if has_outliers:
         cutoffs = _fit_cutoffs(X, summary.bulk, scaling, labels, gaussian)
-
-    candidates, last = [Candidate(1.0, gaussian, None)], plain
-    if not settings.is_linear:
-        # A sound outlier would decide a line, which reaches it anyway; a curve must learn it.
-        rows = _training_rows(X, scaling, labels, cutoffs.limits) if has_outliers else rows
-        candidates, last = _fit_candidates(rows, labels, plain, settings, rng)
-    if labels:
-        rows = subsample(rows, MAX_CALIBRATION_ROWS, np.random.default_rng(0))
-        for index, candidate in enumerate(candidates):
-            # Stacked mixtures fit these rows too closely to be calibrated on them.
-            if settings.n_components or len(candidate.mixture.weights) == 1:
-                candidates[index] = candidate.calibrated(rows, labels, scaling.n_observed)
-
-    whole = steps == 1
-    bounds, floored = narrow_bounds(
-        settings.bounds, summary, numbers, whole, settings.automatic_floor
-    )
+    whole, automatic = steps == 1, settings.automatic_floor
+    bounds, floored = narrow_bounds(settings.bounds, summary, supports, automatic, whole)
+    piles, marginals = _find_piles(supports, scaling, rows)
     model = Model(
         n_rows=len(X),
         scaling=scaling,
-        candidates=tuple(candidates),
+        candidates=(Candidate(1.0, gaussian, None),),
         bounds=bounds,
         limits=_limits(bounds, summary, numbers, cutoffs, settings),
         steps=steps,
         labels=labels,
         gaussian=gaussian,
         cutoffs=cutoffs,
-        relations=relations,
-        marginals=_fit_marginals(summary, scaling, floored, whole[numbers]),
+        relations=find_relations(rows[:, : len(numbers)], gaussian, plain.prior.n_rows),
+        marginals=_fit_marginals(summary, scaling, floored, whole) | marginals,
+        supports=supports,
     )
-    return model, plain, last
+
+    if width and n_contexts:
+        model, rows = _fit_context(model, X, many_valued, settings)
+        last = fit_gaussian(rows, settings.shrinkage, settings.em)
+        gaussian = Mixture.from_covariances(*last.moments)
+    elif has_outliers and not settings.is_linear:
+        # A sound outlier would decide a line, which reaches it anyway; a curve must learn it.
+        rows = _training_rows(X, scaling, labels, cutoffs.limits)
+    candidates, shrinkage = [Candidate(1.0, gaussian, None)], last.prior.n_rows
+    if not settings.is_linear:
+        settings = settings._replace(em=replace(settings.em, piled=tuple(piles)))
+        candidates, last = _fit_candidates(model, rows, last, settings, rng)
+    rows = subsample(rows, MAX_CALIBRATION_ROWS) if piles or labels else rows[:0]
+    for index, candidate in enumerate(candidates):
+        # Stacked mixtures fit these rows too closely to be calibrated on them.
+        if settings.n_components or len(candidate.mixture.weights) == 1:
+            candidate = candidate.with_piles(piles, rows, shrinkage)
+            candidates[index] = candidate.calibrated(rows, labels, scaling.n_observed)
+    return replace(model, candidates=tuple(candidates)), plain, last
 
 
-def _check_size(n_rows: int, layout: Layout, n_components: int) -> None:
+@np.errstate(over="ignore", invalid="ignore")  # a gap of 1e-300 is tried as a step
+def _read_numbers(X: Array, layout: Layout, bounds: Array) -> tuple[Summary, dict[int, Support]]:
+    """Return each column's bulk, with any real pile beyond it, and the supports."""
+    summary = Summary.of(X)
+    measured = np.array([kind in ("number", "duration") for kind in layout.kinds])
+    measured[list(layout.labels)] = False
+    if len(far := np.flatnonzero(measured & summary.has_outliers)):
+        summary = Summary.of(X, real_piles(subsample(X, MAX_READ_ROWS), summary.bulk, far, bounds))
+    tied = (summary.scale > 0) & (summary.n_distinct < summary.n_observed)
+    return summary, read_supports(X, summary.bulk, np.flatnonzero(measured & tied))
+
+
+def _check_size(n_rows: int, n_columns: int, n_components: int) -> None:
     """Refuse a model whose covariances would not fit in memory, or that has too few rows."""
-    n_columns = len(layout.names) + sum(max(0, len(names) - 2) for names in layout.labels.values())
     limit = int(MAX_COLUMNS / np.sqrt(n_components))
     if n_columns > limit:
         raise ValueError(
-            f"X has {n_columns} columns, where one of L labels counts as L - 1, but the limit is "
+            f"X has {n_columns} columns, counting those that labels and time add, but the limit is "
             f"{limit} with {n_components} component(s), as each has a full covariance matrix. "
             "Impute groups of related columns separately with a ColumnTransformer, or use "
             "SimpleImputer."
@@ -131,13 +156,60 @@ def _check_size(n_rows: int, layout: Layout, n_components: int) -> None:
         )
 
 
-def _fit_labels(X: Array, layout: Layout, start: int) -> tuple[Label, ...]:
-    labels = []
+def _fit_labels(X: Array, layout: Layout, start: int) -> tuple[tuple[Label, ...], list[int]]:
+    """Return the labels that enter as contrasts, and the columns of those that are effects."""
+    labels, many_valued = [], []
     for column, names in layout.labels.items():
-        if len(names) > 1:
-            labels.append(Label.fit(X, column, start, column in layout.ordered))
+        ordered = column in layout.ordered
+        if len(names) > (_MAX_ORDERED_LABELS if ordered else MAX_CONTRASTED_LABELS):
+            many_valued.append(column)
+        elif len(names) > 1:
+            labels.append(Label.fit(X, column, start, ordered))
             start = labels[-1].block.stop
-    return tuple(labels)
+    return tuple(labels), many_valued
+
+
+def _fit_context(
+    model: Model, X: Array, many_valued: list[int], settings: Settings
+) -> tuple[Model, Array]:
+    """Return the model with its effects and series, and the rows with a draw of their context.
+
+    A draw and its row are a sample of their joint law, which a mean and its row are not.
+    """
+    rows, rng, series = model.encode(X), np.random.default_rng(0), None
+    effects: dict[int, Effect] = {}
+    residuals, shifts = rows, dict.fromkeys(many_valued, np.zeros(1))
+    # Backfitting. Coarse labels come first, so a patient's effect is what the hospital's leaves.
+    for column in sorted(many_valued, key=lambda j: model.scaling.maximum[j]) * min(
+        len(many_valued), 2
+    ):
+        residuals = residuals + shifts[column]
+        effects[column] = effect = Effect.fit(X, column, residuals, settings.em)
+        shifts[column] = np.nan_to_num(effect.context(X, rng) * effect.scale)
+        residuals = residuals - shifts[column]
+    if settings.time is not None:
+        columns = np.flatnonzero(~np.isin(model.sources, [settings.time, *settings.groups]))
+        if len(columns):
+            series = Series.fit(X, settings.time, settings.groups, rows, columns, settings.em)
+    model = replace(model, effects=tuple(effects.values()), series=series)
+    return model, np.hstack([rows, model.context(X, rng)])[~np.isnan(rows).all(axis=1)]
+
+
+def _find_piles(
+    supports: dict[int, Support], scaling: Scaling, rows: Array
+) -> tuple[dict[int, Piles], dict[int, Marginal]]:
+    """Return the unfitted piles of each latent column, and the distribution of its other values."""
+    piles, marginals = {}, {}
+    for j, support in supports.items():
+        if support.is_bounded:
+            column = int(scaling.varying.searchsorted(j))
+            ends = np.array([support.floor, support.ceiling]) - scaling.centre[j]
+            values = rows[~np.isnan(rows[:, column]), column]
+            piles[column] = own = Piles.of(column, ends / scaling.scale[j], values)
+            others = values[~at(values[:, None], own.ends).any(axis=1)].clip(*own.between)
+            quantiles = np.quantile(others, QUANTILE_LEVELS, method="hazen")
+            marginals[column] = Marginal(quantiles, len(others), support.floor > -np.inf)
+    return piles, marginals
 
 
 def _training_rows(
@@ -146,7 +218,7 @@ def _training_rows(
     """Return latent rows with numbers beyond `limits` as gaps, less those that are all gaps."""
     width = labels[-1].block.stop if labels else len(scaling.varying)
     if labels:
-        X = subsample(X, max(_MAX_LATENT_CELLS, X.size) // width, np.random.default_rng(0))
+        X = subsample(X, max(_MAX_LATENT_CELLS, X.size) // width)
     rows = np.empty((len(X), width), X.dtype)
     count = 0
     for chunk in row_chunks(rows.shape):
@@ -170,18 +242,21 @@ def _fit_cutoffs(
 
 
 def _fit_candidates(
-    rows: Array, labels: tuple[Label, ...], plain: Fit, settings: Settings, rng: np.random.Generator
+    model: Model,
+    rows: Array,
+    plain: Fit,
+    settings: Settings,
+    rng: np.random.Generator,
 ) -> tuple[list[Candidate], Fit]:
-    shrinkage, em = settings.shrinkage, settings.em
+    shrinkage, em, n_numbers = settings.shrinkage, settings.em, len(model.scaling.varying)
     stacked = settings.n_components is None and rows.shape[1] > 1
-    numbers = rows[:, : labels[0].start] if labels else rows
-    scores = NormalScores.fit(numbers) if settings.empirical or stacked else None
+    scores = NormalScores.fit(rows[:, :n_numbers]) if settings.empirical or stacked else None
     latent = to_latent(scores, rows)
     gaussian = plain if scores is None else fit_gaussian(latent, shrinkage, em)
     if stacked:
-        scales = [(None, plain.moments), (scores, gaussian.moments)]
-        return stack_mixtures(rows, labels, scales[settings.empirical :], shrinkage, em, rng), plain
-    fit = fit_mixture(latent, numbers.shape[1], gaussian, settings.n_components or 1, em, rng)
+        scales = [(None, plain.moments), (scores, gaussian.moments)][settings.empirical :]
+        return stack_mixtures(rows, model.labels, n_numbers, scales, shrinkage, em, rng), plain
+    fit = fit_mixture(latent, n_numbers, gaussian, settings.n_components or 1, em, rng)
     return [Candidate(1.0, Mixture.from_covariances(*fit.moments), scores)], fit
 
 
@@ -201,7 +276,11 @@ def _fit_marginals(
 ) -> dict[int, Marginal]:
     """Keep the distribution of each latent column that Gaussian draws would misrepresent."""
     quantiles, counts = scaling.rescale(summary.quantiles), summary.n_observed[scaling.varying]
+    # A positive column may go below its least value, but not to 0, which has no logarithm.
+    quantiles[0] = scaling.rescale(summary.quantiles[:1] / (1 + floored))
     return {
-        j: Marginal(quantiles[:, j].copy(), int(counts[j]), bool(floored[j]))
-        for j in np.flatnonzero(floored | whole | is_skewed(quantiles, counts)).tolist()
+        j: Marginal(quantiles[:, j].copy(), int(counts[j]), bool(floored[scaling.varying[j]]))
+        for j in np.flatnonzero(
+            (floored | whole)[scaling.varying] | is_skewed(quantiles, counts)
+        ).tolist()
     }

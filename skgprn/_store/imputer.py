@@ -5,11 +5,15 @@ from typing import Any
 
 from skgprn._impute.candidate import Candidate
 from skgprn._impute.conditioning import Mixture
+from skgprn._impute.effects import Effect
 from skgprn._impute.labels import Calibration, Label
 from skgprn._impute.layout import Layout
 from skgprn._impute.marginals import Marginal, NormalScores, Scaling
 from skgprn._impute.model import Model
 from skgprn._impute.outliers import Cutoffs
+from skgprn._impute.piles import Piles
+from skgprn._impute.series import Series
+from skgprn._inputs.support import Support
 from skgprn._store.record import Record
 
 
@@ -27,6 +31,7 @@ def describe(attributes: dict[str, Any]) -> Record | None:
                 "calibrations": [
                     (j, *calibration) for j, calibration in candidate.calibrations.items()
                 ],
+                "piles": [_plain(piles) for piles in candidate.piles.values()],
             }
             for candidate in model.candidates
         ],
@@ -34,6 +39,9 @@ def describe(attributes: dict[str, Any]) -> Record | None:
         "cutoffs": _plain(model.cutoffs),
         "gaussian": _plain(model.gaussian),
         "marginals": [(j, _plain(marginal)) for j, marginal in model.marginals.items()],
+        "supports": [(j, _plain(support)) for j, support in model.supports.items()],
+        "effects": [_plain(effect) for effect in model.effects],
+        "series": model.series and _plain(model.series),
         "layout": _plain(attributes.pop("_layout")),
         "kept": attributes.pop("_kept"),
         "rng": attributes.pop("_rng"),
@@ -47,6 +55,7 @@ def restore(fit: Record) -> dict[str, Any]:
             Mixture(**candidate["mixture"]),
             None if candidate["knots"] is None else NormalScores(tuple(candidate["knots"])),
             {j: Calibration(*calibration) for j, *calibration in candidate["calibrations"]},
+            {piles["column"]: Piles(**piles) for piles in candidate.get("piles", ())},
         )
         for candidate in fit["candidates"]
     )
@@ -58,6 +67,10 @@ def restore(fit: Record) -> dict[str, Any]:
         cutoffs=Cutoffs(**fit["cutoffs"]),
         gaussian=Mixture(**fit["gaussian"]),
         marginals={j: Marginal(**marginal) for j, marginal in fit["marginals"]},
+        # Formats 1 and 2 have none of these.
+        supports={j: Support(**support) for j, support in fit.get("supports", ())},
+        effects=tuple(Effect(**effect) for effect in fit.get("effects", ())),
+        series=Series(**fit["series"]) if fit.get("series") else None,
     )
     layout = Layout(**fit["layout"])
     return {"_model": model, "_layout": layout, "_kept": fit["kept"], "_rng": fit["rng"]}

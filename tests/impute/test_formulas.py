@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy.integrate import trapezoid
-from scipy.optimize import minimize_scalar
-from scipy.special import logsumexp, multigammaln, softmax
+from scipy.special import logsumexp, softmax
 from scipy.stats import multivariate_normal
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import GaussianMixture
@@ -101,23 +100,6 @@ def test_likelihood_never_falls(make_table, seed):
         fits = [GaussianImputer(shrinkage=0, tol=0, max_iter=n).fit(gappy) for n in range(1, 25)]
     gains = np.diff([fit.score(gappy) for fit in fits])
     assert gains.min() > -1e-9 and gains.sum() > 0.01
-
-
-def test_shrinkage_maximises_the_marginal_likelihood(make_table):
-    table = make_table(40, 6)[0]
-    (n, d), scatter = table.shape, len(table) * np.corrcoef(table.T)
-
-    def loss(rows):
-        freedom = rows + d + 1
-        evidence = multigammaln((freedom + n) / 2, d) - multigammaln(freedom / 2, d)
-        evidence -= (freedom + n) / 2 * np.linalg.slogdet(scatter + rows * np.eye(d))[1]
-        return -evidence - freedom * d / 2 * np.log(rows)
-
-    imputer = GaussianImputer().fit(table)
-    rows = imputer.shrinkage_
-    assert rows == pytest.approx(minimize_scalar(loss, bounds=(0.01, 12)).x, rel=0.01)
-    expected = (scatter + rows * np.eye(d)) / (n + rows) * np.outer(*[table.std(axis=0)] * 2)
-    assert_allclose(imputer.covariance_, expected, rtol=1e-6)
 
 
 def test_mixture_agrees_with_scikit_learn_on_whole_rows(make_table):

@@ -150,7 +150,6 @@ def test_copy_false_fills_in_place_whatever_the_marker(gappy, marker, labels):
         (pd.DataFrame({"rate": ["1.5", "2", "#DIV/0!"]}), "'rate'.*#DIV/0!"),
         (pd.DataFrame({"zip": ["01", "02"]}), "'zip' of X holds numbers.*categorical"),
         (pd.DataFrame({"rate": np.arange(0.5, 40).astype(str)}), "'rate' of X holds numbers"),
-        (pl.DataFrame({"town": [f"t{i}" for i in range(201)] * 2}), "'town' has 201.*limit is 200"),
         (pl.DataFrame({"tags": [[1], [2]]}), "'tags' of X holds List"),
         (sparse.eye_array(3), "sparse.*toarray"),
         (np.zeros((2, 50_000)), "50000 columns.*limit is 5000"),

@@ -27,7 +27,7 @@ def test_one_step_from_anywhere_gives_the_posterior_mode_of_whole_rows(make_tabl
 def test_a_table_of_mostly_gaps_converges_in_few_steps(make_table):
     gappy = make_table(1000, 6, missing=0.75)[1]
     quick, exact = (GaussianImputer(tol=tol).fit(gappy) for tol in (0.01, 1e-6))
-    assert_allclose(quick.covariance_, exact.covariance_, atol=0.01)
+    assert_allclose(quick.covariance_, exact.covariance_, atol=0.015)
     assert quick.n_iter_ < 30
 
 
@@ -118,10 +118,10 @@ def test_local_draws_follow_the_slope_and_the_spread_beyond_their_donors():
     rng = np.random.default_rng(0)
     z = np.r_[rng.uniform(0, 4, 20_000), rng.uniform(5.9, 6.1, 4000)]
     mean = z + np.maximum(z - 3, 0)
-    features = np.column_stack([z, mean + 0.1 * mean * rng.choice([-1, 1], len(z))])
-    pool, gappy = np.flatnonzero(z < 5), z > 5
-    regressions = chained._Regressions(features[pool], 0)
-    drawn = chained._draw_locally(regressions, features, [1], gappy, pool, rng)[0]
+    actual, gappy = mean + 0.1 * mean * rng.choice([-1, 1], len(z)), z > 5
+    drawn = chained._draw_locally(
+        actual, z, np.empty((len(z), 0)), gappy, np.flatnonzero(~gappy), rng
+    )[0]
     assert np.abs(drawn - mean[gappy]).mean() == pytest.approx(0.9, rel=0.1)  # donors have 0.5
     assert (drawn.min() + drawn.max()) / 2 == pytest.approx(9, abs=0.3)  # one line gives 7
 

@@ -1,0 +1,148 @@
+"""Rows in time, as a vector autoregression with gaps.
+
+Each series is laid on a grid of equal steps, and one Gaussian is fitted to windows of that grid.
+Its regression of a step on the steps before gives all cells a banded precision Λ, so the gaps m are
+
+    x_m | x_o ~ N(-inv(Λ_mm) Λ_mo x_o, inv(Λ_mm))
+
+in linear time (Rue, 2001). What the other steps then predict for a step joins its rows as context:
+further columns, which the rest of the model treats as numbers.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from scipy.linalg import cho_solve_banded, cholesky_banded
+from scipy.linalg.lapack import dtbtrs
+
+from skgprn._impute.em import EM, fit_gaussian, subsample
+from skgprn._runtime import Array
+
+ORDER = 2  # the steps before that predict a step: enough for a level and a slope
+_LAGS = range(ORDER + 1)
+_LONGEST_BREAK = 50  # steps without a row; after more, a series starts afresh
+_MAX_WINDOWS = 20_000  # enough to settle the regression
+
+
+@dataclass(frozen=True)
+class Series:
+    """The autoregression of d of the latent columns."""
+
+    time: int  # in the table
+    groups: list[int]  # in the table
+    columns: Array  # (d,), in a latent row
+    step: float  # in the time's own units
+    centre: Array  # (d,)
+    # (ORDER + 1, ORDER + 1, d, d): with k steps before it, Σ_l whitening[k, l] x[t - l] ~ N(0, I).
+    whitening: Array
+    scale: Array  # (d,), of the context
+
+    @classmethod
+    def fit(
+        cls, X: Array, time: int, groups: list[int], rows: Array, columns: Array, em: EM
+    ) -> Self:
+        intervals = _in_order(X, time, groups)[1]
+        intervals = intervals[(intervals > 0) & np.isfinite(intervals)]
+        step = np.quantile(intervals, 0.5, method="lower") if len(intervals) else np.inf
+        width = len(columns)
+        whitening = np.zeros((ORDER + 1, ORDER + 1, width, width))
+        series = cls(time, groups, columns, float(step), np.zeros(width), whitening, np.ones(width))
+        _, depths, grid = series._lay_out(X, rows)
+        lagged = [np.where(depths[:, None] >= lag, np.roll(grid, lag, 0), np.nan) for lag in _LAGS]
+        windows = np.hstack(lagged[::-1])
+        windows = windows[~np.isnan(grid).all(axis=1)]
+        windows = subsample(windows, _MAX_WINDOWS)
+        _, (mean,), (covariance,) = fit_gaussian(windows, None, em).moments
+        for depth in _LAGS:
+            last = slice(-(depth + 1) * width, None)
+            whitened = np.linalg.inv(np.linalg.cholesky(covariance[last, last]))[-width:]
+            whitening[depth, : depth + 1] = np.hsplit(whitened, depth + 1)[::-1]
+        series = replace(series, centre=mean[-width:])
+        context = np.ma.masked_invalid(series.context(X, rows, np.random.default_rng(0)))
+        return replace(series, scale=np.sqrt((context**2).mean(axis=0).filled(1)).clip(1e-6))
+
+    def context(self, X: Array, rows: Array, rng: np.random.Generator | None = None) -> Array:
+        """Return what the other steps predict for each row; with `rng`, from a draw of their gaps.
+
+        It is NaN for a row without a time, and for one that is alone in its series.
+        """
+        steps, depths, grid = self._lay_out(X, rows)
+        # ahead[t, l] is the depth of step t + l. A depth of 0 ties a step to none before it.
+        ahead = np.column_stack([np.roll(depths, -lag) for lag in _LAGS])
+        products = np.einsum("klia,kmib->klmab", self.whitening, self.whitening, optimize=True)
+        gaps = np.isnan(grid)
+        grid = np.nan_to_num(grid - self.centre)
+        if gaps.any():
+            root = cholesky_banded(_band(gaps, ahead, products), lower=True)
+            grid[gaps] = -cho_solve_banded((root, True), self._times_precision(grid, depths)[gaps])
+            if rng is not None:
+                grid[gaps] += dtbtrs(root, rng.standard_normal((gaps.sum(), 1)), "L", "T")[0][:, 0]
+        pulls = self._times_precision(grid, depths)
+        for pattern in np.unique(ahead, axis=0):
+            own = (ahead == pattern).all(axis=1)
+            precision = products[pattern, _LAGS, _LAGS].sum(axis=0)
+            grid[own] -= np.linalg.solve(precision, pulls[own].T).T if pattern[:2].any() else np.nan
+        return np.vstack([grid, np.full(len(self.scale), np.nan)])[steps] / self.scale
+
+    def steps(self, X: Array) -> tuple[Array, Array]:
+        """Return each row's step on the grid, or -1, and each step's depth.
+
+        The depth is the number of steps before it in its series, up to `ORDER`.
+        """
+        order, intervals = _in_order(X, self.time, self.groups)
+        starts = intervals >= _LONGEST_BREAK * self.step
+        strides = np.round(np.where(starts, 0, intervals) / self.step).clip(intervals > 0)
+        steps = np.full(len(X), -1)
+        steps[order] = strides.cumsum() - 1
+        firsts, every = steps[order[starts]], np.arange(steps.max() + 1)
+        return steps, np.minimum(every - firsts[firsts.searchsorted(every, "right") - 1], ORDER)
+
+    def _lay_out(self, X: Array, rows: Array) -> tuple[Array, Array, Array]:
+        """Return the steps, the depths and the grid, on which rows of one time are averaged."""
+        steps, depths = self.steps(X)
+        values = rows[:, self.columns]
+        sums, counts = np.zeros((2, len(depths) + 1, len(self.columns)))
+        np.add.at(sums, steps, np.nan_to_num(values))
+        np.add.at(counts, steps, ~np.isnan(values))
+        return steps, depths, (sums / np.where(counts, counts, np.nan))[:-1]
+
+    def _times_precision(self, grid: Array, depths: Array) -> Array:
+        """Return Λ x."""
+        result = np.zeros(grid.shape)
+        for depth, blocks in enumerate(self.whitening):
+            own, lags = np.flatnonzero(depths == depth), range(depth + 1)
+            innovations = sum(grid[own - lag] @ blocks[lag].T for lag in lags)
+            for lag in lags:
+                result[own - lag] += innovations @ blocks[lag]
+        return result
+
+
+def _in_order(X: Array, time: int, groups: list[int]) -> tuple[Array, Array]:
+    """Sort the rows that have a time and a group. Also return the time since the row before.
+
+    That is infinite for the first row of a series.
+    """
+    keys = X[:, [time, *groups]].astype(float)
+    order = np.flatnonzero(~np.isnan(keys).any(axis=1))
+    order = order[np.lexsort(keys[order].T)]
+    changes = np.diff(keys[order], axis=0, prepend=-np.inf)
+    return order, np.where(changes[:, 1:].any(axis=1), np.inf, changes[:, 0])
+
+
+def _band(gaps: Array, ahead: Array, products: Array) -> Array:
+    """Return Λ_mm in LAPACK's lower banded form."""
+    steps, columns = np.nonzero(gaps)
+    count = len(steps)
+    band = np.zeros(((steps.searchsorted(steps + ORDER, "right") - np.arange(count)).max(), count))
+    for offset, diagonal in enumerate(band):
+        apart = steps[offset:] - steps[: count - offset]
+        # Two cells meet in the innovation of each step that is at most ORDER after both.
+        for lag in _LAGS:
+            first = np.flatnonzero(apart + lag <= ORDER)
+            second = first + offset
+            depths = ahead[steps[second], lag]
+            diagonal[first] += products[
+                depths, apart[first] + lag, lag, columns[first], columns[second]
+            ]
+    return band
