@@ -4,7 +4,6 @@ A column also has a floor at 0 if a likelihood ratio prefers a positive law to t
 Gaussian truncated at 0, with log ratio -n log Φ(mean / sd), or the gamma.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -55,10 +54,6 @@ def read_supports(X: Array, bulk: Array, columns: Array) -> dict[int, Support]:
     for j in columns.tolist():
         values = subsample(X[:, j], MAX_READ_ROWS).astype(float)
         supports[j] = read_support(values[~outside(values, bulk[:, j])])
-        if supports[j].step < np.spacing(
-            np.abs(bulk[:, j]).max()
-        ):  # floats cannot count such steps
-            supports[j] = replace(supports[j], step=0.0)
     return {j: support for j, support in supports.items() if support}
 
 

@@ -56,6 +56,8 @@ class Candidate:
 
     def with_piles(self, piles: dict[int, Piles], rows: Array, shrinkage: float) -> Self:
         """Fit these piles to rows that the mixture was fitted to, hiding each column in turn."""
+        if not piles:
+            return self
         unfitted, fitted = replace(self, piles=piles), dict(piles)
         n_observed, rows = (~np.isnan(rows)).sum(axis=0), subsample(rows, _MAX_PILE_ROWS)
         # To first order, leaving a row out takes leverage times residual from its prediction.

@@ -61,10 +61,11 @@ def write_draws(model: Model, X: Array, rows: Array) -> Array:
     """Return `X` with the latent `rows` in its gaps. A draw of a pile is that very number."""
     table = model.complete(X, rows)
     for j, support in model.supports.items():
-        values = support.nearest(table[:, j])
+        gaps = np.isnan(X[:, j])
+        values = support.nearest(table[gaps, j])
         for end in support.floor, support.ceiling:
             values[np.abs(values - end) < ROUNDING * model.scaling.scale[j]] = end
-        table[:, j] = np.where(np.isnan(X[:, j]), values.clip(*model.bounds[:, j]), X[:, j])
+        table[gaps, j] = values.clip(*model.bounds[:, j])
     return table
 
 

@@ -35,8 +35,9 @@ _MAX_CLUSTERED_ROWS = 10_000  # enough for a start
 _START_ROWS = 10  # uncorrelated rows that steady each pairwise correlation of a start
 # Beyond this many rows, whole rows and EM's expected scatter give the same fills.
 _FEW_ROWS = 100
-# The prior is learned anew in this many steps, and then held so that EM can converge.
-_LEARNING_STEPS = 10
+_USUAL_KURTOSIS = 6  # twice a Gaussian's; up to this, all of a column's rows count as evidence
+# The prior is learned anew in these steps, and held between them so that EM can converge.
+_LEARNING_STEPS = (1, 3, 6, 12)
 
 
 class Moments(NamedTuple):
@@ -87,7 +88,7 @@ class EM:
         for n_iter in range(1, self.max_iter + 1):
             if len(best.weights) == 1:
                 scatter, count = statistics.centred_scatters()[0], statistics.counts[0]
-                if pairs is not None and n_iter <= _LEARNING_STEPS:
+                if pairs is not None and n_iter in _LEARNING_STEPS:
                     prior = learn_prior(scatter, count, pairs)
                 prior = prior.refitted(scatter / count)
             update = _maximise(statistics, best.means, prior)
@@ -125,9 +126,12 @@ def fit_gaussian(rows: Array, shrinkage: float | Prior | None, em: EM) -> Fit:
 
     `shrinkage` is a number of uncorrelated rows, an earlier fit's prior, or None to learn one.
     """
-    start, pairs = _pairwise_start(rows)
+    start, pairs, fourth_powers = _pairwise_start(rows)
     # EM's steps shorten with the share of pairs that are observed, however far it has to go.
     em = replace(em, tol=em.tol * _typical(pairs) / max(1, len(rows)))
+    # A relation that rests on a few far values has only those rows behind it.
+    worth = _USUAL_KURTOSIS * pairs.diagonal() ** 2 / (fourth_powers + 1)
+    pairs = np.minimum(pairs, np.minimum.outer(worth, worth) + np.diag(pairs.diagonal()))
     if isinstance(shrinkage, Prior):
         return em.run(rows, start, shrinkage)
     if shrinkage is None and len(rows) <= _FEW_ROWS:
@@ -187,14 +191,16 @@ def subsample(rows: Array, limit: int, rng: np.random.Generator | None = None) -
     return rows[(rng or np.random.default_rng(0)).choice(len(rows), limit, replace=False)]
 
 
-def _pairwise_start(rows: Array) -> tuple[Moments, Array]:
-    """Return the pairwise correlations made positive definite, and the rows behind each."""
+def _pairwise_start(rows: Array) -> tuple[Moments, Array, Array]:
+    """Return positive definite pairwise correlations, the rows behind each, and each Σ x⁴."""
     n_columns = rows.shape[1]
     products, pairs = np.zeros((2, n_columns, n_columns))
+    fourth_powers = np.zeros(n_columns)
     for chunk in row_chunks(rows.shape):
         observed = ~np.isnan(rows[chunk])
         zeroed = np.where(observed, rows[chunk], np.float64(0))
         products += zeroed.T @ zeroed
+        fourth_powers += np.einsum("ij,ij->j", zeroed**2, zeroed**2)
         ones = observed.astype(np.float32)
         pairs += ones.T @ ones
     correlations = products / (pairs + _START_ROWS)
@@ -204,7 +210,8 @@ def _pairwise_start(rows: Array) -> tuple[Moments, Array]:
     noise = np.sqrt(n_columns * (1 / _typical(pairs) - 1 / max(1, len(rows))) + 1e-6) / 2
     vectors *= np.sqrt(np.maximum(eigenvalues, min(noise, 1)))
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-    return Moments(np.ones(1), np.zeros((1, n_columns)), (vectors @ vectors.T)[None]), pairs
+    start = Moments(np.ones(1), np.zeros((1, n_columns)), (vectors @ vectors.T)[None])
+    return start, pairs, fourth_powers
 
 
 def _typical(pairs: Array) -> float:

@@ -21,6 +21,8 @@ _MAX_PREDICTORS = 12  # of one column in the target; the weaker ones are shrunk
 _LEAST_ROWS = 1e-3
 _MOST_ROWS_PER_COLUMN = 2
 _N_GRID_POINTS = 48
+# Of a column's variance in the target. Towards an exact relation EM would only crawl.
+_LEAST_UNEXPLAINED = 0.01
 _PILE_VARIANCE = 0.3  # in a component, at least; as a share of the column's variance given the rest
 _RIDGE = 1e-7  # lets a regression take exact duplicates
 
@@ -61,7 +63,7 @@ class Prior(NamedTuple):
         variances = covariance.diagonal() - (slopes * padded[cells]).sum(axis=1)
         whitening = np.eye(width, width + 1)
         whitening[cells] = -slopes
-        root = np.linalg.inv(whitening[:, :-1]) * np.sqrt(variances + _RIDGE)
+        root = np.linalg.inv(whitening[:, :-1]) * np.sqrt(variances.clip(_LEAST_UNEXPLAINED))
         return self._replace(target=root @ root.T)
 
 

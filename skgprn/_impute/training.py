@@ -118,7 +118,7 @@ def fit_model(
     if not settings.is_linear:
         settings = settings._replace(em=replace(settings.em, piled=tuple(piles)))
         candidates, last = _fit_candidates(model, rows, last, settings, rng)
-    rows = subsample(rows, MAX_CALIBRATION_ROWS) if piles or labels else rows[:0]
+    rows = subsample(rows, MAX_CALIBRATION_ROWS)
     for index, candidate in enumerate(candidates):
         # Stacked mixtures fit these rows too closely to be calibrated on them.
         if settings.n_components or len(candidate.mixture.weights) == 1:

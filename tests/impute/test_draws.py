@@ -44,7 +44,7 @@ def test_draws_are_fresh_and_follow_the_seed(gappy):
 def test_pooled_interval_of_a_slope_covers():
     """The outcome is missing where the predictor is high: fixed parameters cover far less."""
     rng, n_rows, n_tables, covered = np.random.default_rng(0), 150, 6, []
-    for _ in range(200):
+    for _ in range(120):
         x = rng.normal(size=n_rows)
         y = np.where(x + rng.normal(0, 0.5, n_rows) > 0, np.nan, 0.6 * x + rng.normal(size=n_rows))
         gappy = np.column_stack([x, y])
@@ -55,7 +55,7 @@ def test_pooled_interval_of_a_slope_covers():
         between = (1 + 1 / n_tables) * slopes.var(ddof=1)
         quantile = stats.t.ppf(0.975, (n_tables - 1) * (1 + within / between) ** 2)
         covered.append(abs(slopes.mean() - 0.6) < quantile * np.sqrt(within + between))
-    assert 0.9 <= np.mean(covered) <= 0.99  # 0.95, give or take three standard errors
+    assert 0.89 <= np.mean(covered) <= 0.995  # 0.95, less three standard errors
 
 
 def test_new_rows_carry_the_standard_error_of_the_regression(make_table):

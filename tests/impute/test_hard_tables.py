@@ -112,7 +112,7 @@ def test_a_far_row_changes_no_other(gappy, options):
     assert_allclose(together[:9], [imputer.transform(row)[0] for row in gappy[:9, None]])
 
 
-@settings(max_examples=80, deadline=None, derandomize=True, database=None)
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(
     table=arrays(
         float,

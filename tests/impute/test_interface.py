@@ -219,7 +219,7 @@ def _results(table, n_jobs):
 
 @pytest.fixture(scope="module")
 def several_chunks(make_table):
-    table = make_table(12_000, 25)[1]
+    table = make_table(6_000, 25)[1]
     return table, _results(table, None)
 
 

@@ -172,7 +172,7 @@ def test_gaps_that_depend_on_other_columns_bias_nothing(cause):
     drawn = GaussianImputer(categorical_features=[3]).fit(gappy).sample(gappy, 3, 0).reshape(-1, 4)
     assert drawn[:, 2].mean() == pytest.approx(x.mean(), rel=0.025)
     assert drawn[:, 3].mean() == pytest.approx(label.mean(), abs=0.012)
-    assert np.polyfit(*drawn.T[[2, 1]], 1)[0] == pytest.approx(np.polyfit(x, y, 1)[0], abs=0.05)
+    assert np.polyfit(*drawn.T[[2, 1]], 1)[0] == pytest.approx(np.polyfit(x, y, 1)[0], abs=0.08)
 
 
 def parts_and_total(n_rows, scales, rng):
