@@ -151,3 +151,19 @@ def test_only_large_matrices_get_the_threads_back():
             with single_threaded_blas(strict=True):
                 assert during(range(5000)) == {1}
         assert counts() == {2}
+
+
+def test_the_markov_solver_runs_without_compiling():
+    script = """
+import numpy as np
+from skgprn import GPRegressor, kernels
+X = np.arange(12.0)[:, None] ** 1.3
+kernel = kernels.Matern(4.0) + kernels.Matern(9.0) * kernels.Periodic(period=5.0)
+found = []
+for solver in "markov", "dense":
+    model = GPRegressor(kernel, solver=solver, max_iter=1).fit(X, np.sin(X[:, 0] / 3))
+    found.append(model.predict(X + 0.4, return_std=True))
+np.testing.assert_allclose(*found, atol=0.01)
+"""
+    environment = os.environ | {"NUMBA_DISABLE_JIT": "1"}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)

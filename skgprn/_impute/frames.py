@@ -7,7 +7,7 @@ import numpy as np
 from narwhals.stable.v2.dependencies import get_pandas
 
 from skgprn._impute.layout import Layout
-from skgprn._inputs.columns import as_dates
+from skgprn._inputs.columns import as_dates, open_frame
 from skgprn._inputs.labels import as_labels
 from skgprn._runtime import Array
 
@@ -31,7 +31,7 @@ def write_frame(
     X: Any, layout: Layout, kept: Array, gaps: Array, table: Array, indicators: list[str]
 ) -> Any:
     """Return a narwhals frame: the `kept` columns with fills from `table`, then its others."""
-    frame, columns = nw.from_native(X), []
+    frame, columns = open_frame(X), []
     for index, j in enumerate(kept.tolist()):
         series = frame[:, j]
         rows = np.flatnonzero(gaps[:, j])
@@ -53,7 +53,7 @@ def write_frame(
 
 def reopen_gaps(X: Any, layout: Layout, kept: Array, gaps: Array, marker: Any) -> Any:
     """Return a frame like the one that was fitted, from one with the `kept` columns first."""
-    frame, columns = nw.from_native(X), []
+    frame, columns = open_frame(X), []
     for j, name in enumerate(layout.names):
         series = frame[:, int(kept.searchsorted(j))] if j in kept else None
         if series is None:
@@ -85,6 +85,8 @@ def as_values(layout: Layout, j: int, fills: Array) -> Array:
         return fills
     # Days as floats hold about a microsecond, too little to say which one.
     dates = as_dates(fills + _HALF_A_MILLISECOND).astype("M8[ms]").astype("M8[us]")
+    if layout.kinds[j] == "time":
+        return np.array([date.time() for date in dates.tolist()], object)
     if layout.kinds[j] == "duration":
         return dates - np.datetime64(0, "us")
     return dates.astype("M8[D]") if layout.kinds[j] == "day" else dates
@@ -115,7 +117,7 @@ def _write_pandas(series: Any, rows: Array, fills: Array, zone: str | None) -> A
         periods = new.dt.to_period(column.dtype.freq)
         next_is_nearer = (periods + 1).dt.start_time - new < new - periods.dt.start_time
         new = periods + next_is_nearer.astype(int)
-    elif series.dtype.is_temporal():
+    elif series.dtype.is_temporal() and fills.dtype != object:
         new = new.dt.round(getattr(series.dtype, "time_unit", "D"))
     elif len(rows) == len(column) and column.dtype.kind == "f" and not _are_numbers(fills):
         # A column of nothing but NaN has no type of its own.

@@ -1,6 +1,7 @@
 """What the table's columns were in `fit`, and their encoding as one float matrix with gaps."""
 
 import datetime
+import re
 from collections import Counter
 from dataclasses import dataclass
 from math import isnan
@@ -18,6 +19,7 @@ from skgprn._inputs.columns import (
     column_names,
     is_frame,
     locate,
+    open_frame,
     plain_numbers,
     read_table,
 )
@@ -29,8 +31,20 @@ _FEWEST_IDS = 10  # in a smaller table, ordinary labels too may be seen once
 _N_SAMPLED_IDS = 100  # enough to tell whether they are numbers or dates written as text
 _TIME_STEPS = (1, 1 / 24, 1 / 1440, 1 / 86_400)  # in days
 _TIME_ROUNDING = 1e-9  # in days; well above what a float loses of a date
-_SORTS = {nw.Boolean: "flag", nw.Duration: "duration", nw.Date: "day", nw.String: "text"}
-_OBJECT_SORTS = {bool: "flag", np.bool_: "flag", int: "integer", datetime.date: "day"}
+_SORTS = {
+    nw.Boolean: "flag",
+    nw.Duration: "duration",
+    nw.Date: "day",
+    nw.Time: "time",
+    nw.String: "text",
+}
+_OBJECT_SORTS = {
+    bool: "flag",
+    np.bool_: "flag",
+    int: "integer",
+    datetime.date: "day",
+    datetime.time: "time",
+}
 _INFINITE = "contains infinity. Replace it with NaN to have it filled."
 
 Table = Array | list[Column]
@@ -40,9 +54,9 @@ Table = Array | list[Column]
 class Layout:
     """The columns, by position.
 
-    A kind is "number", "duration", "date", "day" (a date without a time), "text", "category", or
-    "id" for a column that is passed through. Flags and labels coded as numbers are of the kind
-    "number", and have labels too.
+    A kind is "number", "duration", "date", "day" (a date without a time), "time" (of day), "text",
+    "category", or "id" for a column that is passed through. Flags and labels coded as numbers are
+    of the kind "number", and have labels too.
     """
 
     names: list[Any]
@@ -72,11 +86,11 @@ class Layout:
         declared = _positions(categorical_features, layout.names) | {*layout.locate_groups(group)}
         if isinstance(table, np.ndarray) and not declared and (not is_frame(X) or is_one_float(X)):
             return layout, steps
-        frame = nw.from_native(X) if is_frame(X) else None
+        frame = open_frame(X) if is_frame(X) else None
         types = [None] * width if frame is None else _types_of(frame)
         columns = _columns(table, layout.names, marker)
         for j, (column, sort) in enumerate(zip(columns, types, strict=True)):
-            layout.kinds[j] = sort if sort in ("duration", "day") else column.kind
+            layout.kinds[j] = sort if sort in ("duration", "day", "time") else column.kind
             if column.zones:
                 layout.zones[j] = getattr(frame and frame[:, j].dtype, "time_zone", "UTC")
             if column.kind in ("text", "category") or sort == "flag" or j in declared:
@@ -97,7 +111,7 @@ class Layout:
         return [locate(key, self.names, "column for group") for key in keys]
 
     def _add_labels(self, j: int, column: Column, series: Any, declared: bool) -> None:
-        if self.kinds[j] in ("date", "day", "duration"):
+        if self.kinds[j] in ("date", "day", "time", "duration"):
             raise ValueError(
                 f"categorical_features or group names {column.name!r}, which holds times. Give the "
                 "column a categorical dtype instead."
@@ -139,7 +153,9 @@ class Layout:
         return values
 
     def _encode(self, j: int, column: Column) -> Array | int:
-        kind = {"duration": "number", "day": "date"}.get(self.kinds[j], self.kinds[j])
+        kind = {"duration": "number", "time": "number", "day": "date"}.get(
+            self.kinds[j], self.kinds[j]
+        )
         if kind == "id":
             return 0
         if j in self.labels and column.kind != "date":
@@ -197,9 +213,10 @@ def _is_id(column: Column, counts: Counter[Any]) -> bool:
     singles = [label for label, count in counts.items() if count == 1]
     if len(singles) < _FEWEST_IDS or 2 * len(singles) <= counts.total():
         return False
-    # Measurements and dates as text do not recur either. Plain digits may well be IDs.
-    some = [label for label in singles[:_N_SAMPLED_IDS] if not str(label).isdigit()]
-    if column.kind == "text" and 2 * len(figures_among(some)) > len(some):
+    # Measurements and dates as text do not recur either. Only an ID is padded with zeros.
+    some = sorted(singles, key=str)[:_N_SAMPLED_IDS]
+    is_padded = re.fullmatch(r"0\d+", str(some[0]))
+    if column.kind == "text" and not is_padded and 2 * len(figures_among(some)) > len(some):
         check_text(column, some)
     return True
 
@@ -210,9 +227,13 @@ def _types_of(frame: Any) -> list[Any]:
     for j, dtype in enumerate(frame.schema.dtypes()):
         sorts = {"integer" if dtype.is_integer() else _SORTS.get(dtype.base_type())}
         if dtype == nw.Object:
-            sorts = set(map(_OBJECT_SORTS.get, set(map(type, frame[:, j].drop_nulls().to_list()))))
+            sorts = set(map(_object_sort, set(map(type, frame[:, j].drop_nulls().to_list()))))
         types.append(sorts.pop() if len(sorts) == 1 else None)
     return types
+
+
+def _object_sort(kind: type) -> str | None:
+    return "duration" if issubclass(kind, datetime.timedelta) else _OBJECT_SORTS.get(kind)
 
 
 def _time_step(days: Array) -> float:

@@ -2,6 +2,7 @@
 
 import datetime
 from bisect import bisect_left
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ _DAY = 86_400  # seconds
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 # From before the first summer time to the year 2250. Two changes do not fall in one week.
 _WEEKS = range(-70 * 365 * _DAY, 280 * 365 * _DAY, 7 * _DAY)
-_known: dict[str, "Clock"] = {}  # by name, as some zones cannot be hashed
+_PROBES = range(0, 60 * 365 * _DAY, 500 * _DAY)  # instants in every season of several decades
+_known: dict[tuple, "Clock"] = {}  # by `zone_key`, as some zones cannot be hashed
 
 
 class Clock(NamedTuple):
@@ -27,19 +29,25 @@ class Clock(NamedTuple):
         return instants + self.offsets[self.changes.searchsorted(instants, "right")]
 
 
+def zone_key(zone: datetime.tzinfo) -> tuple:
+    """Identify a zone. Its name alone does not, as a fixed offset may be called EET too."""
+    return str(zone), *(_offset(zone, second) for second in _PROBES)
+
+
 def clock_of(zone: datetime.tzinfo) -> Clock:
-    if str(zone) not in _known:
-        _known[str(zone)] = _tabulate(zone)
-    return _known[str(zone)]
+    if (key := zone_key(zone)) not in _known:
+        _known[key] = _tabulate(zone)
+    return _known[key]
+
+
+def _offset(zone: datetime.tzinfo, second: int) -> float:
+    local = (_EPOCH + datetime.timedelta(seconds=second)).astimezone(zone)
+    return (local.utcoffset() or datetime.timedelta()).total_seconds()
 
 
 def _tabulate(zone: datetime.tzinfo) -> Clock:
     """Search for the changes, which no kind of zone lists in public."""
-
-    def offset(second: int) -> float:
-        local = (_EPOCH + datetime.timedelta(seconds=second)).astimezone(zone)
-        return (local.utcoffset() or datetime.timedelta()).total_seconds()
-
+    offset = partial(_offset, zone)
     weeks = _WEEKS if zone.utcoffset(None) is None else _WEEKS[:1]
     changes = [
         start + bisect_left(range(start, stop), True, key=lambda second: offset(second) != before)

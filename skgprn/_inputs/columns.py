@@ -7,12 +7,15 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from narwhals.stable.v2.dependencies import (
     get_pandas,
+    get_pyarrow,
     is_pandas_dataframe,
     is_polars_dataframe,
+    is_polars_lazyframe,
     is_pyarrow_table,
 )
 from sklearn.utils import check_array
 
+from skgprn._inputs.clocks import zone_key
 from skgprn._inputs.labels import as_labels
 from skgprn._runtime import Array
 
@@ -31,7 +34,35 @@ class Column(NamedTuple):
 
 
 def is_frame(table: Any) -> bool:
-    return not isinstance(table, np.ndarray) and nw.dependencies.is_into_dataframe(table)
+    if isinstance(table, np.ndarray):
+        return False
+    if is_polars_lazyframe(table):
+        raise ValueError("A polars LazyFrame holds no rows yet. Pass its .collect().")
+    return nw.dependencies.is_into_dataframe(table)
+
+
+def open_frame(table: Any) -> Any:
+    """Return a narwhals frame. Sparse columns and Arrow's string views become plain ones."""
+    if is_pandas_dataframe(table):
+        for j, dtype in enumerate(table.dtypes):
+            if (plain := _made_plain(table, j, dtype)) is not None:
+                table = table.copy(deep=False)
+                table.isetitem(j, plain)
+    elif is_pyarrow_table(table):
+        for j, field in enumerate(table.schema):
+            if str(field.type) == "string_view":
+                table = table.set_column(j, field.name, table[j].cast(get_pyarrow().large_string()))
+    return nw.from_native(table, eager_only=True)
+
+
+def _made_plain(frame: Any, position: int, dtype: Any) -> Any:
+    pd, pa = get_pandas(), get_pyarrow()
+    if isinstance(dtype, pd.SparseDtype):
+        return frame.iloc[:, position].array.to_dense()
+    if str(getattr(dtype, "pyarrow_dtype", "")) == "string_view":
+        texts = frame.iloc[:, position].array.__arrow_array__()
+        return pd.arrays.ArrowExtensionArray(texts.cast(pa.large_string()))
+    return None
 
 
 def column_names(table: Any) -> list[Any] | None:
@@ -62,7 +93,7 @@ def plain_numbers(table: Any) -> Array | None:
         dtypes = set(table.dtypes.to_numpy())
         if not all(dtype.kind in "biuf" for dtype in dtypes):
             return None
-        single = all(dtype.kind == "f" and dtype.itemsize == 4 for dtype in dtypes)
+        single = all(dtype.kind == "f" and getattr(dtype, "itemsize", 8) == 4 for dtype in dtypes)
         values = table.to_numpy(np.float32 if single else np.float64, na_value=np.nan)
     elif is_polars_dataframe(table):
         if not all(dtype.is_float() or dtype.is_integer() for dtype in set(table.dtypes)):
@@ -85,7 +116,7 @@ def as_array(table: Any, role: str) -> Array:
 def read_table(table: Any, role: str) -> Array | list[Column]:
     """Return a 2-D float array where the table is a numeric array, else its columns."""
     if is_frame(table):
-        frame = nw.from_native(table, eager_only=True)
+        frame = open_frame(table)
         if 0 in frame.shape:
             raise ValueError(f"{role} has shape {frame.shape}; it needs a row and a column.")
         return [_from_series(series, role) for series in frame.iter_columns()]
@@ -128,6 +159,8 @@ def _from_series(series: Any, role: str) -> Column:
     elif dtype == nw.Datetime and dtype.time_zone is not None and len(present):
         instants = present.dt.convert_time_zone("UTC").dt.replace_time_zone(None).to_numpy()
         column = _from_array(name, instants, role)._replace(zones=(present.item(0).tzinfo,))
+    elif dtype == nw.Time:
+        column = _from_array(name, np.array(present.to_list(), object), role)
     elif dtype == nw.Unknown and str(getattr(series.to_native(), "dtype", "")).startswith("period"):
         column = _from_array(name, present.to_native().dt.start_time.to_numpy(), role)
     else:
@@ -154,12 +187,21 @@ def _from_array(name: Any, values: Array, role: str) -> Column:
     if any(isinstance(v, datetime.date | np.datetime64) or _is_period(v) for v in values):
         return _from_moments(name, values, role)
     try:
-        numbers = [np.nan if _is_null(value) else value for value in values]
+        numbers = [np.nan if _is_null(value) else _as_number(value) for value in values]
         return _numeric(name, "number", np.array(numbers, float))
     except TypeError as error:
         raise TypeError(
             f"Column {name!r} of {role} must hold numbers, dates or labels: {error}"
         ) from error
+
+
+def _as_number(value: Any) -> Any:
+    """Return a duration in days, and a time of day as the duration since midnight."""
+    if isinstance(value, datetime.time):
+        value = datetime.datetime.combine(datetime.date.min, value, None) - datetime.datetime.min
+    if isinstance(value, datetime.timedelta | np.timedelta64):
+        return np.timedelta64(value, "us") / np.timedelta64(1, "D")
+    return value
 
 
 def _is_null(value: Any) -> bool:
@@ -174,9 +216,9 @@ def _from_moments(name: Any, values: Array, role: str) -> Column:
     """Read objects such as `datetime.date`; a period counts as its start."""
     moments = [None if _is_null(v) else v.start_time if _is_period(v) else v for v in values]
     found: list[Any] = [getattr(moment, "tzinfo", None) for moment in moments if moment is not None]
-    zones = {str(zone): zone for zone in found}
-    plain = zones.pop("None", False) is None
-    if plain and zones:
+    distinct = {repr(zone): zone for zone in found if zone is not None}
+    zones = {zone_key(zone): zone for zone in distinct.values()}
+    if zones and None in found:
         raise ValueError(
             f"Column {name!r} of {role} mixes times with and without a zone. Give all or none one."
         )

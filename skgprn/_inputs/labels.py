@@ -30,6 +30,9 @@ _NUMBER_OR_DATE = re.compile(
     re.IGNORECASE,
 )
 _MEASURE = re.compile(r"\s*[+\-−]?\d[\d.,]*\s*([^\d\s.,]{1,6})\s*")  # a number with its unit
+_AMOUNT = r"[$€£]?((?:0|[1-9]\d*)(?:,\d{3})*(?:\.\d+)?)%?"
+_BAND = re.compile(rf"[(\[]?(-)?{_AMOUNT} ?(?:[-–]|, ) ?{_AMOUNT}[)\]]?")  # 18-29 or (0, 5]
+_OPEN_BAND = re.compile(rf"[<>]=? ?{_AMOUNT}|{_AMOUNT} ?\+")  # <18 or 65+
 _MANY_MEASURES = 10  # fewer, such as a trial's doses, may well be meant as labels
 
 
@@ -90,8 +93,23 @@ def figures_among(labels: list[Any]) -> list[Any]:
     units = {found and found[1] for found in (_MEASURE.fullmatch(str(label)) for label in labels)}
     if len(labels) >= _MANY_MEASURES and len(units) == 1 and None not in units:
         return labels
-    return [
+    figures = [
         label
         for label in labels
         if not isinstance(label, str) or _NUMBER_OR_DATE.fullmatch(label.strip())
     ]
+    return [] if _are_bands([str(label).strip() for label in figures]) else figures
+
+
+def _are_bands(texts: list[str]) -> bool:
+    """Whether these split a scale, as "0", "1-2", "3-5" and "6+" do. Dates would overlap."""
+    closed = [found for found in map(_BAND.fullmatch, texts) if found]
+    n_bands = len(closed) + sum(bool(_OPEN_BAND.fullmatch(text)) for text in texts)
+    n_digits = sum(len(text) == 1 for text in texts)
+    if not n_bands or n_bands + n_digits < len(texts):
+        return False
+    if closed and all(re.fullmatch(rf"{_YEAR}\D+{_YEAR}", found[0]) for found in closed):
+        return False
+    pairs = [(f"{found[1] or ''}{found[2]}", found[3]) for found in closed]
+    ends = np.ravel(sorted([float(end.replace(",", "")) for end in pair] for pair in pairs))
+    return bool((np.diff(ends) >= 0).all())

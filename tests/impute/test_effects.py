@@ -50,7 +50,7 @@ def test_fills_and_draws_keep_to_the_person(options):
     errors = (imputer.transform(gappy).iloc[:, 1:] - table.iloc[:, 1:])[gappy.isna()]
     assert errors.y.std() < 1.1 and errors.height.abs().median() < 0.5  # without the label: 2, 7
     within = pd.concat(
-        drawn.groupby("person").transform(lambda c: c - c.mean())
+        drawn.groupby("person", observed=True).transform(lambda c: c - c.mean())
         for drawn in imputer.sample(gappy, 3, 0)
     )
     slope = np.polyfit(within.x, within.y, 1)[0]

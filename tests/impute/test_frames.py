@@ -47,6 +47,10 @@ PANDAS = {
     "arrow dates": DAYS.dt.date.astype("date32[pyarrow]"),
     "periods": DAYS.dt.to_period("M"),
     "durations": DAYS - DAYS[0],
+    "duration objects": pd.Series([datetime.timedelta(int(g)) for g in GROUP], dtype=object),
+    "times of day": pd.Series([datetime.time(5 * g, 30) for g in GROUP]),
+    "arrow times": pd.Series([datetime.time(g) for g in GROUP], dtype="time64[us][pyarrow]"),
+    "bands": pd.Series(np.array(["<18", "18-64", "65+"])[GROUP]),
 }
 POLARS = {
     "String": pl.Series(list(WORDS)),
@@ -58,6 +62,7 @@ POLARS = {
     "Date": pl.Series(DAYS).cast(pl.Date),
     "Datetime": pl.Series(DAYS).cast(pl.Datetime("ms")),
     "zoned": pl.Series(DAYS).dt.replace_time_zone("Asia/Tokyo"),
+    "Time": pl.Series([datetime.time(5 * g, 30) for g in GROUP]),
     "Duration": pl.Series(DAYS - DAYS[0]),
 }
 

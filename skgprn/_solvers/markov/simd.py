@@ -5,18 +5,16 @@ An index is a tuple whose last entry is the pack's first column, in a C-ordered 
 Numba's cache does not notice an edit here: delete it by hand.
 """
 
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import carray, extending, types
+from numba import carray, config, extending, types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
 from skgprn._runtime import Array
-
-intrinsic: Any = extending.intrinsic  # its stubs count the typing context as an argument
 
 WIDTH = 8  # doubles in a cache line, and in the widest vector register
 STACK_ROWS = 24  # packs in one scratch array, about as many as there are registers
@@ -36,6 +34,22 @@ class _PackModel(models.PrimitiveModel):
 
 
 _pack = _Pack("pack")
+
+
+def intrinsic(plain: Callable[..., Any] | None) -> Callable[..., Any]:
+    """Decorate a generator of code. Under NUMBA_DISABLE_JIT=1, `plain` runs in its place."""
+    return (lambda _: plain) if config.DISABLE_JIT else extending.intrinsic  # type: ignore[attr-defined]
+
+
+def _plain_load(array: Array, index: tuple[int, ...]) -> Array:
+    pack, part = np.zeros(WIDTH), array[index[:-1]][index[-1] :][:WIDTH]
+    pack[: len(part)] = part
+    return pack
+
+
+def _plain_store(array: Array, index: tuple[int, ...], pack: Array) -> None:
+    part = array[index[:-1]][index[-1] :][:WIDTH]
+    part[:] = pack[: len(part)]
 
 
 def _broadcast(builder: Any, value: Any) -> Any:
@@ -65,7 +79,7 @@ def _call(builder: Any, name: str, result: Any, *arguments: Any, **options: Any)
     return builder.call(function, arguments, **options)
 
 
-@intrinsic
+@intrinsic(_plain_load)
 def load(typing: Any, array: Any, index: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address, mask = _address(context, builder, signature, arguments)
@@ -75,7 +89,7 @@ def load(typing: Any, array: Any, index: Any) -> Any:
     return _pack(array, index), build
 
 
-@intrinsic
+@intrinsic(_plain_store)
 def store(typing: Any, array: Any, index: Any, pack: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         address, mask = _address(context, builder, signature, arguments)
@@ -85,7 +99,7 @@ def store(typing: Any, array: Any, index: Any, pack: Any) -> Any:
     return types.void(array, index, pack), build
 
 
-@intrinsic
+@intrinsic(_plain_load)
 def get(typing: Any, array: Any, index: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.load(_address(context, builder, signature, arguments)[0], align=8)
@@ -93,7 +107,7 @@ def get(typing: Any, array: Any, index: Any) -> Any:
     return _pack(array, index), build
 
 
-@intrinsic
+@intrinsic(_plain_store)
 def put(typing: Any, array: Any, index: Any, pack: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         builder.store(arguments[2], _address(context, builder, signature, arguments)[0], align=8)
@@ -101,7 +115,7 @@ def put(typing: Any, array: Any, index: Any, pack: Any) -> Any:
     return types.void(array, index, pack), build
 
 
-@intrinsic
+@intrinsic(lambda a, b, c: a * b + c + np.zeros(WIDTH))
 def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
     """Return the pack `a b + c`. Each argument is a pack or a float."""
 
@@ -112,12 +126,12 @@ def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
     return _pack(a, b, c), build
 
 
-@intrinsic
+@intrinsic(lambda: np.zeros(WIDTH))
 def zeros(typing: Any) -> Any:
     return _pack(), lambda *_: _VECTOR(None)
 
 
-@intrinsic
+@intrinsic(np.sum)
 def add_up(typing: Any, pack: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         name, zero = f"vector.reduce.fadd.v{WIDTH}f64", ir.DoubleType()(0.0)
@@ -126,7 +140,7 @@ def add_up(typing: Any, pack: Any) -> Any:
     return types.float64(pack), build
 
 
-@intrinsic
+@intrinsic(None)
 def _on_stack(typing: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         memory = cgutils.alloca_once(builder, ir.ArrayType(_VECTOR, STACK_ROWS))

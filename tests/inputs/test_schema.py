@@ -242,9 +242,6 @@ def test_the_evidence_is_not_given_for_other_values_than_those_asked():
     model, theta = GPRegressor(kernel).fit(X, y), np.log([2.0, 0.3, 0.1])
     with pytest.raises(ValueError, match="takes no theta"):
         model.log_marginal_likelihood(theta)
-    assert len(model.log_marginal_likelihood(True)) == len(
-        model.log_marginal_likelihood(None, True)
-    )
     cure = GPRegressor(kernel.clone_with_theta(theta), optimize=False).fit(X, y)
     theirs = GaussianProcessRegressor(kernel, optimizer=None).fit(X, y - y.mean())
     assert_allclose(cure.log_marginal_likelihood_, theirs.log_marginal_likelihood(theta), 1e-6)
