@@ -23,7 +23,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@given(seed=st.integers(0, 1000), stray=st.sampled_from([np.nan, -999, 9e6, 2.137]))
+@given(seed=st.integers(0, 1000), stray=st.sampled_from([np.nan, -999, 9e6, 2.137, 0.37]))
 def test_a_stray_cell_does_not_undo_a_support(kind, seed, stray):
     make, expected = KINDS[kind]
     y = make(np.random.default_rng(seed).normal(size=400))

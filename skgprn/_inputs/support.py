@@ -134,7 +134,8 @@ def _lattice(levels: Array, counts: Array, strays: int) -> Support:
     origin, gaps = levels[counts.argmax()], np.diff(levels)
     offsets, shared = levels - origin, np.minimum(counts[1:], counts[:-1])
     tolerance = _ROUNDING * np.maximum(np.abs(levels), abs(origin))
-    for gap in np.unique([*gaps[np.argsort(-shared)[:5]], *np.sort(gaps)[:5]])[::-1]:
+    commonest = np.ptp(levels[np.argsort(-counts)[:2]])
+    for gap in np.unique([commonest, *gaps[np.argsort(-shared)[:5]], *np.sort(gaps)[:5]])[::-1]:
         index = np.round(offsets / gap)
         near = (index != 0) & (np.abs(offsets / gap - index) < OFF_LATTICE)
         step = np.median(offsets[near] / index[near]) if near.any() else gap
