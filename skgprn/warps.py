@@ -195,7 +195,8 @@ class Asinh(Warp):
         return self._low - distance, distance / self._sharpness
 
     def _curved(self, y: Array) -> Array:
-        return np.clip(y, self.linear_below, self.linear_above)
+        y = y if self.linear_below is None else np.maximum(y, self.linear_below)
+        return y if self.linear_above is None else np.minimum(y, self.linear_above)
 
     def _shown(self, y: Array) -> tuple[Array, Array | float]:
         return self._curve(np.log([self._first_distance(y[~np.isnan(y)])[1]]), y)

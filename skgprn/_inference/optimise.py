@@ -76,6 +76,16 @@ class Optimum(Generic[M]):
             root = root @ (vectors * np.sqrt(values.clip(1e-12, 25.0)))
         return root / growth**0.25
 
+    def metric_for(self, model: Model) -> Array:
+        """Carry the curvature over to a model that shares some of these parameters."""
+        steps, root = np.diag(model.table.step[model.free]), self.curvature(len(model.X))
+        if root is None:
+            return steps
+        _, there, here = np.intersect1d(self.model.free, model.free, return_indices=True)
+        covariance = steps**2
+        covariance[np.ix_(here, here)] = root[there] @ root[there].T
+        return np.linalg.cholesky(covariance + 1e-12 * np.eye(len(steps)))
+
 
 def square_metric(model: Model, x: Array) -> Array:
     """Return the model's metric, which may be sparse and have more columns, as a triangle."""

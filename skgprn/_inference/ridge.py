@@ -43,8 +43,10 @@ def ridge_states(
     table, read = copy.copy(model.table), shares > 0
     table.centre = table.centre.copy()
     table.centre[read] += _TILT * shares[read] * table.spread[read] ** 2  # a tilted normal prior
-    metric = fit.curvature(len(model.X))
-    move = maximise(model.changed(table=table), x, choice, limits.loosened(0.1, 15), metric).x - x
+    table.free = table.free.copy()  # all states share one warp, which keeps their quantiles quick
+    table.free[np.append(model.outputs.positions, model.likelihood_slots)] = False
+    tilted = model.changed(table=table)
+    move = maximise(tilted, x, choice, limits.loosened(0.3, 15), fit.metric_for(tilted)).x - x
     if not shares @ move > 0.01:
         return alone
     states = x + np.outer(_NODES, move / np.sqrt(_TILT * shares @ move))

@@ -16,11 +16,11 @@ from skgprn._runtime import Array
 from skgprn._solvers import Solver
 from skgprn._solvers.selection import SolverChoice
 
-SETTLED = 0.01  # the root mean square of a sweep's change in the marginals, in their deviations
-_ROUGHLY = 0.15  # the same, where the values are about to move anyway
+_SETTLED = 0.01  # the root mean square of a sweep's change in the marginals, in their deviations
+_ROUGHLY = 2.0  # the root of its sum of squares, where the values are about to move anyway
 _WEAKEST = 1e-8  # a standardised precision, which the solvers need positive
-_MAX_SWEEPS = 40
-_MAX_ROUNDS = 25
+_MAX_SWEEPS = 30, 8  # in full, and roughly
+_MAX_ROUNDS = 4, 25  # under the loose limits of a search, and otherwise
 _ROUND = 12  # iterations of L-BFGS, after which the sites may be too stale to go on
 _LEAST_TOL = 0.05  # nats; a smaller gain is lost in the sites' own drift
 
@@ -38,7 +38,7 @@ def settled(model: ProcessModel, x: Array, choice: SolverChoice) -> ProcessModel
     """Return the model with sites that suit `x`."""
     if model.is_exact and not len(model.inexact_rows(x)):
         return model
-    return settle(model, x, model.solver(x, choice.for_learning()), _ROUGHLY)[0]
+    return settle(model, x, model.solver(x, choice.for_learning()), roughly=True)[0]
 
 
 def left_out_densities(model: ProcessModel, x: Array, solver: Solver) -> Array:
@@ -49,14 +49,15 @@ def left_out_densities(model: ProcessModel, x: Array, solver: Solver) -> Array:
 
 
 def settle(
-    model: ProcessModel, x: Array, solver: Solver, enough: float = SETTLED
-) -> tuple[ProcessModel, float]:
-    """Sweep until the sites change by less than `enough`; also return their first change."""
-    rows, changes = model.inexact_rows(x), []
+    model: ProcessModel, x: Array, solver: Solver, roughly: bool = False
+) -> tuple[ProcessModel, int]:
+    """Sweep until the sites hardly change; also return the number of sweeps."""
+    rows = model.inexact_rows(x)
     if not len(rows):
-        return model if model.is_exact else model.changed(held=None), 0.0
+        return model if model.is_exact else model.changed(held=None), 0
     damping, last = np.ones(len(rows)), np.zeros(len(rows))
-    for _ in range(_MAX_SWEEPS):
+    enough = max(_SETTLED, roughly * _ROUGHLY / np.sqrt(np.clip(len(rows), 200, 5000)))
+    for sweep in range(1, _MAX_SWEEPS[roughly] + 1):  # noqa: B007
         mean, variance = cavity = RowSites(*(part[rows] for part in cavities(model, x, solver)))
         # A mixture's own curvature can be positive, and sites that follow it go round in cycles.
         convolved = model.convolve_rows(x, rows, mean[:, None], variance[:, None], concave=True)
@@ -67,16 +68,15 @@ def settle(
         marginal = 1 / variance + 1 / noise
         change = (tilted.mean - mean - (values - mean) / (noise * marginal)) * np.sqrt(marginal)
         widening = np.log((precision + 1 / variance) / marginal)
-        changes.append(float(np.sqrt(np.mean(change**2 + widening**2 / 4))))
         # A site that swings back and forth takes shorter steps.
         swings = change * last < -0.5 * last**2
         damping, last = np.where(swings, damping / 2, np.minimum(1.2 * damping, 1)), change
         precision = damping * precision + (1 - damping) / noise
         linear = damping * linear + (1 - damping) * values / noise
         model = model.with_sites(x, rows, RowSites(linear / precision, 1 / precision), cavity)
-        if changes[-1] < enough:
+        if np.mean(change**2 + widening**2 / 4) < enough**2:
             break
-    return model, changes[0]
+    return model, sweep
 
 
 def _precision(variance: Array, slope: Array, curvature: Array) -> Array:
@@ -102,17 +102,19 @@ def fit_with_sites(
         if not len(model.inexact_rows(fit.x)):
             return fit
         x, metric = fit.x, fit.curvature(len(model.X))
-    model = settled(model, x, choice)
-    short, last = limits.loosened(_LEAST_TOL, _ROUND), -np.inf
+    model, short, best = settled(model, x, choice), limits.loosened(_LEAST_TOL, _ROUND), None
     tol = short.tol * max(1.0, len(model.X) / 1000)
-    for _ in range(min(_MAX_ROUNDS, limits.max_iter)):
+    precise = limits.tol < _LEAST_TOL
+    for _ in range(min(_MAX_ROUNDS[precise], 1 + limits.max_iter // _ROUND)):
         fit = maximise(model, x, choice, short, metric)
         x, metric = fit.x, fit.curvature(len(model.X))
-        model, change = settle(model, x, fit.solver, _ROUGHLY)
+        model, sweeps = settle(model, x, fit.solver, roughly=True)
         value = safely(model.objective, x, fit.solver)
         score = value + log_prior(model, x, np.zeros(len(x)))
-        gain, last = abs(score - last), score
-        done = fit.converged and (change < _ROUGHLY / 3 or gain < tol)
-        if done or score + 3 * gain < target:
-            break
-    return replace(fit, model=model, value=value, score=score, converged=done or gain < 10 * tol)
+        fit = replace(fit, model=model, value=value, score=score)
+        gain = score - best.score if best else np.inf
+        best = fit if gain > 0 or not best else best
+        # Under heavy tails, rows may go on changing sides for no gain.
+        if gain < tol or (fit.converged and sweeps <= 1) or score + 3 * gain < target:
+            return replace(best, converged=True)
+    return replace(fit, converged=not precise and limits.max_iter > _ROUND)

@@ -151,12 +151,12 @@ class Scale(Caching):
 
     @staticmethod
     def stack(scales: list["Scale"]) -> "Scale":
-        if len(scales) == 1 or not any(len(theta) for _, theta in scales[0].curves.values()):
-            return scales[0]
         curves = {
             j: (warp, np.concatenate([scale.curves[j][1] for scale in scales], axis=1))
             for j, (warp, _) in scales[0].curves.items()
         }
+        if all((theta == theta[:, :1]).all() for _, theta in curves.values()):
+            return scales[0]
         shifts, spreads = zip(*((scale.shift, scale.spread) for scale in scales), strict=True)
         return Scale(np.concatenate(shifts), np.concatenate(spreads), curves, scales[0].supports)
 

@@ -33,7 +33,7 @@ from skgprn._regressors.docstrings import call_docstring
 from skgprn._runtime import Array
 from skgprn._search.fit import Fitted
 from skgprn._search.spec import Options
-from skgprn._search.stream import Groups, Past, Stream
+from skgprn._search.stream import Groups, Past, Stream, surprise_at
 from skgprn._solvers.selection import SOLVERS
 from skgprn._store import regressors as recorder
 from skgprn._store.record import Stored
@@ -152,7 +152,8 @@ class Fitting(Stored, BaseEstimator):
         """Add rows, or fit if there are none yet. Rows that are refused leave the model as it was.
 
         Predictions take in the new rows at once. The structure, the hyperparameters and the fitted
-        attributes are learned again whenever the rows have doubled. See :ref:`streams`.
+        attributes are learned again whenever the rows have doubled, or the new ones contradict the
+        model. See :ref:`streams`.
 
         Parameters
         ----------
@@ -184,7 +185,7 @@ class Fitting(Stored, BaseEstimator):
         check_domain(self._warps, data.y, names, "y")
         self._check_data(data)
         stream = self._stream.plus(data)
-        if stream.is_outgrown(data):
+        if stream.is_outgrown:
             self._learn(copy.copy(self), stream.data)
         else:
             self.__dict__ = vars(self) | {"_stream": stream, "_schema": schema}
@@ -208,7 +209,8 @@ class Fitting(Stored, BaseEstimator):
         if past.settings != self._settings() or old != new or not _is_alike(past, data):
             return data, None
         inputs = schema.encode(X)
-        return replace(data, X=inputs, schema=schema.with_new_labels(X, inputs)), past.learned
+        known = replace(data, X=inputs, schema=schema.with_new_labels(X, inputs))
+        return (data, None) if surprise_at(past.learned, known) == np.inf else (known, past.learned)
 
     def _learn(self, fresh: Self, data: Data, previous: Groups | None = None) -> None:
         """Fit `fresh`, and only then become it."""

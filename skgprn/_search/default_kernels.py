@@ -11,6 +11,7 @@ from skgprn._runtime import Array
 from skgprn._search.layout import CYCLES, DAY, WEEK, Layout, days
 from skgprn.kernels._base import Kernel
 from skgprn.kernels._binding import LogNormal
+from skgprn.kernels._calendar import WEEKDAYS, Calendar
 from skgprn.kernels._library import (
     Categorical,
     Constant,
@@ -19,7 +20,10 @@ from skgprn.kernels._library import (
 )
 
 _SHAPE = LogNormal(0.7, 0.7)  # of a cycle: about three harmonics, and one to twelve within reason
-_LIFE = 40  # cycles after which a pattern has drifted away
+_BROAD = 1.5  # the shape of what drifts: its first few harmonics, which take few states
+_LIFE = 10  # cycles, or weeks, after which that has changed altogether
+# The weekdays that may have a daily shape of their own, by role.
+_KINDS_OF_DAY = ("weekdays", WEEKDAYS[5:]), ("rare", ["Mon", "Fri"]), ("rare", WEEKDAYS[1:4])
 _MEMORY = 30  # typical gaps between times over which a shock to the volatility fades
 
 
@@ -62,20 +66,25 @@ def nested_terms(layout: Layout, values: Array | None = None) -> dict[str, list[
 
 
 def _calendar(layout: Layout, column: int) -> Iterator[tuple[str, Kernel]]:
-    """Yield a date's cycles: each as "steady" and as "drifting", or else as "rare"."""
+    """Yield a date's cycles, as "steady" plus "drifting" or as "rare", and its kinds of day."""
     periods, times = layout.periods(column), layout.schema.wall_times(layout.X, column)
     for period in CYCLES:
         if period in periods:
-            life = LogNormal(days(_LIFE * max(period, WEEK)), 1.0)
+            life = LogNormal(days(_LIFE * max(period, WEEK)), 1.5)
             drift = OrnsteinUhlenbeck(life, columns=layout.names([column]))
             yield "steady", layout.cycle(column, period, _SHAPE)
-            yield "drifting", layout.cycle(column, period, _SHAPE) * drift
+            yield "drifting", layout.cycle(column, period, _BROAD) * drift
         elif (
             np.ptp(times) > 1.2 * period and len(np.unique(np.round(12 * times / period) % 12)) > 2
         ):
             yield "rare", layout.cycle(column, period, _SHAPE)  # seen at scattered phases only
     if DAY in periods and WEEK in periods:
-        yield "weekdays", layout.cycle(column, DAY, _SHAPE) * layout.cycle(column, WEEK, _SHAPE)
+        for role, kinds in _KINDS_OF_DAY:
+            weekdays = Calendar(kinds, columns=layout.names([column]))
+            yield role, layout.cycle(column, DAY, _SHAPE) * weekdays
+    for flag in layout.flags if DAY in periods else ():
+        kinds = Categorical(columns=layout.names([flag]))
+        yield "rare", layout.cycle(column, DAY, _SHAPE) * kinds
 
 
 def default_kernel(layout: Layout) -> Kernel:

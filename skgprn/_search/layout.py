@@ -18,6 +18,7 @@ from skgprn.kernels import (
 )
 
 CYCLES = {365.2425: "Yearly", 7.0: "Weekly", 1.0: "Daily"}  # by their periods in days
+EPOCH = np.datetime64(0, "us")
 YEAR, WEEK, DAY = CYCLES
 _SAMPLES = 3.5  # in one cycle: fewer cannot show its shape
 _REPEATS = 1.7  # cycles that tell a cycle from a trend; two years may lack their last months
@@ -28,6 +29,7 @@ class Layout:
 
     `time` is the column that orders a series: the only date, or else the only number. `numbers`
     are the continuous columns that vary, apart from such a date, and `groups` the labels that vary.
+    `flags` are the numbers that take two values.
     """
 
     def __init__(self, schema: Schema, X: Array, reserved: int | None = None) -> None:
@@ -39,6 +41,9 @@ class Layout:
         self.dates = [j for j in usable if schema.kinds[j] == "date" and varies[j]]
         self.groups = [j for j in self.labels if varies[j]]
         self.numbers = [j for j in self.continuous if varies[j] and [j] != self.dates]
+        self.flags = [
+            j for j in self.numbers if np.isin(X[:, j], (X[:, j].min(), X[:, j].max())).all()
+        ]
         axes = self.dates or self.numbers
         self.time = axes[0] if len(axes) == 1 else None
 

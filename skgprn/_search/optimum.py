@@ -84,10 +84,10 @@ def explore_noise(
 
 
 def stages(
-    model: ProcessModel, choice: SolverChoice, limits: Limits, tol: float
+    model: ProcessModel, choice: SolverChoice, limits: Limits, tol: float, in_time: bool = False
 ) -> Iterator[tuple[Array, SolverChoice, Limits]]:
     """Yield each subset's rows, with its solvers and its limits; `tol` serves all but the last."""
-    sizes = subset_sizes(len(model.X), _FIRST_ROWS)
+    sizes = subset_sizes(len(model.X), _FIRST_ROWS, in_time)
     for size in sizes:
         last = size == sizes[-1]
         solvers = _solver_for(size, choice, first=size == sizes[0], last=last)

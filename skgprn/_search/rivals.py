@@ -11,7 +11,6 @@ The evidence of a series comes from steps between neighbours, and cannot say whi
 on. So at any length, a trend, a random walk and a level that stops rising all stay rivals.
 """
 
-from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -31,6 +30,7 @@ from skgprn._search.terms import WANDERING, Fit, TermSearch, parts_of
 from skgprn._solvers.selection import SolverChoice
 from skgprn.warps import Asinh, Warp
 
+_SLOW = "long", "walk", "trend"  # the roles of the terms in which the rivals of a series differ
 _SLACK = 200  # on the tolerance: weak terms leave flat directions, whose last gains change nothing
 _WINDOW = 12.0  # nats behind the best kernel on its scale, beyond which a start is given up
 _TEMPERATURE = 2.0  # nats for a factor e in a prior count, as scores at optima overstate evidence
@@ -113,7 +113,7 @@ def _starts(search: TermSearch) -> list[list[str]]:
     layout, table = search.layout, ["smooth", "rough", "linear"]
     if layout.time is None:
         return [[*table, "steady", "weekdays", "levels"]]
-    rest = ["drifting", "weekdays", "levels"]
+    rest = ["steady", "drifting", "weekdays", "levels"]
     series = [["long", "scales", "trend"], ["walk", "trend"]]
     if layout.dates:
         return [roles + table + rest for roles in series]
@@ -149,7 +149,9 @@ def _on_one_scale(first: _Rival, leads: bool, choice: SolverChoice, limits: Limi
     Only the scale that `leads` has its columns screened and the forms of its terms chosen.
     """
     search, fits, (roles, *others) = first.search, [first.fit], _starts(first.search)
-    if leads and search.screen(first.fit):
+    if search.layout.dates and len(first.fit.model.X) < len(search.whole.X):
+        others = []  # the other levels join in on all the rows
+    if leads and search.screen():
         others.append([r for r in roles if r not in ("smooth", "rough", "linear")] + ["few"])
     for roles in others:
         model = search.with_parts(first.fit.model, search.of_roles(*roles))
@@ -158,7 +160,7 @@ def _on_one_scale(first: _Rival, leads: bool, choice: SolverChoice, limits: Limi
         fits.append(fit_with_sites(model, x, choice, limits, None, target))
     best, rivals = max(fit.score for fit in fits), []
     for fit in (fit for fit in fits if fit.score > best - _WINDOW):
-        if search.holds(fit.model, "few") and fit.score < best:
+        if search.holds(fit.model, "few") and fit.score < best - _CLOSE:
             continue
         fresh = leads and (fit is first.fit or fit.score == best)
         forms = search.choose_terms(fit, choice, limits) if fresh else [search.prune(fit, choice)]
@@ -175,30 +177,44 @@ def _with_counts(rivals: list[_Rival]) -> list[_Rival]:
     return [replace(r, count=_COUNT * o) for r, o in zip(rivals, odds, strict=True) if o > _SLIGHT]
 
 
+def _with_level(rival: _Rival, roles: list[str], choice: SolverChoice, limits: Limits) -> Fit:
+    """Put these terms in place of the slow ones of a series."""
+    search, fit = rival.search, rival.fit
+    x, parts = search.table.extended(fit.x), parts_of(fit.model)
+    added = [
+        part for part in search.of_roles(*roles) if not search.holds(fit.model, search.role(part))
+    ]
+    for part in added:
+        x[part.positions] = search.table.start[part.positions]
+    kept = [part for part in parts if search.role(part) in roles or search.role(part) not in _SLOW]
+    model, target = search.with_parts(fit.model, added + kept), fit.score - _WINDOW
+    if len(model.X) > _PAIRED / 2:
+        limits = limits.loosened(0.0, _FEW_STEPS)
+    other = search.resume(fit, model, x, choice, limits, target)
+    other = replace(other, converged=fit.converged)
+    return other if other.score < target else search.prune(other, choice)
+
+
 def _levelling_off(rival: _Rival, choice: SolverChoice, limits: Limits) -> list[_Rival]:
     """A series is as likely to level off as to go on, so this rival counts for the two that do."""
     search, fit = rival.search, rival.fit
     if search.holds(fit.model, "walk") or not search.holds(fit.model, "trend"):
         return []
-    x, long = search.table.extended(fit.x), search.of_roles("long")
-    for part in long:
-        x[part.positions] = search.table.start[part.positions]
-    others = [part for part in parts_of(fit.model) if search.role(part) not in ("long", "trend")]
-    model = search.with_parts(fit.model, long + others)
-    level = search.prune(search.resume(fit, model, x, choice, limits), choice)
+    level = _with_level(rival, ["long"], choice, limits)
     return [_Rival(search, level, 2 * rival.count)] if level.score > fit.score - _WINDOW else []
 
 
 def _series_on_more_rows(
     rivals: list[_Rival], rows: Array, choice: SolverChoice, limits: Limits
 ) -> list[_Rival]:
-    """Carry every rival of some weight along, for as long as the evidence leaves it open."""
-    weights, fits = _weights(rivals), defaultdict[TermSearch, list[Fit]](list)
-    for index in np.argsort(-weights)[: np.count_nonzero(weights > _SLIGHT)]:
-        search, fit = rivals[index].search, rivals[index].fit
-        target = max((other.score for other in fits[search]), default=-np.inf) - _WINDOW
-        fits[search].append(search.on_more_rows(fit, rows, choice, limits, target))
-    return [r for s, each in fits.items() for r in _with_counts([_Rival(s, fit) for fit in each])]
+    """Go on with the best rival. On all the rows, give it the other kind of level too."""
+    best = max(rivals, key=lambda rival: rival.score)
+    search = best.search
+    found = [_Rival(search, search.on_more_rows(best.fit, rows, choice, limits))]
+    if len(rows) == len(search.whole.X) and search.holds(best.fit.model, *WANDERING):
+        roles = ["long", "scales"] if search.holds(best.fit.model, "walk") else ["walk"]
+        found.append(_Rival(search, _with_level(found[0], [*roles, "trend"], choice, limits)))
+    return _with_counts(found)
 
 
 def _table_on_more_rows(
@@ -233,11 +249,14 @@ def fit_rivals(
     n_rows, rivals = len(plain.whole.X), list[_Rival]()
     choice.check([[part.terms[0] for part in plain.of_roles(*_starts(plain)[-1])]], n_rows)
     on_more_rows = _table_on_more_rows if plain.layout.time is None else _series_on_more_rows
-    for rows, solvers, stage_limits in stages(plain.whole, choice, limits, 0.3):
+    for rows, solvers, stage_limits in stages(
+        plain.whole, choice, limits, 0.3, bool(plain.layout.dates)
+    ):
         if not rivals:
             firsts = _first_fits(searches, rows, solvers, stage_limits)
             leader = max(firsts, key=lambda rival: rival.score)
-            for first in (first for first in firsts if first.score > leader.score - _CLOSE):
+            window = _CLOSE * (len(rows) == n_rows or plain.layout.time is None)
+            for first in (first for first in firsts if first.score >= leader.score - window):
                 rivals += _on_one_scale(first, first is leader, solvers, stage_limits)
             continue
         rivals = on_more_rows(rivals, rows, solvers, stage_limits)

@@ -1,20 +1,26 @@
-"""Find columns along which values are alike, by one-way analyses of variance at several widths.
+"""Find columns along which values are alike, by analyses of variance at several widths.
 
 With B bins and χ² = Σ count · mean² / variance, a random effect for each bin gains about
 `½ (χ² - B - B log(χ² / B))` nats. The gradient of a GP's evidence cannot see such an effect while
 its length scale is far too long, or drowned by those of many other columns.
 """
 
+from itertools import product
+
 import numpy as np
 
 from skgprn._runtime import Array
 
 _FEWEST = 3  # rows in a bin
+_PAIR_CELLS = 2**22  # rows times squared columns, up to which pairs are quick to try
 _CHANCE = 3.0  # nats beyond the log of the number of columns, which noise alone seldom gains
 
 
-def screen_columns(X: Array, values: Array, most: int) -> dict[int, float]:
-    """Return up to `most` columns and a length scale for each, taking out each effect in turn."""
+def screen_columns(X: Array, values: Array, most: int, pairs: bool = False) -> dict[int, float]:
+    """Return the columns of up to `most` effects, with length scales, taking each out in turn.
+
+    With `pairs`, an effect may also be that of two columns together.
+    """
     n, d = X.shape
     found: dict[int, float] = {}
     if not d:
@@ -25,29 +31,45 @@ def screen_columns(X: Array, values: Array, most: int) -> dict[int, float]:
         own.searchsorted(column) + own.searchsorted(column, "right")
         for own, column in zip(ordered.T, X.T, strict=True)
     ])  # fmt: skip
-    levels = [3 * 2**k for k in range(int(np.log2(max(n / _FEWEST / 3, 1))) + 1)]
+    groups = [np.arange(d)[:, None]]
+    if pairs and 1 < d and n * d * d <= _PAIR_CELLS:
+        groups.append(np.column_stack(np.triu_indices(d, 1)))
+    grids = []  # columns (g, k), the bins along each, and the rows' cells (n, g)
+    for columns, count in product(groups, 3 * 2 ** np.arange(int(np.log2(n)) + 1)):
+        if (size := count ** columns.shape[1]) <= max(n / _FEWEST, 3):
+            cells = (ranks * count // (2 * n))[:, columns] @ count ** np.arange(columns.shape[1])
+            grids.append((columns, count, cells + size * np.arange(len(columns))))
     rest = values - values.mean()
     for _ in range(most):
-        variance = rest.var()
-        if not variance > 1e-12 * values.var():
+        if not rest.var() > 1e-12 * values.var():
             break
-        best = _CHANCE + np.log(d), 0, 0, rest
-        for count in levels:
-            bins = ranks * count // (2 * n) + count * np.arange(d)
-            sizes, sums = (
-                np.bincount(bins.ravel(), weights, d * count).reshape(d, count)
-                for weights in (None, rest.repeat(d))
-            )
-            means, freedom = sums / sizes.clip(1), ((sizes > 0).sum(axis=1) - 1).clip(1)
-            ratio = ((means * sums).sum(axis=1) / variance / freedom).clip(1)
-            gains = 0.5 * freedom * (ratio - 1 - np.log(ratio))
-            column = int(gains.argmax())
-            if gains[column] > best[0]:
-                best = gains[column], column, count, means.ravel()[bins[:, column]]
-        _, column, count, effect = best
-        if not count:
+        effects = [_best_effect(*grid, rest) for grid in grids]
+        gain, columns, count, effect = max(effects, key=lambda each: each[0])
+        if gain < 0:
             break
-        edges = np.unique(ordered[np.linspace(0, n - 1, count + 1).astype(int), column])
-        found.setdefault(column, 2 * float(np.median(np.diff(edges))))
+        for column in columns.tolist():
+            edges = np.unique(ordered[np.linspace(0, n - 1, count + 1).astype(int), column])
+            if len(edges) > 1:
+                found.setdefault(column, 2 * float(np.median(np.diff(edges))))
         rest = rest - effect
     return found
+
+
+def _best_effect(
+    columns: Array, count: int, cells: Array, values: Array
+) -> tuple[float, Array, int, Array]:
+    """Return the best group's gain over chance, its columns, `count` and the rows' effects."""
+    shape = len(columns), count ** columns.shape[1]
+    sizes, sums = (
+        np.bincount(cells.ravel(), weights, np.prod(shape)).reshape(shape)
+        for weights in (None, values.repeat(len(columns)))
+    )
+    means, freedom = sums / sizes.clip(1), ((sizes > 0).sum(axis=1) - 1).clip(1)
+    ratio = ((means * sums).sum(axis=1) / values.var() / freedom).clip(1)
+    gains = 0.5 * freedom * (ratio - 1 - np.log(ratio)) - _CHANCE - np.log(len(columns))
+    if columns.shape[1] > 1:  # a pair counts only for what its columns do not show by themselves
+        table = (sizes.reshape(-1, count, count), sums.reshape(-1, count, count))
+        alone = sum((table[1].sum(k) ** 2 / table[0].sum(k).clip(1)).sum(1) for k in (1, 2))
+        gains = np.where(2 * alone < (means * sums).sum(axis=1), gains, -np.inf)
+    best = int(gains.argmax())
+    return gains[best], columns[best], count, means.ravel()[cells[:, best]]

@@ -1,7 +1,7 @@
 """The rows that a regressor has seen, and its predictors once rows have been added.
 
-Adding rows only stores them. The posterior takes them in when it is next asked for, as a function
-of the rows alone, so that it does not depend on when that is.
+Added rows are scored for surprise, and stored. The posterior takes them in when it is next asked
+for, as a function of the rows alone, so that it does not depend on when that is.
 """
 
 from dataclasses import dataclass, replace
@@ -9,10 +9,10 @@ from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
+from scipy.special import ndtri
 
 from skgprn._inputs.data import Data, stacked
 from skgprn._predictive.base import Predictor
-from skgprn._predictive.constant import ConstantPredictor
 from skgprn._runtime import Array
 from skgprn._search.resume import appended, updated
 from skgprn._solvers.selection import SolverChoice
@@ -20,9 +20,31 @@ from skgprn._threads import single_threaded_blas
 
 Groups: TypeAlias = list[tuple[list[int], Predictor]]
 
+_QUARTILES = np.array([0.25, 0.75])
+_USUAL = 2.0  # nats of surprise a value, that of a miss by two deviations, which adds nothing
+_CONTRADICTS = 15.0  # nats beyond that, which a Gaussian stream reaches once in 1e8 rows
 _LONG = 400  # rows from which solving them all again is slower than an update
 _FEW = 256  # rows to predict, up to which an update is the quicker way to the same answer
 _LEAST_RECENT = 32  # rows, whose update is as quick as that of one
+
+
+def surprise_at(groups: Groups, data: Data, total: float = 0.0) -> float:
+    """Go on with Page's cumulative sum of the rows' surprise; infinite once they contradict a fit.
+
+    A value's surprise is in nats below the peak of a Gaussian with the predicted quartiles.
+    """
+    excess = np.zeros(len(data.X))
+    with single_threaded_blas(), np.errstate(all="ignore"):
+        for outputs, predictor in groups:
+            own = data.of_columns(outputs)
+            quartiles = [m.quantiles(_QUARTILES) for m in predictor.mixtures(own.X, True)]
+            spread = np.ptp(np.concatenate(quartiles, axis=1), axis=0) / np.ptp(ndtri(_QUARTILES))
+            peaks = np.where(own.measured & (spread > 0), -np.log(spread * np.sqrt(2 * np.pi)), 0.0)
+            excess += peaks.sum(axis=1) - predictor.log_density(own.X, own.y, None, own.censored)
+    excess -= _USUAL * (~np.isnan(data.y)).sum(axis=1)
+    sums = np.append(0.0, total + np.nan_to_num(excess, nan=_CONTRADICTS).clip(-1e3, 1e3).cumsum())
+    sums -= np.minimum.accumulate(sums)
+    return np.inf if sums.max() > _CONTRADICTS else float(sums[-1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,16 +83,18 @@ class Stream:
 
     past: Past
     recent: Data | None = None
+    surprise: float = 0.0  # the running sum of `surprise_at`
 
     def _whole(self) -> Past:
         batches = self.past.batches
         return replace(self.past, batches=(*batches, self.recent)) if self.recent else self.past
 
     def plus(self, data: Data) -> "Stream":
-        stream = Stream(self.past, stacked([self.recent, data]) if self.recent else data)
+        surprise = surprise_at(self.groups_for(len(data.X)), data, self.surprise)
+        stream = Stream(self.past, stacked([self.recent, data]) if self.recent else data, surprise)
         assert stream.recent
         full = len(stream.recent.X) > np.clip(np.sqrt(self.past.n_rows) / 4, _LEAST_RECENT, _FEW)
-        return Stream(stream._whole()) if full else stream
+        return Stream(stream._whole(), None, surprise) if full else stream
 
     @property
     def n_rows(self) -> int:
@@ -80,13 +104,10 @@ class Stream:
     def data(self) -> Data:
         return stacked(self._whole().batches)
 
-    def is_outgrown(self, data: Data) -> bool:
-        """Say whether the rows have doubled, or `data` changes an output that was constant."""
-        return self.n_rows >= 2 * len(self.past.batches[0].X) or any(
-            (np.abs(data.y[:, j] - predictor.values) > 0).any()
-            for j, predictor in self.past.learned
-            if isinstance(predictor, ConstantPredictor)
-        )
+    @property
+    def is_outgrown(self) -> bool:
+        """Whether the rows have doubled since the fit, or the new ones contradict it."""
+        return self.n_rows >= 2 * len(self.past.batches[0].X) or self.surprise == np.inf
 
     @cached_property
     def groups(self) -> Groups:

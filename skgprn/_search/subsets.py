@@ -6,12 +6,14 @@ from skgprn._inputs import is_map
 from skgprn._runtime import Array
 
 
-def subset_sizes(n_rows: int, first: int) -> list[int]:
+def subset_sizes(n_rows: int, first: int, in_time: bool = False) -> list[int]:
     """Return subset sizes from about `first` up to all rows."""
     if n_rows <= 2 * first:
         return [n_rows]
-    # Up to a few thousand rows the cost is cubic, and closer steps pay.
-    steps = int(np.ceil(np.log(n_rows / first) / np.log(4.5 if n_rows < 3000 else 9)))
+    # Up to a few thousand rows the cost of a table is cubic, and closer steps pay.
+    steps = int(
+        np.ceil(np.log(n_rows / first) / np.log(4.5 if n_rows < 3000 and not in_time else 9))
+    )
     return [round(size) for size in np.geomspace(first, n_rows, steps + 1)]
 
 

@@ -9,29 +9,33 @@ import operator
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
+from scipy.stats import rankdata
 
 from skgprn._inference.optimise import Limits, Optimum, log_prior, safely
 from skgprn._inference.sites import fit_with_sites
 from skgprn._inputs import is_map
 from skgprn._model.process import ProcessModel
-from skgprn._runtime import Array
+from skgprn._runtime import Array, thinned
 from skgprn._search.default_kernels import nested_terms
-from skgprn._search.layout import Layout
+from skgprn._search.layout import DAY, EPOCH, Layout, days
 from skgprn._search.optimum import EXPLORED, best_start, explore_smoothness, explore_tails, on_rows
-from skgprn._search.outliers import Tail
+from skgprn._search.outliers import MAD, Tail, left_out_scores
+from skgprn._search.priors import SHIFT_ODDS
 from skgprn._search.screening import screen_columns
+from skgprn._search.shifts import largest_shift
+from skgprn._search.special_days import special_days
 from skgprn._solvers import Solver
-from skgprn._solvers.markov.selection import MAX_MARKOV_CELLS
 from skgprn._solvers.markov.solver import MarkovSolver
 from skgprn._solvers.selection import Budget, SolverChoice
-from skgprn.kernels import Kernel
+from skgprn.kernels import Calendar, Kernel, Shifts
 from skgprn.kernels._base import as_kernel
 from skgprn.kernels._binding import Binder
 from skgprn.kernels._bound import BoundKernel
 from skgprn.kernels._maps import RotatedFactor, planes
+from skgprn.kernels._shifts import ShiftFactor
 
 Fit: TypeAlias = Optimum[ProcessModel]
 WANDERING = ("long", "scales", "walk")  # the roles of the terms that move the level of a series
@@ -40,7 +44,7 @@ _SLOW = ("long", "trend", "linear")  # which may be large, and yet barely in res
 _PENALTY = 1.5  # nats that a term must gain: the log odds of the spike against the slab
 _PENALTY_A_ROW = 0.002  # nats a row that it must gain too, where each term slows every step
 _PENALTY_FOR_STATES = 0.02  # the same, for one that makes the Markov solver far slower or unusable
-_FREE_ROWS = 500  # on which any kernel is quick, so that this penalty starts from them
+_SCREENED = 3000  # rows in which columns are screened
 
 
 def parts_of(model: ProcessModel) -> list[BoundKernel]:
@@ -84,12 +88,11 @@ class TermSearch:
         kernel = functools.reduce(operator.add, parts + self.noise)
         return model.changed(kernel=kernel.with_smoothness(kernel.smoothness))
 
-    def screen(self, fit: Fit) -> bool:
+    def screen(self) -> bool:
         """If only a few columns show an effect, add terms that read those alone, and say so."""
-        layout, model, sites = self.layout, fit.model, fit.model.row_sites(fit.x)
-        weights = np.minimum(np.median(sites.noise) / sites.noise, 1.0)
-        values = weights * (sites.values - np.average(sites.values, weights=weights))
-        found = screen_columns(model.X[:, layout.numbers], values, 10) if layout.numbers[1:] else {}
+        layout, rows = self.layout, thinned(np.arange(len(self._values)), _SCREENED)
+        X, values = layout.X[np.ix_(rows, layout.numbers)], rankdata(self._values[rows])
+        found = screen_columns(X, values, 10, pairs=True) if layout.numbers[1:] else {}
         if not 0 < len(found) <= len(layout.numbers) / 2:
             return False
         columns = [layout.numbers[place] for place in sorted(found)]
@@ -123,7 +126,7 @@ class TermSearch:
         target: float = -np.inf,
     ) -> Fit:  # fmt: skip
         """Maximise another model, with the curvature of the values that it shares with this fit."""
-        x, metric = self.table.extended(x), _metric(fit, model)
+        x, metric = self.table.extended(x), fit.metric_for(model)
         return fit_with_sites(model, x, choice, limits, metric, target)
 
     def choose_terms(self, fit: Fit, choice: SolverChoice, limits: Limits) -> list[Fit]:
@@ -132,7 +135,8 @@ class TermSearch:
         model, x = self._offer(fit.model, fit.x, self.of_roles("rare", *lacking), choice)
         if model is not fit.model:
             fit = self.resume(fit, model, x, choice, limits)
-        return self.choose_forms(explore_tails(fit, choice, limits), choice, limits)
+        fit = self._with_features(explore_tails(fit, choice, limits), choice, limits)
+        return self.choose_forms(fit, choice, limits)
 
     def choose_forms(self, fit: Fit, choice: SolverChoice, limits: Limits) -> list[Fit]:
         """Return each smoothness tried, the best first, with any anisotropy and no faded term."""
@@ -150,8 +154,7 @@ class TermSearch:
         model, x = on_rows(fit, self.whole.on_rows(rows), choice, self.tail)
         if len(rows) >= EXPLORED:
             return self.resume(fit, model, x, choice, limits, target)
-        model, x = self._choose_cycles(model, self.table.extended(x), choice)
-        barred = ["walk", "trend", "drifting", "few"] + ["steady"] * (self.layout.time is not None)
+        barred = ["walk", "trend", "few"] + ["drifting"] * (self.layout.time is None)
         barred += ["long", "scales"] * self.holds(model, "walk")
         for part in parts_of(model):
             if self.role(part) == "turned":  # a smooth one leaves the fine detail to another term
@@ -159,34 +162,68 @@ class TermSearch:
                 barred += ["smooth"] + ["rough"] * (turned.nu < 2.5)
         offered = self.of_roles(*(role for role in self.terms if role not in barred))
         model, x = self._offer(model, x, offered, choice)
-        return self.prune(self.resume(fit, model, x, choice, limits, target), choice)
+        fit = self.resume(fit, model, x, choice, limits, target)
+        return self.prune(self._with_features(fit, choice, limits), choice)
 
-    def _choose_cycles(
-        self, model: ProcessModel, x: Array, choice: SolverChoice
-    ) -> tuple[ProcessModel, Array]:
-        """Let each cycle drift if that pays for its many states. Offer those that were pruned."""
-        steadies, parts = self.of_roles("steady"), parts_of(model)
-        if self.layout.time is None or not steadies:
-            return model, x
-        twins = list(zip(steadies, self.of_roles("drifting"), strict=True))
-        held = {_amplitude(part): part for part in parts}
-        for steady, drifting in twins:
-            if held.pop(_amplitude(drifting), None):
-                x[_cycle_values(steady)] = x[_cycle_values(drifting)]
-                held[_amplitude(steady)] = steady
-        model, x = self._offer(self.with_parts(model, [*held.values()]), x, steadies, choice)
-        held = {_amplitude(part): part for part in parts_of(model)}
-        base = _profile(model, x, choice).evidence
-        for steady, drifting in (pair for pair in twins if _amplitude(pair[0]) in held):
-            x[_cycle_values(drifting)] = x[_cycle_values(steady)]
-            swapped = held | {_amplitude(steady): drifting}
-            trial = self.with_parts(model, [*swapped.values()])
-            value, _, solver = _profile(trial, x, choice)
-            states = solver.model.size if isinstance(solver, MarkovSolver) else 0
-            fits = 2 * len(self.whole.X) * states**2 < MAX_MARKOV_CELLS
-            if fits and value > base + _PENALTY_FOR_STATES * max(len(model.X) - _FREE_ROWS, 0):
-                model, base, held = trial, value, swapped
-        return model, x
+    def _with_features(self, fit: Fit, choice: SolverChoice, limits: Limits) -> Fit:
+        """Add shifts of the level and special days, for as long as they pay for themselves."""
+        if (
+            not fit.model.additive
+            or self.layout.time is None
+            or len(fit.model.X) < len(self.whole.X)
+        ):
+            return fit
+        for role, propose in ("shifts", self._more_shifts), ("days", self._more_days):
+            while True:
+                parts, x = parts_of(fit.model), self.table.extended(fit.x)
+                old = next((part for part in parts if self.role(part) == role), None)
+                if not (proposal := propose(replace(fit, x=x), old and old.kernel)):
+                    break
+                (new,), x = self._bind(role, proposal.kernel), self.table.extended(x)
+                size = np.log(abs(proposal.size) * self.binder.unit)
+                x[_amplitude(new)] = max(size, x[_amplitude(old)]) if old else size
+                model = self.with_parts(fit.model, [*(p for p in parts if p is not old), new])
+                model = model.changed(held=None)  # rows that passed for wild get another hearing
+                richer = self.resume(fit, model, x, choice, limits, fit.score + proposal.odds)
+                if richer.score < fit.score + proposal.odds:
+                    break
+                fit = richer
+        return fit
+
+    def _more_days(self, fit: Fit, old: Any) -> "_Proposal | None":
+        layout, known = self.layout, old.days if old else []
+        if not layout.dates or not DAY / 2 < layout.scales(layout.dates[0])[1] <= DAY:
+            return None
+        scores, deviations = left_out_scores(fit.model, fit.x, fit.solver)
+        unit = MAD * np.median(np.abs(scores)) + 1e-12
+        found = special_days(layout.schema.wall_times(fit.model.X, layout.dates[0]), scores / unit)
+        if not (new := [day for day in found if day not in known]):
+            return None
+        size = np.std([*found.values()], mean=0) * unit * np.median(deviations)
+        kernel = Calendar([*known, *new], columns=layout.names(layout.dates))
+        return _Proposal(kernel, size, _PENALTY * len(new))
+
+    def _more_shifts(self, fit: Fit, old: Any) -> "_Proposal | None":
+        layout, model = self.layout, fit.model
+        times, values = model.X[:, layout.time], model.measurements(fit.x).values
+        if old:  # what the known shifts explain comes off
+            (part,) = (part for part in parts_of(model) if self.role(part) == "shifts")
+            ramps = cast(ShiftFactor, part.terms[0].factors[0]).parts(model.X)[0]
+            values = values - ramps @ np.linalg.lstsq(ramps, values)[0]
+        if layout.groups or not (found := largest_shift(times, values)):
+            return None
+        as_time = (
+            (lambda t: (EPOCH + np.timedelta64(round(t * 86_400e6), "us")).item())
+            if layout.dates
+            else float
+        )
+        spans = [*(old.spans if old else []), (as_time(found[0]), as_time(found[1]))]
+        every = np.ptp(times) / len(spans)
+        kernel = Shifts(
+            spans, after=as_time(times.max()), columns=layout.names([layout.time]),
+            every=days(every).item() if layout.dates else float(every),
+        )  # fmt: skip
+        return _Proposal(kernel, found[2], SHIFT_ODDS)
 
     def _penalty(self, with_it: Solver | None, without: Solver | None, n_rows: int) -> float:
         """Return the nats that a term must gain, given the solvers with it and without."""
@@ -242,7 +279,7 @@ class TermSearch:
             x, value = starts[np.argmax(values)], max(values)
             score = value + log_prior(model, x, np.zeros(len(x)))
             if score > fit.score - self._penalty(fit.solver, solver, len(model.X)):
-                metric, parts = _metric(fit, model), others
+                metric, parts = fit.metric_for(model), others
                 fit = Optimum(model, x, value, score, fit.converged, solver, metric)
         return fit
 
@@ -290,9 +327,12 @@ def _anisotropic_starts(x: Array, factor: RotatedFactor) -> Iterator[Array]:
             yield start
 
 
-def _cycle_values(part: BoundKernel) -> Array:
-    """Return where a cycle's amplitude and shape are in `x`."""
-    return np.append(_amplitude(part), part.terms[0].factors[0].lengths)
+class _Proposal(NamedTuple):
+    """A term, the standardised size of its effects, and the prior odds against it."""
+
+    kernel: Kernel
+    size: float
+    odds: float
 
 
 class _Profile(NamedTuple):
@@ -313,14 +353,3 @@ def _profile(model: ProcessModel, x: Array, choice: SolverChoice) -> _Profile:
     if model.is_exact and not model.outputs.y_err.any():
         value += alpha.size / 2 * (ratio - 1 - np.log(ratio))
     return _Profile(value, alpha[:, 0], solver)
-
-
-def _metric(fit: Fit, model: ProcessModel) -> Array:
-    """Carry a fit's curvature over to a model that shares some of its values."""
-    steps, root = np.diag(model.table.step[model.free]), fit.curvature(len(model.X))
-    if root is None:
-        return steps
-    _, there, here = np.intersect1d(fit.model.free, model.free, return_indices=True)
-    covariance = steps**2
-    covariance[np.ix_(here, here)] = root[there] @ root[there].T
-    return np.linalg.cholesky(covariance + 1e-12 * np.eye(len(steps)))

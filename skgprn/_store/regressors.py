@@ -69,6 +69,7 @@ def _describe_stream(stream: Stream) -> Record:
     return {
         "batches": [data and (data.X, data.y, data.y_err, data.censored) for data in batches],
         "settings": past.settings,
+        "surprise": stream.surprise,
         "solver": (past.choice.name, past.choice.n_jobs),
     }
 
@@ -81,7 +82,8 @@ def _restore_stream(fit: Record, schema: Schema, groups: Any) -> Stream:
         for b in record["batches"]
     )
     earlier, choice = tuple(filter(None, batches)), SolverChoice(*record["solver"])
-    return Stream(Past(groups, fit["rows"], earlier, record["settings"], choice), recent)
+    past = Past(groups, fit["rows"], earlier, record["settings"], choice)
+    return Stream(past, recent, record.get("surprise", 0.0))
 
 
 @singledispatch

@@ -7,6 +7,7 @@ A value left as None is chosen from the data, a number is a starting value, and 
 from skgprn.kernels import _convert  # noqa: F401  (it registers itself)
 from skgprn.kernels._base import Kernel, Product, Sum
 from skgprn.kernels._binding import LogNormal
+from skgprn.kernels._calendar import Calendar
 from skgprn.kernels._custom import Custom
 from skgprn.kernels._library import (
     RBF,
@@ -20,9 +21,11 @@ from skgprn.kernels._library import (
     Spectrum,
     White,
 )
+from skgprn.kernels._shifts import Shifts
 
 __all__ = [
     "RBF",
+    "Calendar",
     "Categorical",
     "Constant",
     "Custom",
@@ -34,6 +37,7 @@ __all__ = [
     "Periodic",
     "Product",
     "RationalQuadratic",
+    "Shifts",
     "Spectrum",
     "Sum",
     "White",

@@ -222,7 +222,7 @@ def as_days(value: Any) -> Any:
     """Return a duration in days, and a number as it is."""
     if isinstance(value, datetime.timedelta):
         return value / datetime.timedelta(days=1)
-    return value / np.timedelta64(1, "D") if isinstance(value, np.timedelta64) else value
+    return value / np.timedelta64(1, "D") if np.asarray(value).dtype.kind == "m" else value
 
 
 def _log_of(value: Any, dated: bool, label: str) -> float:

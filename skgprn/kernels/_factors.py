@@ -86,6 +86,10 @@ class Distances:
         return out
 
 
+def no_values(G: Array, scale: float, grad: Array) -> None:
+    """The pullback of a factor that has nothing to learn."""
+
+
 def _exp(exponent: Array) -> Array:
     value = np.maximum(exponent, _FLOOR)
     return np.exp(value, out=value)

@@ -1,0 +1,56 @@
+"""Find the days of the month or year that stand out each time, by matching pursuit on residuals.
+
+An effect must show again in other months or years, so its best day does not count.
+"""
+
+import numpy as np
+
+from skgprn._runtime import Array
+from skgprn._search.priors import SPECIAL_DAY_ODDS
+from skgprn._solvers.labels import group_rows
+from skgprn.kernels._calendar import Fields, day_numbers, fields_of, kind_name
+
+_FAMILIES = [
+    ["day"],
+    ["day_back"],
+    ["weekday", "week"],
+    ["weekday", "week_back"],
+    ["month", "day"],
+    ["month", "weekday", "week"],
+    ["month", "weekday", "week_back"],
+]
+_DOF = 4.0  # of the Student-t law of a day's score
+_VARIES = 0.25  # of its size, by which an effect may differ from one time to the next
+
+
+def _cost(scores: Array, scale: Array | float = 1.0) -> Array:
+    return (_DOF + 1) / 2 * np.log1p((scores / scale) ** 2 / _DOF) + np.log(scale)
+
+
+def special_days(times: Array, scores: Array) -> dict[str, float]:
+    """Return each such kind of day with its effect, given the rows' times and normal scores."""
+    days, day = np.unique(day_numbers(times), return_inverse=True)
+    rest = np.bincount(day, scores) / np.bincount(day)
+    fields = Fields(*fields_of(days).T.astype(int))._asdict()
+    names, members = [], []
+    for family in _FAMILIES:
+        key = np.ravel_multi_index([fields[name] for name in family], [64] * len(family), "wrap")
+        for rows in (rows for rows in group_rows(key) if len(rows) > 1):
+            names.append({name: fields[name][rows[0]] for name in family})
+            members.append(rows)
+    found: dict[str, float] = {}
+    if not members:
+        return found
+    rows, sizes = np.concatenate(members), np.array([len(own) for own in members])
+    starts, kind = sizes.cumsum() - sizes, np.repeat(np.arange(len(sizes)), sizes)
+    while True:
+        values = rest[rows]
+        ordered = values[np.lexsort([values, kind])]
+        effects = (ordered[starts + sizes // 2] + ordered[starts + (sizes - 1) // 2]) / 2
+        each = _cost(values) - _cost(values - effects[kind], np.hypot(1, _VARIES * effects[kind]))
+        gains = np.add.reduceat(each, starts) - np.maximum.reduceat(each, starts)
+        best = int(gains.argmax())
+        if gains[best] < SPECIAL_DAY_ODDS or kind_name(names[best]) in found:
+            return found
+        found[kind_name(names[best])] = float(effects[best])
+        rest[members[best]] -= effects[best]

@@ -1,0 +1,104 @@
+"""Levels that shift at known times, and may shift again."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from skgprn._inputs.settings import POSITIVE
+from skgprn._runtime import Array
+from skgprn.kernels._base import Kernel
+from skgprn.kernels._binding import Binder, as_days
+from skgprn.kernels._factors import Factor, Pullback, no_values
+
+
+@dataclass(frozen=True, eq=False)
+class ShiftFactor(Factor):
+    """The inner product of centred ramps, plus a random walk of this `rate` from `after` on."""
+
+    spans: Array  # (m, 2)
+    after: float
+    rate: float
+
+    def parts(self, X: Array) -> tuple[Array, Array]:
+        times, (starts, ends) = X[..., self.columns], self.spans.T
+        ramps = ((times - starts) / (ends - starts)).clip(0, 1) - self.origin
+        return ramps, self.rate * (times - self.after).clip(0)
+
+    def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
+        (a, walk_a), (b, walk_b) = self.parts(A), self.parts(B)
+        return a @ b.mT + np.minimum(walk_a, walk_b.mT), no_values
+
+    def diagonal(self, x: Array, X: Array) -> tuple[Array, Pullback]:
+        ramps, walk = self.parts(X)
+        return (ramps**2).sum(axis=1) + walk[:, 0], no_values
+
+    def inverse_lengths(self, x: Array) -> Array:
+        return np.array([1 / np.diff(self.spans).min()])
+
+
+class Shifts(Kernel):
+    """Kernel on a time: the level moves in each listed span, and then stays where it is.
+
+    Parameters
+    ----------
+    spans : list of (start, end), default=((0, 1),)
+        The times between which each shift takes place, evenly: numbers, or dates without a zone,
+        which are taken as UTC.
+    after : float, date or None, default=None
+        From this time on, further shifts come as often as `every`, and are taken as a random walk.
+        None allows none.
+    every : float or duration, default=1.0
+        The mean time between further shifts.
+    amplitude : float, LogNormal or None, default=None
+        The standard deviation of a shift, in the units of y.
+    columns : str, int or None, default=None
+        The column of the time; None if there is only one number or date.
+    fixed : str or list of str, default=()
+        Names of the values not to learn.
+
+    Examples
+    --------
+    >>> from skgprn.kernels import Shifts
+    >>> Shifts([(1, 3)])([[0], [2], [9]])[2]
+    array([0. , 0.5, 1. ])
+    """
+
+    def __init__(
+        self,
+        spans: Any = ((0, 1),),
+        *,
+        after: Any = None,
+        every: Any = 1.0,
+        amplitude: Any = None,
+        columns: Any = None,
+        fixed: Any = (),
+    ) -> None:
+        self.spans = spans
+        self.after = after
+        self.every = every
+        self.amplitude = amplitude
+        self.columns = columns
+        self.fixed = fixed
+
+    def _factors(self, binder: Binder) -> tuple[Factor, ...]:
+        columns = binder.columns(self, ("number", "date"))
+        if len(columns) != 1:
+            raise ValueError(f"Shifts reads one column; got {len(columns)}. Name it in `columns`.")
+
+        def encoded(times: Any) -> Array:
+            if not binder.dated(columns)[0]:
+                return np.asarray(times, float)
+            return as_days(np.asarray(times, "datetime64[us]") - np.datetime64(0, "us"))
+
+        spans = encoded(self.spans)
+        if spans.ndim != 2 or spans.shape[1] != 2 or not (np.diff(spans) > 0).all():
+            raise ValueError(
+                f"spans of Shifts must list starts and later ends; got {self.spans!r}."
+            )
+        POSITIVE.check("every of Shifts", every := as_days(self.every))
+        future = (0.0, 0.0) if self.after is None else (float(encoded(self.after)), 1 / every)
+        factor = ShiftFactor(columns, np.empty(0, int), np.zeros(len(spans)), spans, *future)
+        if not binder.direct:
+            factor.origin[:] = factor.parts(binder.X)[0].mean(axis=0)
+        return (factor,)
