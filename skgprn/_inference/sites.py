@@ -18,11 +18,13 @@ from skgprn._solvers.selection import SolverChoice
 
 _SETTLED = 0.01  # the root mean square of a sweep's change in the marginals, in their deviations
 _ROUGHLY = 2.0  # the root of its sum of squares, where the values are about to move anyway
+_CONCAVE = 0.3  # the share of its lower bound's curvature that a site keeps at least
 _WEAKEST = 1e-8  # a standardised precision, which the solvers need positive
-_MAX_SWEEPS = 30, 8  # in full, and roughly
-_MAX_ROUNDS = 4, 25  # under the loose limits of a search, and otherwise
+_MAX_SWEEPS = 30, 4  # in full, and roughly
+_MAX_ROUNDS = 3, 25  # under the loose limits of a search, and otherwise
 _ROUND = 12  # iterations of L-BFGS, after which the sites may be too stale to go on
 _LEAST_TOL = 0.05  # nats; a smaller gain is lost in the sites' own drift
+_TAIL_TOL = 1.0  # the same in a search under heavy tails, where a row may change sides
 
 
 def cavities(model: ProcessModel, x: Array, solver: Solver) -> RowSites:
@@ -59,9 +61,7 @@ def settle(
     enough = max(_SETTLED, roughly * _ROUGHLY / np.sqrt(np.clip(len(rows), 200, 5000)))
     for sweep in range(1, _MAX_SWEEPS[roughly] + 1):  # noqa: B007
         mean, variance = cavity = RowSites(*(part[rows] for part in cavities(model, x, solver)))
-        # A mixture's own curvature can be positive, and sites that follow it go round in cycles.
-        convolved = model.convolve_rows(x, rows, mean[:, None], variance[:, None], concave=True)
-        log_z, slope, curvature = (part[:, 0] for part in convolved)
+        log_z, slope, curvature = _convolved(model, x, rows, cavity)
         tilted = Tilted(log_z, mean + variance * slope, variance * (1 + variance * curvature))
         values, noise = (part[rows] for part in model.row_sites(x))
         precision, linear = matched(mean, variance, tilted, _precision(variance, slope, curvature))
@@ -77,6 +77,20 @@ def settle(
         if np.mean(change**2 + widening**2 / 4) < enough**2:
             break
     return model, sweep
+
+
+def _convolved(model: ProcessModel, x: Array, rows: Array, cavity: RowSites) -> Array:
+    """Return the rows' log normalisers, slopes and curvatures (3, n).
+
+    Under heavy tails a curvature can be positive, and sites that follow it go round in cycles. So
+    it keeps a share of that of EM's lower bound.
+    """
+    arguments = x, rows, cavity.values[:, None], cavity.noise[:, None]
+    found = np.array(model.convolve_rows(*arguments))[:, :, 0]
+    if model.has_tail:
+        bound = model.convolve_rows(*arguments, concave=True).curvature[:, 0]
+        found[2] = np.minimum(found[2], _CONCAVE * bound)
+    return found
 
 
 def _precision(variance: Array, slope: Array, curvature: Array) -> Array:
@@ -103,12 +117,14 @@ def fit_with_sites(
             return fit
         x, metric = fit.x, fit.curvature(len(model.X))
     model, short, best = settled(model, x, choice), limits.loosened(_LEAST_TOL, _ROUND), None
-    tol = short.tol * max(1.0, len(model.X) / 1000)
     precise = limits.tol < _LEAST_TOL
+    if model.has_tail and not precise:
+        short = short.loosened(_TAIL_TOL)
+    tol = short.tol * max(1.0, len(model.X) / 1000)
     for _ in range(min(_MAX_ROUNDS[precise], 1 + limits.max_iter // _ROUND)):
         fit = maximise(model, x, choice, short, metric)
         x, metric = fit.x, fit.curvature(len(model.X))
-        model, sweeps = settle(model, x, fit.solver, roughly=True)
+        model, sweeps = settle(model, x, fit.solver, roughly=not precise)
         value = safely(model.objective, x, fit.solver)
         score = value + log_prior(model, x, np.zeros(len(x)))
         fit = replace(fit, model=model, value=value, score=score)

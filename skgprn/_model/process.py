@@ -86,6 +86,10 @@ class ProcessModel(Model, LatentModel):
         return self.held is None
 
     @property
+    def has_tail(self) -> bool:
+        return self.additive and type(self.likelihood) is not Gaussian
+
+    @property
     def latents(self) -> Latents:
         return [self.kernel.terms]
 

@@ -67,7 +67,7 @@ def on_all_rows(
     model, x = fit.model, whole.table.extended(fit.x)
     if len(model.X) < len(whole.X):
         model, x = on_rows(replace(fit, x=x), whole, choice, tail)
-    if not model.is_exact:
+    if not (model.is_exact or (model.has_tail and model is fit.model)):
         solver = fit.solver if model is fit.model else model.solver(x, choice.for_learning())
         model = settle(model, x, solver)[0]
     return model, replace(fit, x=x)

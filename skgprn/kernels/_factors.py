@@ -69,6 +69,33 @@ def _contract(A: Array, Bt: Array, G: Array, slope: Array, out: Array) -> None:
                 out[column] += total
 
 
+@jit
+def _match(A: Array, Bt: Array, correlations: Array) -> Array:
+    """Multiply the correlations of the columns whose labels differ."""
+    out = np.ones((A.shape[0], A.shape[1], Bt.shape[2]))
+    for batch in range(A.shape[0]):
+        for i in range(A.shape[1]):
+            for column in range(A.shape[2]):
+                here, others, row = A[batch, i, column], Bt[batch, column], out[batch, i]
+                for j in range(len(row)):
+                    row[j] *= 1.0 if here == others[j] else correlations[column]
+    return out
+
+
+@jit
+def _contract_labels(A: Array, Bt: Array, G: Array, value: Array) -> Array:
+    """Return Σ G ∘ value over the pairs whose labels differ, for each column."""
+    out = np.zeros(A.shape[2])
+    for batch in range(A.shape[0]):
+        for i in range(A.shape[1]):
+            for column in range(A.shape[2]):
+                here, others, total = A[batch, i, column], Bt[batch, column], 0.0
+                for j in range(len(others)):
+                    total += G[batch, i, j] * value[batch, i, j] * (here != others[j])
+                out[column] += total
+    return out
+
+
 class Distances:
     """Distances between two sets of scaled coordinates."""
 
@@ -208,6 +235,7 @@ class PeriodicFactor(Factor):
 
     periods: Array
     clocks: tuple[tuple[int, Clock], ...] = ()  # by place in `columns`, for those with a time zone
+    learns_period: bool = True
 
     @property
     def positions(self) -> Array:
@@ -223,14 +251,16 @@ class PeriodicFactor(Factor):
         return self._centred(X) * (2 * np.pi * np.exp(-x[self.periods]))
 
     def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
-        radius = np.tile(np.exp(-x[self.lengths]), 2)
-        phase_a, phase_b = self.phases(x, A), self.phases(x, B)
+        lengths = np.concatenate([self.lengths, self.lengths])
+        radius, phase_a, phase_b = np.exp(-x[lengths]), self.phases(x, A), self.phases(x, B)
         a, b = (np.concatenate([np.cos(p), np.sin(p)], -1) * radius for p in (phase_a, phase_b))
         distances = Distances(a, b)
         value = np.exp(distances.exponents(root=False))
 
         def pullback(G: Array, scale: float, grad: Array) -> None:
-            np.add.at(grad, np.tile(self.lengths, 2), scale * distances.contract(G, value))
+            np.add.at(grad, lengths, scale * distances.contract(G, value))
+            if not self.learns_period:
+                return
             # Σ G k (φ - φ') sin(φ - φ') / ℓ², with the sine of the difference expanded.
             cos_b, sin_b = np.split(b, 2, axis=-1)
             turned = np.concatenate([-sin_b, cos_b], -1)
@@ -279,13 +309,13 @@ class CategoryFactor(Factor):
 
     def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
         rates = np.exp(-x[self.lengths])
-        differs = [A[:, :, None, c] != B[:, None, :, c] for c in self.columns]
-        value = _exp(np.tensordot(-rates, differs, 1))
+        labels = Distances(A.take(self.columns, -1), B.take(self.columns, -1))
+        value = _match(labels.A, labels.Bt, np.exp(-rates) * (rates < -_FLOOR))
 
         def pullback(G: Array, scale: float, grad: Array) -> None:
-            weight = G * value
-            sums = np.array([np.vdot(weight, mask) for mask in differs])
-            np.add.at(grad, self.lengths, scale * rates * sums)
+            if (rates < -_FLOOR).any():  # labels that are kept apart have nothing to learn
+                sums = _contract_labels(labels.A, labels.Bt, G, value)
+                np.add.at(grad, self.lengths, scale * rates * sums * (rates < -_FLOOR))
 
         return value, pullback
 

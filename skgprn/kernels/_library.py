@@ -305,7 +305,8 @@ class Periodic(_Stationary):
         cycles = spreads * np.exp(-binder.table.start[periods])
         binder.table.step[periods] = 0.05 / np.maximum(cycles, 0.2)
         clocks = tuple((i, c) for i, j in enumerate(columns) if (c := binder.schema.clocks.get(j)))
-        return (PeriodicFactor(columns, lengths, inputs.mean(axis=0), periods, clocks),)
+        learns = bool(binder.table.free[periods].any())
+        return (PeriodicFactor(columns, lengths, inputs.mean(axis=0), periods, clocks, learns),)
 
 
 @_documented

@@ -1,0 +1,206 @@
+"""Flags, ratings, counts and piles, tails and codes: each against an oracle, and all together."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import optimize, stats
+
+from skgprn import GPRegressor
+from skgprn.kernels import RBF, Constant, Linear, White
+from skgprn.likelihoods import Contaminated, Gaussian, Support
+from skgprn.warps import Asinh
+
+KINDS = {
+    "flag": lambda z: 1.0 * (z > 0.8),
+    "rating": lambda z: np.clip(np.round(z + 3), 1, 5),
+    "half steps": lambda z: np.round(2 * z) / 2,
+    "count": lambda z: np.floor(np.exp(z + 1)),
+    "dry days": lambda z: 5 * np.maximum(z, 0) ** 1.5,
+    "share": lambda z: np.minimum(90 + 8 * z, 100),
+}
+LEVELS = np.array([0.1, 0.5, 0.9])
+
+
+def table(kind, n=150, seed=0):
+    rng = np.random.default_rng(seed)
+    X = rng.uniform(-1, 1, (n, 2))
+    return X, KINDS[kind](1.5 * X[:, 0] + np.sin(2 * X[:, 1]) / 2 + rng.normal(0, 0.6, n))
+
+
+@pytest.mark.parametrize(
+    ("kind", "support"),
+    [
+        ("flag", Support(1, 0, 0, 1)),
+        ("rating", Support(1, 0, 1, 5)),
+        ("share", Support(0, 0, -np.inf, 100)),
+    ],
+)
+def test_a_line_gives_probit_ordinal_and_tobit_regression(kind, support):
+    (X, y), new = table(kind, 500), np.array([[-0.5, 0.2], [0.6, 0.9]])
+    low, high = support.intervals(y)
+    scale = y.std()
+
+    def log_mass(rows, low, high, v):
+        normal = stats.norm(y.mean() + scale * (v[0] + rows @ v[1:3]), scale * np.exp(v[3]))
+        mass = np.log(normal.cdf(high) - normal.cdf(low) + 1e-300)
+        return np.where(low == high, normal.logpdf(low), mass)
+
+    best = optimize.minimize(lambda v: -log_mass(X, low, high, v).sum(), [0, 1, 0, 0]).x
+    model = GPRegressor(Linear(1.0), likelihood=Gaussian(support)).fit(X, y)
+    for value in y.max(), np.median(y):
+        expected = log_mass(new, *support.intervals(np.full(2, value)), best)
+        assert_allclose(np.exp(model.log_density(new, [value] * 2)), np.exp(expected), atol=0.015)
+
+
+def test_the_evidence_and_the_probability_of_a_flag_are_those_of_quadrature():
+    y, kernel = (
+        np.arange(12) % 4 == 0,
+        Constant(1.0, fixed="amplitude") + White(0.7, fixed="amplitude"),
+    )
+    X, f = np.arange(12.0)[:, None], np.linspace(-8, 8, 4001)
+    model = GPRegressor(kernel, likelihood=Gaussian(Support(1, 0, 0, 1))).fit(X, y)
+    gp = model._groups[0][1]
+    level = y.mean() + y.std() * gp.model.latent_means(gp.x)
+    chance = stats.norm.sf(0.5, f, 0.7)
+    joint = stats.norm.pdf(f, level) * chance**3 * (1 - chance) ** 9
+    assert_allclose(model.log_marginal_likelihood_, np.log(np.trapezoid(joint, f)), atol=0.01)
+    assert_allclose(model.predict(X[:1]), np.average(chance, weights=joint), atol=0.002)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_means_quantiles_densities_and_draws_describe_one_distribution(kind):
+    X, y = table(kind)
+    model, new = GPRegressor().fit(X, y), np.array([[-0.6, 0.0], [0.7, 0.5]])
+    support, draws = model.likelihood_.support, model.sample_y(new, 30_000, random_state=0)
+    mean, std = model.predict(new, return_std=True)
+    quantiles = model.predict_quantiles(new, LEVELS)
+    assert str(support) in model.summary()
+    for values in draws, quantiles, y:
+        assert_array_equal(support.nearest(values), values)
+    assert_allclose(draws.mean(axis=1), mean, atol=0.03 * std.max())
+    assert_allclose(draws.std(axis=1), std, rtol=0.05, atol=0.01 * std.max())
+    assert ((draws[:, None] <= quantiles[:, :, None]).mean(axis=2) > LEVELS - 0.01).all()
+    assert ((draws[:, None] < quantiles[:, :, None]).mean(axis=2) < LEVELS + 0.01).all()
+    tied = stats.mode(y).mode
+    chance = np.exp(model.log_density(new, [tied] * 2)) * (support.step or 1)
+    assert_allclose(chance, (draws == tied).mean(axis=1), atol=0.01)
+    assert -50 < model.log_density(new[:1], [y.max() + 0.3 * y.std()])[0] < -1
+
+
+@pytest.mark.parametrize("kind", ["flag", "count", "dry days"])
+def test_without_noise_it_is_the_expected_output(kind):
+    X, y = table(kind)
+    model, new = GPRegressor().fit(X, y), np.array([[0.3, 0.0]])
+    mean, std = model.predict(new, return_std=True, noise=False)
+    draws = model.sample_y(new, 10_000, random_state=0, noise=False)[0]
+    assert_allclose([model.predict(new)[0], draws.mean()], mean[0], rtol=0.01)
+    assert_allclose(draws.std(), std, rtol=0.05)
+    found = model.predict_quantiles(new, LEVELS, noise=False)[0]
+    assert_allclose(found, np.quantile(draws, LEVELS), rtol=0.02)
+    step = np.diff(model.predict(new + [[-0.01, 0], [0.01, 0]])) / 0.02
+    assert_allclose(model.predict_gradient(new)[0, 0], step, rtol=0.01)
+
+
+@pytest.mark.parametrize("kind", ["rating", "count"])
+def test_what_was_found_can_be_passed_back(kind):
+    X, y = table(kind)
+    model = GPRegressor().fit(X, y)
+    found = {"likelihood": model.likelihood_, "warp": model.warp_, "optimize": False}
+    again = GPRegressor(model.kernel_, **found).fit(X, y)
+    assert_allclose(again.log_marginal_likelihood_, model.log_marginal_likelihood_, atol=0.3)
+    assert_allclose(again.predict_parts(X), model.predict_parts(X), atol=0.05)
+
+
+def test_an_output_with_known_errors_has_no_support():
+    X, y = table("rating", 60)
+    assert GPRegressor().fit(X, y, y_err=0.2).likelihood_.support is None
+
+
+def test_a_shifted_logarithm_is_learned():
+    rng = np.random.default_rng(0)
+    X = rng.uniform(size=(300, 1))
+    model = GPRegressor(RBF(), warp="asinh").fit(X, np.exp(rng.normal(3 * X[:, 0], 0.4)) - 7)
+    assert abs(model.warp_.centre + 7) < 0.3
+
+
+@pytest.mark.parametrize("settings", [{"centre": 1.0}, {"centre": 0, "width": 0}, {"stretch": -1}])
+def test_a_bad_shifted_logarithm_is_named(settings):
+    with pytest.raises(ValueError, match="of Asinh"):
+        GPRegressor(warp=Asinh(**settings)).fit(*table("count", 20))
+
+
+def test_a_tail_to_one_side_counts_in_full():
+    rng = np.random.default_rng(1)
+    X = rng.uniform(size=(300, 1))
+    y = (
+        np.sin(6 * X[:, 0])
+        + rng.normal(0, 0.1, 300)
+        - (rng.random(300) < 0.1) * rng.gamma(4, 1, 300)
+    )
+    model = GPRegressor().fit(X, y)
+    mean, std = model.predict(X, return_std=True)
+    assert isinstance(model.likelihood_, Contaminated)
+    assert_allclose([mean.mean(), std.mean()], [y.mean(), np.std(y - mean)], atol=0.06)
+    assert np.std(model.predict(X, noise=False) - np.sin(6 * X[:, 0])) < 0.03
+
+
+def test_a_run_of_one_code_is_set_aside_but_not_a_value_that_a_label_explains():
+    rng, rows = np.random.default_rng(0), abs(np.arange(200) - 90) < 6
+    X = pd.DataFrame({"t": np.arange(200.0)})
+    y = np.where(rows, 5000, np.sin(X.t / 9) + rng.normal(0, 0.1, 200))
+    with pytest.warns(match="5000 in 11 rows"):
+        assert np.abs(GPRegressor().fit(X, y).predict(X)).max() < 1.5
+    order = rng.permutation(200)
+    X, y = X.assign(fee=pd.Categorical(rows[order])), np.where(rows[order], 5000, y.clip(max=1))
+    assert_allclose(GPRegressor().fit(X, y).predict(X)[rows[order]], 5000, rtol=0.02)
+
+
+def test_rare_counts_keep_their_mean():
+    rng = np.random.default_rng(2)
+    X, y = np.arange(300.0)[:, None], (rng.random(300) < 0.12) * rng.integers(3, 12, 300)
+    assert_allclose(GPRegressor(likelihood="poisson").fit(X, y).predict(X).mean(), y.mean(), 0.2)
+
+
+def test_a_power_of_skewed_columns_is_followed_beyond_them():
+    rng = np.random.default_rng(0)
+    X, far = rng.lognormal(0, 1.3, (100, 2)), np.array([[150.0, 2.0]])
+    model = GPRegressor().fit(X, np.sqrt(X[:, 0]) * X[:, 1] ** 0.3 * rng.lognormal(0, 0.2, 100))
+    low, high = model.predict_quantiles(far, [0.05, 0.95])[0]
+    assert low < np.sqrt(150) * 2**0.3 < high < 4 * low
+
+
+NUDGES = {
+    "zero": lambda y, row: 0,
+    "code": lambda y, row: -9999,
+    "typo": lambda y, row: 100 * y[row],
+    "fraction": lambda y, row: y[row] + 0.21,
+    "gap": lambda y, row: np.nan,
+}
+
+
+@pytest.mark.parametrize("kind", ["rating", "count", "share"])
+@settings(max_examples=3)
+@given(
+    seed=st.integers(0, 50),
+    pair=st.lists(st.sampled_from([*NUDGES, "censored"]), min_size=2, max_size=2),
+)
+def test_no_two_cells_decide_the_model(kind, seed, pair):
+    X, y = table(kind, 520, seed)
+    nudged, censored = y[:120].copy(), np.zeros(120)
+    for row, name in enumerate(pair):
+        censored[row] = name == "censored"
+        nudged[row] = NUDGES[name](y, row) if name in NUDGES else y[row]
+
+    def loss(values, **more):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Set aside")
+            model = GPRegressor().fit(X[:120], values, **more)
+        miss = y[120:, None] - model.predict_quantiles(X[120:], LEVELS)
+        return np.maximum(LEVELS * miss, (LEVELS - 1) * miss).mean()
+
+    assert loss(nudged, censored=censored) < 1.12 * loss(y[:120])
