@@ -147,7 +147,9 @@ class Asinh(Warp):
     """
 
     _sharpness = 20.0  # widths from the centre to the lowest values, where it is a log to 0.1%
-    _spread = 1.0  # of the prior on the logarithm of that distance
+    # The logarithm of that distance lies `pull · sinh(theta)` from its start, for a standard normal
+    # theta. So a positive output keeps its plain logarithm, unless the data speak clearly.
+    _pulls = 1.0, 0.1
 
     def __init__(
         self,
@@ -184,14 +186,15 @@ class Asinh(Warp):
         POSITIVE.check("stretch of Asinh", self.stretch)
         if self.centre is not None:
             return np.empty(0, int)
-        self._low, distance = self._first_distance(y)
-        return table.add([np.log(distance)], spread=self._spread)
+        self._low, self._distance = self._first_distance(y)
+        self._pull = self._pulls[self._low > 0]
+        return table.add([0.0], spread=1.0)
 
     def _shape(self, theta: Array) -> tuple[Any, Any]:
         """Return the centre and the width."""
         if self.centre is not None:
             return self.centre, self.width
-        distance = np.exp(theta[0])
+        distance = self._distance * np.exp(np.clip(self._pull * np.sinh(theta[0]), -30, 30))
         return self._low - distance, distance / self._sharpness
 
     def _curved(self, y: Array) -> Array:
@@ -199,7 +202,7 @@ class Asinh(Warp):
         return y if self.linear_above is None else np.minimum(y, self.linear_above)
 
     def _shown(self, y: Array) -> tuple[Array, Array | float]:
-        return self._curve(np.log([self._first_distance(y[~np.isnan(y)])[1]]), y)
+        return self._curve(np.zeros(1), y)
 
     def _finish(self, theta: Array, offset: float, factor: float) -> Self:
         self.centre, self.width = map(float, self._shape(theta))
@@ -224,7 +227,8 @@ class Asinh(Warp):
         by_slope = (
             -slope * ((curved - centre) / radius * distance + width / radius * width) / radius
         )
-        return (slope * (self._low - curved) + by_slope * (y - curved))[None], by_slope[None]
+        by_curve, rate = slope * (self._low - curved), self._pull * np.cosh(theta[:1, None])
+        return rate * (by_curve + by_slope * (y - curved)), rate * by_slope
 
 
 class BoxCox(Warp):

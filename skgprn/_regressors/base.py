@@ -130,7 +130,8 @@ class Regressor(RegressorMixin, Fitting):
         return_cov : bool, default=False
             Also return each output's covariance between the rows.
         noise : bool, default=True
-            Describe a new observation. False describes the noise-free function.
+            Describe a new observation. False describes the noise-free function, or for an output
+            with a support, its expected value.
         given : array-like of the shape of y, default=None
             For `GPRNRegressor`: outputs already measured at these rows, NaN elsewhere. The others
             are conditioned on them. Cells that were training data are not counted twice.

@@ -34,8 +34,8 @@ from skgprn.links import Sum
 class GPRegressor(PerOutputRegressor):
     """Gaussian process regression, plain or warped, with learned noise and hyperparameters.
 
-    Each column of a 2-D `y` gets a GP of its own. Under Gaussian noise the prior mean is the mean
-    of the output. Other likelihoods are fitted by expectation propagation, and learn their mean.
+    Each column of a 2-D `y` gets a GP of its own. For Gaussian measurements the prior mean is the
+    mean of the output. All else is fitted by expectation propagation, and learns its mean.
 
     Parameters
     ----------
@@ -45,13 +45,14 @@ class GPRegressor(PerOutputRegressor):
         amplitudes; see :ref:`defaults`. Rows that are copies of others then count once.
     likelihood : str or Likelihood, default="auto"
         "gaussian", "student_t", "poisson", "negative_binomial", or an object from
-        :mod:`skgprn.likelihoods`. "auto" is Gaussian noise. With the default kernel and no warp, it
-        adds a rare and wide component for recording errors where the evidence wants one.
+        :mod:`skgprn.likelihoods`. "auto" is Gaussian noise. With the default kernel it also reads
+        which values the output can take, allows for a tail, and sets codes aside; see
+        :ref:`outputs`.
     exposure : str or int, default=None
         The column of `X` that multiplies an expected count. It is no input to the kernel.
-    warp : {"auto", "log", "boxcox", "tanh"}, Warp, list or None, default="auto"
-        Model this transformation of the output, or one for each output. With the default kernel and
-        Gaussian noise, "auto" weighs a positive output against its logarithm; otherwise it is None.
+    warp : {"auto", "log", "asinh", "boxcox", "tanh"}, Warp, list or None, default="auto"
+        Model this transformation of the output, or one for each output. With the default kernel,
+        "auto" weighs the output against a shifted logarithm of it; otherwise it is None.
     inference : {"map", "mcmc"}, default="map"
         Maximise the posterior of the kernel's and warp's values, or sample it.
     optimize : bool, default=True

@@ -255,7 +255,7 @@ def fit_rivals(
         if not rivals:
             firsts = _first_fits(searches, rows, solvers, stage_limits)
             leader = max(firsts, key=lambda rival: rival.score)
-            window = _CLOSE * (len(rows) == n_rows or plain.layout.time is None)
+            window = _CLOSE if plain.layout.time is None else _WINDOW * (len(rows) == n_rows)
             for first in (first for first in firsts if first.score >= leader.score - window):
                 rivals += _on_one_scale(first, first is leader, solvers, stage_limits)
             continue

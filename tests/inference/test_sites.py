@@ -1,0 +1,72 @@
+"""One GP with held sites: its gradient, and its agreement with plain expectation propagation."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+from skgprn import GPRegressor
+from skgprn._inference.ep import ExpectationPropagation
+from skgprn._inference.optimise import Limits
+from skgprn._inference.sites import left_out_densities, settle
+from skgprn._solvers.selection import SolverChoice
+from skgprn.kernels import RBF
+from skgprn.likelihoods import Contaminated, Gaussian, StudentT, Support
+from skgprn.warps import Asinh
+from tests.models import sine
+
+X, F = sine(50, noise=0.4)
+COUNTS, STEPS = np.floor(np.exp(1.5 * F + 0.5)), Support(1, 0, 0)
+CASES = {
+    "lattice": ({"likelihood": Gaussian(STEPS), "warp": Asinh(linear_above=4.0)}, COUNTS, {}),
+    "censored": ({"warp": "boxcox"}, np.exp(F).clip(0.5), {"censored": -1 * (F < np.log(0.5))}),
+    "counts": ({"likelihood": "negative_binomial"}, COUNTS, {}),
+    "tail": ({"likelihood": Contaminated(STEPS), "warp": "asinh"}, COUNTS, {}),
+    "errors": ({"likelihood": StudentT(), "warp": "asinh"}, np.exp(F), {"y_err": 0.05}),
+}
+
+
+def fitted(name):
+    settings, y, more = CASES[name]
+    gp = GPRegressor(RBF(), **settings).fit(X, y, **more)._groups[0][1]
+    return gp.model, gp.x, gp.components[0].solver
+
+
+def differences(function, x, free):
+    steps = 1e-3 * np.eye(len(x))[free]
+    return np.array([function(x + step) - function(x - step) for step in steps]) / 2e-3
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_gradient_is_that_of_the_objective(name):
+    model, x, solver = fitted(name)
+    x, grad = x + 0.2 * model.table.free, np.zeros(len(x))
+    model.objective(x, solver, grad)
+    expected = differences(lambda x: model.objective(x, solver), x, model.free)
+    assert_allclose(grad[model.free], expected, atol=2e-3)
+
+
+@pytest.mark.parametrize("name", ["lattice", "censored", "counts"])
+def test_settled_sites_give_the_evidence_of_ep_and_its_gradient(name):
+    model, x, solver = fitted(name)
+    x, grad = x + 0.2 * model.table.free, np.zeros(len(x))
+    for _ in range(3):
+        model = settle(model, x, solver)[0]
+    value = model.objective(x, solver, grad)
+    run = ExpectationPropagation(model, x, SolverChoice(), pace=0.0).run(Limits(100, 0.0))
+    assert_allclose(value, run.last.evidence, atol=0.01)
+    expected = differences(
+        lambda x: settle(model, x, solver)[0].objective(x, solver), x, model.free
+    )
+    assert_allclose(grad[model.free], expected, atol=0.03)
+
+
+def test_left_out_densities_are_in_the_units_of_y():
+    gp = GPRegressor(RBF(), warp="log").fit(X, 50 * np.exp(F))._groups[0][1]
+    z = np.log(gp.model.outputs.y[:, 0])
+    precision = np.linalg.inv(gp.model.kernel.fitted(gp.x)(gp.model.X))
+    errors = precision @ (z - z.mean()) / np.diag(precision)
+    expected = stats.norm.logpdf(errors, 0, np.diag(precision) ** -0.5) - z
+    assert_allclose(
+        left_out_densities(gp.model, gp.x, gp.components[0].solver), expected, atol=1e-5
+    )
