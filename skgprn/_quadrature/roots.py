@@ -31,5 +31,5 @@ def solve_increasing(
         trusted = (newton >= low) & (newton <= high) & (np.abs(newton - point) < 0.7 * last_step)
         moved = np.where(active, np.where(trusted, newton, (low + high) / 2), point)
         point, last_step = moved, np.abs(moved - point)
-        last_step[trusted & (last_step < 1e6 * tolerance)] = 0.0  # Newton squares the error
+        last_step[trusted & (last_step < 1e4 * tolerance)] = 0.0  # Newton squares the error
     return point

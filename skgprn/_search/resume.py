@@ -31,6 +31,7 @@ from skgprn._solvers.selection import SolverChoice
 from skgprn._solvers.update import UpdateSolver
 
 _MAX_SWEEPS = 200  # of EP with the hyperparameters held, which ends far sooner
+_RIVALS_TOL = 0.2  # nats, as in the search that found them
 
 
 def appended(predictor: Any, data: Data, choice: SolverChoice) -> Any:
@@ -79,7 +80,8 @@ class _Task:
         if len(data.X) and isinstance(predictor, Rivals):
             # A rival whose warp rules out one of the values has no weight left.
             kept = [i for i, member in enumerate(predictor.members) if _admits(member, data.y)]
-            each = [self.resume(predictor.members[i], data) for i in kept]
+            task = replace(self, limits=self.limits and self.limits.loosened(_RIVALS_TOL))
+            each = [task.resume(predictor.members[i], data) for i in kept]
             rivals = averaged([fitted.predictor for fitted in each], predictor.weights[kept])
             return each[0]._replace(predictor=rivals)
         if len(data.X) and isinstance(predictor, LatentPredictor):

@@ -61,11 +61,14 @@ class _Rival:
     @property
     def score(self) -> float:
         """The log posterior of the model: its evidence, less the prior odds against it."""
-        model = self.fit.model
-        warp = model.outputs.warps.get(0)
-        shifted = isinstance(warp, Asinh) and warp.centre is None and warp._low <= 0
-        has_tail = type(model.likelihood) is not type(self.search.whole.likelihood)
-        return self.fit.score - SHIFTED_WARP_ODDS * shifted - TAIL_ODDS * has_tail
+        has_tail = type(self.fit.model.likelihood) is not type(self.search.whole.likelihood)
+        return self.fit.score - SHIFTED_WARP_ODDS * self.is_shifted - TAIL_ODDS * has_tail
+
+    @property
+    def is_shifted(self) -> bool:
+        """Whether the scale is the logarithm of an output that has no zero of its own."""
+        warp = self.fit.model.outputs.warps.get(0)
+        return isinstance(warp, Asinh) and warp.centre is None and warp._low <= 0
 
     @cached_property
     def densities(self) -> Array:
@@ -256,8 +259,12 @@ def fit_rivals(
             firsts = _first_fits(searches, rows, solvers, stage_limits)
             leader = max(firsts, key=lambda rival: rival.score)
             window = _CLOSE if plain.layout.time is None else _WINDOW * (len(rows) == n_rows)
-            for first in (first for first in firsts if first.score >= leader.score - window):
-                rivals += _on_one_scale(first, first is leader, solvers, stage_limits)
+            for first in firsts:
+                if first.score >= leader.score - window * (not first.is_shifted):
+                    rivals += _on_one_scale(first, first is leader, solvers, stage_limits)
+            # A scale that lacks what the leader's search has found is no rival.
+            least = max(rival.score for rival in rivals) - 2 * _WINDOW
+            rivals = [rival for rival in rivals if rival.score > least]
             continue
         rivals = on_more_rows(rivals, rows, solvers, stage_limits)
         for rival in rivals:
