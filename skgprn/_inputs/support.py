@@ -14,7 +14,7 @@ _LEAST_TIES = 0.05  # the share of values that repeat another; with fewer, round
 _STRAYS = 0.01  # the share of the values that may lie off a lattice or beyond a bound
 _ROUNDING = 1e-6  # of the largest value: what float32 does to it
 OFF_LATTICE = 0.02  # steps, beyond which no rounding error excuses a value
-_FEWEST_PILED = 4  # values on a bound
+_FEWEST_PILED = 4  # values on a bound, and as many more for each value beyond it
 _PILED_SHARE = 0.04  # of the values, which an end must hold unless it towers over its neighbours
 _TOWERS = 3.0  # the ratio of counts that is more than chance
 
@@ -156,7 +156,8 @@ def _floor(values: Array, X: Array | None, step: float, strays: int) -> float:
     if len(levels) == 2:
         return levels[0]
     beyond = counts.cumsum() - counts
-    for k in np.flatnonzero((beyond[:-1] <= strays) & (counts[:-1] >= _FEWEST_PILED)):
+    is_pile = (beyond <= strays) & (counts >= _FEWEST_PILED * (1 + beyond))
+    for k in np.flatnonzero(is_pile[:-1]):
         count, inner = counts[k], counts[k + 1 : k + 4].mean()
         towers = count >= _TOWERS * inner
         cut_short = step and count >= _PILED_SHARE * len(values)

@@ -34,8 +34,10 @@ def screen_columns(X: Array, values: Array, most: int, pairs: bool = False) -> d
     groups = [np.arange(d)[:, None]]
     if pairs and 1 < d and n * d * d <= _PAIR_CELLS:
         groups.append(np.column_stack(np.triu_indices(d, 1)))
-    grids = []  # columns (g, k), the bins along each, and the rows' cells (n, g)
-    for columns, count in product(groups, 3 * 2 ** np.arange(int(np.log2(n)) + 1)):
+    grids: list[
+        tuple[Array, int, Array]
+    ] = []  # columns (g, k), the bins along each, and the rows' cells (n, g)
+    for columns, count in product(groups, [3 * 2**k for k in range(n.bit_length())]):
         if (size := count ** columns.shape[1]) <= max(n / _FEWEST, 3):
             cells = (ranks * count // (2 * n))[:, columns] @ count ** np.arange(columns.shape[1])
             grids.append((columns, count, cells + size * np.arange(len(columns))))

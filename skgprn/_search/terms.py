@@ -91,7 +91,7 @@ class TermSearch:
     def screen(self) -> bool:
         """If only a few columns show an effect, add terms that read those alone, and say so."""
         layout, rows = self.layout, thinned(np.arange(len(self._values)), _SCREENED)
-        X, values = layout.X[np.ix_(rows, layout.numbers)], rankdata(self._values[rows])
+        X, values = layout.X[rows][:, layout.numbers], rankdata(self._values[rows])
         found = screen_columns(X, values, 10, pairs=True) if layout.numbers[1:] else {}
         if not 0 < len(found) <= len(layout.numbers) / 2:
             return False
@@ -205,6 +205,7 @@ class TermSearch:
 
     def _more_shifts(self, fit: Fit, old: Any) -> "_Proposal | None":
         layout, model = self.layout, fit.model
+        assert layout.time is not None
         times, values = model.X[:, layout.time], model.measurements(fit.x).values
         if old:  # what the known shifts explain comes off
             (part,) = (part for part in parts_of(model) if self.role(part) == "shifts")

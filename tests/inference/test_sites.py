@@ -54,7 +54,9 @@ def test_settled_sites_give_the_evidence_of_ep_and_its_gradient(name):
         model = settle(model, x, solver)[0]
     value = model.objective(x, solver, grad)
     run = ExpectationPropagation(model, x, SolverChoice(), pace=0.0).run(Limits(100, 0.0))
-    assert_allclose(value, run.last.evidence, atol=0.15 if name == "lattice" else 0.01)  # narrow steps
+    assert_allclose(
+        value, run.last.evidence, atol=0.15 if name == "lattice" else 0.01
+    )  # narrow steps
     expected = differences(
         lambda x: settle(model, x, solver)[0].objective(x, solver), x, model.free
     )

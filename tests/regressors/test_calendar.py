@@ -78,7 +78,8 @@ def test_a_level_that_shifted_stays_and_may_shift_again(n, ramp, unit, rng):
     model = GPRegressor().fit(X[:n], unit * rng.normal(f, 0.3)[:n])
     mean, std = np.array(model.predict(X[-1:], return_std=True)) / unit
     assert abs(mean + 4) < 0.4
-    assert_allclose(std, np.hypot(0.3, 7 * np.sqrt(60 / n)), rtol=0.4)
+    # One shift tells the size of the next only to a factor of two.
+    assert 0.5 < std / np.hypot(0.3, 7 * np.sqrt(60 / n)) < 2
 
 
 @pytest.mark.parametrize("n", [300, 700])
