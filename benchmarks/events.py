@@ -1,4 +1,4 @@
-"""Events and counts by expectation propagation: excess deaths, their intervals, and panels."""
+"""Events and counts: excess deaths, their intervals, alarms and panels."""
 
 import numpy as np
 import pandas as pd
@@ -52,7 +52,7 @@ def countries(bench):
             seconds.append(fit[1])
         return {"agree": _agreeing(bench, table, events), "median CPU seconds": np.median(seconds)}
 
-    bench.compare("Excess deaths of 22 countries in 2020", ours, targets={"agree": ">= 16"})
+    bench.compare("Excess deaths of 41 countries in 2020", ours, targets={"agree": ">= 34"})
 
 
 def countries_as_panel(bench):
@@ -65,6 +65,44 @@ def countries_as_panel(bench):
         return {"agree": _agreeing(bench, table, events), "CPU seconds": seconds}
 
     bench.compare("The same countries in one table", ours)
+
+
+def three_years(bench):
+    """The reference is a line with an effect for each week, fitted to the years before 2020."""
+
+    def ratio(own):
+        X, early = own[["date"]], own.year < 2020
+        late = (own.year > 2020) | ((own.year == 2020) & (own.week >= 10))
+        design = pd.get_dummies(own.week.clip(upper=52), dtype=float).assign(year=own.year - 2020)
+        line = design @ np.linalg.lstsq(design[early], own.deaths[early])[0]
+        expected = _counts().fit(X, own.deaths).sample_expected(X, 400, 0).mean(axis=1)
+        ours = own.deaths - expected
+        # The regression counts an ordinary winter as baseline, so the usual excess comes off.
+        usual = own.week[late].map(ours[early].groupby(own.week).mean()).sum()
+        return (ours[late].sum() - usual) / (own.deaths - line)[late].sum()
+
+    def ours():
+        ratios = [ratio(own) for _, own in _dated(bench, "to_2022").groupby("country")]
+        return {"median ratio": np.median(ratios), "least": min(ratios), "most": max(ratios)}
+
+    bench.compare("Excess deaths of 22 countries, 2020 to 2022, over a regression's", ours)
+
+
+def alarms(bench):
+    """The last three years of each series are watched, with a refit every quarter."""
+
+    def watch(name):
+        table = bench.read(f"surveillance/{name}", parse_dates=["date"])
+        X, cases, watched = table[["date"]], table.cases, np.arange(len(table))[-156:]
+        ours = np.concatenate([
+            _counts().fit(X[: rows[0]], cases[: rows[0]]).exceedance(X.loc[rows], cases[rows])
+            for rows in np.split(watched, 12)
+        ]) < 0.01  # fmt: skip
+        theirs = (cases > table.farrington_limit)[watched]
+        return {"alarms": ours.sum(), "Farrington's": theirs.sum(), "both": (ours & theirs).sum()}
+
+    for name in "campylobacter", "salmonella", "salmonella_newport":
+        bench.compare(f"Alarms in 156 weeks of {name}", lambda name=name: watch(name))
 
 
 def disasters(bench):
@@ -190,6 +228,6 @@ def million(bench):
 
 if __name__ == "__main__":
     main(
-        __doc__, peaks, countries, countries_as_panel, disasters, no_events, totals,
-        us_states, denmark, measles, million,
+        __doc__, peaks, countries, countries_as_panel, three_years, alarms, disasters, no_events,
+        totals, us_states, denmark, measles, million,
     )  # fmt: skip

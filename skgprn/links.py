@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import BaseEstimator
 
-from skgprn._inputs.settings import AUTO, NOT_ZERO
+from skgprn._inputs.settings import AUTO, NONE, NOT_ZERO, POSITIVE
 from skgprn._parameters import Parameters
 from skgprn._quadrature.gaussian_sum import GaussianSum, latents_at, lattice, linearised, single
 from skgprn._runtime import Array, log_sum_exp
@@ -32,6 +32,9 @@ class Link(BaseEstimator):
     # Inside the models all is standardised: latent k is `centres_[k] + units_[k] F[k]`, and the
     # link's value is `centre_ + unit_ z`. `theta` holds what the link learns.
     _default_latents: int | None = None
+    isolated_ = (
+        0.0  # the probability that a row is an event by itself; only default events have any
+    )
     _max_latents: float = 4  # the quadrature's cost is exponential in their number
 
     def __call__(self, *latents: Array) -> Array:
@@ -180,28 +183,52 @@ class LogSumExp(Link):
     relative : bool, default=False
         Measure each event from the background, so that ``F_k`` is the first latent plus its own.
         Events are then as likely where the background is high as where it is low.
+    gap : float, default=None
+        With `relative`, an event's latent that lies this far on the other side of zero makes an
+        event of the other sign: ``η log(1 + Σ exp(-F_k / η - gap / |η|))`` is subtracted. None
+        keeps to one sign.
 
     Examples
     --------
     >>> from skgprn.links import LogSumExp
     >>> print(LogSumExp(0.5)(3.0, -1.0).round(3))
     3.0
+    >>> both = LogSumExp(0.5, relative=True, gap=10.0)
+    >>> both([3.0, 3.0, 3.0], [2.0, -5.0, -12.0]).round(1)
+    array([5., 3., 1.])
     """
 
     _default_latents, _max_latents = 2, 10
     _first_scale = 0.5  # of the data's spread: about as soft as an event's flank is high
+    gap: float | None = None  # for links that were stored without one
 
-    def __init__(self, scale: float | str = "auto", *, relative: bool = False) -> None:
+    def __init__(
+        self, scale: float | str = "auto", *, relative: bool = False, gap: float | None = None
+    ) -> None:
         self.scale = scale
         self.relative = relative
+        self.gap = gap
 
     def __call__(self, *latents: Array) -> Array:
         scale = 1.0 if self.scale == "auto" else float(self.scale)
-        return scale * log_sum_exp(self._components(np.array(latents, float)) / scale)
+        return scale * self._soft_maximum(np.array(latents, float) / scale, abs(scale))
+
+    def _soft_maximum(self, latents: Array, scale: float) -> Array:
+        """Return the link's value for latents (K, ...), both over η; they are overwritten."""
+        if self.gap is None:
+            return log_sum_exp(self._components(latents))
+        mirrored = -self.gap / scale - latents
+        mirrored[0] = 0.0
+        return log_sum_exp(self._components(latents)) - log_sum_exp(mirrored)
 
     def _locate(self, n_latents: int) -> tuple[Array, Array]:
         """A soft minimum is the soft maximum of latents that point downwards."""
         (AUTO | NOT_ZERO).check("scale", self.scale)
+        (NONE | POSITIVE).check("gap", self.gap)
+        if self.gap and not self.relative:
+            raise ValueError(
+                "A gap needs events that are relative. Set relative=True, or gap=None."
+            )
         sign = 1.0 if self.scale == "auto" else np.sign(self.scale)
         centres = self.centre_ * (np.eye(n_latents)[0] if self.relative else np.ones(n_latents))
         return centres, np.full(n_latents, sign * self.unit_)
@@ -229,12 +256,17 @@ class LogSumExp(Link):
     def _standardised(self, latents: Array, theta: Array) -> Array:
         scale = np.exp(theta[0])
         latents *= 1 / scale
-        return self._sign * scale * log_sum_exp(self._components(latents))
+        return self._sign * scale * self._soft_maximum(latents, scale * self.unit_)
 
     def _shares(self, latents: Array, theta: Array) -> Array:
-        """Return each standardised latent's share (K, ...) in the soft maximum."""
-        scaled = self._components(latents / np.exp(theta[0]))
-        return np.exp(scaled - log_sum_exp(scaled.copy()))
+        """Return each standardised latent's share (K, ...) in a count; a dip's is negative."""
+        scale = np.exp(theta[0])
+        scaled = self._components(latents / scale)
+        shares = np.exp(scaled - log_sum_exp(scaled.copy()))
+        if self.gap is None:
+            return shares
+        dips = shares[0] * np.exp(np.minimum(-(self.gap / self.unit_ + latents[1:]) / scale, 100.0))
+        return np.concatenate([shares[:1] + dips.sum(axis=0), shares[1:] - dips])
 
     def _split(self, variance: Array) -> tuple[Array, Array]:
         """Given their differences, the latents move together, and z with them."""

@@ -15,9 +15,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from skgprn._inference.isolated import tilt
 from skgprn._inference.optimise import Limits, log_prior
 from skgprn._linalg import BREAKDOWNS
-from skgprn._model.latent import LatentModel, RowSites, Tilted
+from skgprn._model.latent import NOISE_FLOOR, LatentModel, RowSites, Tilted
 from skgprn._runtime import Array
 from skgprn._solvers import Solver
 from skgprn._solvers.selection import SolverChoice
@@ -77,7 +78,7 @@ def sweep(
         evidence += solved.value - normalisers.sum()
     positions = model.row_positions[model.table.free[model.row_positions] & learn]
     perturbed = [x + _DIFFERENCE * (np.arange(len(x)) == position) for position in positions]
-    tilted = model.tilted(x, mean, variance, perturbed)
+    tilted = tilt(model, x, mean, variance, perturbed)
     rows = tilted.log_z[0]
     grad[positions] += (tilted.log_z[1:] - rows) / _DIFFERENCE
     score = evidence + rows + log_prior(model, x, grad)
@@ -131,7 +132,7 @@ class ExpectationPropagation:
         variance = np.column_stack([diagonal(k.terms, x, model.X)[0] for k in model.kernels])
         variance += model.white_variances(x) + 1e-12
         mean = np.tile(model.latent_means(x), (len(variance), 1))
-        precision, linear = matched(mean, variance, model.tilted(x, mean, variance))
+        precision, linear = matched(mean, variance, tilt(model, x, mean, variance))
         return RowSites(linear / precision, 2 / precision)
 
     def _build(self) -> None:
@@ -169,8 +170,11 @@ class ExpectationPropagation:
     def _unsettled(self) -> float:
         """Set the sites that the last sweep asks for, and return how far they would move things."""
         last, (values, noise) = self.last, self.sites
-        held = 1 / noise if self.n_sweeps >= _CYCLING else None
-        self._wanted = matched(last.cavity_mean, last.cavity_variance, last.tilted, held)
+        moments = last.cavity_mean, last.cavity_variance, last.tilted
+        wanted = 1 / noise if self.n_sweeps >= _CYCLING else matched(*moments)[0]
+        # On noise-free data, sharper sites would be lost in the rounding of the covariances.
+        least = [sum(term.variance(self.x) for term in k.terms) for k in self.model.kernels]
+        self._wanted = matched(*moments, wanted / np.maximum(wanted * least * NOISE_FLOOR, 1))
         precision = 1 / last.cavity_variance + 1 / noise
         mean = last.cavity_mean + (values - last.cavity_mean) / (noise * precision)
         change = (last.tilted.mean - mean) * np.sqrt(precision)

@@ -7,7 +7,7 @@ is y on its warped scale, or the log rate.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,6 +40,7 @@ class Tilted(NamedTuple):
     log_z: Array
     mean: Array
     variance: Array
+    rows: Any = None  # (len(xs), n), the terms of `log_z`
 
 
 class LatentModel(ModelOnRows):
@@ -170,7 +171,7 @@ class LatentModel(ModelOnRows):
         `others` are further values of `x`, for which only the normaliser is wanted.
         """
         xs, theta = [x, *others], x[self.link_slots]
-        totals, observed = np.array([*map(self.log_jacobian, xs)]), [*map(self.convolution_at, xs)]
+        each, observed = np.array([*map(self.log_slopes, xs)]), [*map(self.convolution_at, xs)]
         shifted, narrowed = mean.copy(), np.empty(mean.shape)
         for rows in chunks(len(mean), _CELLS // self.link._n_points(len(self.kernels))):
             usual = self.link._gaussian_sum(mean[rows], variance[rows], theta)
@@ -179,10 +180,10 @@ class LatentModel(ModelOnRows):
                 z = usual if same else self.link._gaussian_sum(mean[rows], variance[rows], own)
                 log_z, slope, curvature = observed[index](rows, z)
                 log_z, weights = normalised(log_z + z.log_weights)
-                totals[index] += log_z.sum()
+                each[index, rows] += log_z
                 if not index:
                     shift, narrowed[rows] = tilted_moments(
                         z, variance[rows], weights, slope, curvature
                     )
                     shifted[rows] += shift
-        return Tilted(totals, shifted, narrowed)
+        return Tilted(each.sum(axis=1), shifted, narrowed, each)

@@ -57,7 +57,9 @@ class ComponentRegressor(PerOutputRegressor):
         kernels = self._given_kernels()
         kernels *= count // max(len(kernels), 1)
         likelihood = as_likelihood(self.likelihood)
-        return [Spec(link, count, kernels or None, likelihood, has_components=True)]
+        wanders = getattr(self, "background", None) == "wandering"
+        spec = Spec(link, count, kernels or None, likelihood, has_components=True, wanders=wanders)
+        return [spec]
 
     def _describe(self, fits: Fits) -> None:
         super()._describe(fits)
@@ -72,7 +74,7 @@ class ComponentRegressor(PerOutputRegressor):
         """Predict the latent functions, without their noise.
 
         Under the log-sum-exp link the steadiest comes first, and for counts they are expected
-        counts that add up to `predict`. Otherwise they are the values that go into the link.
+        counts that add up to `predict`, negative in a dip. Otherwise they go into the link.
 
         Parameters
         ----------

@@ -1,15 +1,18 @@
 """Neal's log-sum-exp of latent GPs."""
 
+import warnings
 from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import ndtr
 
 from skgprn._inputs import check_pairing
 from skgprn._inputs.data import Data
-from skgprn._inputs.settings import AUTO, NOT_ZERO, integer
+from skgprn._inputs.settings import AUTO, NOT_ZERO, integer, one_of
 from skgprn._predictive import events
+from skgprn._predictive.baseline import baseline_of
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._regressors.base import read_levels
 from skgprn._regressors.docstrings import estimator_docstring
@@ -21,10 +24,16 @@ from skgprn._search.layout import Layout
 from skgprn._threads import single_threaded_blas
 from skgprn.links import Link, LogSumExp
 
+_LASTING = (
+    "Even between its events, this window lies at another level than the other rows, and the "
+    "baseline has taken up part of that. The data cannot tell such a lasting change from a trend. "
+    "To count it as excess, hide the window: set its y to NaN in fit, and give excess the values."
+)
+
 
 @estimator_docstring
 class LogSumExpGPRegressor(ComponentRegressor):
-    """Sudden events on a smooth background, for measurements and counts.
+    """Peaks and dips on a smooth background, for measurements and counts.
 
     The function is ``η log Σ exp(F_k(x) / η)``, a soft maximum of independent GPs (Neal 2005). For
     counts it is the log rate, so with η = 1 the expected count is a sum of causes. This is
@@ -37,13 +46,17 @@ class LogSumExpGPRegressor(ComponentRegressor):
     kernels : kernel or list of kernels, default=None
         One kernel, copied for each component, or one per component. Amplitudes are in the units
         of `y`, or of the log rate. None is a smooth background and events of a learned length. With
-        a date column the background is a trend and calendar cycles, and labels make a panel.
+        a date column the background is a trend and the calendar, and labels make a panel.
+        Kernels of your own give Neal's model exactly, whose events have one sign.
     likelihood : str or Likelihood, default="gaussian"
         The distribution of an observation: "gaussian", "student_t", "poisson",
         "negative_binomial", or an object from :mod:`skgprn.likelihoods`.
     scale : float or "auto", default="auto"
-        η, in the units of `y`; a negative one makes the events dips. "auto" learns it with its
-        sign for measurements, and is 1 for counts.
+        η, in the units of `y`. A number keeps the events to its sign, so a negative one gives dips.
+        "auto" learns it for measurements, is 1 for counts, and gives the default events both signs.
+    background : {"steady", "wandering"}, default="steady"
+        The default background along a date. A steady one cannot follow an event of any size.
+        "wandering" lets its level move, for short events on a drifting level.
     exposure : str or int, default=None
         The column of `X` that multiplies the expected count. It is no input to the kernels.
     inference : {"ep", "mcmc"}, default="ep"
@@ -58,7 +71,7 @@ class LogSumExpGPRegressor(ComponentRegressor):
     kernels_ : list of kernels
         The components' fitted kernels, the background first. Under sampling, posterior medians.
     scale_ : float
-        η.
+        η. For measurements it has the sign of the events that explain more.
     $components
     $fitted
 
@@ -73,7 +86,11 @@ class LogSumExpGPRegressor(ComponentRegressor):
     array([False,  True])
     """
 
-    _rules = ComponentRegressor._rules | {"n_components": integer(1), "scale": AUTO | NOT_ZERO}
+    _rules = ComponentRegressor._rules | {
+        "n_components": integer(1),
+        "scale": AUTO | NOT_ZERO,
+        "background": one_of("steady", "wandering"),
+    }
 
     def __init__(
         self,
@@ -82,6 +99,7 @@ class LogSumExpGPRegressor(ComponentRegressor):
         kernels: Any = None,
         likelihood: Any = "gaussian",
         scale: float | str = "auto",
+        background: str = "steady",
         exposure: str | int | None = None,
         inference: str = "ep",
         solver: str = "auto",
@@ -99,6 +117,7 @@ class LogSumExpGPRegressor(ComponentRegressor):
         self.kernels = kernels
         self.likelihood = likelihood
         self.scale = scale
+        self.background = background
         self.exposure = exposure
         self.inference = inference
         self.solver = solver
@@ -129,8 +148,8 @@ class LogSumExpGPRegressor(ComponentRegressor):
     def sample_expected(self, X: ArrayLike, n_samples: int = 1, random_state: Seed = None) -> Array:
         """Draw what would have been observed with no event, jointly over the rows.
 
-        The events stay at their median, which is part of ordinary life. Sum the draws over any
-        groups of rows for totals with intervals.
+        The events stay at their median, which is part of ordinary life, and a default background
+        is learned from the rows outside events. Sum the draws over any rows for their total.
 
         Parameters
         ----------
@@ -158,6 +177,7 @@ class LogSumExpGPRegressor(ComponentRegressor):
         quantiles: ArrayLike = (0.05, 0.5, 0.95),
         *,
         y_err: ArrayLike | None = None,
+        censored: ArrayLike | None = None,
     ) -> Array:
         """Estimate the sum of y over these rows, less what would have been seen with no event.
 
@@ -171,24 +191,68 @@ class LogSumExpGPRegressor(ComponentRegressor):
             Levels strictly between 0 and 1.
         y_err : float or array-like of shape (n_samples,), default=None
             As in `fit`.
+        censored : array-like of shape (n_samples,), default=None
+            As in `fit`. Such a row counts by what the model expects beyond its bound.
 
         Returns
         -------
         ndarray of shape (n_quantiles,)
             The quantiles of the excess, which is negative for a deficit.
+
+        Warns
+        -----
+        UserWarning
+            If the baseline may have taken up a lasting change in this window as a trend.
         """
         self._check_fitted()
-        check_pairing(X, y=y, y_err=y_err)
+        check_pairing(X, y=y)
         if not np.size(y) or np.isnan(self._like_y(y, None, "y")).all():
             raise ValueError("The window is empty: y has no measured value. Check its dates.")
-        inputs, levels = self._encode(X), read_levels(quantiles)
+        rows, predictor = self._read(X, y, y_err, censored).of_outputs([0]), self._groups[0][1]
+        with single_threaded_blas():
+            found = events.excess_quantiles(
+                predictor, rows, np.zeros(1, int), read_levels(quantiles)
+            )
+            if isinstance(predictor, LatentPredictor) and baseline_of(predictor).rests_on(rows.X):
+                warnings.warn(_LASTING, stacklevel=2)
+        return found[:, 0]
+
+    def exceedance(self, X: ArrayLike, y: ArrayLike, *, y_err: ArrayLike | None = None) -> Array:
+        """Return the probability of a value at least as large as y, had there been no event.
+
+        One under 0.01 is the usual alarm. See :doc:`/alarms`.
+
+        Parameters
+        ----------
+        X : array-like or data frame of shape (n_samples, n_features)
+            The rows to watch. Those that `fit` has seen raise fewer alarms than new ones.
+        y : array-like of shape (n_samples,)
+            Their observed values.
+        y_err : float or array-like of shape (n_samples,), default=None
+            As in `fit`.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+            The probabilities, and NaN where y is NaN.
+        """
+        data, predictor = self._read(X, y, y_err), self._groups[0][1]
+        rows, out = data.of_outputs([0]), np.full(len(data.X), np.nan)
+        with single_threaded_blas():
+            if isinstance(predictor, LatentPredictor):
+                out[rows.rows] = baseline_of(predictor).exceedance(rows.X, rows.y, rows.y_err)
+            else:
+                mean, deviation = predictor.moments(rows.X, True)
+                spread = np.hypot(deviation, rows.y_err).clip(1e-300)
+                out[rows.rows] = np.where(mean == rows.y, 1.0, ndtr((mean - rows.y) / spread))[:, 0]
+        return out
+
+    def _read(self, X: Any, y: Any, y_err: Any, censored: Any = None) -> Data:
+        inputs = self._encode(X)
+        check_pairing(X, y=y, y_err=y_err, censored=censored)
         values = self._like_y(y, len(inputs), "y")
         self._check_outputs(values)
-        rows = Data.read(self._schema, inputs, values, self._output_names, y_err).of_outputs([0])
-        with single_threaded_blas():
-            return events.excess_quantiles(
-                self._groups[0][1], rows.X, rows.y[:, 0], rows.y_err[:, 0], np.zeros(1, int), levels
-            )[:, 0]
+        return Data.read(self._schema, inputs, values, self._output_names, y_err, censored)
 
     def event_columns(self) -> list[int]:
         """Return the columns that place an event.
@@ -212,10 +276,10 @@ class LogSumExpGPRegressor(ComponentRegressor):
         return [layout.time, *layout.labels]
 
     def find_events(self, level: float = 0.9) -> dict[Any, Array]:
-        """List the events in the training data, the largest first.
+        """List the events in the training data, the largest in size first.
 
-        An event is a run of rows that the model raises, and whose excess has an interval clear of
-        zero. The data must be a series or a panel.
+        An event is a run of rows that the model raises or lowers, and whose excess has an interval
+        clear of zero. The data must be a series or a panel. Censored rows count as in `excess`.
 
         Parameters
         ----------
@@ -226,21 +290,22 @@ class LogSumExpGPRegressor(ComponentRegressor):
         -------
         dict of ndarray
             Columns for ``pandas.DataFrame``: the series' labels; ``start``, ``peak`` and ``end``,
-            which are times of rows; and the median ``excess`` with its interval, ``low`` and
-            ``high``.
+            which are times of rows; and the median ``excess``, negative for a deficit, with its
+            interval, ``low`` and ``high``.
         """
         if not isinstance(level, Real) or not 0 < level < 1:
             raise ValueError(f"level must be between 0 and 1, such as 0.9; got {level!r}.")
         (time, *labels), predictor, schema = self.event_columns(), self._groups[0][1], self._schema
         X, found = np.empty((0, schema.width)), events.NONE
         if isinstance(predictor, LatentPredictor):
-            X = predictor.model.X
-            if np.isnan(predictor.model.outputs.y).all():
+            X, outputs = predictor.model.X, predictor.model.outputs
+            if np.isnan(outputs.y).all():
                 raise ValueError(
                     "This model was stored without its y. Fit it again to list events."
                 )
+            data = Data(schema, X, outputs.y, outputs.y_err, [], censored=outputs.censored)
             with single_threaded_blas():
-                found = events.find_events(predictor, time, series_of(X, labels), level)
+                found = events.find_events(predictor, data, time, series_of(X, labels), level)
         table = {
             key: schema.decode(time, X[getattr(found, key), time]) for key in found._fields[:3]
         }

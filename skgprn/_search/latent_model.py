@@ -5,17 +5,12 @@ from sklearn.base import clone
 
 from skgprn._inputs.data import Data
 from skgprn._model.latent import MEAN_SPREAD, LatentModel
+from skgprn._model.outputs import Outputs, moments
 from skgprn._parameters import Parameters
 from skgprn._runtime import Array
-from skgprn._search.default_kernels import default_kernel
-from skgprn._search.event_kernels import (
-    EVENT_AMPLITUDE,
-    EVENT_AMPLITUDE_SPREAD,
-    background_kernel,
-    event_kernels,
-    overdispersion,
-    series_of,
-)
+from skgprn._search import event_kernels as priors
+from skgprn._search.default_kernels import default_kernel, total
+from skgprn._search.event_kernels import background_kernel, event_kernels, series_of
 from skgprn._search.layout import Layout
 from skgprn._search.spec import Spec
 from skgprn._search.working_data import WorkingData, outputs_for
@@ -25,48 +20,58 @@ from skgprn.kernels._binding import Binder
 from skgprn.kernels._bound import BoundKernel
 from skgprn.kernels._factors import MaternFactor, RationalFactor
 from skgprn.kernels._terms import column_weights
-from skgprn.likelihoods import Poisson
-from skgprn.links import Link, LogSumExp
+from skgprn.likelihoods import NegativeBinomial
+from skgprn.links import LogSumExp
 
-# An event's mean lies this many of its amplitudes below the data, give or take one. Where the data
-# show none, events then make up under 1% of a count. The fit starts where they come on easily.
-_EVENT_DEPTH, _FIRST_DEPTH = 3.5, 2.5
-_REACH = 1.25  # of the data's spread: an event must reach the highest measurement, whatever η is
+_FIRST_DEPTH, _BOTH_DEPTH = 2.5, 3.0  # amplitudes, at which one sign or both come on easily
+_CLIPPED = 0.01  # of the distinct values, at either end, which set no unit
 _LOCAL = MaternFactor, RationalFactor  # the factors that are neither cycles, lines nor labels
 
 
 def build_model(
-    spec: Spec, data: Data, working: WorkingData, sign: float = 1.0, wanders: bool = False
+    spec: Spec, data: Data, working: WorkingData, sign: float, calendar: list[Kernel]
 ) -> LatentModel:
-    """Return the model, with its start in its table. A `sign` of -1 turns the latents over."""
+    """Return the model, with its start in its table.
+
+    A `sign` of -1 turns the latents over, and `calendar` adds terms to a default background.
+    """
     assert spec.likelihood
-    table, events = Parameters(), isinstance(spec.link, LogSumExp)
-    outputs = outputs_for(spec, working, table)
-    layout, link = Layout(data.schema, data.X, spec.exposure), spec.link
-    if events and not spec.kernels:
+    table, layout, link = Parameters(), Layout(data.schema, data.X, spec.exposure), spec.link
+    outputs, events = outputs_for(spec, working, table), isinstance(link, LogSumExp)
+    given = spec.kernels or [default_kernel(layout) for _ in range(spec.n_latents) if not events]
+    spread = working.unit if given else _standardise_robustly(spec, working, layout, outputs)
+    height = priors.RATE_AMPLITUDE if spec.counts else priors.AMPLITUDE * outputs.unit[0]
+    if not given:
         link = clone(link).set_params(relative=True)
-        outputs.unit[:] = working.unit * _share_within(working.data, layout.labels)
+        link.isolated_ = priors.ISOLATED
+        if link.scale == "auto" and link.gap is None:
+            link.gap = float(priors.GAP * height)
+        background = background_kernel(layout, outputs.unit[0], spread, spec.counts, spec.wanders)
+        given = [total([background, *calendar]), *event_kernels(layout, spec.n_latents - 1, height)]
     link = link._bind(spec.n_latents, outputs.centre[0], outputs.unit[0])
     link.units_ = sign * link.units_
     link_slots = link._parameters(table, spec.counts)
-    height = EVENT_AMPLITUDE * (1.0 if spec.counts else _REACH * link.unit_)
     binder = Binder(
         data.schema, data.X, table, measured=(data.X, working.data.y), sampled=spec.sampled,
         hold=spec.hold, reserved=spec.exposure,
     )  # fmt: skip
-    given, kernels = _kernels(spec, link, layout, height, working.unit, wanders), []
-    for k, kernel in enumerate(given):
+    kernels = []
+    for k, kernel in enumerate(map(as_kernel, given)):  # with no part in two places
         binder.unit = abs(link.units_[k])
         kernels.append(binder.bind(kernel, afresh=not k or repr(kernel) != repr(given[0])))
     if events and spec.kernels:  # the steadiest is the background
         steadiest = np.argmin([_roughness(kernel, data.X, table.start) for kernel in kernels])
         kernels.insert(0, kernels.pop(steadiest))
-    means = _add_means(table, kernels, height if events else None)
+    means = table.add(np.zeros(len(kernels)), spread=MEAN_SPREAD)
+    for k in range(1, len(kernels)) if events else ():
+        _lower_event(table, kernels[k], means[k], height)
     binder.unit = link.unit_
     noise = binder.bind(White()) if spec.additive else None
     slots = spec.likelihood._parameters(table)
     if working.theta is not None:
         table.start_at(slots, working.theta, spec.sampled)
+    elif isinstance(spec.likelihood, NegativeBinomial) and not spec.kernels:
+        table.start_at(slots, -2 * np.log([priors.OVERDISPERSION * link.unit_]), False)
     outputs = outputs.with_values(data.y, data.y_err, data.censored)
     return LatentModel(
         table, data.X, outputs, kernels, means, link, link_slots, spec.likelihood, slots, noise,
@@ -74,40 +79,46 @@ def build_model(
     )  # fmt: skip
 
 
-def _add_means(table: Parameters, kernels: list[BoundKernel], height: float | None) -> Array:
-    """Register the latents' means. Given a `height`, all but the first are events of that size."""
-    amplitudes = np.zeros(len(kernels))
-    for k, event in enumerate(kernels[1:] if height else (), 1):
-        left_open = event.open_amplitudes
-        table.start[left_open] = table.centre[left_open] = np.log(height or 1.0)
-        table.spread[left_open] = EVENT_AMPLITUDE_SPREAD
-        amplitudes[k] = np.sqrt(sum(term.variance(table.start) for term in event.terms))
-    spreads = np.where(amplitudes > 0, amplitudes, MEAN_SPREAD)
-    start, centre = -_FIRST_DEPTH * amplitudes, -_EVENT_DEPTH * amplitudes
-    return table.add(start, centre=centre, spread=spreads, step=spreads / 4)
+def _standardise_robustly(
+    spec: Spec, working: WorkingData, layout: Layout, outputs: Outputs
+) -> float:
+    """Centre the outputs on their median, in units of their spread within a series.
+
+    Returns the spread over all series. No single value has a say in any of these.
+    """
+    y = working.data.y[:, 0]
+    distinct = np.unique(y)
+    cut = min(int(np.ceil(_CLIPPED * len(distinct))), max(len(distinct) // 2 - 1, 0))
+    clipped = y.clip(distinct[cut], distinct[-1 - cut])
+    series = series_of(layout.X, layout.labels)
+    within = clipped - (np.bincount(series, clipped) / np.bincount(series))[series]
+    _, (whole, kept, left) = moments(np.column_stack([y, clipped, within]))
+    spread = working.unit * kept / whole
+    if spec.additive:  # known errors are a floor, as in `moments`
+        spread = max(kept, working.data.y_err.min())
+    varies = np.abs(within).max() > 1e-9 * kept
+    outputs.centre[:], outputs.unit[:] = np.median(y), spread * (left / kept if varies else 1.0)
+    return spread
 
 
-def _kernels(
-    spec: Spec, link: Link, layout: Layout, height: float, spread: float, wanders: bool
-) -> list[Kernel]:
-    if spec.kernels:
-        return [as_kernel(kernel) for kernel in spec.kernels]
-    if isinstance(link, LogSumExp):
-        first = background_kernel(layout, link.unit_, spread, spec.counts, wanders)
-        others = event_kernels(layout, spec.n_latents - 1, height)
-    else:
-        first, *others = (default_kernel(layout) for _ in range(spec.n_latents))
-    if isinstance(spec.likelihood, Poisson):
-        first += overdispersion(abs(link.units_[0]))
-    return [as_kernel(kernel) for kernel in (first, *others)]  # with no part in two places
+def _lower_event(table: Parameters, kernel: BoundKernel, mean: int, height: float) -> None:
+    """Set the prior and the start of an event's mean, and of amplitudes that were left open."""
+    left_open = kernel.open_amplitudes
+    table.start[left_open] = table.centre[left_open] = np.log(height)
+    table.spread[left_open] = priors.AMPLITUDE_SPREAD
+    amplitude = np.sqrt(sum(term.variance(table.start) for term in kernel.terms))
+    table.centre[mean], table.spread[mean] = -priors.DEPTH * amplitude, amplitude
+    table.start[mean], table.step[mean] = -_FIRST_DEPTH * amplitude, amplitude / 4
 
 
-def _share_within(data: Data, labels: list[int]) -> float:
-    """Return the share of the data's spread that is left within the series of a panel."""
-    series, y = series_of(data.X, labels), data.y[:, 0] - data.y[0, 0]
-    y = y / (np.abs(y).max() or 1.0)
-    within = y - (np.bincount(series, y) / np.bincount(series))[series]
-    return float(within.std() / y.std()) if labels and within.std() > 1e-9 else 1.0
+def with_both_signs(model: LatentModel, gap: float, x: Array) -> Array:
+    """Return a start from which the default events of either sign come on easily."""
+    x = x.copy()
+    x[model.means[1:]] = -gap / 2 / model.link.unit_
+    x[[kernel.terms[0].amplitudes[0] for kernel in model.kernels[1:]]] = np.log(
+        gap / 2 / _BOTH_DEPTH
+    )
+    return x
 
 
 def _roughness(kernel: BoundKernel, X: Array, x: Array) -> float:

@@ -5,7 +5,7 @@ latent explains which row.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,71 +15,63 @@ from skgprn._inputs import is_map
 from skgprn._inputs.data import Data
 from skgprn._model.latent import LatentModel
 from skgprn._runtime import Array
-from skgprn._search.event_kernels import (
-    wandering_penalty,
-)
-from skgprn._search.latent_model import build_model, local_lengths
+from skgprn._search.event_kernels import DAILY_SHAPE_ODDS, daily_shapes
+from skgprn._search.latent_model import build_model, local_lengths, with_both_signs
 from skgprn._search.layout import Layout
+from skgprn._search.recurring import recurring_days, recurring_weeks
 from skgprn._search.spec import Spec
 from skgprn._search.subsets import subset
-from skgprn._search.working_data import working_data
+from skgprn._search.working_data import WorkingData, working_data
 from skgprn._solvers.markov.plan import time_column, unlabelled
 from skgprn._solvers.selection import Budget, SolverChoice
+from skgprn.kernels import Kernel
 from skgprn.kernels._bound import SMOOTHNESSES, BoundKernel
 from skgprn.links import LogSumExp, Product, Sum
 
 _SHORTER = np.log(4)  # between one start's length scales and the next's
-_OFF_CENTRE = 1.0  # the step in a latent that moves the link by the data's spread
 _LAG = 0.05  # a first step this small takes some fifteen sweeps to grow to the usual one
 _TRIAL_SWEEPS = 12  # after which the starts' evidences are in their final order, as a rule
-_CLOSE, _FAR = 3.0, 15.0  # nats behind, which another smoothness or start may yet make up
+_CLOSE = 3.0  # nats behind, which another smoothness may yet make up
+_FAR = 0.075  # the same for another start, for each row
 _SHORT_SERIES = 500  # rows that the dense solver takes about as quickly as the Markov one
-# A rougher kernel needs this much longer a log length scale to describe the same function.
-_LOG_STRETCH: dict[Any, float] = {0.5: 2.2, 1.5: 1.15, 2.5: 0.7, np.inf: 0.0}
 _LEARNED_ROWS = 1000, 20_000  # on which the values are learned, with a costly and a cheap solver
 
 
 class _Start(NamedTuple):
-    """`pace` scales the first steps, and `penalty` is in nats of prior odds against the model."""
+    """`pace` scales the first steps, and `odds` are the prior odds against the model, in nats."""
 
     model: LatentModel
     x: Array
     pace: Array | float = 1.0
-    penalty: float = 0.0
+    odds: float = 0.0
 
 
-def _starts(spec: Spec, data: Data) -> Iterator[_Start]:
-    """Yield peaks and dips, with long and short length scales."""
-    working, events = working_data(spec, data), isinstance(spec.link, LogSumExp)
-    layout = Layout(data.schema, data.X, spec.exposure)
-    open_sign = getattr(spec.link, "scale", None) == "auto" and not spec.counts
-    for sign in (1.0, -1.0)[: 1 + open_sign]:
-        model = build_model(spec, data, working, sign)
-        table, first = model.table, model.kernels[0]
-        x, pace = table.start.copy(), np.ones(len(table.start))
-        lengths = local_lengths(first, table)
-        if events:  # until they have come on, every gradient tells the background to follow them
-            pace[lengths] = _LAG
-        for k, twin in enumerate(model.kernels[1:], 1):
-            if twin.kind == first.kind and np.array_equal(
-                x[local_lengths(twin, table)], x[lengths]
-            ):
-                x[local_lengths(twin, table)] -= k * _SHORTER  # or the two would never part
-        yield _Start(model, x, pace)
-        if len(lengths := lengths[table.spread[lengths] > _SHORTER / 2]):
-            change = _SHORTER * np.isin(np.arange(len(x)), lengths)
-            yield _Start(model, x - change)
-            if events and spec.kernels:  # the user's start may be one that suits the events
-                yield _Start(model, x + 1.5 * change, pace)
-        if not isinstance(spec.link, LogSumExp | Sum | Product):
-            # Where a link is even in a latent, as a square is, EP would keep that latent at zero.
-            shifted = x + _OFF_CENTRE * np.isin(np.arange(len(x)), model.means[1:])
-            yield _Start(model, shifted)
-            others = np.concatenate([[], *(local_lengths(k, table) for k in model.kernels[1:])])
-            yield _Start(model, shifted - _SHORTER * np.isin(np.arange(len(x)), others))
-        if events and not spec.kernels and len(layout.dates) == 1:
-            model = build_model(spec, data, working, sign, wanders=True)
-            yield _Start(model, model.table.start, penalty=wandering_penalty(layout))
+def _moved(x: Array, positions: Array, change: float) -> Array:
+    return x + change * np.isin(np.arange(len(x)), positions)
+
+
+def _starts(spec: Spec, model: LatentModel) -> Iterator[_Start]:
+    """Yield starts with long and short length scales, and with events of one sign or both."""
+    table, (first, *others), events = model.table, model.kernels, isinstance(spec.link, LogSumExp)
+    x, pace, lengths = table.start.copy(), np.ones(len(table.start)), local_lengths(first, table)
+    if events:  # until they have come on, every gradient tells the background to follow them
+        pace[lengths] = _LAG
+    other_lengths = [local_lengths(kernel, table) for kernel in others]
+    for k, (twin, own) in enumerate(zip(others, other_lengths, strict=True), 1):
+        if twin.kind == first.kind and np.array_equal(x[own], x[lengths]):
+            x[own] -= k * _SHORTER  # or the two would never part
+    yield _Start(model, x, pace)
+    if len(loose := lengths[table.spread[lengths] > _SHORTER / 2]):
+        yield _Start(model, _moved(x, loose, -_SHORTER))
+        if events and spec.kernels:  # the user's start may be one that suits the events
+            yield _Start(model, _moved(x, loose, 1.5 * _SHORTER), pace)
+    if not spec.kernels and (gap := getattr(model.link, "gap", None)):
+        yield _Start(model, with_both_signs(model, gap, x), pace)
+    if not isinstance(spec.link, LogSumExp | Sum | Product):
+        # Where a link is even in a latent, as a square is, EP would keep that latent at zero.
+        shifted = _moved(x, model.means[1:], 1.0)
+        yield _Start(model, shifted)
+        yield _Start(model, _moved(shifted, np.concatenate([[], *other_lengths]), -_SHORTER))
 
 
 def _with_smoothness(run: ExpectationPropagation, latent: int, nu: float) -> ExpectationPropagation:
@@ -89,7 +81,8 @@ def _with_smoothness(run: ExpectationPropagation, latent: int, nu: float) -> Exp
         f for term in kernels[latent].terms for f in term.factors if getattr(f, "open_nu", 0)
     ]
     lengths = np.intersect1d(np.concatenate([f.lengths for f in factors]), run.free)
-    x[lengths] += _LOG_STRETCH[nu] - _LOG_STRETCH[kernels[latent].smoothness]
+    # A rougher kernel needs a longer length scale to describe the same function.
+    x[lengths] += np.sqrt(2 / nu) - np.sqrt(2 / np.float64(kernels[latent].smoothness))
     kernels[latent] = kernels[latent].with_smoothness(nu)
     return ExpectationPropagation(
         run.model.changed(kernels=kernels), x, run.choice, run.sites, pace=0.5
@@ -139,28 +132,56 @@ def _first_run(start: _Start, rows: Array, choice: SolverChoice) -> ExpectationP
     return ExpectationPropagation(model.changed(kernels=kernels), start.x, choice, pace=start.pace)
 
 
-def fit_several_latents(
-    spec: Spec, data: Data, choice: SolverChoice, limits: Limits
-) -> ExpectationPropagation:
-    starts, choice = list(_starts(spec, data)), choice.within(Budget.SUBSET)
-    whole = starts[0][0]
+def _race(starts: list[_Start], choice: SolverChoice, limits: Limits) -> ExpectationPropagation:
+    """Learn on some of the rows from the start that does best, then settle the sites on all."""
+    whole = starts[0].model
     for kernel in whole.kernels:
-        choice.check([kernel.terms], len(data.X))
-    rows = subset(data.X, data.y, _LEARNED_ROWS[1])
+        choice.check([kernel.terms], len(whole.X))
+    rows = subset(whole.X, whole.outputs.y, _LEARNED_ROWS[1])
     if len(rows) > 1.5 * _LEARNED_ROWS[0]:
         if not all(solver.is_cheap for solver in _first_run(starts[0], rows, choice).solvers):
-            rows = subset(data.X, data.y, _LEARNED_ROWS[0])
-    penalties = {_first_run(start, rows, choice): start.penalty for start in starts}
-    runs, sweeps = list(penalties), _TRIAL_SWEEPS
+            rows = subset(whole.X, whole.outputs.y, _LEARNED_ROWS[0])
+    odds = {_first_run(start, rows, choice): start.odds for start in starts}
+    runs, sweeps = list(odds), _TRIAL_SWEEPS
     while runs[1:]:  # a start that is far behind goes at once
-        scores = {run: run.run(limits, sweeps).last.score - penalties[run] for run in runs}
-        least = max(scores.values()) - _FAR * max(1.0, len(rows) / 200)
+        scores = {run: run.run(limits, sweeps).last.score - odds[run] for run in runs}
+        least = max(scores.values()) - _FAR * max(len(rows), 200)
         runs = sorted(runs, key=scores.__getitem__, reverse=True)[: len(runs) // 2]
         runs, sweeps = [run for run in runs if scores[run] > least], 2 * sweeps
     best = _choose_smoothness(runs[0].run(limits, 2 * _TRIAL_SWEEPS), limits).run(limits)
-    if len(rows) == len(data.X):
+    if len(rows) == len(whole.X):
         return best
     model = best.model.changed(X=whole.X, outputs=whole.outputs)
     final = ExpectationPropagation(model, best.x, choice, pace=0.0).run(limits)
     final.converged &= best.converged
     return final
+
+
+def _residuals(run: ExpectationPropagation, working: WorkingData) -> Array:
+    """Return each row's pseudo-observation less the background, given the other rows."""
+    return working.data.y[:, 0] - run.model.link._natural(run.last.cavity_mean.T)[0]
+
+
+def fit_several_latents(
+    spec: Spec, data: Data, choice: SolverChoice, limits: Limits
+) -> ExpectationPropagation:
+    """Fit the model. A default background along a date is fitted again if it lacks a calendar."""
+    working, layout = working_data(spec, data), Layout(data.schema, data.X, spec.exposure)
+    dated = isinstance(spec.link, LogSumExp) and not spec.kernels and len(layout.dates) == 1
+    open_sign = getattr(spec.link, "scale", None) == "auto" and not spec.counts
+
+    def fit(calendar: list[Kernel]) -> ExpectationPropagation:
+        starts: list[_Start] = []
+        for sign in (1.0, -1.0) if open_sign else (1.0,):
+            starts += _starts(spec, build_model(spec, data, working, sign, calendar))
+            if dated and (shapes := daily_shapes(layout)):
+                richer = build_model(spec, data, working, sign, calendar + shapes)
+                starts += [start._replace(odds=DAILY_SHAPE_ODDS) for start in _starts(spec, richer)]
+        return _race(starts, choice.within(Budget.SUBSET), limits)
+
+    calendar: list[Kernel] = []
+    run = fit(calendar)
+    for find in (recurring_days, recurring_weeks) if dated else ():
+        if terms := find(layout, _residuals(run, working), working.data.y_err[:, 0]):
+            run = fit(calendar := calendar + terms)
+    return run

@@ -51,6 +51,7 @@ class Spec:
     sampled: bool = False
     has_components: bool = False
     open_warp: bool = False
+    wanders: bool = False  # whether the default background of events has a moving level
     found_support: Support | None = None  # for a `likelihood` of None
 
     @property

@@ -84,6 +84,10 @@ class _SeriesDisplay:
             label(own, "" if self.x[1:] else self.feature_name, y_name)
 
 
+def _colour(excess: float) -> str:
+    return "C3" if excess > 0 else "C2"
+
+
 def _write_total(ax: Any, x: Array, start: Any, end: Any, totals: list[float], top: float) -> None:
     """Write an event's excess and its interval, running towards the middle of the plot."""
     digits = ",.0f" if abs(totals[0]) >= 10 else ".2g"  # at least two figures
@@ -91,7 +95,7 @@ def _write_total(ax: Any, x: Array, start: Any, end: Any, totals: list[float], t
     late = start - x[0] > x[-1] - end
     ax.text(
         end if late else start, top, f"{excess} ({low} to {high})", ha="right" if late else "left",
-        va="top", transform=ax.get_xaxis_transform(), color="C3", fontsize="x-small",
+        va="top", transform=ax.get_xaxis_transform(), color=_colour(totals[0]), fontsize="x-small",
     )  # fmt: skip
 
 
@@ -99,14 +103,14 @@ def _write_total(ax: Any, x: Array, start: Any, end: Any, totals: list[float], t
 class EventDisplay(_SeriesDisplay):
     """The observed values, the band expected without events, and the events with their totals.
 
-    Make one with :meth:`from_estimator`.
+    An excess is shaded red, and a deficit green. Make one with :meth:`from_estimator`.
 
     Parameters
     ----------
     observed : list of ndarray
         Each series' values.
     events : list of list of tuple
-        Each series' events as (start, end, excess, low, high), the largest first.
+        Each series' events as (start, end, excess, low, high), the largest in size first.
     names : list of str
         The series' labels.
     x : list of ndarray
@@ -191,7 +195,7 @@ class EventDisplay(_SeriesDisplay):
             bottom, top = own.get_ylim()
             own.set_ylim(bottom, top + _HEADROOM * min(len(events), _N_LABELLED) * (top - bottom))
             for rank, (start, end, *totals) in enumerate(events):
-                own.axvspan(start, end, color="C3", alpha=0.18, lw=0.5, zorder=0)
+                own.axvspan(start, end, color=_colour(totals[0]), alpha=0.18, lw=0.5, zorder=0)
                 if rank < _N_LABELLED:
                     _write_total(own, x, start, end, totals, 0.98 - _LINE_HEIGHT * rank)
             if own is self.axes_[0]:

@@ -20,12 +20,13 @@ from skgprn.plot._reading import (
 
 
 def _curves_with_bands(
-    ax: Any, x: Array, mean: Array, std: Array, n_std: float, floor: float = -np.inf
+    ax: Any, x: Array, mean: Array, std: Array, n_std: float, counts: bool = False
 ) -> list[Any]:
     """Draw each column; its position sets its colour, so that colours agree between panels."""
     lines = []
     for k, (centre, reach) in enumerate(zip(mean.T, n_std * std.T, strict=True)):
         lines.append(curve(ax, x, centre, color=f"C{k}"))
+        floor = np.where(counts & (centre >= 0), 0.0, -np.inf)
         band(ax, x, np.maximum(centre - reach, floor), centre + reach, f"C{k}")
     return lines
 
@@ -54,7 +55,7 @@ class ComponentDisplay:
     feature_name, output_name : str
         The names of the axes.
     counts : bool, default=False
-        Whether the components are counts, whose bands stop at zero.
+        Whether the components are counts, whose bands stop at zero except in a dip.
     observed : tuple of ndarray, default=None
         Positions and values of the points to draw.
 
@@ -143,8 +144,7 @@ class ComponentDisplay:
         """
         (self.ax_,) = panels(ax, 1, height=2.8)
         self.figure_ = self.ax_.figure
-        floor = 0.0 if self.counts else -np.inf
-        self.lines_ = _curves_with_bands(self.ax_, self.x, self.mean, self.std, n_std, floor)
+        self.lines_ = _curves_with_bands(self.ax_, self.x, self.mean, self.std, n_std, self.counts)
         self.prediction_line_ = curve(self.ax_, self.x, self.prediction, color="black", lw=0.8)
         handles = [*self.lines_, self.prediction_line_]
         names = [*(f"component {k}" for k in range(len(self.lines_))), "prediction"]

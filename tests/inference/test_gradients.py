@@ -79,6 +79,8 @@ PANEL = [Matern(columns=0) * Categorical(columns=1) + White(0.1), RBF(0.8, colum
         ("auto", WAVES, "gaussian", LogSumExp(relative=True)),
         ("auto", PANEL, "poisson", LogSumExp(relative=True)),
         ("markov", SERIES, "negative_binomial", LogSumExp()),
+        ("markov", SERIES, "gaussian", LogSumExp(-1.0, relative=True, gap=30.0)),
+        ("auto", None, "negative_binomial", LogSumExp(relative=True, gap=8.0)),
     ],
 )
 def test_latent_model(solver, kernels, likelihood, link, monkeypatch):
@@ -108,7 +110,7 @@ def test_latent_model(solver, kernels, likelihood, link, monkeypatch):
 
     monkeypatch.setattr(latent, "integrate", integrate)
     moved = target.move_latents(hyper, white, F, Path(0.001, 0.3, 500), rng)[1]
-    (system, (error, offsets, _, tau)), others = ends[0], np.arange(len(kernels)) != target.last
+    (system, (error, offsets, _, tau)), others = ends[0], np.arange(len(F[0])) != target.last
     assert abs(error) < 0.003
     reached = target.density(*moved).latents[0]
     expected = system.means + offsets + tau * system.scale_move.response

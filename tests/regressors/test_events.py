@@ -7,7 +7,10 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import signal, stats
 
 from skgprn import LogSumExpGPRegressor
 from skgprn.kernels import RBF
@@ -44,14 +47,14 @@ def test_events_of_any_length_and_cadence(n, step, width):
 
 
 @pytest.mark.parametrize(("n", "drift"), [(380, 0.0), (1300, 0.02)])
-def test_a_season_seen_once_or_a_wandering_level_is_no_event(n, drift):
+def test_a_wandering_background_takes_a_season_seen_once_or_a_drift(n, drift):
     table, rng = series(300, 0, n, step=1, width=3), np.random.default_rng(1)
     deaths = (
         rng.poisson(table.usual * np.exp(np.cumsum(rng.normal(0, drift, n))))
         if drift
         else table.usual
     )
-    model = counts().fit(table[["date"]], deaths + table.extra)
+    model = counts(background="wandering").fit(table[["date"]], deaths + table.extra)
     assert (
         model.predict_components(table[["date"]][~table.window])[:, 1].sum() < 0.02 * deaths.sum()
     )
@@ -165,6 +168,9 @@ def test_bad_questions_are_named(panel):
         (lambda: model.excess(X[:5], table.deaths[:4]), "5 and 4"),
         (lambda: model.excess(X[:1], [1.5]), "fractional"),
         (lambda: model.excess(X[:1], [1], [0.5, 1.0]), "between 0 and 1"),
+        (lambda: model.exceedance(X[:1], [-1]), "negative"),
+        (lambda: model.exceedance(X[:3], [1, 2]), "3 and 2"),
+        (lambda: counts(background="flat").fit(X, table.deaths), "background"),
         (lambda: model.find_events(90), "between 0 and 1"),
         (lambda: EventDisplay.from_estimator(model, X, table.deaths, level=0), "between 0 and 1"),
     ]:
@@ -181,6 +187,7 @@ def test_models_without_events(n_components, slope):
     model = LogSumExpGPRegressor(n_components).fit(X, 4 + slope * np.sin(X[:, 0] / 3))
     assert list(model.find_events()) == COLUMNS and not len(model.find_events()["peak"])
     assert_allclose(model.excess(X[:1], [6.0]), 2, atol=0.01)
+    assert_allclose(model.exceedance(X[:3], [6.0, 2.0, np.nan]), [0, 1, np.nan], atol=1e-6)
 
 
 def test_known_errors_widen_the_excess():
@@ -189,3 +196,110 @@ def test_known_errors_widen_the_excess():
     model = LogSumExpGPRegressor().fit(X, y)
     plain, wide = (np.ptp(model.excess(X[:9], y[:9], [0.05, 0.95], y_err=e)) for e in (0.0, 0.5))
     assert_allclose(wide, np.hypot(plain, 3.29 * 0.5 * 3), rtol=0.05)
+
+
+def test_a_huge_epidemic_is_no_background():
+    table = series(3, 0, n=300, step=2, burst=90.0, centre=0.6, width=40.0)
+    model = counts().fit(table[["date"]], table.deaths)
+    assert_allclose(model.excess(table[["date"]], table.deaths)[1], table.extra.sum(), rtol=0.01)
+    assert_allclose(model.predict_components(table[["date"]])[:, 0].mean(), 6.3, rtol=0.15)
+
+
+@pytest.mark.parametrize("likelihood", ["poisson", "gaussian"])
+def test_a_wave_and_a_dip_in_one_series(likelihood):
+    table = series(80, 4, burst=0.5)
+    X, lost = table[["date"]], series(80, 5, burst=0.45, centre=0.2, width=14.0).extra
+    y = table.deaths - lost
+    model = LogSumExpGPRegressor(likelihood=likelihood).fit(X, y)
+    assert_allclose(model.find_events(0.99)["excess"], [table.extra.sum(), -lost.sum()], rtol=0.2)
+    assert_allclose(model.predict(X[40:41]), y[40], rtol=0.1)
+    assert model.scale_ > 0
+    if likelihood == "poisson":
+        parts = model.predict_components(X)
+        assert_allclose(parts.sum(axis=1), model.predict(X))
+        assert_allclose(parts[34:47, 1].sum(), -lost.sum(), rtol=0.15)
+        (axes,) = EventDisplay.from_estimator(model, X, y, level=0.99).axes_
+        assert len({patch.get_facecolor() for patch in axes.patches}) == 2
+        plt.close("all")
+        peaks_only = counts(scale=1).fit(X, y).find_events()["excess"]
+        assert (peaks_only > 0).all() and len(peaks_only)
+
+
+@settings(max_examples=4, deadline=None, derandomize=True)
+@given(st.integers(0, 75), st.sampled_from([0, 20, 1e4]), st.sampled_from(["poisson", "gaussian"]))
+def test_one_wild_row_is_an_event_and_disturbs_no_other(row, factor, likelihood):
+    table = series(100, 6, n=130, burst=0.5)
+    X, y, others = table[["date"]], table.deaths.to_numpy(float, copy=True), np.arange(130) != row
+    y[row] *= factor
+    wild, calm = (
+        LogSumExpGPRegressor(likelihood=likelihood).fit(X, values)
+        for values in (y, np.where(others, y, np.nan))
+    )
+    mean, std = calm.predict(X[others], return_std=True)
+    assert np.abs((wild.predict(X[others]) - mean) / std).max() < 0.5
+    found = pd.DataFrame(wild.find_events()).set_index("peak")
+    assert_allclose(found.excess[table.date[row]], y[row] - table.deaths[row], atol=150)
+
+
+@pytest.mark.parametrize(("freq", "n", "half_width"), [("W-WED", 320, 6), ("D", 1100, 0)])
+def test_what_comes_back_each_year_is_no_event(freq, n, half_width):
+    X = pd.DataFrame({"date": pd.date_range("2009-02-01", periods=n, freq=freq)})
+    festival = (X.date.dt.month == 8) & (abs(X.date.dt.day - 15) <= half_width)
+    y = np.random.default_rng(0).poisson(np.where(festival, 900, 500))
+    y[100] += 400
+    model = counts().fit(X, y)
+    assert list(model.find_events(0.999)["peak"]) == [X.date[100]]
+    ahead = pd.DataFrame({"date": pd.to_datetime(["2018-08-15", "2018-10-17"])})
+    assert_array_equal(model.exceedance(ahead, [900, 900]) < 0.01, [False, True])
+
+
+def test_each_weekday_has_its_daily_shape():
+    X = pd.DataFrame({"date": pd.date_range("2021-03-01", periods=8 * 35, freq="3h")})
+    rush = np.where(X.date.dt.day_of_week == 4, 18, 9)
+    rate = 60 + 200 * np.exp(-0.5 * ((X.date.dt.hour - rush) / 3) ** 2)
+    model = counts().fit(X[:-56], np.random.default_rng(0).poisson(rate)[:-56])
+    assert_allclose(model.sample_expected(X[-56:], 200, 0).mean(axis=1), rate[-56:], rtol=0.25)
+    assert not len(model.find_events()["peak"])
+
+
+def test_exceedance_is_the_tail_of_the_ordinary_counts():
+    table = series(3, 7, n=400, centre=0.5)
+    X, rate = table[["date"]], 21 * np.exp(0.15 * np.cos(2 * np.pi * 2786 / 365.25) + 0.111)
+    model, y = counts().fit(X[:390], table.deaths[:390]), np.array([0, 20, 28, 35, 42])
+    found = model.exceedance(X.iloc[[398] * 5], y)
+    draws = model.sample_expected(X[398:399], 20_000, random_state=0)
+    assert_allclose(found, (draws >= y[:, None]).mean(axis=1), rtol=0.02, atol=0.005)
+    assert_allclose(found, stats.poisson.sf(y - 1, rate), atol=0.07)
+
+
+def test_a_censored_row_counts_by_the_tail_beyond_its_bound():
+    X = np.arange(150.0)[:, None]
+    model = LogSumExpGPRegressor(1).fit(X, np.random.default_rng(0).normal(size=150))
+    (mean,), (std,) = model.predict(X[:1], return_std=True)
+    for side in 1, -1:
+        found = model.excess(X[:1], [mean], np.arange(0.01, 1, 0.02), censored=[side])
+        assert_allclose(found.mean(), side * std * stats.halfnorm.mean(), atol=0.07)
+    assert_allclose(model.excess(X[:1], [50.0], [0.5], censored=[1]), 50 - mean, atol=0.1)
+
+
+def test_a_lasting_rise_gets_a_warning_and_hiding_it_cures():
+    table = series(400, 8, n=400, burst=0.4, centre=0.8)
+    X, late = table[["date"]], np.arange(400) >= 270
+    y = table.deaths + np.random.default_rng(0).poisson(0.04 * table.usual * late)
+    with pytest.warns(UserWarning, match="hide the window"):
+        counts().fit(X, y).excess(X[late], y[late])
+    hidden = counts().fit(X, y.mask(late)).excess(X[late], y[late])[1]
+    assert_allclose(hidden, (y - table.usual)[late].sum(), rtol=0.1)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_total_over_series_allows_for_what_they_share(shared):
+    """The oracle is the deviation of a sum of autoregressions, with Poisson noise."""
+    rng, lags = np.random.default_rng(0), np.abs(np.arange(10)[:, None] - np.arange(10))
+    weather = signal.lfilter([0.8], [1, -0.6], rng.normal(size=(1 if shared else 5, 130)))
+    y = rng.poisson(2000 * np.exp(0.03 * weather), (5, 130)).ravel()
+    X = pd.merge(pd.DataFrame({"town": list("abcde")}), series(1, 0, n=130)[["date"]], "cross")
+    window = np.tile(np.abs(np.arange(130) - 64.5) < 5, 5)
+    draws = counts().fit(X[~window], y[~window]).sample_expected(X[window], 400, 0)
+    variance = 60**2 * (0.6**lags).sum() * (25 if shared else 5) + 2000 * 50
+    assert_allclose(draws.sum(axis=0).std(), np.sqrt(variance), rtol=0.3)

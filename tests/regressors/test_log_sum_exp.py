@@ -5,9 +5,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import logsumexp
 from sklearn.model_selection import KFold, cross_val_score
 
-from skgprn import GPRegressor, LogSumExpGPRegressor
+from skgprn import GPRegressor, LatentGPRegressor, LogSumExpGPRegressor
 from skgprn.datasets import make_peaks
 from skgprn.kernels import RBF, LogNormal, Matern, White
+from skgprn.links import LogSumExp
 from skgprn.metrics import interval_coverage, log_density_scorer
 from tests.models import sine
 
@@ -144,13 +145,24 @@ def test_bad_input_is_named(options, y, message):
         LogSumExpGPRegressor(**options).fit(np.column_stack(sine()), y)
 
 
-def test_outliers_widen_the_tails_and_leave_their_surroundings_alone():
+def test_outliers_leave_their_surroundings_alone():
     X, y = sine(150)
     lone = [30, 75, 120]
-    y[lone] += 6
-    model = LogSumExpGPRegressor().fit(X, y)
-    beside = X[np.add(lone, 2)]
-    low, median, high = model.predict_quantiles(beside, [0.002, 0.5, 0.998]).T
-    assert_allclose(median, np.sin(7 * beside[:, 0]), atol=0.1)
-    assert_allclose(model.predict(beside), median, atol=0.2)
-    assert (high - median > 2 * (median - low)).all()
+    y[lone] += [6, -40, 1e5]
+    model, beside = LogSumExpGPRegressor().fit(X, y), X[np.add(lone, 2)]
+    assert_allclose(model.predict(beside), np.sin(7 * beside[:, 0]), atol=0.1)
+    assert_allclose(model.find_events()["excess"], [1e5, -40, 6], atol=0.4)
+
+
+def test_the_link_of_both_signs_is_its_formula():
+    B, E = np.array([[1.0, 2.0, 3.0], [0.4, -2.0, -4.3]])
+    expected = B + 0.5 * (np.logaddexp(0, E / 0.5) - np.logaddexp(0, -(E + 4) / 0.5))
+    assert_allclose(LogSumExp(0.5, relative=True, gap=4.0)(B, E), expected)
+    assert_allclose(LogSumExp(-0.5, relative=True, gap=4.0)(-B, -E), -expected)
+    with pytest.raises(ValueError, match="relative=True"):
+        LatentGPRegressor(LogSumExp(gap=4.0), kernels=[RBF(), RBF()]).fit(*sine())
+
+
+def test_noise_free_data_do_not_break_the_fit():
+    X = np.random.default_rng(0).uniform(size=(140, 2))
+    assert_allclose(LogSumExpGPRegressor(tol=30.0).fit(X, X[:, 0]).predict(X), X[:, 0], atol=1e-3)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from skgprn._inference.isolated import isolated_log_density
 from skgprn._inference.mcmc.trajectory import RowScores, SoftMaximum
 from skgprn._model.latent import LatentModel
 from skgprn._runtime import Array
@@ -32,7 +33,8 @@ class RowTerms:
         self.x, link, likelihood, outputs = x, model.link, model.likelihood, model.outputs
         self.link, self.likelihood = self._any_link, self._any_likelihood
         if type(link) is LogSumExp:
-            self.link = SoftMaximum(link._sign * math.exp(self.theta[0]), bool(link.relative))
+            scale, gap = link._sign * math.exp(self.theta[0]), (link.gap or math.inf) / link.unit_
+            self.link = SoftMaximum(scale, bool(link.relative), gap)
         elif type(link) is Sum:
             self.link = SoftMaximum(0.0, False)
         self.y, self.constant = outputs.y, 0.0
@@ -40,17 +42,21 @@ class RowTerms:
             (self.y, self.errors), self.constant = outputs.standardise(x)[:2], model.log_jacobian(x)
         else:
             self.offset = outputs.centre[0] + model.log_exposure(model.X)
+        self.floor = isolated_log_density(model, x) - model.log_slopes(x)
         if outputs.censored is not None or outputs.supports:
             return
         y = self.y[:, 0].copy()
         if type(likelihood) is Gaussian:
             precision = 1 / (self.errors[:, 0] + self.values["noise"] ** 2)
-            self.constant += 0.5 * np.log(precision).sum()
-            self.likelihood = RowScores(y, precision, 0.0, 0.0)
+            constants = 0.5 * np.log(precision / (2 * np.pi))
+            self.likelihood = RowScores(y, precision, 0.0, 0.0, self.floor - constants)
         elif type(likelihood) is Poisson or type(likelihood) is NegativeBinomial:
-            self.constant = likelihood._log_constant(y, self.values).sum() if self.values else 0.0
-            dispersion = float(likelihood._dispersion(self.values))
-            self.likelihood = RowScores(y, self.offset[:, 0], outputs.unit[0], dispersion)
+            constants, offset = likelihood._log_constant(y, self.values), self.offset[:, 0]
+            dispersion, floor = float(likelihood._dispersion(self.values)), self.floor - constants
+            self.likelihood = RowScores(y, offset, outputs.unit[0], dispersion, floor)
+        else:
+            return
+        self.constant += constants.sum()
 
     def total(self, F: Array) -> tuple[float, Array]:
         """Return the log likelihood, and its slopes in the latents."""
@@ -67,10 +73,14 @@ class RowTerms:
         model, side = self.model, self.model.outputs.censored
         if model.additive:
             exact = model.convolve_rows(self.x, slice(None), z[:, None], np.zeros(()))
-            return exact.log_z.sum(), exact.slope[:, 0]
+            return self._with_isolated(exact.log_z[:, 0], exact.slope[:, 0])
         likelihood = model.likelihood
         f = self.offset + model.outputs.unit * (z[:, None] + [0, DIFFERENCE])
         values = likelihood._log_density(self.y, f, self.values)
         if side is not None and (rows := side[:, 0] != 0).any():
             values[rows] = likelihood._log_tail(self.y[rows], f[rows], side[rows], self.values)
-        return values[:, 0].sum(), (values[:, 1] - values[:, 0]) / DIFFERENCE
+        return self._with_isolated(values[:, 0], (values[:, 1] - values[:, 0]) / DIFFERENCE)
+
+    def _with_isolated(self, terms: Array, slopes: Array) -> tuple[float, Array]:
+        mixed = np.logaddexp(terms, self.floor)
+        return mixed.sum(), slopes * np.exp(terms - mixed)

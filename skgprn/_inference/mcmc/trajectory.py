@@ -68,9 +68,9 @@ class Inverse(NamedTuple):
 
 @jit
 def _soft_maximum(link: "SoftMaximum", F: Array) -> tuple[Array, Array]:
-    scale, relative = link
+    scale, relative, gap = link
     (n_latents, n), sign = F.shape, math.copysign(1.0, scale)
-    z, slopes = np.zeros(n), np.ones(F.shape)
+    z, slopes, dips = np.zeros(n), np.ones(F.shape), np.empty(n_latents)
     for i in range(n):
         base = F[0, i] * relative
         top = F[0, i] - base
@@ -89,6 +89,15 @@ def _soft_maximum(link: "SoftMaximum", F: Array) -> tuple[Array, Array]:
                 slopes[k, i] *= sign / mass
             if relative:
                 slopes[0, i] = sign
+            if gap < math.inf:  # the same soft maximum, mirrored, comes off
+                top = max(0.0, -gap - F[1:, i].min())
+                mass = math.exp(max(-top / abs(scale), -100.0))
+                for k in range(1, n_latents):
+                    dips[k] = math.exp(max((-gap - F[k, i] - top) / abs(scale), -100.0))
+                    mass += dips[k]
+                z[i] -= sign * top + scale * math.log(mass)
+                for k in range(1, n_latents):
+                    slopes[k, i] += sign * dips[k] / mass
     return z, slopes
 
 
@@ -97,6 +106,7 @@ class SoftMaximum(NamedTuple):
 
     scale: float
     relative: bool
+    gap: float = math.inf
 
     def __call__(self, F: Array) -> tuple[Array, Array]:
         return _soft_maximum(self, F)
@@ -104,18 +114,22 @@ class SoftMaximum(NamedTuple):
 
 @jit
 def _row_scores(likelihood: "RowScores", z: Array) -> tuple[float, Array]:
-    y, known, unit, dispersion = likelihood
+    y, known, unit, dispersion, floor = likelihood
     total, scores = 0.0, np.empty(len(z))
     for i in range(len(z)):
         if unit:
             log_rate = known[i] + unit * z[i]
             rate = math.exp(log_rate)
             loss = (y[i] + 1 / dispersion) * math.log1p(dispersion * rate) if dispersion else rate
-            total += y[i] * log_rate - loss
+            term = y[i] * log_rate - loss
             scores[i] = unit * (y[i] - rate) / (1 + dispersion * rate)
         else:
             scores[i] = (y[i] - z[i]) * known[i]
-            total -= 0.5 * scores[i] * (y[i] - z[i])
+            term = -0.5 * scores[i] * (y[i] - z[i])
+        if floor[i] > -math.inf:
+            mixed = np.logaddexp(term, floor[i])
+            scores[i], term = scores[i] * math.exp(term - mixed), mixed
+        total += term
     return total, scores
 
 
@@ -123,12 +137,14 @@ class RowScores(NamedTuple):
     """The log likelihood of z, up to a constant, and its slopes (n,).
 
     `known` is a measurement's precision, where `unit` is 0; else a count's log rate at z = 0.
+    `floor` is the log density of an isolated event, less the same constant.
     """
 
     y: Array
     known: Array
     unit: float
     dispersion: float
+    floor: Array
 
     def __call__(self, z: Array) -> tuple[float, Array]:
         return _row_scores(self, z)

@@ -1,0 +1,58 @@
+"""Terms for what a fit of events shows to come back each month or year, which is no event.
+
+The evidence cannot decide this, as it would call a few recurring days cheaper events.
+"""
+
+import numpy as np
+
+from skgprn._runtime import Array
+from skgprn._search.layout import DAY, WEEK, YEAR, Layout
+from skgprn._search.outliers import MAD
+from skgprn._search.special_days import special_days
+from skgprn.kernels import Calendar, Kernel, LogNormal
+from skgprn.kernels._calendar import MONTHS
+
+_MARGIN = 3  # days: half a week
+
+
+def _effects(layout: Layout, period: float, residuals: Array, errors: Array) -> dict[str, float]:
+    """Return the days, or the weeks by their first days, whose residuals stand out each time."""
+    times = layout.schema.wall_times(layout.X, layout.dates[0])
+    firsts, block, sizes = np.unique(times // period, return_inverse=True, return_counts=True)
+    means = np.bincount(block, residuals) / sizes
+    means -= np.median(means)
+    known = np.sqrt(np.bincount(block, errors**2)) / sizes
+    scale = max(MAD * np.median(np.abs(means)), np.median(known), np.finfo(float).tiny)
+    return {day: scale * z for day, z in special_days(firsts * period, means / scale).items()}
+
+
+def recurring_days(layout: Layout, residuals: Array, errors: Array) -> list[Kernel]:
+    """Return an effect for each special day, given the rows' residuals and their known errors."""
+    if layout.scales(layout.dates[0])[1] > DAY:
+        return []
+    if not (found := _effects(layout, DAY, residuals, errors)):
+        return []
+    size = LogNormal(float(np.std([*found.values()], mean=0)))
+    return layout.by_series(
+        [Calendar([*found], amplitude=size, columns=layout.names(layout.dates))]
+    )
+
+
+def recurring_weeks(layout: Layout, residuals: Array, errors: Array) -> list[Kernel]:
+    """Return a sharp yearly cycle, and an effect for each day in or next to a special week.
+
+    The cycle's correlation lasts half a row or half a week. The days make up for its blunt edges,
+    as when a holiday falls just inside the week of one year and just outside that of the next.
+    """
+    (time,) = layout.dates
+    found = _effects(layout, WEEK, residuals, errors) if YEAR in layout.periods(time) else {}
+    if not (found := {week: effect for week, effect in found.items() if week[:3] in MONTHS}):
+        return []
+    firsts = np.unique(layout.X[:, time] // WEEK * WEEK).astype(int).astype("datetime64[D]")
+    special = firsts[Calendar([*found])(firsts[:, None]).any(axis=1)]
+    near = (special[:, None] + np.arange(-_MARGIN, WEEK + _MARGIN, dtype=int)).ravel().tolist()
+    days = [f"{MONTHS[month - 1]} {day}" for month, day in sorted({(d.month, d.day) for d in near})]
+    share, size = max(layout.scales(time)[1], WEEK) / YEAR, np.linalg.norm([*found.values()])
+    cycle = layout.cycle(time, YEAR, np.pi * share, LogNormal(size * np.sqrt(share)))
+    edges = Calendar(days, amplitude=LogNormal(size * np.sqrt(share)), columns=layout.names([time]))
+    return [cycle, edges]
