@@ -66,6 +66,27 @@ def lmc_fill_last_output(X, Y, rows):
         return np.exp(centre[-1] + spread[-1] * _mean(model, query))
 
 
+def lmc(X, Y):
+    """Fill Y's gaps: two Matérn terms and noise, each with a full covariance; 100 Adam steps."""
+    torch.manual_seed(0)
+    (n, d), p = X.shape, Y.shape[1]
+    centre, spread = np.nanmean(Y, axis=0), np.nanstd(Y, axis=0)
+    inputs = np.column_stack([(X - X.mean(axis=0)) / X.std(axis=0), np.arange(n)])
+    cells = torch.tensor(np.column_stack([inputs.repeat(p, axis=0), np.tile(np.arange(p), n)]))
+    terms = [kernels.MaternKernel(1.5, ard_num_dims=d, active_dims=range(d)) for _ in range(2)]
+    same_row = kernels.RBFKernel(active_dims=[d])
+    terms[1].lengthscale, same_row.lengthscale = 0.1, 0.05
+    same_row.raw_lengthscale.requires_grad_(False)
+    mixed = [
+        term * kernels.IndexKernel(p, rank=p, active_dims=[d + 1]) for term in [*terms, same_row]
+    ]
+    y, seen = torch.tensor(((Y - centre) / spread).ravel()), ~np.isnan(Y.ravel())
+    likelihood = gpytorch.likelihoods.GaussianLikelihood()
+    with gpytorch.settings.max_cholesky_size(len(y)):
+        model = _fit_exact(cells[seen], y[seen], likelihood, kernels.AdditiveKernel(*mixed), 100)
+        return centre + spread * _mean(model, cells).reshape(n, p)
+
+
 def _sparse_problem(X, y, X_test):
     torch.manual_seed(0)
     arrays = [(X - X.mean(0)) / X.std(0), (y - y.mean()) / y.std(), (X_test - X.mean(0)) / X.std(0)]

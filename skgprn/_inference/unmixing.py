@@ -23,7 +23,13 @@ import numpy as np
 
 from skgprn._inference.network_noise import with_new_sites
 from skgprn._inference.optimise import Limits, log_prior
-from skgprn._linalg import cholesky, invert_factored, log_determinant
+from skgprn._linalg import (
+    cholesky,
+    invert_factored,
+    jittered_cholesky,
+    log_determinant,
+    solve_lower,
+)
 from skgprn._model.latent import MEAN_SPREAD
 from skgprn._model.network.model import NOISE_FLOOR, NetworkModel, Residuals
 from skgprn._runtime import Array, chunks
@@ -40,7 +46,8 @@ _ROUNDING = 1e-10  # the least noise variance, as a share of the signal's
 _FIRST_STEP, _LONGEST_STEP = 0.25, 0.6  # of Rprop, in the logarithms of the kernels' values
 _GROW, _SHRINK = 1.2, 0.5  # the usual factors for a step whose gradient keeps or changes its sign
 _OWN_NOISE = 1e-3  # of an output's noise given the others, which keeps a joint solve stable
-_FADED = 0.2  # degrees of freedom, below which a kernel's term is dropped
+_SLIGHT = 0.5  # of the noise variance: a term that holds more stays
+_TERM_ODDS = 1.5  # nats that a kernel's term must gain
 _LOG_2PI = np.log(2 * np.pi)
 
 
@@ -166,6 +173,13 @@ class _Stretch:
             node.pullback_noise(x, by_noise.sum(), grad)
             self.noise_slopes += by_noise * node.noise_variance(x)
 
+    def node_density(self, row: Array, grams: list[Array], noise: float) -> float:
+        """Return the log density of one node's mean values, up to a constant, under these terms."""
+        covariance = sum(grams, np.diag(noise * self.scales))
+        lower = jittered_cholesky(covariance, _ROUNDING)
+        white = solve_lower(lower, (self.filled @ row)[None])
+        return -0.5 * (np.vdot(white, white) + log_determinant(lower))
+
     def left_out(self, A: Array, outputs: list[int], run: int) -> Array:
         """Return the errors and variances (2, n, p) of these outputs, with `run` cells left out."""
         out, p = np.full((2, *self.values.shape), np.nan), len(A)
@@ -232,8 +246,8 @@ class Unmixing:
             if step < n_steps:
                 self._update_unmixing()
                 self._n_steps += 1
-                if not self._n_steps % FEW_STEPS:
-                    self._drop_faded_terms()
+                if not self._n_steps % (2 * FEW_STEPS):
+                    self.model = self.model.changed(nodes=[*map(self._pruned, range(len(self.A)))])
                 self._update_kernels(grad)
                 limits.report()
         limits.counts.append(n_steps)
@@ -305,21 +319,50 @@ class Unmixing:
         return 0.5 * (self._ridge * self.A**2 - np.log(self._left))[:, :-1].sum()
 
     @property
+    def link_gain(self) -> float:
+        """Roughly the nats that those entries add to the evidence, by Wald's statistic."""
+        squares = (self._ridge * self.A**2 / self._left)[:, :-1]
+        return 0.5 * squares.sum() - self.occam_factor
+
+    @property
     def n_links(self) -> float:
         """The effective number of those entries."""
         return (1 - self._left[:, :-1]).sum()
 
-    def _drop_faded_terms(self) -> None:
-        nodes, twice = [], np.zeros(len(self.x))  # the slope of tr(P K) in each log amplitude
-        for k, node in enumerate(self.model.nodes):
-            for stretch in self.stretches:
-                stretch.adjoints[k](stretch.P[k], twice)
-            parts = [
-                (part, twice[[term.amplitudes[0] for term in part.terms]]) for part in node.split()
-            ]
-            kept = (part for part, slopes in parts if part.noise or slopes.max() > 2 * _FADED)
-            nodes.append(reduce(add, kept))
-        self.model = self.model.changed(nodes=nodes)
+    def _pruned(self, k: int) -> BoundKernel:
+        """Drop the terms of a node that have faded, or that only imitate its noise."""
+        node, stretches = self.model.nodes[k], self.stretches
+        parts, noise = node.split(), node.noise_variance(self.x) + NOISE_FLOOR
+        grams = {
+            part: [_lower_gram(part, self.x, s.X)[0] for s in stretches]
+            for part in parts
+            if part.terms
+        }
+        amplitudes = [t.amplitudes[0] for t in node.noise if self.model.table.free[t.amplitudes[0]]]
+
+        def log_density(kept: list[BoundKernel], noise: float) -> float:
+            return sum(
+                s.node_density(self.A[k], [grams[part][i] for part in kept if part.terms], noise)
+                for i, s in enumerate(stretches)
+            )
+
+        best, first = log_density(parts, noise), stretches[0]
+        squared = first.P[k] @ first.P[k]
+        for part in sorted(grams, key=lambda part: grams[part][0].trace()):
+            # The noise takes over as much of the term as it can imitate.
+            lower, others = grams[part][0], [other for other in parts if other is not part]
+            overlap = 2 * np.vdot(np.tril(lower), squared) - lower.diagonal() @ squared.diagonal()
+            taken = bool(amplitudes) * overlap / (squared.diagonal() @ first.scales)
+            # A large slow term gains little evidence, but much of the spread in a gap is its own.
+            slight = lower.diagonal().mean() - taken < _SLIGHT * (noise + taken)
+            if (
+                others
+                and slight
+                and (value := log_density(others, noise + taken)) > best - _TERM_ODDS
+            ):
+                self.x[amplitudes] += 0.5 * np.log1p(taken / noise)
+                parts, noise, best = others, noise + taken, value
+        return reduce(add, parts)
 
     @property
     def nodes(self) -> Array:

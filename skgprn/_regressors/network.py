@@ -56,11 +56,10 @@ class GPRNRegressor(Regressor):
     Parameters
     ----------
     n_nodes : int or "auto", default="auto"
-        The number of nodes. "auto" starts from up to 8, drops those that do not raise the bound,
-        and may add one of noise alone.
+        The number of nodes. "auto" weighs a node for each output against a few shared ones.
     node_kernel : kernel or list of kernels, default=None
-        One kernel, copied for each node, or one per node. Its overall amplitude is held, since
-        the weights carry it. None is a Matérn kernel; a date adds time scales and cycles.
+        One kernel, copied for each node, or one per node. With few nodes its overall amplitude is
+        held, since the weights carry it. None chooses the terms from the data.
     weight_kernel : kernel, default=None
         The kernel of the weights' deviations from a constant; ``Constant()`` allows none. None is
         a smooth kernel, or on a series a rough one for the size of the noise, and is kept only if
@@ -68,13 +67,15 @@ class GPRNRegressor(Regressor):
     private_kernel : kernel, "auto" or None, default="auto"
         The kernel of each output's own GP, which is kept only if it raises the bound. "auto" is as
         for :class:`GPRegressor`. None allows none, which is the published model.
-    likelihood : {"auto", "gaussian", "student_t"} or Likelihood, default="auto"
-        The noise. "auto" is Gaussian, and with the default node kernel allows for recording errors
-        in each output without a warp. Student-t noise has one random scale for each row.
-    warp : {"log", "boxcox", "tanh"}, Warp, list or None, default=None
-        Model this transformation of the outputs, or one for each.
+    likelihood : str, Likelihood, list or dict, default="auto"
+        As for :class:`GPRegressor`: one for all outputs, a list, or a dict by output name. "auto"
+        reads each output's support and tails, unless a node or private kernel is given.
+        "student_t" for all outputs has one random scale for each row.
+    warp : {"auto", "log", "asinh", "boxcox", "tanh"}, Warp, None, list or dict, default="auto"
+        Model this transformation of the outputs, or one for each. "auto" is as for
+        :class:`GPRegressor`.
     inference : {"vb", "mcmc"}, default="vb"
-        Variational Bayes, or sampling from the network that it chose.
+        EM and variational Bayes, or sampling from the network that they chose.
     $solver
     max_iter : int, default=1000
         The most iterations in one run of the optimiser.
@@ -87,7 +88,7 @@ class GPRNRegressor(Regressor):
     ----------
     n_nodes_ : int
         The number of shared nodes, which may be 0. Where predictions average rival networks, all
-        attributes describe the heaviest.
+        attributes describe the most probable.
     node_relevance_ : ndarray of shape (n_nodes,)
         Each node's share of the signal, largest first; 0 for a node of noise alone.
     node_kernels_ : list of kernels
@@ -97,15 +98,16 @@ class GPRNRegressor(Regressor):
     private_kernels_ : list of kernels or None
         Each output's private kernel, in its units; None if it has no private GP.
     volatility_kernel_ : kernel or None
-        The kernel of the logarithm of the noise variance, if that follows a rough GP in time.
+        The kernel of the logarithm of the noise variance, if that follows a rough GP.
     likelihood_ : list of Likelihood
         Each output's noise, with its learned values.
     mean_, noise_std_ : ndarray of shape (n_outputs,)
-        μ and the output noise, on the warped scale where there is a warp.
+        μ and the output noise, on the warped scale where there is a warp. With a node for each
+        output, nearly all the noise is that of the nodes.
     warp_ : Warp, None or list
-        The fitted warps. Where nothing is shared, an output's own GP may have chosen a logarithm.
+        The fitted warps; None where an output needs none.
     elbo_ : float
-        The bound on the log evidence, in the units of `y`. It is exact for constant weights.
+        The log evidence or a bound on it, in the units of `y`.
     $fitted
 
     Examples
@@ -198,6 +200,7 @@ class GPRNRegressor(Regressor):
             node_kernels=nodes or None,
             weight_kernel=weights,
             has_private=self.private_kernel is not None,
+            all_private=private is not None,
             outputs=outputs,
             scales_rows=isinstance(outputs[0].likelihood, StudentT) and not for_each,
             sampled=self.inference == "mcmc",
@@ -304,8 +307,8 @@ class GPRNRegressor(Regressor):
         $X
         part : {"predictive", "signal", "noise"}, default="predictive"
             That of a new observation, ``E[W Wᵀ]`` plus the private GPs' variances, or that of the
-            node and output noise. The last two describe the heaviest network, on the warped scale
-            where there is a warp.
+            node and output noise. The last two describe the most probable network, on the warped
+            scale where there is a warp.
 
         Returns
         -------
@@ -374,7 +377,7 @@ class GPRNRegressor(Regressor):
         ----------
         $X
         return_std : bool, default=False
-            Also return the standard deviations. Under "vb" the constant part counts as known.
+            Also return the standard deviations.
 
         Returns
         -------

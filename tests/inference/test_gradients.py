@@ -57,6 +57,7 @@ def test_network(n_nodes):
     network = GPRNRegressor(n_nodes, weight_kernel=RBF(), warp=["tanh", None, "boxcox"], tol=1e3)
     predictor = network.fit(*positive_data(3))._groups[0][1].heaviest
     model, x = predictor.model, predictor.states[0]
+    model.table.free[model.outputs.positions] = True  # as in sampling
     if n_nodes == 4:  # make the last node noise alone
         model = model.changed(nodes=[*model.nodes[:3], replace(model.nodes[3], terms=[])])
     assert_gradient(model, type(predictor.solver)(model.latents, model.X), x)

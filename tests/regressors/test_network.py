@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import multivariate_normal
 
 from skgprn import GPRegressor, GPRNRegressor
-from skgprn._search.network import fit as network_search
+from skgprn._search.network.few import FewNodes
 from skgprn.datasets import make_gprn
 from skgprn.kernels import RBF, Constant, Matern, Periodic
 from tests.models import related_outputs, sine
@@ -22,7 +22,7 @@ def oracle(request):
         return Coregionalisation(model, X, Y, Y_err)
     Y_err = 0.3 * (Y_err > 0.07)
     with pytest.MonkeyPatch.context() as patch:  # which leaves a node for each output
-        patch.setattr(network_search, "few_nodes", lambda *arguments: [])
+        patch.setattr(FewNodes, "rivals", lambda *arguments: [])
         model = with_known_weights(GPRNRegressor(**GAUSSIAN).fit(X, Y, Y_err))
     assert model.n_nodes_ == 3
     return Coregionalisation(model, X, Y, Y_err)

@@ -68,7 +68,7 @@ def test_a_skewed_output_does_not_keep_a_gap_from_being_filled():
         GPRegressor().fit(X, Y[:, 2]).predict(X),
     )
     assert rmse((predicted[:, 0] - wave)[60:110]) < 0.05
-    assert rmse(predicted[:, 2] - alone) < 0.12
+    assert rmse(predicted[:, 2] - alone) < 0.03 * alone.std()
 
 
 def test_copied_rows_count_once():

@@ -18,7 +18,7 @@ class CollapsedTarget(Target):
 
     def __init__(self, model: Model, solver: Solver, x: Array) -> None:
         self.model, self.solver, self.x, self.free = model, solver, x, model.free
-        self.cost = len(model.X) * len(model.latents)
+        self.cost = len(model.X) * max(len(model.latents), 1)
         self.rows = monitored_rows(len(model.X), len(model.weights.constant))
 
     def density(self, hyper: Array, white: Array, factors: None = None) -> Density:

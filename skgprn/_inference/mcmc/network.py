@@ -24,6 +24,7 @@ from skgprn._solvers.selection import Budget, SolverChoice
 from skgprn.kernels._terms import Adjoint, gram
 
 TYPICAL_CHANGE = 0.2  # the prior median of a weight's change, in deviations of its output
+_SLIGHT = 0.05  # of the noise variance: a site with less is as good as a measurement
 MAX_SAMPLED = 2000  # parameters, for which the metric is a dense matrix
 
 
@@ -85,7 +86,7 @@ def sample_network(
     rng: np.random.Generator,
 ) -> tuple[NetworkModel, Array, dict[str, Array], Report]:
     """Start from a variational fit; return the model, its kept states, all draws and a report."""
-    target = with_sampled_weights(model, x, choice.within(Budget.NETWORK_STEP))
+    target = with_sampled_weights(_set_free(model, x), x, choice.within(Budget.NETWORK_STEP))
     model, x = target.model, target.expand(target.x[target.free])
     has_twins = len({node.kind for node in model.nodes}) < len(model.nodes)
 
@@ -101,6 +102,17 @@ def sample_network(
     xs = align_nodes(model, target.expand(samples.hypers), x)
     model = model.by_relevance(np.median(xs, axis=(0, 1)))
     return model, xs[samples.kept], _named(model, xs), samples.report
+
+
+def _set_free(model: NetworkModel, x: Array) -> NetworkModel:
+    """Free the warps that the fit held, unless sites that are held depend on them."""
+    sited = model.cells.site_variance.max(axis=0) > _SLIGHT * model.row_noise(x)
+    for j, slots in model.outputs.slots.items():
+        model.table.free[slots] = not sited[j]
+    if model.is_square:  # the weights carry each node's overall size
+        held = [(node.terms or node.noise)[0].amplitudes[0] for node in model.nodes]
+        model.table.hold(np.array(held), x)
+    return model.changed(weight_covariance=None)
 
 
 def _named(model: NetworkModel, xs: Array) -> dict[str, Array]:

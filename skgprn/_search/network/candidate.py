@@ -1,6 +1,5 @@
 """A fitted network among its rivals, and the volatility that any of them may take on."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -80,10 +79,10 @@ def clustering_column(X: Array, sizes: Array, layout: Layout) -> int | None:
 
 
 def with_volatility(
-    model: NetworkModel, residuals: Callable[[], Residuals], layout: Layout, choice: SolverChoice
+    model: NetworkModel, found: Residuals, layout: Layout, choice: SolverChoice
 ) -> NetworkModel | None:
     """Let the size of the noise follow a rough GP along one column, if that gains at once."""
-    found, table, n = residuals(), Parameters(), len(model.X)
+    table, n = Parameters(), len(model.X)
     sizes = np.sqrt(found.misfit / (~np.isnan(model.outputs.y)).sum(axis=1).clip(1))
     column = clustering_column(model.X, sizes, layout)
     if column is None:

@@ -1,17 +1,16 @@
 """The rivals with few nodes: with constant weights, with volatility, and with changing weights."""
 
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from skgprn._inference.network_noise import Cavity, is_gaussian, update_sites
+from skgprn._inference.network_noise import is_gaussian, update_sites
 from skgprn._inference.optimise import maximise
-from skgprn._inference.sites import left_out_densities
 from skgprn._model.network.model import NetworkModel
+from skgprn._model.network.weights import VariationalWeights
 from skgprn._predictive.latent import LatentPredictor
-from skgprn._runtime import Array
+from skgprn._runtime import Array, thinned
 from skgprn._search.layout import Layout
 from skgprn._search.network.candidate import (
     Candidate,
@@ -21,48 +20,100 @@ from skgprn._search.network.candidate import (
 )
 from skgprn._search.network.nodes import CHANCE, Fit, NetworkSearch, node_penalty, quick_rows
 from skgprn._search.network.own import own_kernel
+from skgprn._search.network.start import NODE_ROWS
 from skgprn._solvers.selection import Budget
+from skgprn.kernels._terms import gram
 
 WINDOW = 12.0  # nats behind the best network, beyond which another is given up
 _SWEEPS = 5  # of the sites, between which the values are learned again
-_MOST_PRIVATE = 24  # GPs beside the nodes in their solver, whose time is cubic in their number
+_CLEAR = 3.0  # the z-score from which an output's residuals call for a private GP
+_MOST_PRIVATE = 16  # GPs beside the nodes in their solver, whose time is cubic in their number
 
 
-def few_nodes(
-    empty: NetworkModel,
-    search: NetworkSearch,
-    gps: list[LatentPredictor],
-    layout: Layout,
-    volatile: bool,
-    best: float,
-) -> Iterator[Candidate]:
-    """Yield the networks that may rival the score `best`. `gps` are there to become private GPs."""
-    start = search.start(empty)
-    needed = best - WINDOW + node_penalty(start) - _site_terms(start, search)
-    fit = search.constant(start, start.table.start, -np.inf if search.must_vary else needed)
-    constant = _on_all_rows(fit, start, search, max_sweeps=1 if fit.score < needed else _SWEEPS)
-    if gps and constant.score > best - WINDOW:
-        if private := _with_private_gps(constant, search, gps):
-            search = replace(search, budget=Budget.PRIVATE_STEP)
-            fit, constant = private if private[1].score > constant.score else (fit, constant)
-    model, x = constant.model, constant.x
-    if constant.score > best - WINDOW:
-        rivals = [constant]
-        solver = model.solver(x, search.choice.for_learning())
-        if volatile and (
-            found := with_volatility(
-                model, lambda: model.residuals(x, solver), layout, search.choice
+@dataclass(frozen=True)
+class FewNodes:
+    """The outputs' own `gps` may become private GPs; with `all_private`, all of them do."""
+
+    search: NetworkSearch
+    layout: Layout
+    volatile: bool
+    gps: list[LatentPredictor]
+    all_private: bool
+
+    def rivals(self, empty: NetworkModel, best: float) -> Iterator[Candidate]:
+        """Yield the networks that may rival the score `best`."""
+        search, start = self.search, self.search.start(empty)
+        needed = best - WINDOW + node_penalty(start) - _site_terms(start, search)
+        fit = search.constant(start, start.table.start, needed)
+        shared = _on_all_rows(fit, start, search, max_sweeps=1 if fit.score < needed else _SWEEPS)
+        if search.must_vary:
+            fit, shared = self._with_private_gps(shared) or (fit, shared)
+            yield from self._with_changing_weights(fit, shared, -np.inf)
+            return
+        rivals = [*self._with_constant_weights(fit, shared, best)]
+        best = max([best, *(rival.score for rival in rivals)])
+        changing = [*self._with_changing_weights(fit, shared, best)]
+        yield from rivals + changing
+        # Among many outputs, private GPs that only mimic changing weights would be slow to fit.
+        changes = any(isinstance(own.model.weights, VariationalWeights) for own in changing)
+        if not (changes and search.most_nodes) and (found := self._with_private_gps(shared)):
+            yield from self._with_constant_weights(*found, best)
+
+    def _with_constant_weights(self, fit: Fit, own: Candidate, best: float) -> Iterator[Candidate]:
+        """Yield this network, and it with volatility, unless it is far behind."""
+        if own.score < best - WINDOW:
+            return
+        yield own
+        if self.volatile:
+            model, x, choice = own.model, own.x, self.search.choice
+            residuals = model.residuals(x, model.solver(x, choice.for_learning()))
+            if found := with_volatility(model, residuals, self.layout, choice):
+                yield _on_all_rows(replace(fit, x=x), found, self.search)
+
+    def _with_changing_weights(self, fit: Fit, own: Candidate, best: float) -> Iterator[Candidate]:
+        search, model = self.search, own.model
+        if not is_gaussian(model):  # the sites have changed since
+            part, once = (
+                model.on_rows(quick_rows(model, search.choice)),
+                search.limits.loosened(0, 1),
             )
-        ):
-            rivals.append(_on_all_rows(replace(fit, x=x), found, search))
-        best = max(best, *(rival.score for rival in rivals))
-        yield from () if search.must_vary else rivals
-    if not is_gaussian(model):  # the sites have changed since
-        part = model.on_rows(quick_rows(model, search.choice))
-        fit = maximise(part, model.table.extended(x), search.quick, search.limits.loosened(1e9, 1))
-    varied = search.varying(fit, model, max(best - WINDOW - constant.score, 0.0) / len(model.X))
-    if varied.model is not fit.model:
-        yield _on_all_rows(varied, model, search)
+            fit = maximise(part, model.table.extended(own.x), search.quick, once)
+        varied = search.varying(fit, model, max(best - WINDOW - own.score, 0.0) / len(model.X))
+        if varied.model is not fit.model:  # or it was refined on more rows
+            yield _on_all_rows(varied, model, search)
+
+    def _with_private_gps(self, shared: Candidate) -> tuple[Fit, Candidate] | None:
+        """Give a GP to each output whose residuals still follow its own kernel."""
+        if not self.gps:
+            return None
+        model, x, table = shared.model, shared.x, shared.model.table
+        error, variance, _ = model.residuals(x, model.solver(x, self.search.choice.for_learning()))
+        scores = np.array([*map(_structure, self.gps, (error / np.sqrt(variance)).T)])
+        chosen = [j for j in np.argsort(-scores).tolist() if scores[j] > _CLEAR or self.all_private]
+        if not chosen:
+            return None
+        binder = self.search.binder
+        private = {j: own_kernel(self.gps[j], binder, []) for j in sorted(chosen[:_MOST_PRIVATE])}
+        x = table.extended(x)
+        for j, kernel in private.items():
+            table.free[[term.amplitudes[0] for term in kernel.noise]] = (
+                False  # the output has its own
+            )
+            x[model.log_noise[j]] = min(
+                x[model.log_noise[j]], 0.5 * np.log(kernel.noise_variance(x))
+            )
+        search = replace(self.search, budget=Budget.PRIVATE_STEP, most_nodes=None)
+        fit = search.constant(model.changed(private=private), x)
+        return fit, _on_all_rows(fit, model, search)
+
+
+def _structure(gp: LatentPredictor, residuals: Array) -> float:
+    """Return the z-score of the test that standardised residuals hold some of this GP's kernel."""
+    rows = thinned(np.arange(len(gp.model.X)), NODE_ROWS)
+    X, errors = gp.model.X[rows], residuals[~np.isnan(residuals)][rows]
+    K = gram(gp.model.kernels[0].terms, gp.x, X, X)[0]
+    K -= K.mean(axis=0) + K.mean(axis=1)[:, None] - K.mean()
+    return (errors @ K @ errors / errors.var() - K.trace()) / np.sqrt(2 * np.vdot(K, K) + 1e-300)
 
 
 def _site_terms(model: NetworkModel, search: NetworkSearch) -> float:
@@ -90,31 +141,6 @@ def _on_all_rows(
     penalty = node_penalty(model) * len(model.nodes) + CHANCE * len(model.private)
     penalty += small_sample_penalty(model, len(model.nodes) + 2)
     return Candidate(model, x, value, penalty, fit.converged)
-
-
-def _with_private_gps(
-    shared: Candidate, search: NetworkSearch, gps: list[LatentPredictor]
-) -> tuple[Fit, Candidate] | None:
-    """Give a GP to each output that its own predicts better, or to all if the nodes were given."""
-    model, x, table = shared.model, shared.x, shared.model.table
-    residuals = model.residuals(x, model.solver(x, search.choice.for_learning()))
-    behind = np.empty(len(gps))  # in standard errors
-    for j, gp in enumerate(gps):
-        own: Any = gp.model
-        gains = left_out_densities(own, gp.x, gp.components[0].solver)
-        gains -= Cavity.of(model, x, residuals, j).tilted(model, x, j)[0]
-        behind[j] = gains.sum() / np.linalg.norm(gains)
-    chosen = [j for j in np.argsort(-behind).tolist() if behind[j] > 2 or not search.most_nodes]
-    if not chosen:
-        return None
-    private = {j: own_kernel(gps[j], search.binder, []) for j in sorted(chosen[:_MOST_PRIVATE])}
-    x = table.extended(x)
-    for j, kernel in private.items():
-        table.free[[term.amplitudes[0] for term in kernel.noise]] = False  # the output has its own
-        x[model.log_noise[j]] = min(x[model.log_noise[j]], 0.5 * np.log(kernel.noise_variance(x)))
-    search = replace(search, budget=Budget.PRIVATE_STEP, most_nodes=None)
-    fit = search.constant(model.changed(private=private), x)
-    return fit, _on_all_rows(fit, model, search)
 
 
 def with_weight_covariance(candidate: Candidate, search: NetworkSearch) -> Candidate:

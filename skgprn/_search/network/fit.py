@@ -27,7 +27,7 @@ from skgprn._search.fit import Fitted
 from skgprn._search.layout import Layout
 from skgprn._search.network import square
 from skgprn._search.network.candidate import Candidate, clustering_column
-from skgprn._search.network.few import few_nodes, with_weight_covariance
+from skgprn._search.network.few import WINDOW, FewNodes, with_weight_covariance
 from skgprn._search.network.nodes import CHANCE, NetworkSearch
 from skgprn._search.network.own import (
     comparable_evidence,
@@ -49,8 +49,9 @@ _MOST_NODES = 3, 8  # of the network with few: beside the square one, and withou
 # the number of cells. That difference makes a factor e in their weights.
 _SAMPLING_ERROR = 0.2
 _LIGHTEST = 0.03  # a rival of less weight is not worth its time in prediction
+_BENT = 0.4  # the range of a warp's log slope over the data, below which it counts as straight
 _ROUGHLY = 5  # times the tolerance, for few nodes beside a square network
-_FIRST_TOL = 5e-3  # of the outputs' own fits, as long as they only serve as starts
+_FIRST_TOL = 5e-3  # of the outputs' own fits while they serve as starts; more for many outputs
 
 
 @dataclass(frozen=True)
@@ -58,13 +59,15 @@ class NetworkSpec:
     """A kernel of None is the default one, and `n_nodes=None` leaves the number open.
 
     `node_kernels` has one for each node, or one for all. `outputs` has each output's model by
-    itself. With `scales_rows`, their Student-t noise has one scale for each row.
+    itself. `all_private` gives each a private GP beside few nodes.
+    With `scales_rows`, their Student-t noise has one scale for each row.
     """
 
     n_nodes: int | None
     node_kernels: list[Kernel] | None
     weight_kernel: Kernel | None
     has_private: bool
+    all_private: bool
     outputs: list[Spec]
     scales_rows: bool
     sampled: bool
@@ -85,44 +88,54 @@ def fit_network(
     """Return the fits with the positions of their outputs, and the cells (n, p) that are codes."""
     if options.solver == "dense":  # refuse before the outputs' own fits take their time
         options.choice.check([[]] * (spec.n_nodes or len(data.names)), len(data.X))
-    specs, whole = spec.outputs, data
-    own, codes = fit_alone(specs, whole, options, _FIRST_TOL)
-    alone = [([j], fit) for j, fit in enumerate(own)]
+    tol = _FIRST_TOL * min(max(len(data.names) / _MOST_SQUARE, 1), 10)
+    own, codes = fit_alone(
+        spec.outputs, data, Options(options.solver, tol=tol, n_jobs=options.n_jobs)
+    )
     varying = [
         j for j, fit in enumerate(own) if isinstance(fit.predictor.heaviest, LatentPredictor)
     ]
+    constant = [([j], fit) for j, fit in enumerate(own) if j not in varying]
     if not varying:
-        return alone, codes
-    spec = replace(spec, outputs=[spec.outputs[j] for j in varying])
-    coded = {
-        i: np.unique(data.y[codes[:, j], j]) for i, j in enumerate(varying) if codes[:, j].any()
-    }
-    data = replace(data, y=np.where(codes, np.nan, data.y)).of_columns(varying)
+        return constant, codes
+    shared = replace(spec, outputs=[spec.outputs[j] for j in varying])
+    starts, columns = [own[j] for j in varying], data.of_columns(varying)
+    if fitted := _fit_shared(shared, columns, starts, codes[:, varying], options, rng):
+        return [(varying, fitted), *constant], codes
+    specs = [replace(own, sampled=spec.sampled) for own in spec.outputs]
+    own, codes = fit_alone(specs, data, replace(options, tol=Options.tol), rng)
+    for j, fit in enumerate(own):
+        if fit.draws:
+            own[j] = fit._replace(draws={f"private_{j}__{k}": v for k, v in fit.draws.items()})
+    return [([j], fit) for j, fit in enumerate(own)], codes
+
+
+def _fit_shared(
+    spec: NetworkSpec, data: Data, own: list[Fitted], codes: Array, options: Options, rng: Any
+) -> Fitted | None:
+    """Return the network of outputs that all vary, or None if their `own` GPs are better."""
+    values = {j: np.unique(data.y[rows, j]) for j, rows in enumerate(codes.T) if rows.any()}
+    data = replace(data, y=np.where(codes, np.nan, data.y))
     data = data.on_rows(np.flatnonzero(~np.isnan(data.y).all(axis=1)))
     to_beat = -np.inf
-    if spec.is_open and not spec.sampled:
-        to_beat = sum(comparable_evidence(own[j]) - CHANCE for j in varying) + CHANCE
+    if spec.is_open:
+        to_beat = sum(comparable_evidence(fit) - CHANCE for fit in own) + CHANCE
     with options.limits(network=True) as limits:
-        gps = [own[j].predictor.heaviest for j in varying]
-        rivals = _Search(spec, data, gps, options.choice, limits).rivals(to_beat)
-        if not rivals:
-            own, codes = fit_alone(specs, whole, options, Options.tol)
-            return [([j], fit) for j, fit in enumerate(own)], codes
-        best, weights = rivals[0][0], np.array([weight for _, weight in rivals])
-        members, draws, report = (
-            [_predictor(rival, coded, options.choice) for rival, _ in rivals],
-            None,
-            None,
+        search = _Search(
+            spec, data, [fit.predictor.heaviest for fit in own], options.choice, limits
         )
+        if not (rivals := search.rivals(to_beat)):
+            return None
+        best, draws, report = rivals[0][0], None, None
+        members = [_predictor(rival, values, options.choice) for rival, _ in rivals]
         if spec.sampled:
             model, states, draws, report = sample_network(
                 members[0].model, members[0].x, options.choice, options.schedule(limits), rng
             )
             solver = model.solver(np.median(states, axis=0), options.choice)
             members = [NetworkPredictor(model, solver, states, None, members[0].volatility)]
-    predictor, n_iter = averaged(members, weights), sum(limits.counts)
-    fitted = Fitted(predictor, best.evidence, best.converged, n_iter, draws, report)
-    return [(varying, fitted), *(pair for pair in alone if pair[0][0] not in varying)], codes
+    predictor = averaged(members, np.array([weight for _, weight in rivals]))
+    return Fitted(predictor, best.evidence, best.converged, sum(limits.counts), draws, report)
 
 
 def _predictor(
@@ -142,32 +155,45 @@ class _Search:
         self.spec, self.data, self.gps, self.choice, self.limits = spec, data, gps, choice, limits
         self.layout, self.volatile = Layout(data.schema, data.X), spec.weight_kernel is None
         # The quantiles of counts and the like are tabulated for one network alone.
-        self.averages = not spec.sampled and all(own.additive for own in spec.outputs)
+        self.averages = all(own.additive for own in spec.outputs)
+        # A warp that is nearly straight gains little, and bends the relations between outputs.
+        bends = (np.ptp(np.log(gp.scale.forward(gp.model.outputs.y)[1][0])) for gp in gps)
+        self._warped = [
+            not own.open_warp or b > _BENT for own, b in zip(spec.outputs, bends, strict=True)
+        ]
 
     def rivals(self, to_beat: float) -> list[tuple[Candidate, float]]:
         """Return networks with their weights, the heaviest first, if one beats this score."""
+        # The evidence says little about a long gap, which only sharing can fill.
+        gap = square.gap_share(self.data.y, self.layout)
+        to_beat -= 4 * gap * WINDOW
         squares: list[square.Square] = []
         # A network whose matrices cannot be factored, as on noise-free data, has simply lost.
         if self.spec.is_open and 1 < len(self.gps) <= _MOST_SQUARE:
             with suppress(np.linalg.LinAlgError):
                 squares.extend(self._squares())
         top = max((own.candidate.score for own in squares), default=-np.inf)
+        # Own GPs that are ahead only by the shape of their noise are no reason not to share.
+        if squares and squares[0].link_gain > WINDOW:
+            to_beat = min(to_beat, top)
         few: list[Candidate] = []
-        search, empty = self._few_nodes(squares)
-        with suppress(*[np.linalg.LinAlgError] * bool(max(top, to_beat) > -np.inf)):
-            private = self.gps if self.spec.has_private and not squares and self.gps[1:] else []
-            few.extend(
-                few_nodes(empty, search, private, self.layout, self.volatile, max(top, to_beat))
-            )
+        fewer, empty = self._few_nodes(squares)
+        try:
+            few.extend(fewer.rivals(empty, max(top, to_beat)))
+        except np.linalg.LinAlgError:
+            if not (few or self.spec.is_open):
+                raise
         scores = np.array([top, *(own.score for own in few)])
         if scores.max() < to_beat:
             return []
         odds = softmax(scores / (_SAMPLING_ERROR * np.sqrt(np.isfinite(self.data.y).sum())))
-        weights = [*(odds[0] * square.stacked(squares) if squares else ()), *odds[1:]]
+        odds += 2 * gap * (softmax(scores / (3 * WINDOW)) - odds)
+        weights = [*(odds[0] * square.stacked(squares, gap) if squares else ()), *odds[1:]]
         pairs = zip([own.candidate for own in squares] + few, weights, strict=True)
-        ranked = sorted(pairs, key=lambda pair: -pair[1])[: None if self.averages else 1]
+        ranked = sorted(pairs, key=lambda pair: -pair[1])
+        ranked = ranked if self.averages and not self.spec.sampled else ranked[:1]
         return [
-            (own if own.model.is_square else with_weight_covariance(own, search), weight)
+            (own if own.model.is_square else with_weight_covariance(own, fewer.search), weight)
             for own, weight in ranked
             if weight > _LIGHTEST
         ]
@@ -185,19 +211,18 @@ class _Search:
             for j in self._found_tails(empty)
             if self.volatile and clustering_column(data.X, sizes[:, j], self.layout) is not None
         ]
-        return without_tails(empty, clustered), Binder(
-            data.schema, data.X, table, sampled=spec.sampled
-        )
+        binder = Binder(data.schema, data.X, table, sampled=spec.sampled)
+        return without_tails(empty, clustered), binder
 
     def _squares(self) -> Iterator[square.Square]:
         spec, layout, gps = self.spec, self.layout, self.gps
         means = np.concatenate([gp.model.latent_means(gp.x) for gp in gps])
         given, settings = spec.outputs[0].kernels, (layout, self.volatile, self.choice, self.limits)
-        empty, binder = self._empty([True] * len(gps))
+        empty, binder = self._empty(self._warped)
         others = [[] if given else square.lacking_terms(gp.model.kernels[0], layout) for gp in gps]
         nodes = [own_kernel(gp, binder, terms) for gp, terms in zip(gps, others, strict=True)]
         yield square.fit_square(empty, nodes, means, *settings)
-        if self.averages and not given:
+        if not given:
             empty, binder = self._empty([not own.open_warp for own in spec.outputs])
             empty = without_tails(empty, self._found_tails(empty))
             kernel = with_noise(total(square.rough_terms(layout)))
@@ -205,8 +230,8 @@ class _Search:
             nodes = [node.with_smoothness(node.smoothness and 1.5) for node in nodes]
             yield square.fit_square(empty, nodes, means, *settings)
 
-    def _few_nodes(self, squares: list[square.Square]) -> tuple[NetworkSearch, NetworkModel]:
-        spec, (empty, binder) = self.spec, self._empty([True] * len(self.gps))
+    def _few_nodes(self, squares: list[square.Square]) -> tuple[FewNodes, NetworkModel]:
+        spec, (empty, binder) = self.spec, self._empty(self._warped)
         if squares and not spec.scales_rows:  # which has told shared wild values from lone ones
             first = squares[0].candidate.model
             empty.cells = first.cells._replace(noise_scale=empty.cells.noise_scale)
@@ -224,4 +249,5 @@ class _Search:
             choice=self.choice,
             limits=replace(self.limits, tol=self.limits.tol * (_ROUGHLY if squares else 1)),
         )
-        return search, empty
+        gps = self.gps if spec.has_private and not squares and self.gps[1:] else []
+        return FewNodes(search, self.layout, self.volatile, gps, spec.all_private), empty

@@ -81,8 +81,7 @@ class NetworkSearch:
 
     def varying(self, fit: Fit, whole: NetworkModel, needed: float) -> Fit:
         """Let the weights vary if that gains `needed` nats a row, and refine on more of `whole`."""
-        # Beside a latent for each output that is slow, and so done only if asked for.
-        if self.weight_kernel is not None and (self.must_vary or not fit.model.private):
+        if self.weight_kernel is not None:
             # A subset's rows lie far apart, and each shows only part of what it will gain.
             share = len(fit.model.X) / len(whole.X)
             fit = _let_weights_vary(fit, self, needed * share * len(fit.model.X))

@@ -1,5 +1,6 @@
 """Each output's own GP, from which a network takes its observation model and its first kernel."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,16 +26,16 @@ from skgprn.likelihoods import Gaussian, StudentT
 
 
 def fit_alone(
-    specs: list[Spec], data: Data, options: Options, tol: float
+    specs: list[Spec], data: Data, options: Options, rng: Any = None
 ) -> tuple[list[Fitted], Array]:
     """Return each output's fit by itself, and which cells (n, p) it set aside as codes."""
     rows = [np.flatnonzero(~np.isnan(y)) for y in data.y.T]
-    columns = [data.of_columns([j]).on_rows(own) for j, own in enumerate(rows)]
-    tasks = [(*pair, Options(options.solver, tol=tol)) for pair in zip(specs, columns, strict=True)]
-    fits, codes = (
-        list(parallel_map(fit_output, tasks, options.n_jobs)),
-        np.zeros(data.y.shape, bool),
-    )
+    streams = rng.spawn(len(specs)) if rng else [None] * len(specs)
+    tasks = [
+        (specs[j], data.of_columns([j]).on_rows(own), replace(options, n_jobs=1), streams[j])
+        for j, own in enumerate(rows)
+    ]
+    fits, codes = [*parallel_map(fit_output, tasks, options.n_jobs)], np.zeros(data.y.shape, bool)
     for j, fit in enumerate(fits):
         codes[rows[j][fit.codes], j] = True
     return fits, codes

@@ -42,10 +42,14 @@ _SCORES = ndtri((np.arange(12) + 0.5) / 12)  # of the quantiles that stand for a
 
 
 class Square(NamedTuple):
-    """`errors` (quantiles, cells) are those of the cells, each left out with a typical gap."""
+    """`errors` (quantiles, cells) are those of the cells, each left out with a typical gap.
+
+    `link_gain` is the nats by which it beats the same nodes as separate GPs.
+    """
 
     candidate: Candidate
     errors: Array
+    link_gain: float
 
 
 def rough_terms(layout: Layout) -> list[Kernel]:
@@ -102,7 +106,7 @@ def fit_square(
     run.run(int(_STEPS * np.clip(0.35 / measured**2, 1, 5)) - (FEW_STEPS - 1) * bool(tails), limits)
     on_all_rows = len(run.model.X) == len(whole.X)
     if volatile and on_all_rows:
-        if found := with_volatility(run.model, lambda: run.residuals([]), layout, choice):
+        if found := with_volatility(run.model, run.residuals([]), layout, choice):
             run.model = found
             run.run(FEW_STEPS, limits)
     x, evidence, model = run.x, run.value, run.model
@@ -118,20 +122,29 @@ def fit_square(
         )
         if volatile and not on_all_rows:
             solver = model.solver(x, quick)
-            if found := with_volatility(model, lambda: model.residuals(x, solver), layout, choice):
+            if found := with_volatility(model, model.residuals(x, solver), layout, choice):
                 model, x, evidence = update_sites(found, x, quick, max_sweeps=FEW_STEPS)
     penalty = run.occam_factor + _LINK_ODDS * run.n_links + CHANCE * p
     penalty += small_sample_penalty(model, run.n_links / p)
-    return Square(Candidate(model, x, evidence, penalty), _gap_errors(run, layout))
+    return Square(
+        Candidate(model, x, evidence, penalty),
+        _gap_errors(run, layout),
+        run.link_gain - _LINK_ODDS * run.n_links,
+    )
+
+
+def gap_share(y: Array, layout: Layout) -> float:
+    """Return the share of a series, up to a quarter, in the gap of a typical missing cell."""
+    edges = np.diff(np.isnan(y.T).astype(int), prepend=0, append=0)
+    lengths = np.flatnonzero(edges < 0) - np.flatnonzero(edges > 0)
+    typical = float(lengths @ lengths / max(lengths.sum(), 1))
+    return (layout.time is not None) * min(typical / len(y), 0.25)
 
 
 def _gap_errors(run: Unmixing, layout: Layout) -> Array:
     """The errors are scaled so that each output counts alike."""
-    model, outputs, length = run.model, run.model.outputs, 1
-    if layout.time is not None:  # the length of the gap that a typical missing cell lies in
-        edges = np.diff(np.isnan(outputs.y.T).astype(int), prepend=0, append=0)
-        lengths = np.flatnonzero(edges < 0) - np.flatnonzero(edges > 0)
-        length = min(int(lengths @ lengths / max(lengths.sum(), 1)), len(model.X) // 4) or 1
+    model, outputs = run.model, run.model.outputs
+    length = max(int(gap_share(outputs.y, layout) * len(model.X)), 1)
     residuals, errors = run.residuals([*range(len(run.A))], length), []
     for j, spread in enumerate(moments(outputs.y)[1]):
         rows, mean, variance = Cavity.of(model, run.x, residuals, j)
@@ -144,8 +157,11 @@ def _gap_errors(run: Unmixing, layout: Layout) -> Array:
     return np.hstack(errors)
 
 
-def stacked(squares: list[Square]) -> Array:
-    """Return the weights of one or two networks that give their mixture the least CRPS."""
+def stacked(squares: list[Square], least: float) -> Array:
+    """Return the weights of one or two networks that give their mixture the least CRPS.
+
+    Neither is below `least`.
+    """
     if len(squares) == 1:
         return np.ones(1)
     first, second = (own.errors for own in squares)
@@ -156,5 +172,5 @@ def stacked(squares: list[Square]) -> Array:
     # The CRPS is E|error| - E|error - error'| / 2, which is a parabola in the weight.
     within, across = [distance(own, own) for own in (first, second)], distance(first, second)
     slope = np.abs(first).mean() - np.abs(second).mean() + across - within[0]
-    weight = np.clip(slope / (2 * across - sum(within) + 1e-300), 0, 1)
+    weight = np.clip(slope / (2 * across - sum(within) + 1e-300), least, 1 - least)
     return np.array([1 - weight, weight])
