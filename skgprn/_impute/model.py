@@ -101,7 +101,7 @@ class Model:
         for effect in self.effects:
             gaps = np.flatnonzero(np.isnan(X[:, effect.column]))
             for part in row_chunks((len(gaps), len(effect.candidates))):
-                chances = effect.probabilities(self.encode(X[gaps[part]]))
+                chances = self._effect_probabilities(X[gaps[part]], effect)
                 X[gaps[part], effect.column] = effect.candidates[pick(chances)]
         return X
 
@@ -124,7 +124,9 @@ class Model:
         for effect in self.effects:
             if effect.column == column:
                 result[gaps] = 0
-                result[np.ix_(gaps, effect.candidates)] = effect.probabilities(self.encode(X[gaps]))
+                result[np.ix_(gaps, effect.candidates)] = self._effect_probabilities(
+                    X[gaps], effect
+                )
         return result
 
     def log_density(self, X: Array) -> Array:
@@ -176,6 +178,11 @@ class Model:
     def errors(self, rows: Array, X: Array) -> tuple[Array, Array]:
         """Return the row and the latent column of each recording error."""
         return self.cutoffs.errors(self.gaussian, rows, X, self.scaling.varying)
+
+    def _effect_probabilities(self, X: Array, effect: Effect) -> Array:
+        """Return those of a label that `X` lacks, from what the other effects leave of each row."""
+        shifts = (np.nan_to_num(other.context(X) * other.scale) for other in self.effects)
+        return effect.probabilities(self.encode(X) - sum(shifts))
 
     def _with_context(self, X: Array, context: Array) -> Array:
         return np.hstack([self.encode(X), context]) if context.size else self.encode(X)

@@ -32,8 +32,11 @@ from skgprn._runtime import Array
 MAX_COLUMNS = 5_000  # a covariance matrix then takes 200 MB, and EM holds a dozen
 # Contrasts may widen a table to this many cells, a gigabyte; beyond it, EM sees a sample of rows.
 _MAX_LATENT_CELLS = 2**27
-# A column with more labels is a random effect; with fewer, their spread would be a guess.
-MAX_CONTRASTED_LABELS = 20
+# A column with more labels is a random effect. So is one with over a dozen that have few rows each,
+# whose contrasts would be shrunk like idle columns.
+_MAX_CONTRASTED_LABELS = 20
+_FEW_LABELS = 12
+_FEW_ROWS_PER_LABEL = 10
 _MAX_ORDERED_LABELS = 200  # an ordered column has few contrasts, but a row weighs every label
 
 RULES = {
@@ -161,7 +164,8 @@ def _fit_labels(X: Array, layout: Layout, start: int) -> tuple[tuple[Label, ...]
     labels, many_valued = [], []
     for column, names in layout.labels.items():
         ordered = column in layout.ordered
-        if len(names) > (_MAX_ORDERED_LABELS if ordered else MAX_CONTRASTED_LABELS):
+        most = np.clip(len(X) // _FEW_ROWS_PER_LABEL, _FEW_LABELS, _MAX_CONTRASTED_LABELS)
+        if len(names) > (_MAX_ORDERED_LABELS if ordered else most):
             many_valued.append(column)
         elif len(names) > 1:
             labels.append(Label.fit(X, column, start, ordered))

@@ -97,6 +97,16 @@ def test_crossed_labels_both_count():
     assert np.std(fills - mean[:300]) < 0.2
 
 
+def test_a_missing_label_is_told_by_what_the_other_leaves():
+    rng = np.random.default_rng(0)
+    labels = rng.integers(25, size=(2, 600))
+    numbers = rng.normal(size=(2, 25, 6))[[[0], [1]], labels].sum(axis=0)
+    table = np.column_stack([*labels, numbers + rng.normal(0, 0.3, numbers.shape)])
+    table[:60, 0] = np.nan
+    fills = GaussianImputer(categorical_features=[0, 1]).fit_transform(table)
+    assert np.mean(fills[:60, 0] == labels[0, :60]) > 0.9
+
+
 def test_memory_is_linear_in_the_labels():
     table = visits(10_000, 2)[1].astype(float).to_numpy(copy=True)
     table[::50, 0] = np.nan
