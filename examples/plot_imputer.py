@@ -13,7 +13,7 @@ from sklearn.datasets import load_diabetes
 from sklearn.impute import KNNImputer, SimpleImputer
 from sklearn.preprocessing import StandardScaler
 
-from skgprn import GaussianImputer
+from skgprn import GaussianImputer, pool
 
 complete, y = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
 complete = complete.astype({"age": "Int64"}).assign(sex=complete["sex"].map({1: "A", 2: "B"}))
@@ -70,12 +70,12 @@ table = X.assign(progression=y)
 imputer = GaussianImputer().fit(table)
 drawn = imputer.sample(table, n_samples=30, random_state=0)
 slopes, errors = np.transpose([slope_and_error(completed) for completed in drawn])
-pooled_error = np.sqrt(np.mean(errors**2) + (1 + 1 / len(drawn)) * slopes.var(ddof=1))
+pooled = pool(slopes, errors**2)
 
 results = {
     "nothing hidden": slope_and_error(complete),
     "one filled table": slope_and_error(imputer.transform(table)),
-    f"{len(drawn)} drawn tables": (slopes.mean(), pooled_error),
+    f"{len(drawn)} drawn tables": (pooled.estimate, pooled.std_error),
 }
 _, ax = plt.subplots(figsize=(7, 2.5), layout="constrained")
 for name, (slope, error) in results.items():

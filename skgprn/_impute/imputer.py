@@ -69,8 +69,8 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
         The marker of a gap. NaN, None and `pandas.NA` each stand for every kind of null.
     categorical_features : "from_dtype" or array-like, default="from_dtype"
         Text, categories and a frame's flags are labels. Names, positions or a mask add to them
-        the columns whose labels are coded as numbers. A column with more than 20 labels, such as
-        a patient, acts as a random effect.
+        the columns whose labels are coded as numbers. A column with many labels, such as a
+        patient, acts as a random effect.
     min_value : float, array-like of shape (n_features,) or "auto", default="auto"
         The least fill of a number. `"auto"` is 0 for a column whose distribution ends there.
     max_value : float or array-like of shape (n_features,), default=np.inf

@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy.special import softmax
+from scipy.optimize import minimize
+from scipy.special import log_softmax, softmax
 from scipy.stats import norm
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
@@ -151,3 +152,46 @@ def test_auto_finds_a_label_that_no_line_separates():
     imputer.fit(np.column_stack([x, np.abs(x) > 0.7]))
     chances = imputer.transform_proba([[-1.5, np.nan], [0, np.nan], [1.5, np.nan]], 1)[:, 1]
     assert_allclose(chances, [1, 0, 1], atol=0.08)
+
+
+def test_calibration_finds_the_posterior_mode():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(60, 2))
+    truth = (x.sum(axis=1) + rng.logistic(size=60) > 0).astype(int)
+    label = Label.fit(truth[:, None], 0, 2, False)
+    evidence = np.log(softmax(4 * x[:, :1] * [0, 1], axis=1) / label.shares)
+
+    def logits(p):
+        return np.log(label.shares) + (1 - p[0]) * evidence + p[1:3] + x @ p[3:].reshape(2, 2)
+
+    def loss(p):
+        penalty = p**2 @ [6, 0.3, 0.3, 6, 6, 6, 6] / 2
+        return penalty - log_softmax(logits(p), axis=1)[range(60), truth].sum()
+
+    given = np.exp(evidence) * label.shares, np.column_stack([x, np.zeros(60)])
+    found = Calibration.fit(label, *given, truth).apply(label, *given)
+    assert_allclose(found, softmax(logits(minimize(loss, np.zeros(7)).x), axis=1), atol=0.003)
+
+
+def test_left_out_probabilities_are_near_those_of_refits():
+    rng = np.random.default_rng(0)
+    truth = rng.random(100) < 0.4
+    table = np.column_stack([rng.normal(size=(100, 3)) + 0.5 * truth[:, None], truth])
+
+    def fitted(rows):
+        model = GaussianImputer(shrinkage=0, categorical_features=[3]).fit(rows)._model
+        latent = model.encode(table)
+        return model.candidates[0]._discriminate(latent, model.labels[0], len(rows))[0][..., 1]
+
+    inside, left_out = fitted(table)[:, :15]
+    refitted = np.array([fitted(np.delete(table, i, axis=0))[0, i] for i in range(15)])
+    assert np.abs(left_out - refitted).mean() < 0.3 * np.abs(inside - refitted).mean()
+
+
+def test_a_label_that_nothing_predicts_keeps_its_mode():
+    rng, moved = np.random.default_rng(0), []
+    for _ in range(15):
+        table = np.column_stack([rng.normal(size=(80, 8)), rng.random(80) < 0.25])
+        asked = np.column_stack([rng.normal(size=(200, 8)), np.full(200, np.nan)])
+        moved.append(GaussianImputer(categorical_features=[8]).fit(table).transform(asked)[:, 8])
+    assert np.mean(moved) < 0.03

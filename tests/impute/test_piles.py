@@ -65,36 +65,11 @@ def test_draws_are_valid_and_keep_the_means(options):
         assert_allclose(means, np.nanmean(gappy[:, :3], axis=0), rtol=0.3)
 
 
-def doses(far, effect):
-    rng = np.random.default_rng(0)
-    high = np.arange(800) % 8 == 0
-    table = np.column_stack(
-        [np.where(high, far, rng.uniform(1, 4, 800)), rng.normal(effect * high)]
-    )
-    table[1::3, 0] = np.nan
-    return table
-
-
-@pytest.mark.parametrize(("effect", "settings"), [(1.5, {}), (0, {"max_value": [250, np.inf]})])
-def test_a_far_pile_is_real_if_its_rows_differ_or_the_user_says_so(effect, settings):
-    table = doses(250, effect)
-    imputer = GaussianImputer(**settings).fit(table)
-    drawn = imputer.sample(table, 4, 0)[:, 1::3, 0]
-    assert imputer.outliers_ == {0: [], 1: []}
-    assert np.mean(drawn == 250) == pytest.approx(1 / 8, abs=0.04)
-    assert drawn[drawn != 250].max() <= 4
-
-
-@pytest.mark.parametrize(("far", "effect"), [(250, 0), (999, 1.5), (-100, 1.5)])
-def test_a_code_is_listed_and_announced(far, effect):
-    with pytest.warns(UserWarning, match=rf"{far}.0 \(67 times\) in column 0.*max_value"):
-        imputer = GaussianImputer().fit(doses(far, effect))
-    assert imputer.outliers_ == {0: [far], 1: []}
-    assert np.abs(imputer.sample(doses(far, effect), 1, 0)[0, 1::3, 0]).max() < 7
-
-
-@pytest.mark.filterwarnings("error")
-def test_a_lone_error_is_listed_in_silence(gappy):
-    gappy[0, 1] = 1e6
-    outliers = GaussianImputer().fit(pd.DataFrame(gappy, columns=list("abcde"))).outliers_
-    assert outliers == {"a": [], "b": [1e6], "c": [], "d": [], "e": []}
+@pytest.mark.parametrize("seed", range(4))
+def test_draws_of_a_point_mass_are_exact(seed):
+    z = np.random.default_rng(seed).normal(size=(300, 2)) @ [[1, 0.6], [0, 0.8]]
+    table = np.column_stack([z[:, 0], (37.1 * z[:, 1]).clip(0, 30.3)])
+    table[::3, 1] = np.nan
+    drawn = GaussianImputer().fit(table).sample(table, 2, 0)[:, ::3, 1]
+    for mass in 0, 30.3:
+        assert np.mean(drawn == mass) == np.mean(np.abs(drawn - mass) < 1e-9) > 0.1

@@ -1,0 +1,31 @@
+"""The spread between completed tables."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from skgprn import GaussianImputer
+from skgprn._impute import multiple
+from skgprn._impute.conditioning import Mixture
+
+
+def test_drawn_parameters_have_their_standard_errors():
+    rng = np.random.default_rng(0)
+    covariance = np.array([[4, 1.2], [1.2, 1]])
+    mixture = Mixture.from_covariances(
+        np.full(2, 0.5), np.zeros((2, 2)), np.array([covariance] * 2)
+    )
+    drawn = [multiple._perturb(mixture, np.full(2, 400), 400, 0, rng) for _ in range(600)]
+    assert_allclose(np.cov([m.means[0] for m in drawn], rowvar=False), covariance / 200, rtol=0.2)
+    assert np.var([m.weights[0] for m in drawn]) == pytest.approx(0.25 / 400, rel=0.2)
+    assert np.var([m.covariances[0, 0, 0] for m in drawn]) == pytest.approx(32 / 200, rel=0.25)
+
+
+def test_tables_of_a_skewed_column_differ_by_the_standard_error():
+    rng = np.random.default_rng(0)
+    table = np.column_stack([rng.normal(size=1000), rng.gamma(2, size=1000)])
+    table[150:, 1] = np.nan
+    means = GaussianImputer().fit(table).sample(table, 80, 0)[:, :, 1].mean(axis=1)
+    assert means.std() == pytest.approx(
+        np.nanstd(table[:, 1]) * np.sqrt(1 / 150 - 1 / 1000), rel=0.25
+    )
