@@ -111,6 +111,10 @@ class Likelihood(BaseEstimator):
         """Return the variance of an observation of f that no count, however large, gets below."""
         return 0.0
 
+    def _noisier(self, values: Values, factor: Any) -> Values:
+        """Return the values that multiply the variance of the noise, or the dispersion."""
+        return values
+
     def _fitted(self, values: Values, unit: float) -> Self:
         fitted = copy.copy(self)
         fitted.values_ = {name: float(value) for name, value in values.items()}
@@ -220,9 +224,14 @@ class _ScaleMixture(Likelihood):
         """Return what the noise adds to a prediction's variance."""
         return noise**2
 
+    def _scaled(self, values: Values, unit: Any) -> Values:
+        return values | {name: values[name] * unit for name in self._in_units if name in values}
+
+    def _noisier(self, values: Values, factor: Any) -> Values:
+        return self._scaled(values, np.sqrt(factor))
+
     def _fitted(self, values: Values, unit: float) -> Self:
-        scaled = {name: values[name] * unit for name in self._in_units if name in values}
-        return super()._fitted(values | scaled, unit)
+        return super()._fitted(self._scaled(values, unit), unit)
 
     def log_density(self, y: Array, f: Array, **values: Any) -> Array:
         return self._convolve(np.asarray(y), np.asarray(f), np.zeros(()), values).log_z
@@ -418,6 +427,9 @@ class NegativeBinomial(_Counts):
 
     def _dispersion(self, values: Values) -> Any:
         return 1 / values["size"]
+
+    def _noisier(self, values: Values, factor: Any) -> Values:
+        return {"size": values["size"] / factor}
 
     def _log_constant(self, y: Array, values: Values) -> Array:
         size = values["size"]

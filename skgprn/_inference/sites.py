@@ -117,7 +117,7 @@ def fit_with_sites(
             return fit
         x, metric = fit.x, fit.curvature(len(model.X))
     model, short, best = settled(model, x, choice), limits.loosened(_LEAST_TOL, _ROUND), None
-    precise = limits.tol < _LEAST_TOL
+    precise = bool(limits.tol < _LEAST_TOL)
     if model.has_tail and not precise:
         short = short.loosened(_TAIL_TOL)
     tol = short.tol * max(1.0, len(model.X) / 1000)

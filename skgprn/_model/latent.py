@@ -13,6 +13,7 @@ import numpy as np
 
 from skgprn._model.base import ModelOnRows
 from skgprn._model.outputs import Outputs, Scale
+from skgprn._model.series_noise import SeriesNoise
 from skgprn._parameters import Parameters
 from skgprn._quadrature.convolution import Convolved, normalised
 from skgprn._quadrature.gaussian_sum import GaussianSum, tilted_moments
@@ -51,6 +52,7 @@ class LatentModel(ModelOnRows):
     """
 
     is_exact = False  # whether its rows are their own Gaussian sites
+    series_noise: SeriesNoise | None = None
 
     def __init__(
         self,
@@ -110,6 +112,17 @@ class LatentModel(ModelOnRows):
         values = self.likelihood._values(x[self.likelihood_slots])
         return values | {"noise": np.sqrt(self.noise_variance(x))} if self.additive else values
 
+    def noise_factors(self, X: Array) -> Array:
+        """Return what multiplies the variance of each row's noise, or its dispersion (n or 1,)."""
+        return self.series_noise.at(X) if self.series_noise else np.ones(1)
+
+    def by_series(self, values: Values, X: Array) -> Values:
+        """Turn the likelihood's values (J,) into each row's (n, J), if the series differ."""
+        if not self.series_noise:
+            return values
+        values = self.likelihood._noisier(values, self.series_noise.at(X)[:, None])
+        return dict(zip(values, np.broadcast_arrays(*values.values()), strict=True))
+
     def scale(self, x: Array) -> Scale:
         """Return the map between z and y, or for other than additive noise, between z and f."""
         if self.additive:
@@ -145,10 +158,14 @@ class LatentModel(ModelOnRows):
         return lambda rows, z: self.convolve_rows(x, rows, z.mean, z.variance)
 
     def convolve_rows(
-        self, x: Array, rows: Array | slice, mean: Array, variance: Array, concave: bool = False
-    ) -> Convolved:
-        """Convolve the likelihoods of these training rows with Gaussians z (n, J)."""
-        outputs, likelihood, values = self.outputs, self.likelihood, self.values(x)
+        self, x: Array, rows: Array | slice, mean: Array, variance: Array, concave: bool = False,
+        factor: float = 1.0,
+    ) -> Convolved:  # fmt: skip
+        """Convolve these training rows' likelihoods, `factor` times as noisy, with z (n, J)."""
+        outputs, likelihood = self.outputs, self.likelihood
+        values = likelihood._noisier(self.values(x), factor)
+        if self.series_noise:
+            values = self.by_series(values, self.X[rows])
         if not isinstance(likelihood, _ScaleMixture):
             side = None if outputs.censored is None else outputs.censored[rows]
             return self.convolve(self.X[rows], outputs.y[rows], side, mean, variance, values)

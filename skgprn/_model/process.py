@@ -106,7 +106,7 @@ class ProcessModel(Model, LatentModel):
 
     def shaped_like(self, other: "ProcessModel") -> Self:
         """Take over the kernel and the kind of noise of a model on other rows."""
-        names = "kernel", "likelihood", "likelihood_slots", "means"
+        names = "kernel", "likelihood", "likelihood_slots", "means", "series_noise"
         return self.changed(**{name: getattr(other, name) for name in names})
 
     def noise_variance(self, x: Array) -> float:
@@ -135,15 +135,17 @@ class ProcessModel(Model, LatentModel):
         if self.outputs.censored is None and not self.outputs.supports:
             return np.empty(0, int)
         low, high, _ = self.outputs.intervals(x)
-        return np.flatnonzero(high - low > _NARROW * np.sqrt(self.noise_variance(x)))
+        noise = self.noise_variance(x) * self.noise_factors(self.X)[:, None]
+        return np.flatnonzero(high - low > _NARROW * np.sqrt(noise))
 
     def measurements(self, x: Array) -> RowSites:
         """Return the rows' values z and Gaussian noise (n,); z is 0 unless the noise is added."""
+        factors = self.noise_factors(self.X)
         if not self.additive:
             zeros, dispersion = np.zeros(len(self.X)), self.likelihood._dispersion(self.values(x))
-            return RowSites(zeros, zeros + dispersion / self.outputs.unit[0] ** 2)
+            return RowSites(zeros, zeros + factors * dispersion / self.outputs.unit[0] ** 2)
         values, known = self.outputs.standardise(x)[:2]
-        return RowSites(values[:, 0], known[:, 0] + self.noise_variance(x))
+        return RowSites(values[:, 0], known[:, 0] + factors * self.noise_variance(x))
 
     def row_sites(self, x: Array) -> RowSites:
         """Return the sites (n,) on the latent, its mean included."""
@@ -185,11 +187,14 @@ class ProcessModel(Model, LatentModel):
             values, constant = values + data.values, data.log_jacobian
             noise = noise + share * data.variances
         correction = self._correction(x)
+        factors = self.noise_factors(self.X)[:, None] if self.additive else np.ones((1, 1))
+        if self.series_noise:
+            constant += self.series_noise.log_occam
 
         def adjoint(evidence: Evidence, grad: Array) -> None:
             assert evidence.noise_gradient is not None
             by_noise = share * evidence.noise_gradient[:, 0]
-            noise_pullback(by_noise.sum(), grad)
+            noise_pullback((factors * by_noise).sum(), grad)
             grad[self.means] += evidence.alpha.sum()
             if len(self.outputs.positions):
                 data.adjoint(-evidence.alpha, by_noise, grad)
@@ -201,7 +206,7 @@ class ProcessModel(Model, LatentModel):
                         change += by_noise[:, 0] @ (self.row_sites(moved).noise - noise[:, 0])
                     grad[position] += change / _DIFFERENCE
 
-        sites = Sites(values - self.latent_means(x), (noise + share * white)[:, :, None])
+        sites = Sites(values - self.latent_means(x), (noise + share * factors * white)[:, :, None])
         return Collapsed(sites, constant + correction, adjoint)
 
     def observation(self, x: Array) -> Observation:

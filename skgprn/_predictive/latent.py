@@ -17,7 +17,7 @@ from skgprn._model.outputs import Scale
 from skgprn._predictive.base import Conditioned, Detail, Predictor, resample_states
 from skgprn._predictive.covariances import total_covariance, with_deviations
 from skgprn._predictive.mixtures import ExpectedMixture, GaussianMixture, Mixture
-from skgprn._predictive.rounding import ExpectedOutput
+from skgprn._predictive.rounding import ExpectedOutput, expected_outputs
 from skgprn._predictive.tabulated import TabulatedMixture, pooled
 from skgprn._quadrature.mehler import correlation_of, hermite_rule
 from skgprn._runtime import Array, Caching, log_sum_exp
@@ -126,16 +126,22 @@ class LatentPredictor(Caching, Predictor):
         return Scale.stack([self.model.scale(x) for x in self.states])
 
     @cached_property
-    def _expected_scale(self) -> Scale:
-        """The map from the link's value to the expected y, for an output with a support."""
-        likelihood, values = self.model.likelihood, self.model.values(self.x)
+    def _expected_outputs(self) -> dict[float, Array]:
+        """The expected y on a grid of the link's values, for each factor on the noise so far."""
+        return {}
+
+    def _expected_scale(self, X: Array) -> Scale:
+        """Return the map from the link's value to the expected y, for an output with a support."""
+        model, tables = self.model, self._expected_outputs
+        likelihood, scale = model.likelihood, model.scale(self.x)
         assert isinstance(likelihood, _ScaleMixture)
-        (log_weights, variances), shifts = (
-            likelihood._widths(**values),
-            likelihood._shifts(**values),
-        )
-        scale = self.model.scale(self.x)
-        return ExpectedOutput.scale_of(scale, np.exp(log_weights), shifts, variances)
+        factors, which = np.unique(model.noise_factors(X), return_inverse=True)
+        for factor in set(factors.tolist()) - set(tables):
+            values = likelihood._noisier(model.values(self.x), factor)
+            log_weights, variances = likelihood._widths(**values)
+            shifts = likelihood._shifts(**values)
+            tables[factor] = expected_outputs(scale, np.exp(log_weights), shifts, variances)
+        return ExpectedOutput([tables[factor] for factor in factors.tolist()], which).as_scale()
 
     @cached_property
     def _has_linear_mean(self) -> bool:
@@ -144,6 +150,7 @@ class LatentPredictor(Caching, Predictor):
         if not (model.additive and isinstance(model.link, Sum)) or scale.curves:
             return False
         noise = (self.values["noise"] * scale.spread[:, 0, 0]).min()
+        noise *= np.sqrt(model.series_noise.factors.min()) if model.series_noise else 1.0
         return all(s.step < noise and not s.is_bounded for s in scale.supports.values())
 
     @property
@@ -191,11 +198,11 @@ class LatentPredictor(Caching, Predictor):
 
     def mixture(self, X: Array, z: Linked, noise: bool, detail: Detail) -> Mixture:
         """Return the distribution of y, or without `noise` that of the link's value or the rate."""
-        likelihood = self.model.likelihood
+        likelihood, z = self.model.likelihood, z._replace(values=self.model.by_series(z.values, X))
         if isinstance(likelihood, _ScaleMixture):
             if noise or not z.scale.supports:
                 return _with_noise(likelihood, z, detail) if noise else _gaussians(z, detail)
-            expected = _gaussians(z._replace(scale=self._expected_scale), detail)
+            expected = _gaussians(z._replace(scale=self._expected_scale(X)), detail)
             return ExpectedMixture(**vars(expected), observed=_with_noise(likelihood, z, detail))
         unit = self.model.outputs.unit[0]
         f = self.model.outputs.centre[0] + self.model.log_exposure(X) + unit * z.mean
@@ -222,6 +229,7 @@ class LatentPredictor(Caching, Predictor):
         measured = np.flatnonzero(~np.isnan(y[:, 0]))
         for some, *latents in self.marginals(X[measured], True, cost=_DENSITY_COST):
             z, rows = self.linked(*latents), measured[some]
+            z = z._replace(values=model.by_series(z.values, X[rows]))
             values, side = y[rows], None if censored is None else censored[rows]
             log_weights = np.log(z.weights + 1e-300)
             with np.errstate(over="ignore", invalid="ignore"):  # in the derivatives, far out
@@ -250,7 +258,8 @@ class LatentPredictor(Caching, Predictor):
     def _gaussian_covariance(self, state: int, X: Array, noise: bool) -> tuple[Array, Array]:
         mean, covariance = self.components[0].posterior(state).joint(X)
         covariance = covariance.reshape(len(X), len(X))
-        covariance.flat[:: len(X) + 1] += noise * self.values["noise"][state] ** 2
+        variances = self.model.noise_factors(X) * self.values["noise"][state] ** 2
+        covariance.flat[:: len(X) + 1] += noise * variances
         return mean.ravel() + self.offsets[0][state, 0], covariance
 
     def _linked_covariance(
@@ -263,7 +272,7 @@ class LatentPredictor(Caching, Predictor):
         linked = Linked(np.exp(z.log_weights), z.mean, z.variance, values, model.scale(x))
         centre, deviation = np.squeeze(self.mixture(X, linked, noise, Detail.MOMENTS).moments(), 2)
         if noise and linked.scale.curves and not linked.scale.supports:  # it is warped along
-            variance = variance + model.noise_variance(x)
+            variance = variance + model.noise_factors(X)[:, None] * model.noise_variance(x)
         spread = np.sqrt(variance.T)
         correlations = [
             (part.posterior(state).covariance(X)[:, 0, :, 0] / np.outer(sd, sd)).clip(-1, 1)
@@ -309,13 +318,15 @@ class LatentPredictor(Caching, Predictor):
         z, scale = model.link._standardised(latents, x[model.link_slots]), model.scale(x)
         if model.additive:
             if rng:
-                z = model.likelihood._sample(z, rng, model.values(x))
+                noise = model.likelihood._sample(np.zeros(z.shape), rng, model.values(x))
+                z = z + np.sqrt(model.noise_factors(X)) * noise
             elif scale.supports:
-                scale = self._expected_scale
+                scale = self._expected_scale(X)
             return scale.rounded(scale.inverse(z[:, :, None]))[:, :, 0]
         f = scale.inverse(z[:, :, None])[:, :, 0] + model.log_exposure(X).T
         if rng:
-            return model.likelihood._sample(f, rng, model.values(x))
+            values = model.likelihood._noisier(model.values(x), model.noise_factors(X))
+            return model.likelihood._sample(f, rng, values)
         return np.exp(f.clip(max=300)) if self.model.counts else f
 
     def sample(self, X: Array, count: int, rng: np.random.Generator, noise: bool) -> Array:
@@ -342,12 +353,12 @@ def _with_noise(likelihood: _ScaleMixture, z: Linked, detail: Detail) -> Gaussia
     if isinstance(likelihood, Gaussian) or (detail < Detail.SHAPE and z.scale.is_linear):
         mean, variance = likelihood._mean(**z.values), likelihood._variance(**z.values)
         return _gaussians(z._replace(mean=z.mean + mean, variance=z.variance + variance), detail)
-    values = z.values
-    if len(z.weights) > _POOLED and len(z.scale.shift) == 1:
-        values = {name: np.median(each, keepdims=True) for name, each in values.items()}
-    signal = _gaussians(z, Detail.SHAPE if len(values["noise"]) == 1 else Detail.MOMENTS)
+    values = {name: np.atleast_2d(each) for name, each in z.values.items()}
+    if z.mean.shape[1] > _POOLED and len(z.scale.shift) == 1:
+        values = {name: np.median(each, 1, keepdims=True) for name, each in values.items()}
+    signal = _gaussians(z, Detail.SHAPE if values["noise"].shape[1] == 1 else Detail.MOMENTS)
     parts = *likelihood._widths(**values), likelihood._shifts(**values)
-    log_weights, widths, shifts = (part.T[:, :, None, None] for part in parts)
+    log_weights, widths, shifts = (part.transpose(2, 0, 1)[..., None] for part in parts)
     assert signal.weights is not None
     pairs = np.broadcast_arrays(
         signal.mean[:, None] + shifts,

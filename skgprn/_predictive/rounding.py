@@ -4,7 +4,9 @@ The lowest levels that z reaches and the ceiling are summed exactly. Between the
 any, is fine beside the spread of y, and the rest is an integral with Sheppard's correction.
 """
 
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 from scipy.special import ndtr
@@ -54,24 +56,40 @@ def rounded_moments(mean: Array, deviation: Array, scale: Scale) -> tuple[Array,
     return (median + unit * first).clip(support.floor, support.ceiling), unit * np.sqrt(second)
 
 
+def expected_outputs(scale: Scale, weights: Array, shifts: Array, variances: Array) -> Array:
+    """Return the expected y on a grid of the latent, under these Gaussians of noise."""
+    mean, deviation = np.broadcast_arrays(_GRID + shifts[:, None], np.sqrt(variances)[:, None])
+    means = weights @ rounded_moments(mean[..., None], deviation[..., None], scale)[0][..., 0]
+    return np.maximum.accumulate(means)
+
+
 class ExpectedOutput(Warp):
-    """The curve from the expected y to the latent value that gives it, read from a table."""
+    """The curve from the expected y to the latent value that gives it.
 
-    def __init__(self, expected: Array) -> None:
-        self.expected = expected
+    It is read from `tables` of `expected_outputs`. `which` (n or 1,) says which serves each row.
+    """
 
-    @classmethod
-    def scale_of(cls, scale: Scale, weights: Array, shifts: Array, variances: Array) -> Scale:
-        """Return the scale between a latent and its expected y, under these Gaussians of noise."""
-        mean, deviation = np.broadcast_arrays(_GRID + shifts[:, None], np.sqrt(variances)[:, None])
-        means = weights @ rounded_moments(mean[..., None], deviation[..., None], scale)[0][..., 0]
-        curve = cls(np.maximum.accumulate(means)), np.empty((0, 1, 1))
-        return Scale(np.zeros((1, 1, 1)), np.ones((1, 1, 1)), {0: curve})
+    def __init__(self, tables: list[Array], which: Any = (0,)) -> None:
+        self.tables, self.which = tables, which
+
+    def as_scale(self) -> Scale:
+        return Scale(np.zeros((1, 1, 1)), np.ones((1, 1, 1)), {0: (self, np.empty((0, 1, 1)))})
+
+    def _by_table(self, function: Callable[[Array, Array], Array], cells: Array) -> Array:
+        if len(self.tables) == 1:
+            return function(self.tables[0], cells)
+        out = np.empty(cells.shape)
+        for index, table in enumerate(self.tables):
+            out[..., self.which == index] = function(table, cells[..., self.which == index])
+        return out
 
     def _curve(self, theta: Array, y: Array) -> tuple[Array, Array]:
-        place = np.searchsorted(self.expected, y).clip(1, len(_GRID) - 1)
-        slopes = np.diff(_GRID)[place - 1] / np.maximum(np.diff(self.expected)[place - 1], 1e-150)
-        return np.interp(y, self.expected, _GRID), slopes
+        def slopes(table: Array, y: Array) -> Array:
+            place = np.searchsorted(table, y).clip(1, len(_GRID) - 1) - 1
+            return np.diff(_GRID)[place] / np.maximum(np.diff(table)[place], 1e-150)
+
+        latent = self._by_table(lambda table, y: np.interp(y, table, _GRID), y)
+        return latent, self._by_table(slopes, y)
 
     def _invert(self, theta: Array, z: Array) -> Array:
-        return np.interp(z, _GRID, self.expected)
+        return self._by_table(lambda table, z: np.interp(z, _GRID, table), z)

@@ -7,7 +7,7 @@ table does not add up to one is described by draws instead.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import ndtr
@@ -67,7 +67,7 @@ class _Table(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class TabulatedMixture(Mixture):
-    """`weights` are (J,) or (n, J), and the likelihood's `values` (J,)."""
+    """`weights` and the likelihood's `values` are (J,) or (n, J)."""
 
     likelihood: Likelihood
     weights: Array
@@ -80,15 +80,16 @@ class TabulatedMixture(Mixture):
         cls, rivals: list[list["TabulatedMixture"]], weights: Array
     ) -> "TabulatedMixture":
         """Join each rival's batches of rows, and then the rivals, of these weights (rivals, n)."""
-        joined = [
-            np.hstack([np.broadcast_arrays(b.weights, b.mean, b.variance) for b in batches])
-            for batches in rivals
-        ]
+        joined = [np.hstack([b._columns() for b in batches]) for batches in rivals]
         for own, weight in zip(joined, weights, strict=True):
             own[0] *= weight[:, None]
-        first, (shares, mean, variance) = rivals[0][0], np.concatenate(joined, axis=2)
-        values = {name: np.hstack([own[0].values[name] for own in rivals]) for name in first.values}
-        return cls(first.likelihood, shares, mean, variance, values)
+        first, (shares, mean, variance, *values) = rivals[0][0], np.concatenate(joined, axis=2)
+        named = dict(zip(first.values, values, strict=True))
+        return cls(first.likelihood, shares, mean, variance, named)
+
+    def _columns(self) -> tuple[Array, ...]:
+        """Return the weights, the means, the variances and each of the values, all (n, J)."""
+        return np.broadcast_arrays(self.weights, self.mean, self.variance, *self.values.values())
 
     @property
     def n_rows(self) -> int:
@@ -126,25 +127,28 @@ class TabulatedMixture(Mixture):
         return quantiles[:, :, None] + 0.0  # which turns -0.0 into 0.0
 
     def _table(self) -> _Table:
-        likelihood, values = self.likelihood, self.values
-        weights, mean, variance = np.broadcast_arrays(self.weights, self.mean, self.variance)
+        likelihood, (weights, mean, variance, *columns) = self.likelihood, self._columns()
         if mean.shape[1] > 2 * len(_EDGES):
             # The harmonic mean of a negative binomial's size keeps the variance.
-            typical = np.atleast_2d(self.weights).mean(axis=0)
-            values = {name: 1 / (typical @ (1 / each)) for name, each in values.items()}
+            columns = [1 / (weights / each).sum(axis=1, keepdims=True) for each in columns]
             weights, mean, variance = pooled(weights, mean, variance)
+
+        def values(rows: Any) -> Values:
+            return {name: each[rows] for name, each in zip(self.values, columns, strict=True)}
+
         mixtures = np.stack([weights, mean, variance], axis=1)
-        y = likelihood._support(mixtures, values)
+        y = likelihood._support(mixtures, values(slice(None)))
         fresh = np.diff(y, prepend=np.nan) != 0
         rows = np.nonzero(fresh)[0]
         with np.errstate(invalid="ignore"):  # at a pole
-            log_z = likelihood._convolve(y[fresh, None], mean[rows], variance[rows], values).log_z
+            gaussians = mean[rows], variance[rows]
+            log_z = likelihood._convolve(y[fresh, None], *gaussians, values(rows)).log_z
         density = np.einsum("mj,mj->m", np.exp(np.fmin(log_z, 600)), weights[rows]) + 1e-300
         mass, rise, log_total = support.masses(
             y, np.log(density)[fresh.cumsum().reshape(y.shape) - 1]
         )
         redrawn = (
-            (row, support.draws(likelihood._sample, values, mixtures[row], _N_DRAWS))
+            (row, support.draws(likelihood._sample, values(row), mixtures[row], _N_DRAWS))
             for row in np.flatnonzero(np.abs(log_total) > _LOST).tolist()
         )
         return _Table(y, mass, rise, redrawn)

@@ -31,8 +31,9 @@ def of_counts(mixtures: Array, dispersion: Any) -> Array:
 
     The ends allow for the tails of the log rate, of its gamma factor, and of Poisson's noise.
     """
-    (weights, mean, variance), spread = mixtures.swapaxes(0, 1), np.max(dispersion)
-    tail = _REACH * np.sqrt(variance + spread)
+    weights, mean, variance = mixtures.swapaxes(0, 1)
+    spread = np.atleast_2d(dispersion).max(axis=1)
+    tail = _REACH * np.sqrt(variance + spread[:, None])
     least = np.exp((mean - tail).min(axis=1).clip(max=LOG_LARGEST_COUNT) - 16 * spread)
     most = np.exp(((mean + tail).max(axis=1) + np.log1p(16 * spread)).clip(max=LOG_LARGEST_COUNT))
     low = np.log1p((least - (_REACH + 1) * np.sqrt(least)).clip(0))
@@ -68,7 +69,12 @@ def from_draws(sample: Sampler, values: dict[str, Any], mixtures: Array) -> Arra
     """Return order statistics (n, m) of draws, at evenly spaced normal scores."""
     reach = -ndtri(0.5 / _N_DRAWS)
     ranks = (ndtr(np.linspace(-reach, reach, _N_VALUES)) * _N_DRAWS).astype(int)
-    return np.array([draws(sample, values, row, _N_DRAWS, _WIDER)[ranks] for row in mixtures])
+    values = {name: np.broadcast_to(each, mixtures[:, 0].shape) for name, each in values.items()}
+    found = []
+    for row, mixture in enumerate(mixtures):
+        own = {name: each[row] for name, each in values.items()}
+        found.append(draws(sample, own, mixture, _N_DRAWS, _WIDER)[ranks])
+    return np.array(found)
 
 
 def masses(support: Array, log_density: Array) -> tuple[Array, Array, Array]:

@@ -148,7 +148,7 @@ class GPRegressor(PerOutputRegressor):
         if not AUTO.accepts(self.likelihood):
             likelihood = as_likelihood(self.likelihood)
         for entry, warp in zip(wanted, given, strict=True):
-            spec = Spec(Sum(), 1, kernels, likelihood, warp, hold=hold)
+            spec = Spec(Sum(), 1, kernels, likelihood, warp, hold=hold, series_noise=True)
             specs.append(
                 replace(spec, open_warp=AUTO.accepts(entry) and searched and spec.additive)
             )

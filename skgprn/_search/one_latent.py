@@ -8,6 +8,7 @@ from skgprn._inference.optimise import Limits
 from skgprn._inputs.data import Data
 from skgprn._inputs.support import Support
 from skgprn._model.process import HeldSites, ProcessModel
+from skgprn._model.series_noise import SeriesNoise
 from skgprn._parameters import Parameters
 from skgprn._search.layout import Layout
 from skgprn._search.optimum import fit_process, on_all_rows
@@ -42,7 +43,12 @@ def fit_one_latent(
     if not spec.kernels:
         layout, warps = Layout(data.schema, data.X, spec.exposure), [spec.warp]
         warps += rival_warps(data, layout, spec.support) if spec.open_warp else []
-        searches = [TermSearch(layout, *_observed(spec, data, working, warp)) for warp in warps]
+        searches = []
+        for warp in warps:
+            binder, model, tail = _observed(spec, data, working, warp)
+            if spec.series_noise and layout.groups and layout.time is not None:
+                model.series_noise = SeriesNoise(np.array(layout.groups))
+            searches.append(TermSearch(layout, binder, model, tail))
         return fit_rivals(searches, choice, limits)
     _, model, tail = _observed(spec, data, working, spec.warp)
     fit = fit_process(model, model.table.start.copy(), choice, limits, tail)

@@ -14,6 +14,7 @@ from skgprn._inputs import is_map
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
 from skgprn._search.outliers import Tail, with_tail
+from skgprn._search.series_noise import with_series_noise
 from skgprn._search.subsets import subset, subset_sizes
 from skgprn._solvers.selection import SMALL, Budget, SolverChoice
 from skgprn.kernels._bound import SMOOTHNESSES
@@ -23,6 +24,8 @@ AMPLE = 6000  # rows beyond which only the cheap solvers, for series and maps, g
 EXPLORED = 30_000  # rows from which a subset only refines the values, and no longer the kernel
 _WARP_SLACK = 300  # a warp has flat directions, whose last gains take long and change nothing
 _CLOSE = 2.0  # nats within which a subset leaves the choice of smoothness open
+
+_ROUNDS, _GAIN_A_ROW = 3, 0.05  # of estimating the series' noise, and the nats that earn another
 
 
 def fit_process(
@@ -55,9 +58,13 @@ def fit_process(
 def on_rows(
     fit: Optimum[ProcessModel], part: ProcessModel, choice: SolverChoice, tail: Tail | None
 ) -> tuple[ProcessModel, Array]:
-    """Take a fit to the rows of `part`, whose residuals may call for the tail."""
+    """Take a fit to the rows of `part`, whose residuals may call for another kind of noise."""
     model, x = settled(part.shaped_like(fit.model), fit.x, choice), fit.x
-    return with_tail(model, x, model.solver(x, choice.for_learning()), tail) if tail else (model, x)
+    if tail is None and model.series_noise is None:
+        return model, x
+    solver = model.solver(x, choice.for_learning())
+    model, x = with_tail(model, x, solver, tail)
+    return with_series_noise(model, x, solver, tail, choice)
 
 
 def on_all_rows(
@@ -76,11 +83,29 @@ def on_all_rows(
 def explore_noise(
     fit: Optimum[ProcessModel], tail: Tail | None, choice: SolverChoice, limits: Limits
 ) -> Optimum[ProcessModel]:
-    """Go on with a tail if one is called for, from a new start if wild values misled the fit."""
+    """Go on with a tail, and with each series' own noise, where the residuals call for them."""
     model, x = with_tail(fit.model, fit.x, fit.solver, tail)
-    if model is fit.model:
-        return fit
-    return fit_with_sites(model, best_start(model, x, choice), choice, limits)
+    if model is not fit.model:  # from a new start, as wild values may have misled the fit
+        fit = fit_with_sites(model, best_start(model, x, choice), choice, limits)
+    return _refine_series_noise(fit, tail, choice, limits)
+
+
+def _refine_series_noise(
+    fit: Optimum[ProcessModel], tail: Tail | None, choice: SolverChoice, limits: Limits
+) -> Optimum[ProcessModel]:
+    """Estimate the series' noise and the other values in turn, while that gains much."""
+    for _ in range(_ROUNDS):
+        model, x = with_series_noise(fit.model, fit.x, fit.solver, tail, choice)
+        if model is fit.model:
+            break
+        before, refitted = (
+            fit.score,
+            fit_with_sites(model, x, choice, limits, fit.metric_for(model)),
+        )
+        fit = refitted if refitted.score > before else fit
+        if fit.score < before + _CLOSE + _GAIN_A_ROW * len(model.X):
+            break
+    return fit
 
 
 def stages(

@@ -12,6 +12,7 @@ from skgprn._inputs.clocks import without_pandas
 from skgprn._inputs.data import Data, stacked
 from skgprn._model.latent import LatentModel, RowSites
 from skgprn._model.process import HeldSites, ProcessModel
+from skgprn._model.series_noise import SeriesNoise
 from skgprn._predictive.base import Predictor
 from skgprn._predictive.constant import ConstantPredictor
 from skgprn._predictive.latent import Component, LatentPredictor
@@ -130,6 +131,7 @@ def _describe_latent(predictor: LatentPredictor) -> Record:
     record["means"], record["exposure"] = model.means, model.exposure
     record["likelihood"] = model.likelihood, model.likelihood_slots
     if isinstance(model, ProcessModel):
+        record["series_noise"] = None if model.series_noise is None else tuple(model.series_noise)
         return record | {"kind": "process", "held": model.held and tuple(model.held)}
     owner = next((k for k, kernel in enumerate(model.kernels) if kernel is model.noise), None)
     return record | {
@@ -153,6 +155,7 @@ def _restore_latent(record: Record, schema: Schema) -> LatentPredictor:
             model.likelihood, model.likelihood_slots = record["likelihood"]
             model.means, model.exposure = record["means"], record["exposure"]
             model.held = record["held"] and HeldSites(*record["held"])
+            model.series_noise = record["series_noise"] and SeriesNoise(*record["series_noise"])
     else:
         (link, by_link), (likelihood, by_likelihood) = record["link"], record["likelihood"]
         noise = record["noise"]

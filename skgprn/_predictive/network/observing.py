@@ -11,7 +11,7 @@ from skgprn._model.outputs import Scale
 from skgprn._predictive.base import Detail
 from skgprn._predictive.latent import check_mean_exists
 from skgprn._predictive.mixtures import GaussianMixture, Mixture
-from skgprn._predictive.rounding import ExpectedOutput
+from skgprn._predictive.rounding import ExpectedOutput, expected_outputs
 from skgprn._predictive.tabulated import TabulatedMixture
 from skgprn._runtime import Array
 from skgprn.likelihoods import _Counts
@@ -72,7 +72,8 @@ class Observing:
         for j, observer in enumerate(self.each):
             own, (weights, shifts, variances) = scale.of_output(j), observer.gaussians()
             if own.supports:
-                found[j] = ExpectedOutput.scale_of(own, weights, shifts, variances + noise[j]), 0.0
+                table = expected_outputs(own, weights, shifts, variances + noise[j])
+                found[j] = ExpectedOutput([table]).as_scale(), 0.0
             elif isinstance(observer.likelihood, _Counts):
                 rate = replace(own, curves={0: (Log(), np.empty((0, 1, 1)))})
                 found[j] = rate, own.spread.item() * noise[j] / 2

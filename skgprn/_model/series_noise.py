@@ -1,0 +1,36 @@
+"""How much noisier than usual each series of a panel is."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from skgprn._runtime import Array
+
+
+class SeriesNoise(NamedTuple):
+    """A factor on the variance of each series' noise, or on the dispersion of its counts.
+
+    A series is one combination of the labels in `columns`. `labels` (series, columns) has their
+    codes in sorted order, and `factors` one more entry, for a series that was not seen.
+    `log_occam` is the evidence with the factors integrated out, less that at their values.
+    """
+
+    columns: Array
+    labels: Array = np.empty((0, 0))
+    factors: Array = np.ones(1)
+    log_occam: float = 0.0
+
+    def __bool__(self) -> bool:
+        return len(self.labels) > 0
+
+    def at(self, X: Array) -> Array:
+        """Return each row's factor (n,)."""
+        if not self:
+            return np.ones(len(X))
+        sizes = self.labels.max(axis=0).astype(int) + 3
+        known, asked = (
+            np.ravel_multi_index(tuple(np.nan_to_num(codes.T + 1).astype(int)), sizes, "clip")
+            for codes in (self.labels, X[:, self.columns])
+        )
+        place = np.searchsorted(known, asked).clip(max=len(known) - 1)
+        return self.factors[np.where(known[place] == asked, place, -1)]
