@@ -8,7 +8,7 @@ from skgprn._regressors.network import GPRNRegressor
 from skgprn._regressors.process import GPRegressor
 from skgprn._store.names import publish as _publish
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "GPRNRegressor",
     "GPRegressor",

@@ -39,6 +39,13 @@ TABLES["mixed holes"] = (
 )
 SHOCKS = np.random.RandomState(0).normal(size=(150, 2)) @ [[1, 0.6], [0, 0.8]]
 TABLES["returns"] = np.arange(150.0)[:, None], SHOCKS * np.exp(1.5 * np.sin(np.c_[:150] / 8))
+DAYS = pd.DataFrame({"day": pd.date_range("2021-01-01", periods=150)})
+TABLES["step"] = DAYS, SHOCKS[:, 0] + 20 * (np.arange(150) > 100)
+TABLES["flag"] = TABLES["returns"][0], 1.0 * (SHOCKS[:, 0] > np.sin(np.arange(150) / 9))
+TABLES["uneven panel"] = (
+    DAYS.assign(shop=["a", "b"] * 75),
+    np.round(SHOCKS[:, 0] * np.tile([1, 9], 75)),
+)
 
 
 def envelope(a, b):
@@ -58,6 +65,10 @@ RECIPES = {name: recipes()[name] for name in map(str.strip, OLD.split(","))} | {
     "durations": (GPRegressor(k.RBF(k.LogNormal(WEEK)) * k.Periodic(period=[WEEK])), "days"),
     "pandas.NA": (GaussianImputer(missing_values=pd.NA), "holes"),
     "errors": (GPRegressor(), "peak"),
+    "shift": (GPRegressor(), "step"),
+    "special days": (GPRegressor(k.Calendar(["-1", "Sat"]) + k.Matern()), "step"),
+    "flag": (GPRegressor(), "flag"),
+    "series noise": (GPRegressor(), "uneven panel"),
     "rotated": (GPRegressor(k.Matern(rotate=True)), "plane"),
     "sphere": (GPRegressor(k.Matern(metric="haversine")), "plane"),
     "student_t": (GPRegressor(k.RBF(), likelihood="student_t"), "peak"),

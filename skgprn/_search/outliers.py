@@ -11,12 +11,11 @@ from scipy.special import expit, log_ndtr, ndtri_exp
 from skgprn._inference.sites import cavities, settle
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
-from skgprn._search.priors import TAIL_ODDS
+from skgprn._search.priors import TAIL_ODDS, WILD_SCORE
 from skgprn._solvers import Solver
 from skgprn.likelihoods import Contaminated, Gaussian, Likelihood
 
 MAD = 1.4826  # Gaussian deviations in a median absolute deviation
-_WIDER = 3.0  # a tail's least scale, in noise deviations, and the distance that sets a code apart
 _EM_STEPS = 15
 
 
@@ -62,7 +61,7 @@ def screen(scores: Array) -> Screen:
     narrow = max((MAD * np.median(np.abs(scores - centre))) ** 2, least)
     rate, shift, wide = Contaminated._highest_rate / 2, 0.0, np.ptp(scores) ** 2 / 2
     for _ in range(_EM_STEPS):
-        offsets, wide = scores - centre, max(wide, _WIDER**2 * narrow)
+        offsets, wide = scores - centre, max(wide, WILD_SCORE**2 * narrow)
         usual = np.log((1 - rate) / np.sqrt(narrow)) - offsets**2 / (2 * narrow)
         wild = np.log(rate / np.sqrt(wide)) - (offsets - shift) ** 2 / (2 * wide)
         shares = expit(wild - usual).clip(1e-15, 1 - 1e-15)
@@ -72,7 +71,7 @@ def screen(scores: Array) -> Screen:
         shift = offsets @ shares / (shares.sum() + 1)  # so that one value does not fix it
         wide = (offsets - shift) ** 2 @ shares / shares.sum()
     gain = np.logaddexp(usual, wild).sum() + len(scores) * (np.log(total) + 1) / 2
-    scale = np.sqrt(max(wide, _WIDER**2 * narrow))
+    scale = np.sqrt(max(wide, WILD_SCORE**2 * narrow))
     return Screen(shares > 0.5, float(gain), np.sqrt(narrow), scale, shift)
 
 
@@ -100,21 +99,21 @@ def with_tail(
 def find_codes(model: ProcessModel, x: Array, solver: Solver) -> Array:
     """Return the rows of the wild values that stand alone or repeat exactly."""
     scores, y = np.abs(left_out_scores(model, x, solver)[0]), model.outputs.y[:, 0]
-    wild = model.outputs.measured[:, 0] & (scores > _WIDER)
+    wild = model.outputs.measured[:, 0] & (scores > WILD_SCORE)
     levels, level, counts = np.unique(y, return_inverse=True, return_counts=True)
     n_wild, worst = np.bincount(level, wild), np.zeros(len(levels))
     np.maximum.at(worst, level, scores * wild)
     # A few values, each far wilder than any other row.
     order = np.argsort(-np.append(worst, [0, 0]))[:3]
-    sizes = np.append(worst, [0, 0])[order].clip(_WIDER)
-    n_apart = np.flatnonzero(sizes[:-1] > _WIDER * sizes[1:]).max(initial=-1) + 1
+    sizes = np.append(worst, [0, 0])[order].clip(WILD_SCORE)
+    n_apart = np.flatnonzero(sizes[:-1] > WILD_SCORE * sizes[1:]).max(initial=-1) + 1
     coded = np.isin(np.arange(len(levels)), order[:n_apart])
     # One value that makes up most of the wild rows, and is hardly seen otherwise.
-    coded |= (2 * n_wild > np.maximum(counts, wild.sum())) & (n_wild > 2) & (worst > 2 * _WIDER)
+    coded |= (2 * n_wild > np.maximum(counts, wild.sum())) & (n_wild > 2) & (worst > 2 * WILD_SCORE)
     coded &= (levels != 0) | (counts <= 2)  # repeated zeros are real: nothing was sold, or fell
     # In a run of one code the rows predict each other, and only its ends are wild.
     gaps, span = np.diff(levels), np.ptp(levels)
     outermost = np.zeros(len(levels), bool)
-    outermost[[0, -1]] = gaps[[0, -1]] > _WIDER**2 * (span - gaps[[0, -1]])
+    outermost[[0, -1]] = gaps[[0, -1]] > WILD_SCORE**2 * (span - gaps[[0, -1]])
     runs = outermost & (n_wild > 0) & (levels != 0) & (len(levels) > 2) & (2 * counts < len(y))
     return np.flatnonzero((coded[level] & wild) | runs[level])

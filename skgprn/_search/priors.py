@@ -1,11 +1,22 @@
-"""The prior odds, in nats, and the prior weights by which the search chooses and weighs models."""
+"""The priors by which the search chooses and weighs models. Odds are in nats."""
 
-TAIL_ODDS = 5.0  # against a tail of the noise, with its three values
-RAW_COLUMN_ODDS = (
-    2.0  # against reading a skewed column as it is, in which one row can decide a slope
-)
-SHIFTED_WARP_ODDS = 4.0  # against a warp of an output that has no plain logarithm
-SPECIAL_DAY_ODDS = 7.0  # against each day of the month or year, of which there are some thousand
-SHIFT_ODDS = 10.0  # against each shift of a level, whose start and end could be at any row
-SHIFT_SCORE = 7.0  # usual changes of the level, from which a shift is worth fitting
-SERIES_NOISE_ODDS = 4.0  # against the series of a panel differing in their noise
+# A model must raise the evidence by the odds against what it adds.
+TERM_ODDS = 1.5  # each term of the kernel
+TERM_ODDS_A_ROW = 0.002  # at least this for each row, where a term slows every step
+COSTLY_TERM_ODDS_A_ROW = 0.02  # the same for one that rules out the Markov solver
+RAW_COLUMN_ODDS = 2.0  # reading a skewed column as it is, in which one row can decide a slope
+SHIFTED_WARP_ODDS = 4.0  # a warp of an output that has no plain logarithm
+TAIL_ODDS = 5.0  # a tail of the noise, with its three values
+SERIES_NOISE_ODDS = 4.0  # the series of a panel differing in their noise
+SPECIAL_DAY_ODDS = 7.0  # each day of the month or year, of which there are some thousand
+SHIFT_ODDS = 10.0  # each shift of a level, whose start and end could be at any row
+
+# What is worth fitting.
+SHIFT_SCORE = 7.0  # a shift, from this many of the level's usual changes
+WILD_SCORE = 3.0  # a tail, from this many noise deviations; a code is as many times wilder again
+
+# The weights of the rivals.
+RIVAL_WINDOW = 12.0  # nats behind the best, beyond which a rival is given up
+RIVAL_ROWS = 4.0  # rows that the prior weight of the best rival is worth
+RIVAL_TEMPERATURE = 2.0  # nats for a factor e in that weight, as optima overstate the evidence
+LEAST_WEIGHT = 0.03  # below which a rival is not worth its predictions

@@ -25,18 +25,21 @@ from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
 from skgprn._search.layout import Layout
 from skgprn._search.optimum import explore_noise, is_ample, on_all_rows, shows_more, stages
-from skgprn._search.priors import SHIFTED_WARP_ODDS, TAIL_ODDS
+from skgprn._search.priors import (
+    LEAST_WEIGHT,
+    RIVAL_ROWS,
+    RIVAL_TEMPERATURE,
+    RIVAL_WINDOW,
+    SHIFTED_WARP_ODDS,
+    TAIL_ODDS,
+)
 from skgprn._search.terms import WANDERING, Fit, TermSearch, parts_of
 from skgprn._solvers.selection import SolverChoice
 from skgprn.warps import Asinh, Warp
 
 _SLOW = "long", "walk", "trend"  # the roles of the terms in which the rivals of a series differ
 _SLACK = 200  # on the tolerance: weak terms leave flat directions, whose last gains change nothing
-_WINDOW = 12.0  # nats behind the best kernel on its scale, beyond which a start is given up
-_TEMPERATURE = 2.0  # nats for a factor e in a prior count, as scores at optima overstate evidence
-_COUNT = 4.0  # rows that a rival's prior is worth
 _CLOSE = 3.0  # nats behind, beyond which a scale is not worth a search of its own
-_SLIGHT = 0.03  # a weight below which a rival is not worth its predictions
 _PAIRED = 1200  # rows up to which a second rival may be carried beyond the first subset
 _GAIN = 0.01  # nats a row that it must add for that, as must a logarithm that goes on alone
 _FEW_STEPS = 5  # that it then gets: with a subset's curvature, these make most of the gain
@@ -137,10 +140,10 @@ def _first_fits(
             x = search.start(model, search.table.start, choice)
             fit = fit_with_sites(model, x, choice, limits)
         rivals.append(_Rival(search, fit))
-    least = max(rival.score for rival in rivals) - _WINDOW
+    least = max(rival.score for rival in rivals) - RIVAL_WINDOW
     return [
         replace(r, fit=explore_noise(r.fit, r.search.tail, choice, limits))
-        if r.score > least
+        if r.score > least or r.fit.model.series_noise is not None
         else r
         for r in rivals
     ]
@@ -158,11 +161,11 @@ def _on_one_scale(first: _Rival, leads: bool, choice: SolverChoice, limits: Limi
         others.append([r for r in roles if r not in ("smooth", "rough", "linear")] + ["few"])
     for roles in others:
         model = search.with_parts(first.fit.model, search.of_roles(*roles))
-        target = max(fit.score for fit in fits) - _WINDOW
+        target = max(fit.score for fit in fits) - RIVAL_WINDOW
         x = search.start(model, first.fit.x, choice)
         fits.append(fit_with_sites(model, x, choice, limits, None, target))
     best, rivals = max(fit.score for fit in fits), []
-    for fit in (fit for fit in fits if fit.score > best - _WINDOW):
+    for fit in (fit for fit in fits if fit.score > best - RIVAL_WINDOW):
         if search.holds(fit.model, "few") and fit.score < best - _CLOSE:
             continue
         fresh = leads and (fit is first.fit or fit.score == best)
@@ -176,8 +179,14 @@ def _with_counts(rivals: list[_Rival]) -> list[_Rival]:
     wanders = np.array([rival.search.holds(rival.fit.model, *WANDERING) for rival in rivals])
     scores = np.array([rival.fit.score for rival in rivals])
     shared = np.where(wanders, scores.max(where=wanders, initial=-np.inf), scores)
-    odds = np.exp((shared - scores.max()) / _TEMPERATURE) * (scores > scores.max() - _WINDOW)
-    return [replace(r, count=_COUNT * o) for r, o in zip(rivals, odds, strict=True) if o > _SLIGHT]
+    odds = np.exp((shared - scores.max()) / RIVAL_TEMPERATURE) * (
+        scores > scores.max() - RIVAL_WINDOW
+    )
+    return [
+        replace(r, count=RIVAL_ROWS * o)
+        for r, o in zip(rivals, odds, strict=True)
+        if o > LEAST_WEIGHT
+    ]
 
 
 def _with_level(rival: _Rival, roles: list[str], choice: SolverChoice, limits: Limits) -> Fit:
@@ -190,7 +199,7 @@ def _with_level(rival: _Rival, roles: list[str], choice: SolverChoice, limits: L
     for part in added:
         x[part.positions] = search.table.start[part.positions]
     kept = [part for part in parts if search.role(part) in roles or search.role(part) not in _SLOW]
-    model, target = search.with_parts(fit.model, added + kept), fit.score - _WINDOW
+    model, target = search.with_parts(fit.model, added + kept), fit.score - RIVAL_WINDOW
     if len(model.X) > _PAIRED / 2:
         limits = limits.loosened(0.0, _FEW_STEPS)
     other = search.resume(fit, model, x, choice, limits, target)
@@ -204,7 +213,9 @@ def _levelling_off(rival: _Rival, choice: SolverChoice, limits: Limits) -> list[
     if search.holds(fit.model, "walk") or not search.holds(fit.model, "trend"):
         return []
     level = _with_level(rival, ["long"], choice, limits)
-    return [_Rival(search, level, 2 * rival.count)] if level.score > fit.score - _WINDOW else []
+    return (
+        [_Rival(search, level, 2 * rival.count)] if level.score > fit.score - RIVAL_WINDOW else []
+    )
 
 
 def _series_on_more_rows(
@@ -258,12 +269,12 @@ def fit_rivals(
         if not rivals:
             firsts = _first_fits(searches, rows, solvers, stage_limits)
             leader = max(firsts, key=lambda rival: rival.score)
-            window = _CLOSE if plain.layout.time is None else _WINDOW * (len(rows) == n_rows)
+            window = _CLOSE if plain.layout.time is None else RIVAL_WINDOW * (len(rows) == n_rows)
             for first in firsts:
                 if first.score >= leader.score - window * (not first.is_shifted):
                     rivals += _on_one_scale(first, first is leader, solvers, stage_limits)
             # A scale that lacks what the leader's search has found is no rival.
-            least = max(rival.score for rival in rivals) - 2 * _WINDOW
+            least = max(rival.score for rival in rivals) - 2 * RIVAL_WINDOW
             rivals = [rival for rival in rivals if rival.score > least]
             continue
         rivals = on_more_rows(rivals, rows, solvers, stage_limits)
@@ -273,7 +284,7 @@ def fit_rivals(
         if is_ample(rivals[0].fit):
             break
     rivals += [level for rival in rivals for level in _levelling_off(rival, solvers, stage_limits)]
-    kept = {r: w for r, w in zip(rivals, _weights(rivals), strict=True) if w > _SLIGHT}
+    kept = {r: w for r, w in zip(rivals, _weights(rivals), strict=True) if w > LEAST_WEIGHT}
     if all(rival.search is not plain for rival in kept):
         kept[firsts[0]] = 1 / max(n_rows, 100)
     found: list[WeightedFit] = []

@@ -23,7 +23,7 @@ from skgprn._search.default_kernels import nested_terms
 from skgprn._search.layout import DAY, EPOCH, Layout, days
 from skgprn._search.optimum import EXPLORED, best_start, explore_smoothness, explore_tails, on_rows
 from skgprn._search.outliers import MAD, Tail, left_out_scores
-from skgprn._search.priors import SHIFT_ODDS
+from skgprn._search.priors import COSTLY_TERM_ODDS_A_ROW, SHIFT_ODDS, TERM_ODDS, TERM_ODDS_A_ROW
 from skgprn._search.screening import screen_columns
 from skgprn._search.shifts import largest_shift
 from skgprn._search.special_days import special_days
@@ -41,9 +41,6 @@ Fit: TypeAlias = Optimum[ProcessModel]
 WANDERING = ("long", "scales", "walk")  # the roles of the terms that move the level of a series
 _SLOW = ("long", "trend", "linear")  # which may be large, and yet barely in residuals
 
-_PENALTY = 1.5  # nats that a term must gain: the log odds of the spike against the slab
-_PENALTY_A_ROW = 0.002  # nats a row that it must gain too, where each term slows every step
-_PENALTY_FOR_STATES = 0.02  # the same, for one that makes the Markov solver far slower or unusable
 _SCREENED = 3000  # rows in which columns are screened
 
 
@@ -201,7 +198,7 @@ class TermSearch:
             return None
         size = np.std([*found.values()], mean=0) * unit * np.median(deviations)
         kernel = Calendar([*known, *new], columns=layout.names(layout.dates))
-        return _Proposal(kernel, size, _PENALTY * len(new))
+        return _Proposal(kernel, size, TERM_ODDS * len(new))
 
     def _more_shifts(self, fit: Fit, old: Any) -> "_Proposal | None":
         layout, model = self.layout, fit.model
@@ -230,11 +227,11 @@ class TermSearch:
         """Return the nats that a term must gain, given the solvers with it and without."""
         if not isinstance(with_it, MarkovSolver):
             if isinstance(without, MarkovSolver) and len(self.whole.X) > Budget.LEARNING.dense:
-                return max(_PENALTY, _PENALTY_FOR_STATES * n_rows)
+                return max(TERM_ODDS, COSTLY_TERM_ODDS_A_ROW * n_rows)
             # In the gaps of a series or a map, a slow term counts for far more than its evidence.
             if not is_map(self.whole.X):
-                return max(_PENALTY, _PENALTY_A_ROW * n_rows)
-        return _PENALTY
+                return max(TERM_ODDS, TERM_ODDS_A_ROW * n_rows)
+        return TERM_ODDS
 
     def _offer(
         self, model: ProcessModel, x: Array, offered: list[BoundKernel], choice: SolverChoice
@@ -256,7 +253,7 @@ class TermSearch:
             moved[_amplitude(part)] = np.log(unit / 2) if self.role(part) in _SLOW else amplitude
             value, _, other = _profile(trial, moved, choice)
             # It has yet to be fitted, so half of its penalty will do.
-            if value > base + (_PENALTY + self._penalty(other, solver, len(model.X))) / 2:
+            if value > base + (TERM_ODDS + self._penalty(other, solver, len(model.X))) / 2:
                 model, x, base, solver, parts = trial, moved, value, other, [*parts, part]
         return model, x
 
@@ -311,7 +308,7 @@ class TermSearch:
         start = max(
             _anisotropic_starts(x, factor), key=lambda x: safely(model.objective, x, solver)
         )
-        target = fit.score + max(_PENALTY * len(numbers), _PENALTY_A_ROW * len(model.X))
+        target = fit.score + max(TERM_ODDS * len(numbers), TERM_ODDS_A_ROW * len(model.X))
         rotated = self.resume(fit, model, start, choice, limits, target)
         return rotated if rotated.score > target else fit
 

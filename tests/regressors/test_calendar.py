@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from skgprn import GPRegressor
-from skgprn.kernels import Calendar, Shifts
+from skgprn.kernels import Calendar, Matern, Shifts
 
 
 @pytest.fixture
@@ -104,3 +104,15 @@ def test_a_warm_start_that_is_contradicted_is_a_cold_one(rng):
     before, after = (rng.normal(np.sin(6 * X[:, j]), 0.1) for j in (0, 1))
     model = GPRegressor(warm_start=True).fit(X, before).fit(X, after)
     assert_allclose(model.predict(X), GPRegressor().fit(X, after).predict(X))
+
+
+def test_the_markov_solver_agrees_with_the_dense_one_on_shifts_and_special_days(rng):
+    X, y = dates(120), rng.normal(size=90)
+    spans = [X.iloc[[30, 40], 0].dt.to_pydatetime().tolist()]
+    shifts = Shifts(spans, after=X.iloc[89, 0].to_pydatetime(), every=pd.Timedelta(days=50))
+    kernel = Matern() + shifts + Calendar(["-1", "Sat"])
+    markov, dense = (
+        GPRegressor(kernel, solver=name, optimize=False).fit(X[:90], y).predict(X, return_std=True)
+        for name in ("markov", "dense")
+    )
+    assert_allclose(markov, dense, atol=1e-5)

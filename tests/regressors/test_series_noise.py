@@ -28,13 +28,13 @@ def test_every_call_gives_each_series_its_own_noise(n_days, unit, rng):
     model = pickle.loads(pickle.dumps(GPRegressor().fit(X, y)))
     last = X[n_days - 1 :: n_days]
     mean, std = model.predict(last, return_std=True)
-    assert_allclose(std / unit, y.reshape(4, -1).std(axis=1) / unit, rtol=0.3)
+    assert_allclose(std / unit, noise, rtol=0.3)
     low, high = model.predict_quantiles(last, stats.norm.cdf([-1, 1])).T
     assert_allclose((high - low) / 2, std, rtol=0.25)
     assert_allclose(model.sample_y(last, 3000, random_state=0).std(axis=1), std, rtol=0.1)
     assert_allclose(np.diag(model.predict(last, return_cov=True)[1]), std**2, rtol=0.05)
     assert_allclose(model.predict_loo(return_std=True)[1][n_days - 1 :: n_days], std, rtol=0.2)
-    density = model.log_predictive_density(last, mean)
+    density = model.log_density(last, mean)
     assert_allclose(density, stats.norm.logpdf(0, 0, std), atol=0.3)
 
 
@@ -51,7 +51,7 @@ def test_steady_and_lumpy_counts_keep_their_means_and_spreads(likelihood, rng):
     model, last = GPRegressor(likelihood=likelihood).fit(X, y), X[79::80]
     mean = model.predict(last)
     assert_allclose(mean[:2], 20, rtol=0.1)
-    assert_allclose(mean[2:].mean(), y[160:].mean(), rtol=0.3)
+    assert_allclose(model.predict(X[160:]).mean(), y[160:].mean(), rtol=0.2)
     assert_allclose(model.predict_quantiles(last, [0.95])[:2, 0], 28, rtol=0.12)
     low, high = model.predict_quantiles(last, [0.001, 0.999], noise=False).T
     assert ((low < mean) & (mean < high)).all()
