@@ -164,12 +164,7 @@ class LatentTarget(Target):
         """Where the new sites overshoot, they are damped as in Levenberg and Marquardt's method."""
         xs, target = self.expand(hypers), copy.copy(self)
         x, usual = xs.mean(axis=0), RowTerms(self.model, xs[-1]).total(latents[-1, 0])[0]
-        link = self.model.link  # with a gap, it does not scale with its latents and η together
-        if (
-            type(link) is LogSumExp
-            and not link.gap
-            and self.model.table.free[self.model.link_slots]
-        ):
+        if type(self.model.link) is LogSumExp and self.model.table.free[self.model.link_slots[0]]:
             target.speed = _SPEED * float(xs[:, self.model.link_slots].std())
         target.solvers = self._solvers(xs, self.sites.noise)
         for damping in (0.0, 0.1, 1.0, 10.0, 1e3):

@@ -193,15 +193,28 @@ class System(NamedTuple):
     scale_move: ScaleMove
 
 
+def _rescaled(link: Any, tau: float) -> tuple[Any, float]:
+    """Return the link with its log scale moved by τ, and its gap."""
+    if not isinstance(link, SoftMaximum):
+        return link, math.inf
+    return link._replace(scale=link.scale * math.exp(tau)), link.gap
+
+
+@overload(_rescaled)
+def _rescaled_compiled(link, tau):  # type: ignore[no-untyped-def]
+    return lambda link, tau: (SoftMaximum(link[0] * math.exp(tau), link[1], link[2]), link[2])
+
+
 @register_jitable
 def _linked(link: Any, F: Array, tau: float) -> tuple[Array, Array, Array]:
     """Return z and its slopes in F and τ. A soft maximum scales with its latents and η together."""
-    z, shares = _call(link, F * math.exp(-tau))
-    z = z * math.exp(tau)
+    moved, gap = _rescaled(link, tau)
+    z, shares = _call(moved, F)
     by_tau = z.copy()
     for k in range(len(F)):
         for i in range(len(z)):
-            by_tau[i] -= shares[k, i] * F[k, i]
+            in_dip = k > 0 and F[k, i] < -gap / 2  # there the latent counts from the gap's far side
+            by_tau[i] -= shares[k, i] * (F[k, i] + gap if in_dip else F[k, i])
     return z, shares, by_tau
 
 
