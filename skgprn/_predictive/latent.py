@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from skgprn._inference.isolated import isolated_log_density
 from skgprn._model.base import Model
 from skgprn._model.latent import LatentModel, RowSites
 from skgprn._model.outputs import Scale
@@ -241,6 +242,10 @@ class LatentPredictor(Caching, Predictor):
                 else:
                     log_z = model.convolve(X[rows], values, side, *z[1:4]).log_z
             out[rows] = log_sum_exp((log_z + log_weights).T)
+            if model.link.isolated_:  # a row may be an event by itself
+                own = model.outputs.with_values(values, np.zeros(values.shape), side)
+                isolated = isolated_log_density(model.changed(X=X[rows], outputs=own), self.x)
+                out[rows] = np.logaddexp(out[rows], isolated)
         return out
 
     def covariance(self, X: Array, noise: bool) -> tuple[Array, Array]:

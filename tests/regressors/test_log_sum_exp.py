@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import logsumexp
+from scipy.stats import cauchy
 from sklearn.model_selection import KFold, cross_val_score
 
 from skgprn import GPRegressor, LatentGPRegressor, LogSumExpGPRegressor
@@ -152,6 +153,8 @@ def test_outliers_leave_their_surroundings_alone():
     model, beside = LogSumExpGPRegressor().fit(X, y), X[np.add(lone, 2)]
     assert_allclose(model.predict(beside), np.sin(7 * beside[:, 0]), atol=0.1)
     assert_allclose(model.find_events()["excess"], [1e5, -40, 6], atol=0.4)
+    isolated = 1e-3 * cauchy.pdf(50, model.link_.centre_, model.link_.unit_)
+    assert_allclose(model.log_density(beside[:1], [50.0]), np.log(isolated))
 
 
 def test_the_link_of_both_signs_is_its_formula():
