@@ -83,7 +83,7 @@ def solve_quantiles(
         reached = ndtri(below.clip(1e-300, 1 - 1e-16))
         return reached - scores, density * np.sqrt(2 * np.pi) * np.exp(0.5 * reached**2)
 
-    return solve_increasing(misfit, low + 0 * guess, high + 0 * guess, guess)
+    return solve_increasing(misfit, low + 0 * guess, high + 0 * guess, guess, near=1e-5)
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,23 +147,32 @@ class GaussianMixture(Mixture):
         return median + unit * first, unit * np.sqrt(np.maximum(second - first**2, 0))
 
     def quantiles(self, levels: Array) -> Array:
-        return self.scale.rounded(self.continuous_quantiles(levels))
-
-    def continuous_quantiles(self, levels: Array) -> Array:
-        """Return the quantiles before they are rounded to the supports."""
         scores = ndtri(levels)[:, None, None]
         if len(self.mean) == 1:
-            return self.scale.inverse(self.mean + scores * self._deviation, exact=False)
-        if len(self.scale.shift) == 1:  # one warp for all components keeps their quantiles
-            return self.scale.inverse(replace(self, scale=_IDENTITY)._solve(scores), exact=False)
-        return np.concatenate([self._solve(scores[some]) for some in chunks(len(scores), 4)])
+            found = self.rough_quantiles(scores)
+        elif len(self.scale.shift) == 1:  # one warp for all components keeps their quantiles
+            found = self.scale.inverse(replace(self, scale=_IDENTITY)._solve(scores), exact=False)
+        else:
+            found = np.concatenate([self._solve(scores[some]) for some in chunks(len(scores), 4)])
+        return self.scale.rounded(found)
+
+    def rough_quantiles(self, scores: Array) -> Array:
+        """Return those of the Gaussian with the same moments, on the warped scale if it is one."""
+        if len(self.scale.shift) > 1:
+            centre, spread = total_moments(*self._continuous_moments(), self.weights)
+            return centre + scores * spread
+        centre, spread = total_moments(self.mean, self._deviation, self.weights)
+        return self.scale.inverse(centre + scores * spread, exact=False)
+
+    def bracket(self, scores: Array) -> Array:
+        """Return values (2, n, p) below and above the quantiles at all these normal scores."""
+        ends = (self.mean + score * self._deviation for score in (scores.min(), scores.max()))
+        low, high = (self.scale.inverse(end, exact=False) for end in ends)
+        return np.array([low.min(axis=0), high.max(axis=0)])
 
     def _solve(self, scores: Array) -> Array:
-        centre, spread = total_moments(*self._continuous_moments(), self.weights)
-        deviation = self._deviation
-        low = self.scale.inverse(self.mean + scores.min() * deviation, exact=False).min(axis=0)
-        high = self.scale.inverse(self.mean + scores.max() * deviation, exact=False).max(axis=0)
-        return solve_quantiles(self.distribution, scores, low, high, centre + scores * spread)
+        low, high = self.bracket(scores)
+        return solve_quantiles(self.distribution, scores, low, high, self.rough_quantiles(scores))
 
     @cached_property
     def _cells(self) -> tuple[Array, Array, Array]:

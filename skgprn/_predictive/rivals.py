@@ -54,9 +54,10 @@ class MixtureOfRivals(Mixture):
         first = self.batches[0][0]
         if isinstance(first, TabulatedMixture):
             return TabulatedMixture.of_rivals(self.batches, self.weights[:, :, 0]).quantiles(levels)
-        each, scores = self._each("continuous_quantiles", levels), ndtri(levels)[:, None, None]
-        guess = (self.weights[:, None] * each).sum(axis=0)
-        found = solve_quantiles(self._distribution, scores, each.min(0), each.max(0), guess)
+        scores = ndtri(levels)[:, None, None]
+        guess = (self.weights[:, None] * self._each("rough_quantiles", scores)).sum(axis=0)
+        low, high = self._each("bracket", scores).swapaxes(0, 1)
+        found = solve_quantiles(self._distribution, scores, low.min(0), high.max(0), guess)
         return first.scale.rounded(found)
 
 
