@@ -63,7 +63,7 @@ def latent_score(likelihood, link, solver, event=Matern, n_sweeps=1000):
             y = outputs.centre + outputs.unit * target.y
         else:
             y = 1.0 * rng.poisson(np.exp(np.minimum(outputs.centre + outputs.unit * z, 30)))
-        outputs.y, outputs._fixed = y[:, None], None
+        outputs.y, outputs._known = y[:, None], {}
 
     def latents(state):
         x = target.expand(state.hyper)
