@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import warnings
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -16,16 +15,16 @@ from unittest.mock import patch
 import numpy as np
 from joblib.externals.loky import get_reusable_executor
 from numba.core.event import install_timer
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import GridSearchCV
 from threadpoolctl import ThreadpoolController
 
 import skgprn
-from benchmarks import calls, peers, problems
-from benchmarks.harness import THREAD_VARIABLES, average, coverage, main, report, rmse, timed
+from benchmarks import calls, peers
+from benchmarks.harness import THREAD_VARIABLES, average, main, report, timed
 from skgprn.datasets import make_gprn
 from skgprn.kernels import RBF
 from skgprn.metrics import log_density_scorer
+from tests.random_problems import solve_random_problem
 
 
 def _in_new_process(variables, function, *arguments):
@@ -143,29 +142,6 @@ def growth(name, bench, scale=1):
     title = f"Growth from {rows:,} to {10 * rows:,} rows, fitted and predicted: {name}"
     factors = {label: large[label] / small[label] for label in small}
     report(title, factors, {}, {label: f"<= {limits[label.split()[-1]]:.0f}" for label in small})
-
-
-def solve_random_problem(model, seed):
-    """Fit `model` to `problems.random_problem(seed)`; a crash propagates.
-
-    Returns the number of rows, whether all predictions are finite, whether it warned about
-    convergence, its held-out RMSE over that of the training mean, and its 90% intervals' coverage.
-    """
-    X, Y, X_test, Y_test = problems.random_problem(seed)
-    if not model.__sklearn_tags__().target_tags.multi_output:
-        Y, Y_test = Y[:, 0], Y_test[:, 0]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", ConvergenceWarning)
-        mean, std = model.fit(X, Y).predict(X_test, return_std=True)
-    low, high = np.moveaxis(model.predict_quantiles(X_test, [0.05, 0.95]), -1, 0)
-    mean, baseline = mean.reshape(Y_test.shape), np.nanmean(Y, axis=0)
-    return {
-        "rows": len(X),
-        "finite": bool(np.isfinite(mean).all() and np.isfinite(std).all()),
-        "warned": any(issubclass(warning.category, ConvergenceWarning) for warning in caught),
-        "error": np.mean(rmse(mean, Y_test, axis=0) / rmse(baseline, Y_test, axis=0)),
-        "coverage": coverage(Y_test, low.reshape(Y_test.shape), high.reshape(Y_test.shape)),
-    }
 
 
 def _random_problems(model):

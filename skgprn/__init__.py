@@ -1,7 +1,7 @@
 """scikit-learn estimators for what an ordinary Gaussian process cannot model."""
 
 from skgprn._impute import GaussianImputer
-from skgprn._pooling import pool
+from skgprn._impute.pooling import pool
 from skgprn._regressors.latent import LatentGPRegressor
 from skgprn._regressors.log_sum_exp import LogSumExpGPRegressor
 from skgprn._regressors.network import GPRNRegressor

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils.metadata_routing import MetadataRequest
 
+from skgprn._cell_scores import cell_weights, measured_r2
 from skgprn._inputs import check_pairing, read_for
-from skgprn._measured import cell_weights, measured_r2
 from skgprn._pipelines import final_step
 from skgprn._runtime import Array
 

@@ -8,12 +8,12 @@ from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 
+from skgprn._cell_scores import measured_r2
 from skgprn._inputs import (
     check_pairing,
     read_censoring,
 )
 from skgprn._inputs.settings import integer
-from skgprn._measured import measured_r2
 from skgprn._model.outputs import check_domain
 from skgprn._predictive.base import Detail
 from skgprn._predictive.left_out import leave_one_out

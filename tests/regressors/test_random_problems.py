@@ -9,10 +9,9 @@ from sklearn.ensemble import RandomForestRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from benchmarks.problems import random_problem
-from benchmarks.usage import solve_random_problem
 from skgprn import GPRegressor, GPRNRegressor
 from tests.models import MAKERS, related_outputs
+from tests.random_problems import random_problem, solve_random_problem
 
 
 def forest_error(seed, outputs):
