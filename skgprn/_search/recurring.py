@@ -12,8 +12,6 @@ from skgprn._search.special_days import special_days
 from skgprn.kernels import Calendar, Kernel, LogNormal
 from skgprn.kernels._calendar import MONTHS
 
-_MARGIN = 3  # days: half a week
-
 
 def _effects(layout: Layout, period: float, residuals: Array, errors: Array) -> dict[str, float]:
     """Return the days, or the weeks by their first days, whose residuals stand out each time."""
@@ -50,7 +48,7 @@ def recurring_weeks(layout: Layout, residuals: Array, errors: Array) -> list[Ker
         return []
     firsts = np.unique(layout.X[:, time] // WEEK * WEEK).astype(int).astype("datetime64[D]")
     special = firsts[Calendar([*found])(firsts[:, None]).any(axis=1)]
-    near = (special[:, None] + np.arange(-_MARGIN, WEEK + _MARGIN, dtype=int)).ravel().tolist()
+    near = (special[:, None] + np.arange(-WEEK, 2 * WEEK, dtype=int)).ravel().tolist()
     days = [f"{MONTHS[month - 1]} {day}" for month, day in sorted({(d.month, d.day) for d in near})]
     share, size = max(layout.scales(time)[1], WEEK) / YEAR, np.linalg.norm([*found.values()])
     cycle = layout.cycle(time, YEAR, np.pi * share, LogNormal(size * np.sqrt(share)))
