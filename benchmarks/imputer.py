@@ -115,7 +115,7 @@ def _seconds(imputer, X, factor=1):
 def speed(bench):
     for shape, n_rounds in [
         ((1000, 20), 10),
-        ((10_000, 50), 10),
+        ((10_000, 50), 1),
         ((100_000, 50), 1),
         ((5000, 300), 1),
     ]:

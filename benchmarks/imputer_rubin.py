@@ -111,7 +111,7 @@ def _figures(sample, tables, gappy, labels, predictor, truth):
 
 
 def rubin(bench, n_runs=200):
-    """mice gets the first quarter of the tables, and a twentieth of the wide ones."""
+    """mice gets the first tenth of the tables."""
     sides = {"ours": _sample} if bench.ours else {}
     sides |= {"mice": peers.mice.sample} if bench.peers else {}
     rows = {}
@@ -126,13 +126,13 @@ def rubin(bench, n_runs=200):
         labels = [FLAG, SITE] if design is sites else [FLAG]
         for side, sample in sides.items():
             row = side, f"{name}, gaps by {'z' if cause == Z else 'y'}"
-            own = slice(n_runs if side == "ours" else n_runs // (20 if name == "wide" else 4))
+            own = slice(n_runs if side == "ours" else n_runs // 10)
             rows[row] = _figures(sample, tables[own], gappy[own], labels, predictor, truth)
     print("95% intervals; targets: coverage >= 0.90, bias <= 3%")
     print(pd.DataFrame(rows).T.sort_index(level=0, sort_remaining=False).round(3).to_string())
 
 
-def interaction(bench, n_runs=20, n_rows=500):
+def interaction(bench, n_runs=8, n_rows=500):
     """y = a + b + a b + noise, with three tenths of y hidden."""
     rng = np.random.default_rng(0)
     for name, setting, width in [("default", 1, 3), ("auto", "auto", 3), ("product column", 1, 4)]:
