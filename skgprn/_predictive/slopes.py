@@ -3,6 +3,7 @@
 Differences serve every link, warp, solver and kernel alike, a user's own included.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -48,15 +49,22 @@ def _steps(predictor: Predictor, width: int) -> _Steps:
     return _Steps(_STEP * lengths, windows)
 
 
-def _moved(X: Array, columns: Array, steps: Array, multiples: Array) -> tuple[Array, Array]:
-    """Return the rows moved along each column (n, columns, multiples, width), and the intervals."""
-    values, own = X[:, columns], np.arange(len(columns))
-    sizes = np.where(np.isfinite(steps[columns]), steps[columns], _STEP * np.abs(values) + 1e-100)
-    sizes = np.maximum(sizes, 16 * np.spacing(np.abs(values)))
-    places = values[:, :, None] + sizes[:, :, None] * multiples
-    rows = np.tile(X[:, None, None], (1, len(columns), len(multiples), 1))
-    rows[:, own, :, columns] = places.swapaxes(0, 1)
-    return rows, np.diff(places)
+def _moved(
+    X: Array, columns: Array, steps: Array, multiples: Array, count: int
+) -> Iterator[tuple[Array, Array]]:
+    """Move each row along each column, `count` such pairs at a time.
+
+    Yield the moved rows (pairs, multiples, width), and the intervals (pairs, multiples - 1, 1).
+    """
+    for some in chunks(len(X) * len(columns), count):
+        row, place = np.divmod(np.arange(some.start, some.stop), len(columns))
+        values, own = X[row, columns[place]], steps[columns[place]]
+        sizes = np.where(np.isfinite(own), own, _STEP * np.abs(values) + 1e-100)
+        sizes = np.maximum(sizes, 16 * np.spacing(np.abs(values)))
+        places = values[:, None] + sizes[:, None] * multiples
+        rows = X[row, None].repeat(len(multiples), axis=1)
+        rows[np.arange(len(row)), :, columns[place]] = places
+        yield rows, np.diff(places)[..., None]
 
 
 def mean_slopes(predictor: Predictor, X: Array, columns: Array) -> Array:
@@ -65,13 +73,11 @@ def mean_slopes(predictor: Predictor, X: Array, columns: Array) -> Array:
     The median of four adjacent differences is the central one where the mean is smooth or has a
     kink. It also ignores a jump, as between two tiles of the neighbours solver.
     """
-    steps, slopes = _steps(predictor, X.shape[1]).mean, []
-    for some in chunks(len(X), CELLS // (5 * len(columns) * X.shape[1])):
-        rows, intervals = _moved(X[some], columns, steps, np.arange(-2, 3))
-        means = predictor.mean(rows.reshape(-1, X.shape[1]))
-        differences = np.diff(means.reshape(*rows.shape[:3], -1), axis=2)
-        slopes.append(np.median(differences / intervals[..., None], axis=2))
-    return np.concatenate(slopes).mT
+    steps, width, slopes = _steps(predictor, X.shape[1]).mean, X.shape[1], []
+    for rows, intervals in _moved(X, columns, steps, np.arange(-2, 3), CELLS // (5 * width)):
+        means = predictor.mean(rows.reshape(-1, width)).reshape(*rows.shape[:2], -1)
+        slopes.append(np.median(np.diff(means, axis=1) / intervals, axis=1))
+    return np.concatenate(slopes).reshape(len(X), len(columns), -1).mT
 
 
 def slope_deviations(predictor: Predictor, X: Array, columns: Array) -> Array:
@@ -83,13 +89,12 @@ def slope_deviations(predictor: Predictor, X: Array, columns: Array) -> Array:
     steps, variances = _steps(predictor, X.shape[1]).deviation, []
     # Neighbours are chosen for all the rows of a joint covariance together, and may jump.
     local = any(process.solver.name == "neighbors" for process in predictor.processes())
-    rows, intervals = _moved(X, columns, steps, np.arange(-1, 2))
-    rows, intervals = rows.reshape(-1, 3, X.shape[1]), intervals.reshape(-1, 2, 1)
-    for some in chunks(len(rows), len(columns) if local else _JOINT // 6):
-        twice = np.tile(rows[some].reshape(-1, X.shape[1]), (2, 1))
-        count, joint = len(twice) // 6, predictor.covariance(twice, False)[1].T
+    batches = _moved(X, columns, steps, np.arange(-1, 2), len(columns) if local else _JOINT // 6)
+    for rows, intervals in batches:
+        twice = np.tile(rows.reshape(-1, X.shape[1]), (2, 1))
+        count, joint = len(rows), predictor.covariance(twice, False)[1].T
         across = joint[: 3 * count, 3 * count :].reshape(count, 3, count, 3, -1)
         differences = np.diff(np.diff(np.einsum("iaibp->iabp", across), axis=1), axis=2)
-        sides = np.einsum("iaap->iap", differences) / intervals[some] ** 2
+        sides = np.einsum("iaap->iap", differences) / intervals**2
         variances.append(sides.min(axis=1) if local else sides.mean(axis=1))
     return np.sqrt(np.concatenate(variances).clip(0)).reshape(len(X), len(columns), -1).mT
