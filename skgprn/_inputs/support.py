@@ -136,6 +136,8 @@ def _lattice(levels: Array, counts: Array, strays: int) -> Support:
     tolerance = _ROUNDING * np.maximum(np.abs(levels), abs(origin))
     commonest = np.ptp(levels[np.argsort(-counts)[:2]])
     for gap in np.unique([commonest, *gaps[np.argsort(-shared)[:5]], *np.sort(gaps)[:5]])[::-1]:
+        if gap < np.spacing(np.abs(offsets).max()):  # no float could count such steps
+            break
         index = np.round(offsets / gap)
         near = (index != 0) & (np.abs(offsets / gap - index) < OFF_LATTICE)
         step = np.median(offsets[near] / index[near]) if near.any() else gap

@@ -1,5 +1,6 @@
 """What an estimator asks the search for: which model, and how to compute it."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -102,7 +103,7 @@ class Options:
             return
         from tqdm.auto import tqdm  # slow to import
 
-        with tqdm(desc=self.title, unit=" iterations") as bar:
+        with tqdm(desc=self.title, unit=" iterations", disable=sys.stderr is None) as bar:
             yield replace(limits, report=bar.update)
 
     def schedule(self, limits: Limits) -> Schedule:
