@@ -163,9 +163,10 @@ def _floor(values: Array, X: Array | None, step: float, strays: int) -> float:
         count, inner = counts[k], counts[k + 1 : k + 4].mean()
         towers = count >= _TOWERS * inner
         cut_short = step and count >= _PILED_SHARE * len(values)
-        if count**2 >= _TOWERS * inner * (1 + beyond[k]) and (towers or cut_short):
-            is_flag = beyond[-1] + counts[-1] - beyond[k] - count - counts[k + 1] <= strays
-            if towers or is_flag or not _is_still_moving(values == levels[k], X):
+        if len(values) - beyond[k] - count - counts[k + 1] <= strays:  # a flag
+            return levels[k]
+        if count**2 >= _TOWERS * inner * (1 + beyond[k]):
+            if towers or (cut_short and not _is_still_moving(values == levels[k], X)):
                 return levels[k]
     return -np.inf
 

@@ -245,7 +245,7 @@ class LatentPredictor(Caching, Predictor):
             if model.link.isolated_:  # a row may be an event by itself
                 own = model.outputs.with_values(values, np.zeros(values.shape), side)
                 isolated = isolated_log_density(model.changed(X=X[rows], outputs=own), self.x)
-                out[rows] = np.logaddexp(out[rows], isolated)
+                out[rows] = np.logaddexp(out[rows] + np.log1p(-model.link.isolated_), isolated)
         return out
 
     def covariance(self, X: Array, noise: bool) -> tuple[Array, Array]:

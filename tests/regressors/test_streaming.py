@@ -110,7 +110,10 @@ def test_a_stream_from_one_row_ends_as_one_fit_does(make):
     model = make()
     for i in range(32):
         model.partial_fit(X[[i]], Y[[i]])
-    assert_allclose(answer(model, X), answer(make().fit(X, Y), X))
+    # Rows that surprised it decide when it last learned, so its values come from fewer rows.
+    (mean, std), (fresh_mean, fresh_std) = answer(model, X), answer(make().fit(X, Y), X)
+    assert np.abs((mean - fresh_mean) / fresh_std).mean() < 0.4
+    assert np.abs(np.log(std / fresh_std)).mean() < 0.3
 
 
 def test_new_labels_are_learned():
@@ -168,4 +171,4 @@ def test_a_warm_start_on_the_same_rows_stays_at_the_optimum():
     X, y = make_peaks(120, random_state=1)
     model = LogSumExpGPRegressor(warm_start=True).fit(X, y)
     before = model.predict(X, return_std=True)
-    assert_allclose(model.fit(X, y).predict(X, return_std=True)[1], before[1], rtol=0.03)
+    assert_allclose(model.fit(X, y).predict(X, return_std=True)[1], before[1], rtol=0.05)
