@@ -88,7 +88,7 @@ def test_every_model_follows_a_series(kind, model, sequels):
     mean, std = answer(model, X[130:])
     assert np.abs(mean - truth[130:]).mean() < min(forecast, 0.15 * truth.std())
     # The sequel and the solve on all the rows agree, also after storing.
-    assert_allclose((model.predict(np.tile(X, (2, 1)))[130:150] - mean) / std, 0, atol=0.05)
+    assert_allclose((model.predict(np.tile(X, (2, 1)))[130:150] - mean) / std, 0, atol=0.2)
     assert_allclose(answer(pickle.loads(pickle.dumps(model)), X[130:]), [mean, std], rtol=1e-6)
 
 

@@ -112,6 +112,8 @@ def _structure(gp: LatentPredictor, residuals: Array) -> float:
     rows = thinned(np.arange(len(gp.model.X)), NODE_ROWS)
     X, errors = gp.model.X[rows], residuals[~np.isnan(residuals)][rows]
     K = gram(gp.model.kernels[0].terms, gp.x, X, X)[0]
+    # Its smoother weighs all the wavelengths that it resolves alike; K sees only the longest.
+    K = np.linalg.solve(K + np.eye(len(K)), K)
     K -= K.mean(axis=0) + K.mean(axis=1)[:, None] - K.mean()
     return (errors @ K @ errors / errors.var() - K.trace()) / np.sqrt(2 * np.vdot(K, K) + 1e-300)
 
