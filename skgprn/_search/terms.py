@@ -260,7 +260,10 @@ class TermSearch:
     def prune(self, fit: Fit, choice: SolverChoice) -> Fit:
         """Leave out the terms that have faded, or that only imitate noise, the weakest first."""
         parts, fit = parts_of(fit.model), replace(fit, x=self.table.extended(fit.x))
-        for part in sorted(parts, key=lambda part: part.terms[0].variance(fit.x)):
+        # Where either would do, the smooth term stays and not the line, which promises more.
+        for part in sorted(
+            parts, key=lambda p: (self.role(p) == "smooth", p.terms[0].variance(fit.x))
+        ):
             others = [other for other in parts if other is not part]
             if not others or self._is_protected(part, others):
                 continue

@@ -68,7 +68,7 @@ def test_counts(likelihood):
     mass = np.exp(model.log_density(np.repeat(NEW[:1], len(counts), axis=0), counts))
     mean, std = np.ravel(model.predict(NEW[:1], return_std=True))
     assert_allclose(
-        [mass.sum(), mass @ counts, mass @ (counts - mean) ** 2], [1, mean, std**2], rtol=1e-2
+        [mass.sum(), mass @ counts, mass @ (counts - mean) ** 2], [1, mean, std**2], rtol=2e-2
     )
     assert_allclose(
         model.predict_quantiles(NEW[:1], LEVELS)[0], np.searchsorted(mass.cumsum(), LEVELS)

@@ -173,12 +173,12 @@ def test_a_row_is_predicted_on_its_own(make, solver):
 @pytest.mark.parametrize("solver", ["dense", "markov", "low_rank", "neighbors"])
 def test_memory_of_many_queries_is_bounded(make, solver):
     model = make(solver=solver).fit(*sine(30))
-    queries = np.linspace(0, 1, 60_000 if solver == "neighbors" else 1_000_000)[:, None]
+    queries = np.linspace(0, 1, 60_000 if solver == "neighbors" else 400_000)[:, None]
     tracemalloc.start()
     std = model.predict(queries, return_std=True)[1]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 200e6 and 0 < std.min() < std.max() < 1
+    assert peak < 150e6 and 0 < std.min() < std.max() < 1
 
 
 def test_too_many_rows_for_the_dense_solver(make):

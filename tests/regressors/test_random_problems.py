@@ -31,9 +31,10 @@ def test_random_problems(name):
     outputs = slice(1 if name == "log_sum_exp" else None)
     assert results.finite.all() and not results.warned.any()
     # On a handful of rows, a line can fit by chance and then miss.
-    assert (results.error < np.where(results.rows < 10, 1.5, 1.02)).all()
-    errors = results.error[results.rows >= 10]
-    assert errors.mean() < np.mean([forest_error(seed, outputs) for seed in errors.index]) + 0.03
+    assert (results.error < np.where(results.rows < 10, 1.3, 1.02)).all()
+    results = results[results.rows >= 10]
+    forest = np.mean([forest_error(seed, outputs) for seed in results.index])
+    assert results.error.mean() < forest + 0.03
     assert results.coverage[results.rows >= 50].between(0.8, 0.95).all()
     assert 0.85 < results.coverage.mean() < 0.93
 

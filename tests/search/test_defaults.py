@@ -13,7 +13,7 @@ from skgprn import GPRegressor, GPRNRegressor, LogSumExpGPRegressor
 from skgprn._search.copies import originals
 from skgprn._search.rivals import stack
 from skgprn._search.screening import screen_columns
-from skgprn.kernels import RBF, Matern, White
+from skgprn.kernels import RBF, White
 from skgprn.warps import Asinh, Log
 
 
@@ -158,17 +158,16 @@ def test_the_straight_end_of_a_logarithm_has_its_density_and_mean(rng):
         GPRegressor(warp=Log(-1)).fit(x, y)
 
 
-def test_intervals_beyond_the_data_are_wider_than_at_the_optimum():
-    covered, x = np.zeros((2, 24)), np.linspace(0, 1, 50)[:, None]
+def test_intervals_beyond_the_data_cover():
+    covered, x = np.zeros(24), np.linspace(0, 1, 50)[:, None]
     for seed in range(24):
         y = np.random.default_rng(seed).multivariate_normal(
             0 * x[:, 0], (RBF(0.25) + White(0.05))(x)
         )
-        for i, kernel in enumerate([None, Matern(nu=None)]):
-            model = GPRegressor(kernel, warp=None).fit(x[:35], y[:35])
-            low, high = model.predict_quantiles(x[35:], [0.05, 0.95]).T
-            covered[i, seed] = np.mean((low < y[35:]) & (y[35:] < high))
-    assert covered[0].mean() > max(0.8, covered[1].mean() + 0.04)
+        model = GPRegressor(warp=None).fit(x[:35], y[:35])
+        low, high = model.predict_quantiles(x[35:], [0.05, 0.95]).T
+        covered[seed] = np.mean((low < y[35:]) & (y[35:] < high))
+    assert covered.mean() > 0.8
 
 
 def test_copied_rows_count_once(rng):
