@@ -34,6 +34,7 @@ from skgprn.links import Sum
 
 _ROUNDING = 5e-16  # a further least noise variance, per row, as a share of the signal's
 _NARROW = 0.3  # noise deviations: rounding to a shorter step adds under 1% to the variance
+_FINE = 0.01  # deviations of y: a shorter step is not worth sites, even where there is no noise
 _DIFFERENCE = 1e-5  # a step in the likelihood's and the warp's values
 
 
@@ -136,7 +137,7 @@ class ProcessModel(Model, LatentModel):
             return np.empty(0, int)
         low, high, _ = self.outputs.intervals(x)
         noise = self.noise_variance(x) * self.noise_factors(self.X)[:, None]
-        return np.flatnonzero(high - low > _NARROW * np.sqrt(noise))
+        return np.flatnonzero(high - low > np.maximum(_NARROW * np.sqrt(noise), _FINE))
 
     def measurements(self, x: Array) -> RowSites:
         """Return the rows' values z and Gaussian noise (n,); z is 0 unless the noise is added."""

@@ -11,7 +11,7 @@ from scipy.special import expit, log_ndtr, ndtri_exp
 from skgprn._inference.sites import cavities, settle
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
-from skgprn._search.priors import TAIL_ODDS, WILD_SCORE
+from skgprn._search.priors import MANY_ROWS, TAIL_ODDS, WILD_SCORE
 from skgprn._solvers import Solver
 from skgprn.likelihoods import Contaminated, Gaussian, Likelihood
 
@@ -83,7 +83,9 @@ def with_tail(
         return model, x
     scores, deviations = left_out_scores(model, x, solver)
     found, x, table = screen(scores), model.table.extended(x), model.table
-    if found.gain < TAIL_ODDS and not tail.required:
+    # On many rows any slight excess of kurtosis is significant, so a tail must be truly wild.
+    is_slight = len(scores) >= MANY_ROWS and found.scale < 1.001 * WILD_SCORE * found.noise
+    if (found.gain < TAIL_ODDS or is_slight) and not tail.required:
         return model, x
     amplitudes = np.array([term.amplitudes[0] for term in model.kernel.noise])
     x[amplitudes[table.free[amplitudes]]] += np.log(min(found.noise, 1.0))
@@ -94,6 +96,14 @@ def with_tail(
         )
     model = model.changed(likelihood=tail.likelihood, likelihood_slots=tail.slots, means=tail.means)
     return settle(model, x, solver)[0], x
+
+
+def without_tail(model: ProcessModel, tail: Tail | None) -> ProcessModel:
+    """Return the model with Gaussian noise, if its tail was found and not required."""
+    if tail is None or tail.required or not model.has_tail:
+        return model
+    gaussian = Gaussian(getattr(model.likelihood, "support", None))
+    return model.changed(likelihood=gaussian, likelihood_slots=tail.slots[:0])
 
 
 def find_codes(model: ProcessModel, x: Array, solver: Solver) -> Array:

@@ -14,6 +14,7 @@ SHIFT_ODDS = 10.0  # each shift of a level, whose start and end could be at any 
 # What is worth fitting.
 SHIFT_SCORE = 7.0  # a shift, from this many of the level's usual changes
 WILD_SCORE = 3.0  # a tail, from this many noise deviations; a code is as many times wilder again
+MANY_ROWS = 6000  # from which a tail must be wider than that by itself
 
 # The weights of the rivals.
 RIVAL_WINDOW = 12.0  # nats behind the best, beyond which a rival is given up

@@ -12,11 +12,10 @@ from skgprn._inference.sites import cavities, settled
 from skgprn._model.process import ProcessModel
 from skgprn._model.series_noise import SeriesNoise
 from skgprn._runtime import Array
-from skgprn._search.outliers import Tail, with_tail
+from skgprn._search.outliers import Tail, with_tail, without_tail
 from skgprn._search.priors import SERIES_NOISE_ODDS
 from skgprn._solvers import Solver
 from skgprn._solvers.selection import SolverChoice
-from skgprn.likelihoods import Gaussian
 
 _EVALUATED = np.array([-12, -9, -6.5, -4.5, -3, -2, -1.2, -0.6, 0, 0.6, 1.2, 2, 3, 4.5, 6.5])
 _LOG_FACTORS = np.linspace(_EVALUATED[0], _EVALUATED[-1], 371)
@@ -46,12 +45,8 @@ def with_series_noise(
         found = SeriesNoise(columns, labels, np.append(factors, factors.mean()), log_occam)
     if not (found or model.series_noise):
         return model, x
-    model = model.changed(series_noise=found)
-    if tail is None or tail.required or not model.has_tail:
-        return settled(model, x, choice), x
-    # The tail may only have stood in for the noisy series, so it has to earn its place again.
-    gaussian = Gaussian(getattr(model.likelihood, "support", None))
-    model = model.changed(likelihood=gaussian, likelihood_slots=tail.slots[:0])
+    # A tail may only have stood in for the noisy series, so it has to earn its place again.
+    model = without_tail(model.changed(series_noise=found), tail)
     return with_tail(settled(model, x, choice), x, solver, tail)
 
 

@@ -204,3 +204,11 @@ def test_no_two_cells_decide_the_model(kind, seed, pair):
         return np.maximum(LEVELS * miss, (LEVELS - 1) * miss).mean()
 
     assert loss(nudged, censored=censored) < 1.12 * loss(y[:120])
+
+
+@pytest.mark.parametrize(("size", "kind"), [(2.5, "Gaussian"), (30, "Contaminated")])
+def test_on_many_rows_only_wild_values_get_a_tail(size, kind):
+    rng, X = np.random.default_rng(0), np.arange(7000.0)[:, None]
+    noise = rng.normal(size=7000) * np.where(rng.random(7000) < 0.1, size, 1)
+    model = GPRegressor(warp=None).fit(X, 5 * np.sin(X[:, 0] / 300) + noise)
+    assert type(model.likelihood_).__name__ == kind
