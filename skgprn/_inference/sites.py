@@ -1,5 +1,8 @@
 """Fit one GP under any likelihood: update its sites by EP, and its values by L-BFGS, in turn.
 
+Under `Contaminated` noise, each row's chance of being in the tail is held with its site, as in EM.
+Otherwise a run of L-BFGS gains by moving rows to the tail, and the next one by moving them back.
+
 Where every row is a Gaussian measurement there are no sites, and one run of L-BFGS is all.
 """
 
@@ -15,22 +18,26 @@ from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
 from skgprn._solvers import Solver
 from skgprn._solvers.selection import SolverChoice
+from skgprn.likelihoods import StudentT
 
 _SETTLED = 0.01  # the root mean square of a sweep's change in the marginals, in their deviations
 _ROUGHLY = 2.0  # the root of its sum of squares, where the values are about to move anyway
 _CONCAVE = 0.3  # the share of its lower bound's curvature that a site keeps at least
 _WEAKEST = 1e-8  # a standardised precision, which the solvers need positive
-_MAX_SWEEPS = 30, 4  # in full, and roughly
+_MAX_SWEEPS = 30, 5  # in full, and roughly
 _MAX_ROUNDS = 3, 25  # under the loose limits of a search, and otherwise
 _ROUND = 12  # iterations of L-BFGS, after which the sites may be too stale to go on
 _LEAST_TOL = 0.05  # nats; a smaller gain is lost in the sites' own drift
 _TAIL_TOL = 1.0  # the same in a search under heavy tails, where a row may change sides
 
 
-def cavities(model: ProcessModel, x: Array, solver: Solver) -> RowSites:
-    """Return the mean and variance (n,) of each row's latent, given all the other rows."""
+def cavities(model: ProcessModel, x: Array, solver: Solver, left_out: Any = None) -> RowSites:
+    """Return the mean and variance (n,) of each row's latent, given all the other rows.
+
+    `left_out` is `solver.leaving_out(x)`, if that is at hand.
+    """
     sites = model.collapse(x).sites
-    residual, total = solver.left_out(x, sites)
+    residual, total = left_out(sites) if left_out else solver.left_out(x, sites)
     noise = sites.noise[:, 0, 0] - model.white_variances(x)
     mean = sites.values[:, 0] + model.latent_means(x) - residual
     return RowSites(mean, np.maximum(total - noise, 1e-9 * total))
@@ -57,40 +64,41 @@ def settle(
     rows = model.inexact_rows(x)
     if not len(rows):
         return model if model.is_exact else model.changed(held=None), 0
-    damping, last = np.ones(len(rows)), np.zeros(len(rows))
+    damping, last, left_out = np.ones(len(rows)), np.zeros(len(rows)), solver.leaving_out(x)
     enough = max(_SETTLED, roughly * _ROUGHLY / np.sqrt(np.clip(len(rows), 200, 5000)))
-    for sweep in range(1, _MAX_SWEEPS[roughly] + 1):  # noqa: B007
-        mean, variance = cavity = RowSites(*(part[rows] for part in cavities(model, x, solver)))
-        log_z, slope, curvature = _convolved(model, x, rows, cavity)
+    for sweep in range(1, _MAX_SWEEPS[roughly] + 1):
+        every = cavities(model, x, solver, left_out)
+        mean, variance = cavity = RowSites(*(part[rows] for part in every))
+        (log_z, slope, curvature), wild = _convolved(model, x, rows, cavity)
         tilted = Tilted(log_z, mean + variance * slope, variance * (1 + variance * curvature))
-        values, noise = (part[rows] for part in model.row_sites(x))
+        values, noise = sites = RowSites(*(part[rows] for part in model.row_sites(x)))
         precision, linear = matched(mean, variance, tilted, _precision(variance, slope, curvature))
         marginal = 1 / variance + 1 / noise
         change = (tilted.mean - mean - (values - mean) / (noise * marginal)) * np.sqrt(marginal)
         widening = np.log((precision + 1 / variance) / marginal)
+        # The evidence is right only for the cavities of the sites that are held.
+        if np.mean(change**2 + widening**2 / 4) < enough**2 or sweep == _MAX_SWEEPS[roughly]:
+            break
         # A site that swings back and forth takes shorter steps.
         swings = change * last < -0.5 * last**2
         damping, last = np.where(swings, damping / 2, np.minimum(1.2 * damping, 1)), change
         precision = damping * precision + (1 - damping) / noise
         linear = damping * linear + (1 - damping) * values / noise
-        model = model.with_sites(x, rows, RowSites(linear / precision, 1 / precision), cavity)
-        if np.mean(change**2 + widening**2 / 4) < enough**2:
-            break
-    return model, sweep
+        model = model.with_sites(x, rows, RowSites(linear / precision, 1 / precision), cavity, wild)
+    return model.with_sites(x, rows, sites, cavity, wild), sweep
 
 
-def _convolved(model: ProcessModel, x: Array, rows: Array, cavity: RowSites) -> Array:
-    """Return the rows' log normalisers, slopes and curvatures (3, n).
+def _convolved(model: ProcessModel, x: Array, rows: Array, cavity: RowSites) -> tuple[Array, Array]:
+    """Return the rows' log normalisers, slopes and curvatures (3, n), and how likely each is wild.
 
-    Under heavy tails a curvature can be positive, and sites that follow it go round in cycles. So
-    it keeps a share of that of EM's lower bound.
+    Under Student-t noise a curvature can be positive, and sites that follow it go round in cycles.
+    So it keeps a share of that of EM's lower bound.
     """
-    arguments = x, rows, cavity.values[:, None], cavity.noise[:, None]
-    found = np.array(model.convolve_rows(*arguments))[:, :, 0]
-    if model.has_tail:
-        bound = model.convolve_rows(*arguments, concave=True).curvature[:, 0]
-        found[2] = np.minimum(found[2], _CONCAVE * bound)
-    return found
+    found, wild = model.convolve_held(x, rows, cavity)
+    if isinstance(model.likelihood, StudentT):
+        bound = model.convolve_rows(x, rows, *np.array(cavity)[:, :, None], concave=True)
+        found[2] = np.minimum(found[2], _CONCAVE * bound.curvature[:, 0])
+    return found, wild
 
 
 def _precision(variance: Array, slope: Array, curvature: Array) -> Array:

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from scipy.special import entr, expit
 
 from skgprn._model.base import Collapsed, Model, Observation
 from skgprn._model.latent import NOISE_FLOOR, LatentModel, RowSites
@@ -29,7 +30,7 @@ from skgprn._solvers import Evidence, Latents, Sites
 from skgprn._solvers.selection import MAX_DENSE
 from skgprn.kernels._bound import BoundKernel
 from skgprn.kernels._terms import diagonal
-from skgprn.likelihoods import Gaussian, Likelihood
+from skgprn.likelihoods import Contaminated, Gaussian, Likelihood, StudentT
 from skgprn.links import Sum
 
 _ROUNDING = 5e-16  # a further least noise variance, per row, as a share of the signal's
@@ -42,7 +43,8 @@ class HeldSites(NamedTuple):
     """Each row's site (n,), relative to its value z and its Gaussian noise s².
 
     The site is `N(z + shift, share · s² + extra)`, and the cavity `N(z - residual, variance)`.
-    A row whose cavity has no variance adds nothing to the evidence but its site.
+    A row whose cavity has no variance adds nothing to the evidence but its site. `noise` is s²
+    as it was when the site was set. `wild` is the chance that a row is in the tail of its noise.
     """
 
     shift: Array
@@ -50,10 +52,12 @@ class HeldSites(NamedTuple):
     extra: Array
     residual: Array
     variance: Array
+    noise: Array
+    wild: Array
 
     @classmethod
     def plain(cls, n: int) -> "HeldSites":
-        return cls(np.zeros(n), np.ones(n), *np.zeros((3, n)))
+        return cls(np.zeros(n), np.ones(n), *np.zeros((5, n)))
 
 
 class ProcessModel(Model, LatentModel):
@@ -153,14 +157,37 @@ class ProcessModel(Model, LatentModel):
         (values, noise), held = self.measurements(x), self.held or HeldSites.plain(1)
         return RowSites(values + held.shift, held.share * noise + held.extra)
 
-    def with_sites(self, x: Array, rows: Array, sites: RowSites, cavities: RowSites) -> Self:
+    def with_sites(
+        self, x: Array, rows: Array, sites: RowSites, cavities: RowSites, wild: Any = 0.0
+    ) -> Self:
         """Hold these rows' sites and cavities. The other rows are Gaussian measurements."""
         values, noise = (part[rows] for part in self.measurements(x))
         held, kept = HeldSites.plain(len(self.X)), np.minimum(sites.noise, noise)
         held.shift[rows], held.share[rows] = sites.values - values, kept / (noise + 1e-300)
-        held.extra[rows] = sites.noise - kept
+        held.extra[rows], held.noise[rows], held.wild[rows] = sites.noise - kept, noise, wild
         held.residual[rows], held.variance[rows] = values - cavities.values, cavities.noise
         return self.changed(held=held)
+
+    def convolve_held(
+        self, x: Array, rows: Array, cavities: RowSites, wild: Array | None = None
+    ) -> tuple[Array, Array]:
+        """Return these rows' log normalisers, slopes and curvatures (3, n), and their `wild`.
+
+        Under `Contaminated` noise they are those of EM's lower bound for the given `wild`.
+        """
+        mean, variance = cavities.values[:, None], cavities.noise[:, None]
+        if not isinstance(self.likelihood, Contaminated):
+            return np.array(self.convolve_rows(x, rows, mean, variance))[:, :, 0], 0 * mean[:, 0]
+        values = self.by_series(self.values(x), self.X[rows])
+        rate, shift, scale = (values[f"error_{name}"] for name in ("rate", "shift", "scale"))
+        plain = self.changed(likelihood=Gaussian(), likelihood_slots=rows[:0])
+        usual = np.array(plain.convolve_rows(x, rows, mean, variance))
+        tail = np.array(plain.convolve_rows(x, rows, mean + shift, variance + scale**2))
+        usual[0], tail[0] = usual[0] + np.log1p(-rate), tail[0] + np.log(rate)
+        wild = expit(tail[0] - usual[0])[:, 0] if wild is None else wild
+        bound = (1 - wild) * usual[:, :, 0] + wild * tail[:, :, 0]
+        bound[0] += entr(wild) + entr(1 - wild)
+        return bound, wild
 
     def _correction(self, x: Array) -> float:
         """Return what the rows' true likelihoods add to the evidence of their sites."""
@@ -169,7 +196,12 @@ class ProcessModel(Model, LatentModel):
         held, rows = self.held, np.flatnonzero(self.held.variance)
         values, noise = (part[rows] for part in self.measurements(x))
         residual, variance = held.residual[rows], held.variance[rows]
-        true = self.convolve_rows(x, rows, (values - residual)[:, None], variance[:, None]).log_z
+        if isinstance(self.likelihood, StudentT):
+            # With the cavities held, less noise would pass ever more rows to the tail at no cost.
+            # In truth they widen as it falls. This term has no slope where the sites were set.
+            variance = variance + np.minimum(noise - held.noise[rows], 0) ** 2 / held.noise[rows]
+        cavities = RowSites(values - residual, variance)
+        true = self.convolve_held(x, rows, cavities, held.wild[rows])[0][0]
         noise = held.share[rows] * noise + held.extra[rows]
         sites = gaussian(residual + held.shift[rows], variance + noise).log_z
         total = true.sum() + self.log_slopes(x)[rows].sum() - sites.sum()

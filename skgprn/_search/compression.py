@@ -1,13 +1,31 @@
-"""Choose the scale on which a linear term reads each skewed column: as it is, or compressed."""
+"""Keep far rows from ruling a linear term: compress skewed columns, and limit broken relations."""
 
 import numpy as np
 
 from skgprn._runtime import Array, thinned
-from skgprn._search.priors import RAW_COLUMN_ODDS
+from skgprn._search.priors import RAW_COLUMN_ODDS, WILD_SCORE
 from skgprn.kernels._tails import Tails, long_tails
 
 _LOGARITHM = 4.0  # a compression this much narrower is a logarithm for all but the lowest values
+_THIN = 0.25  # of a column's variance: a principal component with less is a relation
 _ROWS = 2000
+
+
+def linear_relations(X: Array) -> list | None:
+    """Return the `relations` of a linear term: one for each thin principal component of X.
+
+    Slopes along such a component are large and barely known, so a row that breaks it would get
+    an absurd prediction. Beyond its usual range, a score counts by its share of a column's
+    variance, as if the rest were an error of measurement.
+    """
+    X = thinned(X, _ROWS)
+    spreads = X.std(axis=0) + 1e-300
+    _, singular, axes = np.linalg.svd((X - X.mean(axis=0)) / spreads, full_matrices=False)
+    variances = (singular**2 + X.shape[1]) / len(X)  # a sample makes the thinnest too thin
+    variances, axes = variances[variances < _THIN, None], axes[variances < _THIN]
+    limits = WILD_SCORE * np.sqrt(variances)
+    relations = [axes / spreads / limits, axes * spreads * limits * (1 - variances / _THIN)]
+    return np.array(relations).tolist() if len(axes) else None
 
 
 def linear_tails(X: Array, values: Array) -> Tails | None:
@@ -35,7 +53,11 @@ def linear_tails(X: Array, values: Array) -> Tails | None:
     for j in usual.places:
         partial = residual + slopes[first, j] * forms[first, :, j]
         own = forms[:, :, j] @ partial
-        chosen.append(form := costs(partial @ partial - own**2).argmin())
+        # The farthest row has no say, as it alone could make any scale look straight.
+        others = np.arange(len(X)) != np.abs(forms[2, :, j]).argmax()
+        near = forms[:, others, j] - forms[:, others, j].mean(axis=1, keepdims=True)
+        explained = (near @ partial[others]) ** 2 / ((near**2).sum(axis=1) + 1e-300)
+        chosen.append(form := costs(partial[others].var() * others.sum() - explained).argmin())
         residual = partial - own[form] * forms[form, :, j]
     kept = np.array(chosen) < 2
     picked = Tails(*(np.where(chosen, b, a)[kept] for a, b in zip(usual, narrow, strict=True)))

@@ -31,7 +31,9 @@ def total(kernels: list[Kernel]) -> Kernel:
     return functools.reduce(operator.add, kernels)
 
 
-def nested_terms(layout: Layout, values: Array | None = None) -> dict[str, list[Kernel]]:
+def nested_terms(
+    layout: Layout, values: Array | None = None, bounded: bool = False
+) -> dict[str, list[Kernel]]:
     """Return every term that a default fit may hold, by role. The simpler models are its limits."""
     terms: dict[str, list[Kernel]] = defaultdict(list)
     names, dated = layout.names(layout.numbers), len(layout.dates) == 1
@@ -39,7 +41,7 @@ def nested_terms(layout: Layout, values: Array | None = None) -> dict[str, list[
         terms["smooth"] = [layout.smooth(layout.numbers)]
     if layout.numbers and layout.numbers != [layout.time]:
         terms["rough"] = [layout.joint(Matern(nu=0.5, tails="auto", columns=names))]
-        terms["linear"] = [layout.linear(layout.numbers, values)]
+        terms["linear"] = [layout.linear(layout.numbers, values, bounded)]
     if layout.numbers and dated:
         both = layout.names(sorted(layout.numbers + layout.dates))
         terms["rare"].append(layout.joint(Matern(columns=both)))

@@ -6,7 +6,7 @@ import numpy as np
 
 from skgprn._inputs import Schema
 from skgprn._runtime import Array
-from skgprn._search.compression import linear_tails
+from skgprn._search.compression import linear_relations, linear_tails
 from skgprn.kernels import (
     Categorical,
     Kernel,
@@ -99,11 +99,18 @@ class Layout:
         nu = 2.5 if self.time in (None, column) else np.inf
         return Matern(prior, nu=nu, columns=self.names([column]))
 
-    def linear(self, columns: list[int], values: Array | None = None) -> Kernel:
-        """Return a linear term. Given the rows' `values`, it may compress skewed columns."""
-        tails = None if values is None else linear_tails(self.X[:, columns], values)
-        compressed = tails and tails.by_column(np.array(columns))
-        return Linear(columns=self.names(columns), fixed="length_scale", tails=compressed)
+    def linear(
+        self, columns: list[int], values: Array | None = None, bounded: bool = False
+    ) -> Kernel:
+        """Return a linear term. Given the rows' `values`, it may compress skewed columns.
+
+        A `bounded` one limits how far a row may break the relations between its columns.
+        """
+        X, kernel = self.X[:, columns], Linear(columns=self.names(columns), fixed="length_scale")
+        if tails := None if values is None else linear_tails(X, values):
+            kernel.tails, X = tails.by_column(np.array(columns)), tails.applied(X)
+        kernel.relations = linear_relations(X) if bounded else None
+        return kernel
 
     def by_series(self, kernels: list[Kernel]) -> list[Kernel]:
         """Return these terms, which all series of a panel share, then each series' own."""

@@ -75,7 +75,8 @@ def _observed(spec: Spec, data: Data, working: WorkingData, warp: Warp | None) -
         # The mean of y is that of the latent only where no value stands for an open interval.
         open_ended = support.is_bounded or data.censored is not None
         model = model.changed(likelihood=Gaussian(spec.support), means=means[: int(open_ended)])
-        tail = Tail(likelihood, slots, means, required=spec.likelihood is not None)
+        (zero,) = table.add([0.0], free=False)
+        tail = Tail(likelihood, slots, means, zero, required=spec.likelihood is not None)
         return Observed(binder, model, None if type(likelihood) is Gaussian else tail)
     if working.theta is not None:
         table.start_at(slots, working.theta, spec.sampled)

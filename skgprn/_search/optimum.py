@@ -13,8 +13,7 @@ from skgprn._inference.sites import fit_with_sites, settle, settled
 from skgprn._inputs import is_map
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
-from skgprn._search.outliers import Tail, with_tail, without_tail
-from skgprn._search.priors import MANY_ROWS
+from skgprn._search.outliers import Tail, with_tail
 from skgprn._search.series_noise import with_series_noise
 from skgprn._search.subsets import subset, subset_sizes
 from skgprn._solvers.selection import SMALL, Budget, SolverChoice
@@ -61,8 +60,6 @@ def on_rows(
 ) -> tuple[ProcessModel, Array]:
     """Take a fit to the rows of `part`, whose residuals may call for another kind of noise."""
     model, x = part.shaped_like(fit.model), fit.x
-    if len(fit.model.X) < MANY_ROWS <= len(part.X):  # where a tail has to earn its place again
-        model = without_tail(model, tail)
     model = settled(model, x, choice)
     if tail is None and model.series_noise is None:
         return model, x

@@ -11,7 +11,7 @@ from scipy.special import expit, log_ndtr, ndtri_exp
 from skgprn._inference.sites import cavities, settle
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
-from skgprn._search.priors import MANY_ROWS, TAIL_ODDS, WILD_SCORE
+from skgprn._search.priors import SHIFTED_TAIL_ODDS, TAIL_ODDS, WILD_SCORE
 from skgprn._solvers import Solver
 from skgprn.likelihoods import Contaminated, Gaussian, Likelihood
 
@@ -20,11 +20,15 @@ _EM_STEPS = 15
 
 
 class Tail(NamedTuple):
-    """Heavy-tailed noise that a model may take on; `slots` and `means` are positions in `x`."""
+    """Heavy-tailed noise that a model may take on; `slots` and `means` are positions in `x`.
+
+    `zero` is the position of a fixed 0, which is the shift of a tail that lies on both sides.
+    """
 
     likelihood: Likelihood
     slots: Array
     means: Array
+    zero: int
     required: bool
 
 
@@ -70,6 +74,8 @@ def screen(scores: Array) -> Screen:
         narrow = max(offsets**2 @ (1 - shares) / (1 - shares).sum(), least)
         shift = offsets @ shares / (shares.sum() + 1)  # so that one value does not fix it
         wide = (offsets - shift) ** 2 @ shares / shares.sum()
+    if shares.sum() / 2 * np.log1p(shift**2 / wide) < SHIFTED_TAIL_ODDS:
+        shift, wide = 0.0, wide + shift**2
     gain = np.logaddexp(usual, wild).sum() + len(scores) * (np.log(total) + 1) / 2
     scale = np.sqrt(max(wide, WILD_SCORE**2 * narrow))
     return Screen(shares > 0.5, float(gain), np.sqrt(narrow), scale, shift)
@@ -84,17 +90,16 @@ def with_tail(
     scores, deviations = left_out_scores(model, x, solver)
     found, x, table = screen(scores), model.table.extended(x), model.table
     # On many rows any slight excess of kurtosis is significant, so a tail must be truly wild.
-    is_slight = len(scores) >= MANY_ROWS and found.scale < 1.001 * WILD_SCORE * found.noise
+    is_slight = found.scale < 1.001 * WILD_SCORE * found.noise
     if (found.gain < TAIL_ODDS or is_slight) and not tail.required:
         return model, x
-    amplitudes = np.array([term.amplitudes[0] for term in model.kernel.noise])
+    slots, amplitudes = tail.slots, np.array([term.amplitudes[0] for term in model.kernel.noise])
     x[amplitudes[table.free[amplitudes]]] += np.log(min(found.noise, 1.0))
     if isinstance(tail.likelihood, Contaminated):
         scale, shift = np.median(deviations) * np.array([found.scale, found.shift])
-        x[tail.slots] = tail.likelihood._start(
-            max(found.wild.mean(), 1 / len(scores)), scale, shift
-        )
-    model = model.changed(likelihood=tail.likelihood, likelihood_slots=tail.slots, means=tail.means)
+        x[slots] = tail.likelihood._start(max(found.wild.mean(), 1 / len(scores)), scale, shift)
+        slots = slots if shift else np.append(slots[:-1], tail.zero)
+    model = model.changed(likelihood=tail.likelihood, likelihood_slots=slots, means=tail.means)
     return settle(model, x, solver)[0], x
 
 
@@ -108,7 +113,9 @@ def without_tail(model: ProcessModel, tail: Tail | None) -> ProcessModel:
 
 def find_codes(model: ProcessModel, x: Array, solver: Solver) -> Array:
     """Return the rows of the wild values that stand alone or repeat exactly."""
-    scores, y = np.abs(left_out_scores(model, x, solver)[0]), model.outputs.y[:, 0]
+    (scores, deviations), y = left_out_scores(model, x, solver), model.outputs.y[:, 0]
+    # Beside a near copy of itself, a row is so well known that any usual error would be wild.
+    scores = np.abs(scores) * np.minimum(deviations / np.median(deviations), 1)
     wild = model.outputs.measured[:, 0] & (scores > WILD_SCORE)
     levels, level, counts = np.unique(y, return_inverse=True, return_counts=True)
     n_wild, worst = np.bincount(level, wild), np.zeros(len(levels))

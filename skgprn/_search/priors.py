@@ -7,6 +7,7 @@ COSTLY_TERM_ODDS_A_ROW = 0.02  # the same for one that rules out the Markov solv
 RAW_COLUMN_ODDS = 2.0  # reading a skewed column as it is, in which one row can decide a slope
 SHIFTED_WARP_ODDS = 4.0  # a warp of an output that has no plain logarithm
 TAIL_ODDS = 5.0  # a tail of the noise, with its three values
+SHIFTED_TAIL_ODDS = 3.0  # that tail lying to one side, which moves the mean
 SERIES_NOISE_ODDS = 4.0  # the series of a panel differing in their noise
 SPECIAL_DAY_ODDS = 7.0  # each day of the month or year, of which there are some thousand
 SHIFT_ODDS = 10.0  # each shift of a level, whose start and end could be at any row
@@ -14,7 +15,6 @@ SHIFT_ODDS = 10.0  # each shift of a level, whose start and end could be at any 
 # What is worth fitting.
 SHIFT_SCORE = 7.0  # a shift, from this many of the level's usual changes
 WILD_SCORE = 3.0  # a tail, from this many noise deviations; a code is as many times wilder again
-MANY_ROWS = 6000  # from which a tail must be wider than that by itself
 
 # The weights of the rivals.
 RIVAL_WINDOW = 12.0  # nats behind the best, beyond which a rival is given up

@@ -64,7 +64,8 @@ class TermSearch:
         self.whole, self.tail, self.noise = whole, tail, [whole.kernel] * whole.additive
         self._roles = {_amplitude(whole.kernel): "noise"}
         self._values = whole.row_sites(self.table.start).values
-        nested = nested_terms(layout, self._values)
+        self._bounded = bool(whole.outputs.warps) or not whole.additive  # y may be an exponential
+        nested = nested_terms(layout, self._values, self._bounded)
         self.terms = {role: self._bind(role, *each) for role, each in nested.items()}
 
     def _bind(self, role: str, *kernels: Kernel) -> list[BoundKernel]:
@@ -93,7 +94,7 @@ class TermSearch:
         if not 0 < len(found) <= len(layout.numbers) / 2:
             return False
         columns = [layout.numbers[place] for place in sorted(found)]
-        few = layout.smooth(columns), layout.linear(columns, self._values)
+        few = layout.smooth(columns), layout.linear(columns, self._values, self._bounded)
         self.terms["few"] = self._bind("few", *few)
         self._widths = np.log([found[place] for place in sorted(found)])
         return True

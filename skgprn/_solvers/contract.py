@@ -10,7 +10,8 @@ Vectors over all rows and latents have shape (n, K), and several of them (c, n, 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -96,9 +97,17 @@ class Solver(ABC):
 
         `evidence` saves work, if it was found with a gradient.
         """
-        _, alpha, precision, _ = evidence or self.evidence(x, sites, np.zeros(len(x)))
+        alpha, precision = evidence[1:3] if evidence else self._inverted(x, sites)
         assert precision is not None
         return alpha[:, 0] / precision[:, 0, 0], 1 / precision[:, 0, 0]
+
+    def _inverted(self, x: Array, sites: Sites) -> tuple[Array, Any]:
+        """Return C⁻¹ times the sites' values, and its diagonal blocks."""
+        return self.evidence(x, sites, np.zeros(len(x)))[1:3]
+
+    def leaving_out(self, x: Array) -> Callable[[Sites], tuple[Array, Array]]:
+        """Return `left_out` as a function of the sites, for many calls at one `x`."""
+        return partial(self.left_out, x)
 
     @abstractmethod
     def posterior(self, x: Array, sites: Sites) -> Posterior:

@@ -5,6 +5,7 @@
 One Cholesky factor spans all rows and latents, ordered latent by latent.
 """
 
+from collections.abc import Callable
 from functools import cache, cached_property
 
 import numpy as np
@@ -14,22 +15,27 @@ from skgprn._linalg import (
     cholesky,
     cholesky_adjoint,
     invert_factored,
+    invert_lower,
     jittered_cholesky,
     log_determinant,
     row_products,
     solve_factored,
+    solve_inverted,
 )
 from skgprn._runtime import Array, chunks
 from skgprn._solvers.contract import (
     DrawAdjoint,
+    Evidence,
     FactoringSolver,
     Factorisation,
     Means,
     Posterior,
+    Sites,
     prior_blocks,
     prior_covariance,
 )
-from skgprn.kernels._terms import Adjoint, Latents, gram
+from skgprn._threads import threaded_if_large
+from skgprn.kernels._terms import Adjoint, Latents, Terms, gram
 
 _JITTER = 1e-9  # of the variance, which lets a smooth prior be factored for the sampler
 _TILE = 2**15  # Gram entries built at once, so that the temporaries stay in the cache
@@ -44,6 +50,32 @@ class DenseSolver(FactoringSolver):
 
     def factor(self, x: Array, noise: Array, *, differentiable: bool = True) -> "_Cholesky":
         return _Cholesky(self, x, noise, differentiable)
+
+    def _inverted(self, x: Array, sites: Sites) -> tuple[Array, Array]:
+        return _invert(lower_gram(self.latents[0], x, self.X)[0], sites)
+
+    def leaving_out(self, x: Array) -> Callable[[Sites], tuple[Array, Array]]:
+        prior = lower_gram(self.latents[0], x, self.X)[0]
+        return lambda sites: self.left_out(x, sites, Evidence(0.0, *_invert(prior.copy(), sites)))
+
+
+def lower_gram(
+    terms: Terms, x: Array, X: Array, out: Array | None = None, differentiable: bool = False
+) -> tuple[Array, list[tuple[slice, Adjoint]]]:
+    """Return the lower triangle of a Gram matrix, and perhaps the adjoints of its tiles of rows."""
+    out, tiles = np.zeros((len(X), len(X))) if out is None else out, []
+    for rows in chunks(len(X), min(max(_TILE // len(X), 48), 128)):
+        out[rows, : rows.stop], adjoint = gram(terms, x, X[rows], X[: rows.stop])
+        tiles += [(rows, adjoint)] * differentiable
+    return out, tiles
+
+
+def _invert(prior: Array, sites: Sites) -> tuple[Array, Array]:
+    """Return C⁻¹ values and the diagonal of C⁻¹ for one latent, overwriting its Gram matrix."""
+    prior.flat[:: len(prior) + 1] += sites.noise[:, 0, 0]
+    inverse = threaded_if_large(invert_lower)(cholesky(prior))
+    alpha = solve_inverted(inverse, sites.values[:, 0].copy())
+    return alpha[:, None], np.einsum("ij,ij->j", inverse, inverse)[:, None, None]
 
 
 @cache
@@ -61,13 +93,11 @@ class _Cholesky(Factorisation):
         n, n_latents = self.shape = noise.shape[:2]
         self.white_size = n * n_latents
         matrix = np.zeros((n_latents, n, n_latents, n))
-        self._tiles: list[tuple[int, slice, Adjoint]] = []
-        for k, terms in enumerate(self.latents):
-            for rows in chunks(n, min(max(_TILE // n, 48), 128)):
-                tile, adjoint = gram(terms, x, self.X[rows], self.X[: rows.stop])
-                matrix[k, rows, k, : rows.stop] = tile
-                if differentiable:
-                    self._tiles.append((k, rows, adjoint))
+        self._tiles = [
+            (k, *tile)
+            for k, terms in enumerate(self.latents)
+            for tile in lower_gram(terms, x, self.X, matrix[k, :, k], differentiable)[1]
+        ]
         np.einsum("kili->ikl", matrix)[...] += noise
         self.lower = cholesky(matrix.reshape(self.white_size, -1))
         self.log_det = log_determinant(self.lower)

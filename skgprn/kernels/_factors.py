@@ -4,6 +4,7 @@
 (batch, n, m) and a pullback: `pullback(G, scale, grad)` adds `scale * Σ G ∘ ∂values/∂x` to `grad`.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -16,11 +17,27 @@ from skgprn.kernels._tails import Tails
 
 Pullback = Callable[[Array, float, Array], None]
 _FLOOR = -100.0  # on exponents; it keeps denormal numbers, which are slow, out of factorisations
+_LOG_2, _TAYLOR = math.log(2), tuple(1 / math.factorial(k) for k in range(14))
+
+
+@jit
+def _decay(exponents: Array, out: Array) -> None:
+    """Write the exponentials of values from `_FLOOR` to 0.
+
+    This loop vectorises, unlike the `exp` of Numba, and that of NumPy on most processors.
+    """
+    for i in range(len(out)):
+        power = np.floor(exponents[i] / _LOG_2 + 0.5)
+        rest = exponents[i] - power * _LOG_2
+        square, even, odd = rest * rest, 0.0, 0.0
+        for k in range(len(_TAYLOR) - 2, -1, -2):
+            even, odd = even * square + _TAYLOR[k], odd * square + _TAYLOR[k + 1]
+        out[i] = (even + rest * odd) * np.int64((np.int32(power) + 1023) << 52).view(np.float64)
 
 
 @jit
 def _exponents(A: Array, Bt: Array, root: bool, floor: float, out: Array) -> None:
-    """Write -r or -r²/2; NumPy takes the exponential, as Numba's does not vectorise."""
+    """Write -r or -r²/2."""
     for batch in range(A.shape[0]):
         for i in range(A.shape[1]):
             row = out[batch, i]
@@ -118,8 +135,9 @@ def no_values(G: Array, scale: float, grad: Array) -> None:
 
 
 def _exp(exponent: Array) -> Array:
-    value = np.maximum(exponent, _FLOOR)
-    return np.exp(value, out=value)
+    value = np.empty(exponent.shape)
+    _decay(exponent.reshape(-1), value.reshape(-1))
+    return value
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,10 +185,10 @@ class RadialFactor(Factor):
         """Return the correlations k and their slopes -2 ∂k/∂r²."""
         rough = self.nu < np.inf
         slope = distances.exponents(root=rough)
-        value = np.exp(slope, out=None if rough else slope)
+        value = _exp(slope)
         if rough:
             _matern(int(self.nu), slope.reshape(-1), value.reshape(-1))
-        return value, slope
+        return value, slope if rough else value
 
     def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
         scaled = self._scaled(x, A, self._stretch)
@@ -219,7 +237,7 @@ class RationalFactor(Factor):
         distances = Distances(self._scaled(x, A), self._scaled(x, B))
         ratio = distances.exponents(root=False, floor=-np.inf) / -alpha
         log_base = np.log1p(ratio)
-        value = _exp(-alpha * log_base)
+        value = _exp(np.maximum(-alpha * log_base, _FLOOR))
 
         def pullback(G: Array, scale: float, grad: Array) -> None:
             slope = value / (1 + ratio)
@@ -255,7 +273,7 @@ class PeriodicFactor(Factor):
         radius, phase_a, phase_b = np.exp(-x[lengths]), self.phases(x, A), self.phases(x, B)
         a, b = (np.concatenate([np.cos(p), np.sin(p)], -1) * radius for p in (phase_a, phase_b))
         distances = Distances(a, b)
-        value = np.exp(distances.exponents(root=False))
+        value = _exp(distances.exponents(root=False))
 
         def pullback(G: Array, scale: float, grad: Array) -> None:
             np.add.at(grad, lengths, scale * distances.contract(G, value))
@@ -281,10 +299,15 @@ class LinearFactor(Factor):
     """The inner product of the scaled columns."""
 
     tails: Tails | None = None
+    relations: Array | None = None
 
     def _centred(self, X: Array) -> Array:
         values = X.take(self.columns, -1)
-        return (self.tails.applied(values) if self.tails else values) - self.origin
+        values = (self.tails.applied(values) if self.tails else values) - self.origin
+        if self.relations is None:
+            return values
+        scores = values @ self.relations[0].T
+        return values - (scores - scores.clip(-1, 1)) @ self.relations[1]
 
     def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
         a, b = self._scaled(x, A), self._scaled(x, B)

@@ -323,6 +323,10 @@ class Linear(_Stationary):
     $fixed
     tails : "auto", dict or None, default=None
         As for :class:`Matern`: the lines are straight in the compressed columns, as is `origin`.
+    relations : array of shape (2, n_relations, n_columns), default=None
+        Limits on how far a row may break the relations between collinear columns. Its scores are
+        ``(x - origin) @ relations[0].T``, and what they have beyond ±1, times ``relations[1]``,
+        comes off x.
     """
 
     def __init__(
@@ -334,10 +338,12 @@ class Linear(_Stationary):
         columns: Any = None,
         fixed: Any = (),
         tails: Any = None,
+        relations: Any = None,
     ) -> None:
         super().__init__(length_scale, amplitude=amplitude, columns=columns, fixed=fixed)
         self.origin = origin
         self.tails = tails
+        self.relations = relations
 
     def _factors(self, binder: Binder) -> tuple[Factor, ...]:
         columns = binder.columns(self, _CONTINUOUS)
@@ -354,7 +360,13 @@ class Linear(_Stationary):
         if self.origin is None and not binder.direct:
             self.origin = (tails.applied(values) if tails else values).mean(axis=0).tolist()
         origin = np.zeros(len(columns)) + (0.0 if self.origin is None else self.origin)
-        return (LinearFactor(columns, lengths, origin, tails),)
+        relations = None if self.relations is None else np.array(self.relations, float)
+        if relations is not None and relations.shape[::2] != (2, len(columns)):
+            raise ValueError(
+                f"relations of Linear must have the shape (2, n_relations, {len(columns)}); "
+                f"got {relations.shape}."
+            )
+        return (LinearFactor(columns, lengths, origin, tails, relations),)
 
 
 @_documented

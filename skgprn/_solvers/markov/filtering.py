@@ -76,6 +76,9 @@ class Filter(Layer):
         )  # fmt: skip
         return results
 
+    def precision(self) -> Array:
+        return self._look_back(keep_history=False)[1]
+
     def gradient(self, signed: list[tuple[Array, float]], grad: Array) -> Array:
         panel, (_, precision, by_H, by_drift) = self.panel, self._look_back(keep_history=False)
         # With a constant H, only sums over all rows count, and both directions give the same.

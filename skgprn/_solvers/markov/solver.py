@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 
 from skgprn._runtime import Array, Caching, chunks
-from skgprn._solvers.contract import DrawAdjoint, FactoringSolver, Factorisation, Posterior
+from skgprn._solvers.contract import DrawAdjoint, FactoringSolver, Factorisation, Posterior, Sites
 from skgprn._solvers.markov import kalman
 from skgprn._solvers.markov.features import FeatureSet
 from skgprn._solvers.markov.filtering import Filter
@@ -47,7 +47,7 @@ class MarkovSolver(Caching, FactoringSolver):
         states, features = self.model.size, self.size - self.model.size
         return len(self.X) * (states * (3 * states + 4) + 2 * features * (states + 1))
 
-    def factor(self, x: Array, noise: Array, *, differentiable: bool = True) -> Factorisation:
+    def factor(self, x: Array, noise: Array, *, differentiable: bool = True) -> "_Layers":
         lengths = self.model.size, len(self.latents)
         unroll = self.unroll and kalman.can_unroll(*lengths)
         sizes: list[Sized] = [(0,) * n if unroll else np.zeros(n) for n in lengths]
@@ -57,6 +57,10 @@ class MarkovSolver(Caching, FactoringSolver):
             if features.rank:
                 layer = partial(FeatureLayer, features, self.panel, role == "private", x, layer)
         return _Layers(self, layer(self.panel.sort(noise)))
+
+    def _inverted(self, x: Array, sites: Sites) -> tuple[Array, Array]:
+        factors = self.factor(x, sites.noise)
+        return factors.solve(sites.values[None])[0], self.panel.unsort(factors.top.precision())
 
 
 class _Layers(Factorisation):

@@ -13,6 +13,7 @@ from functools import cached_property
 
 import numpy as np
 
+from skgprn._linalg import row_products
 from skgprn._runtime import Array
 from skgprn._solvers.contract import DrawAdjoint, prior_covariance
 from skgprn._solvers.labels import group_rows, row_keys
@@ -35,6 +36,10 @@ class Layer(ABC):
 
     @abstractmethod
     def gradient(self, signed: list[tuple[Array, float]], grad: Array) -> Array: ...
+
+    @abstractmethod
+    def precision(self) -> Array:
+        """Return the blocks of C⁻¹, which `gradient` also finds."""
 
     @abstractmethod
     def colour(self, white: Array) -> tuple[Array, DrawAdjoint]: ...
@@ -112,10 +117,13 @@ class FeatureLayer(Layer):
             _flat(solved[rows])[:] -= np.dot(_flat(self.corrections[rows]), weights[group])
         return solved
 
+    def precision(self) -> Array:
+        return self.base.precision() - row_products(self.corrections)
+
     def gradient(self, signed: list[tuple[Array, float]], grad: Array) -> Array:
         corrections = self.corrections
         precision = self.base.gradient([*signed, (corrections, 1.0)], grad)
-        precision -= np.vecdot(corrections[:, :, None], corrections[:, None])
+        precision -= row_products(corrections)
         by_rest = None
         if self.features.set.inducing:
             squares = sum(sign * np.vecdot(vectors, vectors) for vectors, sign in signed)
@@ -179,7 +187,7 @@ class FeatureLayer(Layer):
         values, rest = self.features.at(X)
         root, blocks = self._root(X, values), self.base.blocks(X)
         np.einsum("nkk->nk", blocks)[...] += rest
-        return blocks + np.vecdot(root[:, :, None], root[:, None])
+        return blocks + row_products(root)
 
     def covariance(self, X: Array) -> Array:
         values, _ = self.features.at(X)
