@@ -53,10 +53,8 @@ def nested_terms(
     if layout.time is not None:
         span, gap = layout.scales(layout.time)
         terms["long"] = layout.by_series([layout.on_time(1.5, span, 1.0)])
-        terms["scales"] = layout.by_series([
-            layout.on_time(2.5, np.sqrt(span * gap), 1.5),
-            layout.on_time(0.5, 3 * gap, 1.0),
-        ])  # fmt: skip
+        terms["scales"] = layout.by_series([layout.on_time(2.5, np.sqrt(span * gap), 1.5)])
+        terms["quick"] = layout.by_series([layout.on_time(0.5, 3 * gap, 1.0)])
         terms["walk"] = layout.by_series([layout.on_time(0.5, span, 1.5)])
         terms["trend"] = layout.by_series([layout.linear([layout.time], None if dated else values)])
     for column in layout.dates:
@@ -93,7 +91,7 @@ def default_kernel(layout: Layout) -> Kernel:
     """Return the leading terms of the nested kernel, for models that cannot afford them all."""
     terms = nested_terms(layout)
     if len(layout.dates) == 1:
-        roles = "long", "scales", "steady", "smooth", "levels"
+        roles = "long", "scales", "quick", "steady", "smooth", "levels"
         return total([kernel for role in roles for kernel in terms[role]])
     return total((terms["smooth"] or terms["levels"]) + terms["steady"])
 

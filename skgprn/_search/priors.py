@@ -19,5 +19,6 @@ WILD_SCORE = 3.0  # a tail, from this many noise deviations; a code is as many t
 # The weights of the rivals.
 RIVAL_WINDOW = 12.0  # nats behind the best, beyond which a rival is given up
 RIVAL_ROWS = 4.0  # rows that the prior weight of the best rival is worth
+RIVAL_SHARE = 0.03  # or this share of a long series' rows, whose neighbours say little of forecasts
 RIVAL_TEMPERATURE = 2.0  # nats for a factor e in that weight, as optima overstate the evidence
 LEAST_WEIGHT = 0.03  # below which a rival is not worth its predictions

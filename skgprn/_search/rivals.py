@@ -28,6 +28,7 @@ from skgprn._search.optimum import explore_noise, is_ample, on_all_rows, shows_m
 from skgprn._search.priors import (
     LEAST_WEIGHT,
     RIVAL_ROWS,
+    RIVAL_SHARE,
     RIVAL_TEMPERATURE,
     RIVAL_WINDOW,
     SHIFTED_WARP_ODDS,
@@ -35,9 +36,11 @@ from skgprn._search.priors import (
 )
 from skgprn._search.terms import WANDERING, Fit, TermSearch, parts_of
 from skgprn._solvers.selection import SolverChoice
+from skgprn.kernels._bound import BoundKernel
 from skgprn.warps import Asinh, Warp
 
-_SLOW = "long", "walk", "trend"  # the roles of the terms in which the rivals of a series differ
+# The roles of the terms in which the rivals of a series differ.
+_SMOOTH_LEVEL, _ROUGH_LEVEL = ["long", "scales", "quick", "trend"], ["walk", "quick"]
 _SLACK = 200  # on the tolerance: weak terms leave flat directions, whose last gains change nothing
 _CLOSE = 3.0  # nats behind, beyond which a scale is not worth a search of its own
 _PAIRED = 1200  # rows up to which a second rival may be carried beyond the first subset
@@ -72,6 +75,9 @@ class _Rival:
         """Whether the scale is the logarithm of an output that has no zero of its own."""
         warp = self.fit.model.outputs.warps.get(0)
         return isinstance(warp, Asinh) and warp.centre is None and warp._low <= 0
+
+    def holds(self, *roles: str) -> bool:
+        return self.search.holds(self.fit.model, *roles)
 
     @cached_property
     def densities(self) -> Array:
@@ -114,16 +120,17 @@ def _weights(rivals: list[_Rival]) -> Array:
     return stack([rival.densities for rival in rivals], [rival.count for rival in rivals])[0]
 
 
-def _starts(search: TermSearch) -> list[list[str]]:
-    """Return the roles of the terms that each rival starts with."""
+def _starts(search: TermSearch, n_rows: int) -> list[list[str]]:
+    """Return the roles of the terms that each rival starts with, on this many of the rows."""
     layout, table = search.layout, ["smooth", "rough", "linear"]
     if layout.time is None:
         return [[*table, "steady", "weekdays", "levels"]]
     rest = ["steady", "drifting", "weekdays", "levels"]
-    series = [["long", "scales", "trend"], ["walk", "trend"]]
-    if layout.dates:
-        return [roles + table + rest for roles in series]
-    return [roles + rest for roles in [table, *series]]
+    series = [_SMOOTH_LEVEL, ["walk", "trend"]]
+    if not layout.dates:
+        return [roles + rest for roles in [table, *series]]
+    # The other kind of level joins in on all the rows.
+    return [roles + table + rest for roles in series[: 1 if n_rows < len(layout.X) else 2]]
 
 
 def _first_fits(
@@ -132,7 +139,8 @@ def _first_fits(
     """Maximise from the first start on each scale."""
     rivals: list[_Rival] = []
     for search in searches:
-        model = search.with_parts(search.whole.on_rows(rows), search.of_roles(*_starts(search)[0]))
+        parts = search.of_roles(*_starts(search, len(rows))[0])
+        model = search.with_parts(search.whole.on_rows(rows), parts)
         if rivals:  # the tables are alike, but for the unit of y in their centres
             x = rivals[0].fit.x - searches[0].table.centre + search.table.centre
             fit = search.resume(rivals[0].fit, model, x, choice, limits)
@@ -154,9 +162,8 @@ def _on_one_scale(first: _Rival, leads: bool, choice: SolverChoice, limits: Limi
 
     Only the scale that `leads` has its columns screened and the forms of its terms chosen.
     """
-    search, fits, (roles, *others) = first.search, [first.fit], _starts(first.search)
-    if search.layout.dates and len(first.fit.model.X) < len(search.whole.X):
-        others = []  # the other levels join in on all the rows
+    search, fits = first.search, [first.fit]
+    roles, *others = _starts(search, len(first.fit.model.X))
     if leads and search.screen():
         others.append([r for r in roles if r not in ("smooth", "rough", "linear")] + ["few"])
     for roles in others:
@@ -176,7 +183,7 @@ def _on_one_scale(first: _Rival, leads: bool, choice: SolverChoice, limits: Limi
 
 def _with_counts(rivals: list[_Rival]) -> list[_Rival]:
     """Give the rivals of one scale their prior counts, and drop those that are far behind."""
-    wanders = np.array([rival.search.holds(rival.fit.model, *WANDERING) for rival in rivals])
+    wanders = np.array([rival.holds(*WANDERING) for rival in rivals])
     scores = np.array([rival.fit.score for rival in rivals])
     shared = np.where(wanders, scores.max(where=wanders, initial=-np.inf), scores)
     odds = np.exp((shared - scores.max()) / RIVAL_TEMPERATURE) * (
@@ -189,32 +196,32 @@ def _with_counts(rivals: list[_Rival]) -> list[_Rival]:
     ]
 
 
-def _with_level(rival: _Rival, roles: list[str], choice: SolverChoice, limits: Limits) -> Fit:
-    """Put these terms in place of the slow ones of a series."""
+def _with_level(
+    rival: _Rival, level: list[BoundKernel], choice: SolverChoice, limits: Limits
+) -> _Rival:
+    """Put these terms in place of those that move the level of a series."""
     search, fit = rival.search, rival.fit
     x, parts = search.table.extended(fit.x), parts_of(fit.model)
-    added = [
-        part for part in search.of_roles(*roles) if not search.holds(fit.model, search.role(part))
-    ]
-    for part in added:
-        x[part.positions] = search.table.start[part.positions]
-    kept = [part for part in parts if search.role(part) in roles or search.role(part) not in _SLOW]
-    model, target = search.with_parts(fit.model, added + kept), fit.score - RIVAL_WINDOW
-    if len(model.X) > _PAIRED / 2:
-        limits = limits.loosened(0.0, _FEW_STEPS)
-    other = search.resume(fit, model, x, choice, limits, target)
-    other = replace(other, converged=fit.converged)
-    return other if other.score < target else search.prune(other, choice)
+    for part in level:
+        if not np.isin(part.positions, fit.model.positions).all():
+            x[part.positions] = search.table.start[part.positions]
+    others = [part for part in parts if search.role(part) not in (*WANDERING, "trend")]
+    model, target = search.with_parts(fit.model, level + others), fit.score - RIVAL_WINDOW
+    other = replace(search.resume(fit, model, x, choice, limits, target), converged=fit.converged)
+    return _Rival(search, other if other.score < target else search.prune(other, choice))
 
 
 def _levelling_off(rival: _Rival, choice: SolverChoice, limits: Limits) -> list[_Rival]:
     """A series is as likely to level off as to go on, so this rival counts for the two that do."""
-    search, fit = rival.search, rival.fit
-    if search.holds(fit.model, "walk") or not search.holds(fit.model, "trend"):
+    if rival.holds("walk") or not rival.holds("trend"):
         return []
-    level = _with_level(rival, ["long"], choice, limits)
+    search = rival.search
+    scales = [
+        part for part in parts_of(rival.fit.model) if search.role(part) in ("scales", "quick")
+    ]
+    level = _with_level(rival, search.of_roles("long") + scales, choice, limits)
     return (
-        [_Rival(search, level, 2 * rival.count)] if level.score > fit.score - RIVAL_WINDOW else []
+        [replace(level, count=2 * rival.count)] if level.score > rival.score - RIVAL_WINDOW else []
     )
 
 
@@ -225,10 +232,12 @@ def _series_on_more_rows(
     best = max(rivals, key=lambda rival: rival.score)
     search = best.search
     found = [_Rival(search, search.on_more_rows(best.fit, rows, choice, limits))]
-    if len(rows) == len(search.whole.X) and search.holds(best.fit.model, *WANDERING):
-        roles = ["long", "scales"] if search.holds(best.fit.model, "walk") else ["walk"]
-        found.append(_Rival(search, _with_level(found[0], [*roles, "trend"], choice, limits)))
-    return _with_counts(found)
+    if len(rows) == len(search.whole.X) and best.holds(*WANDERING):
+        level = search.of_roles(*(_SMOOTH_LEVEL if best.holds("walk") else _ROUGH_LEVEL))
+        found.append(_with_level(found[0], level, choice, limits))
+    least = max(rival.score for rival in found) - RIVAL_WINDOW
+    count = max(RIVAL_ROWS, RIVAL_SHARE * len(rows))
+    return [replace(r, count=count * (1 + r.holds("walk"))) for r in found if r.score > least]
 
 
 def _table_on_more_rows(
@@ -261,7 +270,7 @@ def fit_rivals(
     """
     plain, limits = searches[0], replace(limits, tol=_SLACK * limits.tol)
     n_rows, rivals = len(plain.whole.X), list[_Rival]()
-    choice.check([[part.terms[0] for part in plain.of_roles(*_starts(plain)[-1])]], n_rows)
+    choice.check([[part.terms[0] for part in plain.of_roles(*_starts(plain, n_rows)[-1])]], n_rows)
     on_more_rows = _table_on_more_rows if plain.layout.time is None else _series_on_more_rows
     for rows, solvers, stage_limits in stages(
         plain.whole, choice, limits, 0.3, bool(plain.layout.dates)
@@ -283,7 +292,8 @@ def fit_rivals(
                 rival.fit = rival.search.choose_forms(rival.fit, solvers, stage_limits)[0]
         if is_ample(rivals[0].fit):
             break
-    rivals += [level for rival in rivals for level in _levelling_off(rival, solvers, stage_limits)]
+    if not any(rival.holds("walk") and not rival.holds("trend") for rival in rivals):
+        rivals += [new for rival in rivals for new in _levelling_off(rival, solvers, stage_limits)]
     kept = {r: w for r, w in zip(rivals, _weights(rivals), strict=True) if w > LEAST_WEIGHT}
     if all(rival.search is not plain for rival in kept):
         kept[firsts[0]] = 1 / max(n_rows, 100)

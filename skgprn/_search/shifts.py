@@ -3,6 +3,8 @@
 At each of several widths, the median of the rows after a time is set against that of those before.
 """
 
+from typing import Any
+
 import numpy as np
 from scipy.ndimage import median_filter
 
@@ -11,7 +13,7 @@ from skgprn._search.outliers import MAD
 from skgprn._search.priors import SHIFT_SCORE
 
 _WIDTHS = 7 * 3 ** np.arange(4)  # rows: whole weeks, and the last also days, cancel those cycles
-_GRID = 24  # starts and ends of a ramp that are tried
+_ROUNDS = 5  # in which both ends of a ramp move
 
 
 def largest_shift(times: Array, values: Array) -> tuple[float, float, float] | None:
@@ -31,12 +33,18 @@ def largest_shift(times: Array, values: Array) -> tuple[float, float, float] | N
 
 
 def _ramp(times: Array, values: Array) -> tuple[float, float, float]:
-    """Return the ramp of least squares. A sudden one is tried at every row."""
-    grid = np.unique(np.linspace(0, len(times) - 1, _GRID).astype(int))
-    pairs = grid[np.array(np.triu_indices(len(grid), 1))]
-    starts, ends = times[np.hstack([pairs, np.arange(len(times) - 1) + [[0], [1]]])]
-    ramps = ((times[:, None] - starts) / (ends - starts)).clip(0, 1)
-    ramps -= ramps.mean(axis=0)
-    sizes = values @ ramps / (ramps**2).sum(axis=0)
-    best = (sizes * (values @ ramps)).argmax()
-    return starts[best], ends[best], sizes[best]
+    """Return the ramp of least squares: from the best sudden step, each end moves in turn."""
+
+    def best(starts: Any, ends: Any) -> tuple[float, float, float]:
+        starts, ends = np.broadcast_arrays(starts, ends)
+        ramps = ((times[:, None] - starts) / (ends - starts)).clip(0, 1)
+        ramps -= ramps.mean(axis=0)
+        sizes = values @ ramps / (ramps**2).sum(axis=0)
+        index = (sizes * (values @ ramps)).argmax()
+        return starts[index], ends[index], sizes[index]
+
+    start, end, size = best(times[:-1], times[1:])
+    for _ in range(_ROUNDS):
+        start = best(times[times < end], end)[0]
+        start, end, size = best(start, times[times > start])
+    return start, end, size

@@ -38,7 +38,7 @@ from skgprn.kernels._maps import RotatedFactor, planes
 from skgprn.kernels._shifts import ShiftFactor
 
 Fit: TypeAlias = Optimum[ProcessModel]
-WANDERING = ("long", "scales", "walk")  # the roles of the terms that move the level of a series
+WANDERING = ("long", "scales", "quick", "walk")  # the roles of the terms that move a level
 _SLOW = ("long", "trend", "linear")  # which may be large, and yet barely in residuals
 
 _SCREENED = 3000  # rows in which columns are screened
@@ -74,7 +74,8 @@ class TermSearch:
         return parts
 
     def of_roles(self, *roles: str) -> list[BoundKernel]:
-        return [part for role in roles for part in self.terms.get(role, [])]
+        parts = self.terms | {"noise": self.noise}
+        return [part for role in roles for part in parts.get(role, [])]
 
     def role(self, part: BoundKernel) -> str:
         return self._roles[_amplitude(part)]
@@ -109,15 +110,18 @@ class TermSearch:
         if self.holds(model, "few"):
             others.append(x.copy())
             others[-1][self.terms["few"][0].terms[0].factors[0].lengths] = self._widths
-        # A ripple survives only from a start with little noise and a small rough term.
+        return best_start(model, x, choice.for_learning(), *others, *self._faster_starts(model, x))
+
+    def _faster_starts(self, model: ProcessModel, x: Array) -> Iterator[Array]:
+        """Yield starts with shorter time scales and little noise, from which a ripple survives."""
         for faster in (1, 3, 9) if self.holds(model, "scales") else ():
-            others.append(x.copy())
-            others[-1][list(map(_amplitude, self.noise))] -= np.log(3)
-            for part in self.terms["scales"]:
-                factor: Any = part.terms[0].factors[0]
-                others[-1][_amplitude(part)] -= np.log(20 if factor.nu == 0.5 else 3)
-                others[-1][factor.lengths] -= np.log(1 if factor.nu == 0.5 else faster)
-        return best_start(model, x, choice.for_learning(), *others)
+            start = x.copy()
+            for role, smaller in ("noise", 3), ("scales", 3), ("quick", 20):
+                for part in self.of_roles(role):
+                    start[part.positions] = self.table.start[part.positions]
+                    start[_amplitude(part)] -= np.log(smaller)
+                    start[part.lengths] -= np.log(faster) * (role == "scales")
+            yield start
 
     def resume(
         self, fit: Fit, model: ProcessModel, x: Array, choice: SolverChoice, limits: Limits,
@@ -273,7 +277,7 @@ class TermSearch:
                 solver = model.solver(fit.x, choice.for_learning())
             except ValueError:  # the solver that was asked for needs this term
                 continue
-            if self.noise and self.role(part) in ("rough", "scales"):
+            if self.noise and self.role(part) in ("rough", "scales", "quick"):
                 ratio = part.terms[0].variance(fit.x) / model.kernel.noise_variance(fit.x)
                 starts.append(fit.x.copy())
                 starts[1][_amplitude(self.noise[0])] += 0.5 * np.log1p(ratio)
@@ -286,9 +290,13 @@ class TermSearch:
         return fit
 
     def _is_protected(self, part: BoundKernel, others: list[BoundKernel]) -> bool:
-        """No record shows that a level cannot move, nor that there is no trend."""
+        """Keep the trend and one term that moves the level, whatever their evidence.
+
+        No record shows that a level cannot move, nor that there is no trend.
+        """
         if self.role(part) in WANDERING:
-            return not any(self.role(other) in WANDERING for other in others)
+            alike = ["walk"] if self.role(part) == "walk" else WANDERING
+            return not any(self.role(other) in alike for other in others)
         return self.role(part) == "trend"
 
     def _rotate(self, fit: Fit, choice: SolverChoice, limits: Limits) -> Fit:

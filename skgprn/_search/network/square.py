@@ -55,7 +55,7 @@ class Square(NamedTuple):
 def rough_terms(layout: Layout) -> list[Kernel]:
     """Return the terms that serve any node."""
     terms = nested_terms(layout)
-    series = ["long", "scales", "steady", "smooth" if layout.dates else "linear"]
+    series = ["long", "scales", "quick", "steady", "smooth" if layout.dates else "linear"]
     roles = ["smooth", "linear", "steady"] if layout.time is None else series
     return [kernel for role in [*roles, "levels"] for kernel in terms[role]]
 
