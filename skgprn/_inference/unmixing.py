@@ -32,15 +32,14 @@ from skgprn._linalg import (
 )
 from skgprn._model.latent import MEAN_SPREAD
 from skgprn._model.network.model import NOISE_FLOOR, NetworkModel, Residuals
-from skgprn._runtime import Array, chunks
+from skgprn._runtime import Array
+from skgprn._solvers.dense import lower_gram
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels._bound import BoundKernel
-from skgprn.kernels._terms import Adjoint, gram
 
 STRETCH = 512  # rows whose covariance is inverted at once
 FEW_STEPS = 4  # in which a run takes in a change
 _BLOCK = 100, 300  # unknown cells whose covariance is worked out at once: in general, on a series
-_TILE = 64  # rows of a Gram matrix that are built at once, so that the work stays in the cache
 _EXACT = 0.05  # of a cell's variance given all others: a site with less counts as a measurement
 _ROUNDING = 1e-10  # the least noise variance, as a share of the signal's
 _FIRST_STEP, _LONGEST_STEP = 0.25, 0.6  # of Rprop, in the logarithms of the kernels' values
@@ -58,22 +57,6 @@ def _inverse(matrix: Array) -> tuple[Array, float]:
     inverse = half + half.T
     inverse.flat[:: len(inverse) + 1] /= 2
     return inverse, log_det
-
-
-def _lower_gram(node: BoundKernel, x: Array, X: Array) -> tuple[Array, Adjoint]:
-    """Return the lower triangle of a Gram matrix, and its adjoint for symmetric weights."""
-    covariance, tiles = np.zeros((len(X), len(X))), []
-    for rows in chunks(len(X), _TILE):
-        covariance[rows, : rows.stop], adjoint = gram(node.terms, x, X[rows], X[: rows.stop])
-        tiles.append((rows, adjoint))
-
-    def pullback(weights: Array, grad: Array) -> None:
-        for rows, adjoint in tiles:
-            tile = weights[rows, : rows.stop].copy()
-            tile[:, : rows.start] *= 2
-            adjoint(tile, grad)
-
-    return covariance, pullback
 
 
 class _Block(NamedTuple):
@@ -99,13 +82,13 @@ class _Stretch:
 
     def factor(self, model: NetworkModel, x: Array) -> None:
         n, self.scales = len(self.X), model.cells.noise_scale[self.rows]
-        self.P, self.adjoints, self.log_det = np.empty((len(model.nodes), n, n)), [], 0.0
+        self.P, self.tiles, self.log_det = np.empty((len(model.nodes), n, n)), [], 0.0
         for k, node in enumerate(model.nodes):
-            covariance, adjoint = _lower_gram(node, x, self.X)
+            covariance, tiles = lower_gram(node.terms, x, self.X, differentiable=True)
             noise = (node.noise_variance(x) + NOISE_FLOOR) * self.scales
             covariance.flat[:: n + 1] += noise + _ROUNDING * covariance.diagonal()
             self.P[k], log_det = _inverse(covariance)
-            self.adjoints.append(adjoint)
+            self.tiles.append(tiles)
             self.log_det += log_det
 
     def alphas(self, A: Array) -> Array:
@@ -168,7 +151,10 @@ class _Stretch:
                     spread.append(P[rows])
                     other.append(of_node @ spread[-1])
             by_covariance = 0.5 * (np.vstack(spread).T @ np.vstack(other) - P)
-            self.adjoints[k](by_covariance, grad)
+            for rows, adjoint in self.tiles[k]:
+                tile = by_covariance[rows, : rows.stop].copy()
+                tile[:, : rows.start] *= 2  # for its mirror image
+                adjoint(tile, grad)
             by_noise = by_covariance.diagonal() * self.scales
             node.pullback_noise(x, by_noise.sum(), grad)
             self.noise_slopes += by_noise * node.noise_variance(x)
@@ -180,8 +166,8 @@ class _Stretch:
         white = solve_lower(lower, (self.filled @ row)[None])
         return -0.5 * (np.vdot(white, white) + log_determinant(lower))
 
-    def left_out(self, A: Array, outputs: list[int], run: int) -> Array:
-        """Return the errors and variances (2, n, p) of these outputs, with `run` cells left out."""
+    def left_out(self, A: Array, outputs: list[int]) -> Array:
+        """Return the errors and variances (2, n, p) of these outputs, each cell left out."""
         out, p = np.full((2, *self.values.shape), np.nan), len(A)
         pull = self.precision * (self.values - self.filled[:, :p])
         alpha = np.where(self.exact, self.alphas(A).T @ A[:, :p], pull)
@@ -196,17 +182,9 @@ class _Stretch:
                 cross = cross[seen - rows.start] * exact[seen, None]
                 cross -= precision[seen, None] * ((seen[:, None] == i) & (j == output))
                 taken, squares = cross @ covariance, A[:, output] ** 2
-                if run == 1:
-                    own = np.where(exact[seen], squares @ self.P[:, seen, seen], precision[seen])
-                    variance = 1 / np.maximum(own - (taken * cross).sum(axis=1), 1e-9 * own)
-                    out[:, seen, output] = alpha[seen, output] * variance, variance
-                    continue
-                for some in np.array_split(np.arange(len(seen)), len(seen) // run + 1):
-                    cells = seen[some]
-                    own = np.tensordot(squares, self.P[:, cells[:, None], cells], 1)
-                    own = own * np.outer(exact[cells], exact[cells]) + np.diag(precision[cells])
-                    spread = np.linalg.pinv(own - taken[some] @ cross[some].T, hermitian=True)
-                    out[:, cells, output] = spread @ alpha[cells, output], abs(spread.diagonal())
+                own = np.where(exact[seen], squares @ self.P[:, seen, seen], precision[seen])
+                variance = 1 / np.maximum(own - (taken * cross).sum(axis=1), 1e-9 * own)
+                out[:, seen, output] = alpha[seen, output] * variance, variance
         return out
 
 
@@ -257,9 +235,9 @@ class Unmixing:
         self.x[self.model.log_noise] = 0.5 * np.log(_OWN_NOISE / (1 / noise @ self.A[:, :-1] ** 2))
         return self
 
-    def residuals(self, outputs: list[int], run: int = 1) -> Residuals:
-        """Leave out these outputs' cells, `run` consecutive ones at a time."""
-        left_out = np.hstack([stretch.left_out(self.A, outputs, run) for stretch in self.stretches])
+    def residuals(self, outputs: list[int]) -> Residuals:
+        """Leave out these outputs' cells, one at a time."""
+        left_out = np.hstack([stretch.left_out(self.A, outputs) for stretch in self.stretches])
         slopes, scales = np.hstack([(s.noise_slopes, s.scales) for s in self.stretches])
         n_values = (~np.isnan(self.model.outputs.y)).sum(axis=1)
         return Residuals(left_out[0], left_out[1], (scales * (n_values + 2 * slopes)).clip(0))
@@ -334,7 +312,7 @@ class Unmixing:
         node, stretches = self.model.nodes[k], self.stretches
         parts, noise = node.split(), node.noise_variance(self.x) + NOISE_FLOOR
         grams = {
-            part: [_lower_gram(part, self.x, s.X)[0] for s in stretches]
+            part: [lower_gram(part.terms, self.x, s.X)[0] for s in stretches]
             for part in parts
             if part.terms
         }

@@ -104,7 +104,7 @@ def _predictor(
     """The default kernel's values are averaged over, unless they are to be sampled."""
     model, fit, weight = found
     states, weights = fit.x[None], None
-    if not (spec.kernels or spec.sampled):
+    if not (spec.kernels or spec.sampled or spec.is_start):
         states, weights = ridge_states(fit, weight, choice, limits)
     return LatentPredictor.of(model, [model.solver(fit.x, choice)], states, weights)
 

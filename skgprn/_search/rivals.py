@@ -225,25 +225,22 @@ def _levelling_off(rival: _Rival, choice: SolverChoice, limits: Limits) -> list[
     )
 
 
-def _series_on_more_rows(
-    rivals: list[_Rival], rows: Array, choice: SolverChoice, limits: Limits
-) -> list[_Rival]:
-    """Go on with the best rival. On all the rows, give it the other kind of level too."""
-    best = max(rivals, key=lambda rival: rival.score)
-    search = best.search
-    found = [_Rival(search, search.on_more_rows(best.fit, rows, choice, limits))]
-    if len(rows) == len(search.whole.X) and best.holds(*WANDERING):
-        level = search.of_roles(*(_SMOOTH_LEVEL if best.holds("walk") else _ROUGH_LEVEL))
-        found.append(_with_level(found[0], level, choice, limits))
-    least = max(rival.score for rival in found) - RIVAL_WINDOW
-    count = max(RIVAL_ROWS, RIVAL_SHARE * len(rows))
-    return [replace(r, count=count * (1 + r.holds("walk"))) for r in found if r.score > least]
+def _with_other_level(rival: _Rival, choice: SolverChoice, limits: Limits) -> list[_Rival]:
+    """Return a long series' model and, unless it is far behind, one with the other kind of level.
+
+    A random walk has no trend, and so counts double, as a level that stops does.
+    """
+    roles = _SMOOTH_LEVEL if rival.holds("walk") else _ROUGH_LEVEL
+    both = rival, _with_level(rival, rival.search.of_roles(*roles), choice, limits)
+    least, count = max(r.score for r in both) - RIVAL_WINDOW, RIVAL_SHARE * len(rival.fit.model.X)
+    return [replace(r, count=count * (1 + r.holds("walk"))) for r in both if r.score > least]
 
 
-def _table_on_more_rows(
+def _on_more_rows(
     rivals: list[_Rival], rows: Array, choice: SolverChoice, limits: Limits
 ) -> list[_Rival]:
-    """Go on with the best rival, and with a second if the rows are few and it adds enough."""
+    """Go on with the best rival, and with a second if it adds enough to a table of few rows."""
+    search, is_table = rivals[0].search, rivals[0].search.layout.time is None
 
     def penalised(rival: _Rival) -> float:
         model = rival.fit.model
@@ -252,18 +249,20 @@ def _table_on_more_rows(
     def gain(rival: _Rival) -> float:
         return stack([best.densities, rival.densities], 1.0)[1] - best.densities.mean()
 
-    best = max(rivals, key=penalised)
+    best = max(rivals, key=penalised if is_table else lambda rival: rival.score)
     first = _Rival(best.search, best.search.on_more_rows(best.fit, rows, choice, limits))
-    if len(best.search.whole.X) > _PAIRED or gain(second := max(rivals, key=gain)) <= _GAIN:
+    if not is_table or len(search.whole.X) > _PAIRED or not rivals[1:]:
+        return [first]
+    if gain(second := max(rivals, key=gain)) <= _GAIN:
         return [first]
     fit = second.search.on_more_rows(second.fit, rows, choice, limits.loosened(0.0, _FEW_STEPS))
     return [first, _Rival(second.search, replace(fit, converged=first.fit.converged))]
 
 
 def fit_rivals(
-    searches: list[TermSearch], choice: SolverChoice, limits: Limits
+    searches: list[TermSearch], choice: SolverChoice, limits: Limits, averaged: bool
 ) -> list[WeightedFit]:
-    """Return the rivals with their weights, the heaviest first.
+    """Return the rivals with their weights, the heaviest first; unless `averaged`, just the best.
 
     `searches` has the one for y as it is, perhaps followed by one for its logarithm. The first
     always keeps a row's worth of weight, if only with the values learned on the first subset.
@@ -271,7 +270,6 @@ def fit_rivals(
     plain, limits = searches[0], replace(limits, tol=_SLACK * limits.tol)
     n_rows, rivals = len(plain.whole.X), list[_Rival]()
     choice.check([[part.terms[0] for part in plain.of_roles(*_starts(plain, n_rows)[-1])]], n_rows)
-    on_more_rows = _table_on_more_rows if plain.layout.time is None else _series_on_more_rows
     for rows, solvers, stage_limits in stages(
         plain.whole, choice, limits, 0.3, bool(plain.layout.dates)
     ):
@@ -279,23 +277,25 @@ def fit_rivals(
             firsts = _first_fits(searches, rows, solvers, stage_limits)
             leader = max(firsts, key=lambda rival: rival.score)
             window = _CLOSE if plain.layout.time is None else RIVAL_WINDOW * (len(rows) == n_rows)
-            for first in firsts:
+            for first in firsts if averaged else [leader]:
                 if first.score >= leader.score - window * (not first.is_shifted):
                     rivals += _on_one_scale(first, first is leader, solvers, stage_limits)
             # A scale that lacks what the leader's search has found is no rival.
-            least = max(rival.score for rival in rivals) - 2 * RIVAL_WINDOW
-            rivals = [rival for rival in rivals if rival.score > least]
+            least = max(rival.score for rival in rivals) - 2 * RIVAL_WINDOW * averaged
+            rivals = [rival for rival in rivals if rival.score >= least]
             continue
-        rivals = on_more_rows(rivals, rows, solvers, stage_limits)
+        rivals = _on_more_rows(rivals, rows, solvers, stage_limits)
+        if averaged and len(rows) == n_rows and rivals[0].holds(*WANDERING):
+            rivals = _with_other_level(rivals[0], solvers, stage_limits)
         for rival in rivals:
             if shows_more(rival.fit, n_rows):
                 rival.fit = rival.search.choose_forms(rival.fit, solvers, stage_limits)[0]
         if is_ample(rivals[0].fit):
             break
-    if not any(rival.holds("walk") and not rival.holds("trend") for rival in rivals):
+    if averaged and not any(rival.holds("walk") and not rival.holds("trend") for rival in rivals):
         rivals += [new for rival in rivals for new in _levelling_off(rival, solvers, stage_limits)]
     kept = {r: w for r, w in zip(rivals, _weights(rivals), strict=True) if w > LEAST_WEIGHT}
-    if all(rival.search is not plain for rival in kept):
+    if averaged and all(rival.search is not plain for rival in kept):
         kept[firsts[0]] = 1 / max(n_rows, 100)
     found: list[WeightedFit] = []
     for rival in sorted(kept, key=lambda rival: -kept[rival]):

@@ -52,6 +52,7 @@ class Spec:
     sampled: bool = False
     has_components: bool = False
     open_warp: bool = False
+    is_start: bool = False  # of a network, which takes the best model alone
     wanders: bool = False  # whether the default background of events has a moving level
     series_noise: bool = False  # whether each series of a panel may have its own
     found_support: Support | None = None  # for a `likelihood` of None

@@ -72,11 +72,6 @@ def test_the_evidence_its_gradient_and_the_left_out_cells_are_exact(seed):
     assert_allclose(1 / variance.ravel()[seen], precision.diagonal(), rtol=1e-5)
     assert_allclose((error / variance).ravel()[seen], precision @ values, atol=1e-5)
 
-    first = np.flatnonzero(np.flatnonzero(seen) % 3 == 0)  # the whole output, left out at once
-    errors = np.linalg.solve(precision[np.ix_(first, first)], (precision @ values)[first])
-    found = run.residuals([0], run=20).error[:, 0]
-    assert_allclose(found[~np.isnan(found)], errors, atol=1e-5)
-
 
 def test_blocks_give_a_close_lower_bound(monkeypatch):
     monkeypatch.setattr(unmixing, "_BLOCK", (6, 6))

@@ -269,8 +269,11 @@ class NetworkPredictor(Conditioned, Predictor):
         return [moments[:, ~np.isnan(y), j] for j, y in enumerate(model.outputs.y.T)]
 
     def log_density_of_given(self, X: Array, given: Array) -> Array:
-        out = np.empty(len(X))
-        for rows, prior in self.batches(X, Detail.SHAPE):
+        """Return the log density of the given cells. Training data have had their say already."""
+        out, counted = np.zeros(len(X)), self._counted(X, given)[0]
+        new = np.flatnonzero((~np.isnan(given) & ~counted).any(axis=1))
+        for some, prior in self.batches(X[new], Detail.SHAPE) if len(new) else ():
+            rows = new[some]
             out[rows] = self._given(prior, X[rows], given[rows]).log_mass() - prior.log_mass()
         return out
 

@@ -89,9 +89,8 @@ def fit_network(
     if options.solver == "dense":  # refuse before the outputs' own fits take their time
         options.choice.check([[]] * (spec.n_nodes or len(data.names)), len(data.X))
     tol = _FIRST_TOL * min(max(len(data.names) / _MOST_SQUARE, 1), 10)
-    own, codes = fit_alone(
-        spec.outputs, data, Options(options.solver, tol=tol, n_jobs=options.n_jobs)
-    )
+    specs = [replace(own, is_start=True) for own in spec.outputs]
+    own, codes = fit_alone(specs, data, Options(options.solver, tol=tol, n_jobs=options.n_jobs))
     varying = [
         j for j, fit in enumerate(own) if isinstance(fit.predictor.heaviest, LatentPredictor)
     ]
@@ -164,9 +163,9 @@ class _Search:
 
     def rivals(self, to_beat: float) -> list[tuple[Candidate, float]]:
         """Return networks with their weights, the heaviest first, if one beats this score."""
-        # The evidence says little about a long gap, which only sharing can fill.
+        # The evidence and single cells say little about a long gap, which only sharing can fill.
         gap = square.gap_share(self.data.y, self.layout)
-        to_beat -= 4 * gap * WINDOW
+        to_beat -= gap * WINDOW
         squares: list[square.Square] = []
         # A network whose matrices cannot be factored, as on noise-free data, has simply lost.
         if self.spec.is_open and 1 < len(self.gps) <= _MOST_SQUARE:
@@ -187,8 +186,9 @@ class _Search:
         if scores.max() < to_beat:
             return []
         odds = softmax(scores / (_SAMPLING_ERROR * np.sqrt(np.isfinite(self.data.y).sum())))
-        odds += 2 * gap * (softmax(scores / (3 * WINDOW)) - odds)
-        weights = [*(odds[0] * square.stacked(squares, gap) if squares else ()), *odds[1:]]
+        odds += gap / 2 * (softmax(scores / (3 * WINDOW)) - odds)
+        precisions = np.array([own.error ** (gap - 1) for own in squares])
+        weights = [*(odds[0] * precisions / precisions.sum()), *odds[1:]]
         pairs = zip([own.candidate for own in squares] + few, weights, strict=True)
         ranked = sorted(pairs, key=lambda pair: -pair[1])
         ranked = ranked if self.averages and not self.spec.sampled else ranked[:1]

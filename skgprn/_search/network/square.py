@@ -2,19 +2,19 @@
 
 Two are averaged. One starts from the outputs' own GPs, with their warps and terms. The other has
 rough kernels and no learned warp: a warp breaks a sum such as NOx = NO + NO₂, and a smooth kernel
-learns the weights from the finest detail, which may not hold across a long gap.
+learns the weights from the finest detail, which may not hold across a long gap. Their weights
+are inverse to their squared errors (Bates and Granger 1969).
 """
 
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtri
 
 from skgprn._inference.network_noise import Cavity, update_sites
 from skgprn._inference.optimise import Limits
 from skgprn._inference.unmixing import FEW_STEPS, STRETCH, Unmixing
 from skgprn._model.latent import MEAN_SPREAD
-from skgprn._model.network.model import NOISE_FLOOR, NetworkModel
+from skgprn._model.network.model import NOISE_FLOOR, NetworkModel, Residuals
 from skgprn._model.network.weights import Weights
 from skgprn._model.outputs import moments
 from skgprn._runtime import Array
@@ -38,17 +38,16 @@ from skgprn.likelihoods import Contaminated
 _STEPS = 12  # of EM, which go on gaining but soon no longer predict better
 _MOST_ROWS = 4 * STRETCH  # on which the weights and kernels are learned
 _LINK_ODDS = 0.5  # nats against each entry off the diagonal of the inverse weights
-_SCORES = ndtri((np.arange(12) + 0.5) / 12)  # of the quantiles that stand for a cell's distribution
 
 
 class Square(NamedTuple):
-    """`errors` (quantiles, cells) are those of the cells, each left out with a typical gap.
+    """`error` is a squared one of the cells, each left out.
 
     `link_gain` is the nats by which it beats the same nodes as separate GPs.
     """
 
     candidate: Candidate
-    errors: Array
+    error: float
     link_gain: float
 
 
@@ -110,8 +109,8 @@ def fit_square(
             run.model = found
             run.run(FEW_STEPS, limits)
     x, evidence, model = run.x, run.value, run.model
-    variances, growth = run.residuals([*range(p)]).variance, len(whole.X) / len(model.X)
-    covariance = weight_covariance(run.nodes, np.zeros(p), variances, growth)
+    residuals, growth = run.residuals([*range(p)]), len(whole.X) / len(model.X)
+    covariance = weight_covariance(run.nodes, np.zeros(p), residuals.variance, growth)
     model = model.changed(weight_covariance=covariance).by_relevance(x)
     if not on_all_rows:
         model = model.on_rows_of(whole.changed(noise=model.noise))
@@ -128,49 +127,25 @@ def fit_square(
     penalty += small_sample_penalty(model, run.n_links / p)
     return Square(
         Candidate(model, x, evidence, penalty),
-        _gap_errors(run, layout),
+        _left_out_error(run, residuals),
         run.link_gain - _LINK_ODDS * run.n_links,
     )
 
 
 def gap_share(y: Array, layout: Layout) -> float:
-    """Return the share of a series, up to a quarter, in the gap of a typical missing cell."""
+    """Return the length of a typical missing cell's gap, in quarters of a series and up to 1."""
     edges = np.diff(np.isnan(y.T).astype(int), prepend=0, append=0)
     lengths = np.flatnonzero(edges < 0) - np.flatnonzero(edges > 0)
     typical = float(lengths @ lengths / max(lengths.sum(), 1))
-    return (layout.time is not None) * min(typical / len(y), 0.25)
+    return (layout.time is not None) * min(4 * typical / len(y), 1.0)
 
 
-def _gap_errors(run: Unmixing, layout: Layout) -> Array:
-    """The errors are scaled so that each output counts alike."""
-    model, outputs = run.model, run.model.outputs
-    length = max(int(gap_share(outputs.y, layout) * len(model.X)), 1)
-    residuals, errors = run.residuals([*range(len(run.A))], length), []
+def _left_out_error(run: Unmixing, residuals: Residuals) -> float:
+    """Return the square of the cells' mean absolute error, each left out, in their deviations."""
+    model, outputs, shares = run.model, run.model.outputs, []
     for j, spread in enumerate(moments(outputs.y)[1]):
-        rows, mean, variance = Cavity.of(model, run.x, residuals, j)
+        rows, mean, _ = Cavity.of(model, run.x, residuals, j)
         scale = outputs.standardise(run.x).scale.of_output(j)
-        quantiles = scale.rounded(
-            scale.inverse((mean + np.outer(_SCORES, variance**0.5))[..., None])
-        )
-        own = (quantiles[..., 0] - outputs.y[rows, j])[:, outputs.measured[rows, j]]
-        errors.append(own / (spread * len(rows)))
-    return np.hstack(errors)
-
-
-def stacked(squares: list[Square], least: float) -> Array:
-    """Return the weights of one or two networks that give their mixture the least CRPS.
-
-    Neither is below `least`.
-    """
-    if len(squares) == 1:
-        return np.ones(1)
-    first, second = (own.errors for own in squares)
-
-    def distance(a: Array, b: Array) -> float:
-        return np.mean([np.abs(quantile - b).mean() for quantile in a])
-
-    # The CRPS is E|error| - E|error - error'| / 2, which is a parabola in the weight.
-    within, across = [distance(own, own) for own in (first, second)], distance(first, second)
-    slope = np.abs(first).mean() - np.abs(second).mean() + across - within[0]
-    weight = np.clip(slope / (2 * across - sum(within) + 1e-300), least, 1 - least)
-    return np.array([1 - weight, weight])
+        errors = scale.rounded(scale.inverse(mean[None, :, None])).ravel() - outputs.y[rows, j]
+        shares.append(np.mean(np.abs(errors / spread), where=outputs.measured[rows, j]))
+    return float(np.mean(shares)) ** 2 + NOISE_FLOOR
