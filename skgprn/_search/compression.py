@@ -3,11 +3,10 @@
 import numpy as np
 
 from skgprn._runtime import Array, thinned
-from skgprn._search.priors import RAW_COLUMN_ODDS, WILD_SCORE
+from skgprn._search.priors import COLLINEAR_VARIANCE, RAW_COLUMN_ODDS, WILD_SCORE
 from skgprn.kernels._tails import Tails, long_tails
 
 _LOGARITHM = 4.0  # a compression this much narrower is a logarithm for all but the lowest values
-_THIN = 0.25  # of a column's variance: a principal component with less is a relation
 _ROWS = 2000
 
 
@@ -22,9 +21,11 @@ def linear_relations(X: Array) -> list | None:
     spreads = X.std(axis=0) + 1e-300
     _, singular, axes = np.linalg.svd((X - X.mean(axis=0)) / spreads, full_matrices=False)
     variances = (singular**2 + X.shape[1]) / len(X)  # a sample makes the thinnest too thin
-    variances, axes = variances[variances < _THIN, None], axes[variances < _THIN]
+    thin = variances < COLLINEAR_VARIANCE
+    variances, axes = variances[thin, None], axes[thin]
     limits = WILD_SCORE * np.sqrt(variances)
-    relations = [axes / spreads / limits, axes * spreads * limits * (1 - variances / _THIN)]
+    discounts = 1 - variances / COLLINEAR_VARIANCE
+    relations = [axes / spreads / limits, axes * spreads * limits * discounts]
     return np.array(relations).tolist() if len(axes) else None
 
 

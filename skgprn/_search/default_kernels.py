@@ -9,6 +9,14 @@ import numpy as np
 
 from skgprn._runtime import Array
 from skgprn._search.layout import CYCLES, DAY, WEEK, Layout, days
+from skgprn._search.priors import (
+    CYCLE_SHAPE,
+    DRIFT_CYCLES,
+    DRIFT_SHAPE,
+    SPARSE_CYCLE_REPEATS,
+    VAGUE_LOG_SD,
+    VOLATILITY_GAPS,
+)
 from skgprn.kernels._base import Kernel
 from skgprn.kernels._binding import LogNormal
 from skgprn.kernels._calendar import WEEKDAYS, Calendar
@@ -19,12 +27,9 @@ from skgprn.kernels._library import (
     OrnsteinUhlenbeck,
 )
 
-_SHAPE = LogNormal(0.7, 0.7)  # of a cycle: about three harmonics, and one to twelve within reason
-_BROAD = 1.5  # the shape of what drifts: its first few harmonics, which take few states
-_LIFE = 10  # cycles, or weeks, after which that has changed altogether
+_SHAPE = LogNormal(*CYCLE_SHAPE)
 # The weekdays that may have a daily shape of their own, by role.
 _KINDS_OF_DAY = ("weekdays", WEEKDAYS[5:]), ("rare", ["Mon", "Fri"]), ("rare", WEEKDAYS[1:4])
-_MEMORY = 30  # typical gaps between times over which a shock to the volatility fades
 
 
 def total(kernels: list[Kernel]) -> Kernel:
@@ -53,9 +58,9 @@ def nested_terms(
     if layout.time is not None:
         span, gap = layout.scales(layout.time)
         terms["long"] = layout.by_series([layout.on_time(1.5, span, 1.0)])
-        terms["scales"] = layout.by_series([layout.on_time(2.5, np.sqrt(span * gap), 1.5)])
+        terms["scales"] = layout.by_series([layout.on_time(2.5, np.sqrt(span * gap), VAGUE_LOG_SD)])
         terms["quick"] = layout.by_series([layout.on_time(0.5, 3 * gap, 1.0)])
-        terms["walk"] = layout.by_series([layout.on_time(0.5, span, 1.5)])
+        terms["walk"] = layout.by_series([layout.on_time(0.5, span, VAGUE_LOG_SD)])
         terms["trend"] = layout.by_series([layout.linear([layout.time], None if dated else values)])
     for column in layout.dates:
         for role, kernel in _calendar(layout, column):
@@ -70,14 +75,14 @@ def _calendar(layout: Layout, column: int) -> Iterator[tuple[str, Kernel]]:
     periods, times = layout.periods(column), layout.schema.wall_times(layout.X, column)
     for period in CYCLES:
         if period in periods:
-            life = LogNormal(days(_LIFE * max(period, WEEK)), 1.5)
+            life = LogNormal(days(DRIFT_CYCLES * max(period, WEEK)), VAGUE_LOG_SD)
             drift = OrnsteinUhlenbeck(life, columns=layout.names([column]))
             yield "steady", layout.cycle(column, period, _SHAPE)
-            yield "drifting", layout.cycle(column, period, _BROAD) * drift
-        elif (
-            np.ptp(times) > 1.2 * period and len(np.unique(np.round(12 * times / period) % 12)) > 2
-        ):
-            yield "rare", layout.cycle(column, period, _SHAPE)  # seen at scattered phases only
+            yield "drifting", layout.cycle(column, period, DRIFT_SHAPE) * drift
+        elif np.ptp(times) > SPARSE_CYCLE_REPEATS * period:
+            phases = np.unique(np.round(12 * times / period) % 12)  # in twelfths of the cycle
+            if len(phases) > 2:
+                yield "rare", layout.cycle(column, period, _SHAPE)
     if DAY in periods and WEEK in periods:
         for role, kinds in _KINDS_OF_DAY:
             weekdays = Calendar(kinds, columns=layout.names([column]))
@@ -106,5 +111,5 @@ def weight_kernel(layout: Layout) -> Kernel:
 
 def volatility_kernel(layout: Layout, column: int) -> Kernel:
     """The kernel of the noise's log variance along this column."""
-    length, names = LogNormal(_MEMORY * layout.scales(column)[1], 1.0), layout.names([column])
+    length, names = LogNormal(VOLATILITY_GAPS * layout.scales(column)[1]), layout.names([column])
     return OrnsteinUhlenbeck(length, amplitude=LogNormal(0.7, 1.0), columns=names)

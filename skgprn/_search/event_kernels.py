@@ -9,6 +9,15 @@ import numpy as np
 from skgprn._runtime import Array
 from skgprn._search.default_kernels import total
 from skgprn._search.layout import DAY, WEEK, Layout
+from skgprn._search.priors import (
+    EVENT_AMPLITUDE_LOG_SD,
+    EVENT_ROWS,
+    EVENT_WIDENING,
+    LEVEL_TURNS,
+    WOBBLE_AMPLITUDE,
+    WOBBLE_RATE_AMPLITUDE,
+    WOBBLE_ROWS,
+)
 from skgprn.kernels import (
     Calendar,
     Categorical,
@@ -21,32 +30,10 @@ from skgprn.kernels import (
 )
 from skgprn.kernels._calendar import WEEKDAYS
 
-# The priors, which doc/log_sum_exp.rst lists. A spread is the data's, within a series.
-RATE_AMPLITUDE = 2.0  # of events in a log rate: two deviations up is fifty times the usual size
-AMPLITUDE = 2.5  # spreads, of events in a measurement: they must reach the highest value
-AMPLITUDE_SPREAD = 0.4  # of its logarithm: a few events cannot tell their size from their rarity
-DEPTH = 3.5  # amplitudes, give or take one, by which an event's mean lies below the data
-GAP = 9.0  # amplitudes between the events of one sign and those of the other
-ISOLATED = 1e-3  # the probability that a row is an event by itself
-OVERDISPERSION = 0.2  # spreads, by which a rate varies from row to row
-DAILY_SHAPE_ODDS = 5.0  # nats against each kind of day having a daily shape of its own
-_WOBBLE_OF_RATE, _WOBBLE = (
-    0.01,
-    0.1,
-)  # what weather adds to a log rate; to a measurement, in spreads
-_WOBBLE_ROWS = 2.5  # for which that lasts
-_EVENT_ROWS = 5  # the length scale of an event, in each direction
-_WIDER = 4  # each further kind of event, over the one before
-_TURNS = 8  # length scales of a wandering level in the span of the data
-
 
 def series_of(X: Array, labels: list[int]) -> Array:
     """Number the rows by their combination of labels."""
     return np.unique(X[:, labels], axis=0, return_inverse=True)[1]
-
-
-def _per_series(layout: Layout, kernel: Kernel) -> Kernel:
-    return kernel * Categorical(columns=layout.names(layout.groups)) if layout.groups else kernel
 
 
 def _levels(layout: Layout, spread: float) -> list[Kernel]:
@@ -68,18 +55,18 @@ def background_kernel(
         return total(levels or [Constant()])
     if time is None or not layout.dates:
         smooth = Matern(nu=None, amplitude=LogNormal(unit), columns=layout.names(layout.continuous))
-        private = [_per_series(layout, smooth)] * (time is not None and bool(layout.groups))
+        private = [layout.per_series(smooth)] * (time is not None and bool(layout.groups))
         cycles = [cycle for column in layout.dates for cycle in layout.cycles(column, small)]
         return total([smooth, *private, *cycles, *levels])
     (span, gap), names = layout.scales(time), layout.names([time])
     common = [Linear(amplitude=small, columns=names), *layout.cycles(time, small)]
-    height = LogNormal(_WOBBLE_OF_RATE if counts else _WOBBLE * unit, 0.5)
-    wobble = OrnsteinUhlenbeck(LogNormal(_WOBBLE_ROWS * gap, 0.5), amplitude=height, columns=names)
+    height = LogNormal(WOBBLE_RATE_AMPLITUDE if counts else WOBBLE_AMPLITUDE * unit, 0.5)
+    wobble = OrnsteinUhlenbeck(LogNormal(WOBBLE_ROWS * gap, 0.5), amplitude=height, columns=names)
     own: list[Kernel] = [wobble]
     if wanders:
-        length = LogNormal(span / _TURNS)
+        length = LogNormal(span / LEVEL_TURNS)
         own.append(Matern(length, nu=None, amplitude=LogNormal(unit), columns=names))
-    terms = [_per_series(layout, kernel) for kernel in common + own] + common * bool(layout.groups)
+    terms = [layout.per_series(kernel) for kernel in common + own] + common * bool(layout.groups)
     if others := [j for j in layout.continuous if j != time]:
         terms.append(Matern(nu=np.inf, amplitude=small, columns=layout.names(others)))
     return total(terms + levels)
@@ -96,7 +83,7 @@ def daily_shapes(layout: Layout) -> list[Kernel]:
 
 def event_kernels(layout: Layout, count: int, amplitude: float) -> list[Kernel]:
     """Return `count` kinds of event, from narrow to wide."""
-    time, height = layout.time, LogNormal(amplitude, AMPLITUDE_SPREAD)
+    time, height = layout.time, LogNormal(amplitude, EVENT_AMPLITUDE_LOG_SD)
     columns = layout.continuous if time is None else [time]
     if not columns:
         return [Categorical(amplitude=height) for _ in range(count)]
@@ -104,10 +91,11 @@ def event_kernels(layout: Layout, count: int, amplitude: float) -> list[Kernel]:
     n_varying = int(np.count_nonzero(spans)) or 1
     n_distinct = len(np.unique(layout.X[:, columns], axis=0))
     # In a small table, a few rows would span all of it.
-    widths = spans * min(_EVENT_ROWS * n_distinct ** (-1 / n_varying), np.sqrt(n_varying) / _TURNS)
+    widest = np.sqrt(n_varying) / LEVEL_TURNS
+    widths = spans * min(EVENT_ROWS * n_distinct ** (-1 / n_varying), widest)
     kernels, nu = [], 1.5 if time in layout.dates else None
     for k in range(count):
-        lengths = [LogNormal(float(width * _WIDER**k)) if width else None for width in widths]
+        lengths = [LogNormal(float(w * EVENT_WIDENING**k)) if w else None for w in widths]
         kernel = Matern(lengths, nu=nu, amplitude=height, columns=layout.names(columns))
-        kernels.append(kernel if time is None else _per_series(layout, kernel))
+        kernels.append(kernel if time is None else layout.per_series(kernel))
     return kernels

@@ -8,10 +8,18 @@ from skgprn._model.latent import MEAN_SPREAD, LatentModel
 from skgprn._model.outputs import Outputs, moments
 from skgprn._parameters import Parameters
 from skgprn._runtime import Array
-from skgprn._search import event_kernels as priors
 from skgprn._search.default_kernels import default_kernel, total
 from skgprn._search.event_kernels import background_kernel, event_kernels, series_of
 from skgprn._search.layout import Layout
+from skgprn._search.priors import (
+    EVENT_AMPLITUDE,
+    EVENT_AMPLITUDE_LOG_SD,
+    EVENT_DEPTH,
+    EVENT_GAP,
+    EVENT_RATE_AMPLITUDE,
+    ISOLATED_EVENT_PROBABILITY,
+    OVERDISPERSION,
+)
 from skgprn._search.spec import Spec
 from skgprn._search.working_data import WorkingData, outputs_for
 from skgprn.kernels import Kernel, White
@@ -40,12 +48,12 @@ def build_model(
     outputs, events = outputs_for(spec, working, table), isinstance(link, LogSumExp)
     given = spec.kernels or [default_kernel(layout) for _ in range(spec.n_latents) if not events]
     spread = working.unit if given else _standardise_robustly(spec, working, layout, outputs)
-    height = priors.RATE_AMPLITUDE if spec.counts else priors.AMPLITUDE * outputs.unit[0]
+    height = EVENT_RATE_AMPLITUDE if spec.counts else EVENT_AMPLITUDE * outputs.unit[0]
     if not given:
         link = clone(link).set_params(relative=True)
-        link.isolated_ = priors.ISOLATED
+        link.isolated_ = ISOLATED_EVENT_PROBABILITY
         if link.scale == "auto" and link.gap is None:
-            link.gap = float(priors.GAP * height)
+            link.gap = float(EVENT_GAP * height)
         background = background_kernel(layout, outputs.unit[0], spread, spec.counts, spec.wanders)
         given = [total([background, *calendar]), *event_kernels(layout, spec.n_latents - 1, height)]
     link = link._bind(spec.n_latents, outputs.centre[0], outputs.unit[0])
@@ -71,7 +79,7 @@ def build_model(
     if working.theta is not None:
         table.start_at(slots, working.theta, spec.sampled)
     elif isinstance(spec.likelihood, NegativeBinomial) and not spec.kernels:
-        table.start_at(slots, -2 * np.log([priors.OVERDISPERSION * link.unit_]), False)
+        table.start_at(slots, -2 * np.log([OVERDISPERSION * link.unit_]), False)
     outputs = outputs.with_values(data.y, data.y_err, data.censored)
     return LatentModel(
         table, data.X, outputs, kernels, means, link, link_slots, spec.likelihood, slots, noise,
@@ -105,9 +113,9 @@ def _lower_event(table: Parameters, kernel: BoundKernel, mean: int, height: floa
     """Set the prior and the start of an event's mean, and of amplitudes that were left open."""
     left_open = kernel.open_amplitudes
     table.start[left_open] = table.centre[left_open] = np.log(height)
-    table.spread[left_open] = priors.AMPLITUDE_SPREAD
+    table.spread[left_open] = EVENT_AMPLITUDE_LOG_SD
     amplitude = np.sqrt(sum(term.variance(table.start) for term in kernel.terms))
-    table.centre[mean], table.spread[mean] = -priors.DEPTH * amplitude, amplitude
+    table.centre[mean], table.spread[mean] = -EVENT_DEPTH * amplitude, amplitude
     table.start[mean], table.step[mean] = -_FIRST_DEPTH * amplitude, amplitude / 4
 
 
@@ -115,9 +123,8 @@ def with_both_signs(model: LatentModel, gap: float, x: Array) -> Array:
     """Return a start from which the default events of either sign come on easily."""
     x = x.copy()
     x[model.means[1:]] = -gap / 2 / model.link.unit_
-    x[[kernel.terms[0].amplitudes[0] for kernel in model.kernels[1:]]] = np.log(
-        gap / 2 / _BOTH_DEPTH
-    )
+    amplitudes = [kernel.terms[0].amplitudes[0] for kernel in model.kernels[1:]]
+    x[amplitudes] = np.log(gap / 2 / _BOTH_DEPTH)
     return x
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from skgprn._inputs import Schema
 from skgprn._runtime import Array
 from skgprn._search.compression import linear_relations, linear_tails
+from skgprn._search.priors import CYCLE_REPEATS, CYCLE_SAMPLES, VAGUE_LOG_SD
 from skgprn.kernels import (
     Categorical,
     Kernel,
@@ -20,8 +21,6 @@ from skgprn.kernels import (
 CYCLES = {365.2425: "Yearly", 7.0: "Weekly", 1.0: "Daily"}  # by their periods in days
 EPOCH = np.datetime64(0, "us")
 YEAR, WEEK, DAY = CYCLES
-_SAMPLES = 3.5  # in one cycle: fewer cannot show its shape
-_REPEATS = 1.7  # cycles that tell a cycle from a trend; two years may lack their last months
 
 
 class Layout:
@@ -67,7 +66,7 @@ class Layout:
         return [
             period
             for period in CYCLES
-            if gaps[gaps <= period / _SAMPLES].sum() >= _REPEATS * period
+            if gaps[gaps <= period / CYCLE_SAMPLES].sum() >= CYCLE_REPEATS * period
         ]
 
     def cycle(self, column: int, period: float, shape: Any, amplitude: Any = None) -> Kernel:
@@ -95,7 +94,7 @@ class Layout:
 
     def effect(self, column: int, length: float) -> Kernel:
         """Return a main effect, or a further time scale, of about this length scale."""
-        prior = LogNormal(days(length) if column in self.dates else length, 1.5)
+        prior = LogNormal(days(length) if column in self.dates else length, VAGUE_LOG_SD)
         nu = 2.5 if self.time in (None, column) else np.inf
         return Matern(prior, nu=nu, columns=self.names([column]))
 
@@ -114,9 +113,11 @@ class Layout:
 
     def by_series(self, kernels: list[Kernel]) -> list[Kernel]:
         """Return these terms, which all series of a panel share, then each series' own."""
-        if not self.groups:
-            return kernels
-        return kernels + [k * Categorical(columns=self.names(self.groups)) for k in kernels]
+        return kernels + [self.per_series(kernel) for kernel in kernels if self.groups]
+
+    def per_series(self, kernel: Kernel) -> Kernel:
+        """Return an independent copy of this term for each series of a panel."""
+        return kernel * Categorical(columns=self.names(self.groups)) if self.groups else kernel
 
     def joint(self, kernel: Kernel) -> Kernel:
         """Let the labels modify a kernel on the continuous columns."""

@@ -1,7 +1,5 @@
 """The fit of one GP under any likelihood: with the user's kernel, or the default's rivals."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from skgprn._inference.optimise import Limits
@@ -13,6 +11,7 @@ from skgprn._parameters import Parameters
 from skgprn._search.layout import Layout
 from skgprn._search.optimum import fit_process, on_all_rows
 from skgprn._search.outliers import Tail
+from skgprn._search.priors import THRESHOLD_MEAN_SD
 from skgprn._search.rivals import WeightedFit, fit_rivals, rival_warps
 from skgprn._search.spec import Spec
 from skgprn._search.terms import TermSearch
@@ -23,16 +22,6 @@ from skgprn.kernels._binding import Binder
 from skgprn.kernels._library import White, with_noise
 from skgprn.likelihoods import Contaminated, Gaussian
 from skgprn.warps import Warp
-
-_MEAN_SPREAD = 5.0  # deviations of y, as the latent of a rare value lies far below its threshold
-
-
-class Observed(NamedTuple):
-    """The model, with the given kernel or with noise alone, and the tail that it may take on."""
-
-    binder: Binder
-    model: ProcessModel
-    tail: Tail | None
 
 
 def fit_one_latent(
@@ -45,17 +34,19 @@ def fit_one_latent(
         warps += rival_warps(data, layout, spec.support) if spec.open_warp else []
         searches = []
         for warp in warps:
-            binder, model, tail = _observed(spec, data, working, warp)
+            binder, model, tail = _build_model(spec, data, working, warp)
             if spec.series_noise and layout.groups and layout.time is not None:
                 model.series_noise = SeriesNoise(np.array(layout.groups))
             searches.append(TermSearch(layout, binder, model, tail))
         return fit_rivals(searches, choice, limits, not spec.is_start)
-    _, model, tail = _observed(spec, data, working, spec.warp)
+    _, model, tail = _build_model(spec, data, working, spec.warp)
     fit = fit_process(model, model.table.start.copy(), choice, limits, tail)
     return [WeightedFit(*on_all_rows(fit, model, choice, tail), 1.0)]
 
 
-def _observed(spec: Spec, data: Data, working: WorkingData, warp: Warp | None) -> Observed:
+def _build_model(
+    spec: Spec, data: Data, working: WorkingData, warp: Warp | None
+) -> tuple[Binder, ProcessModel, Tail | None]:
     table = Parameters()
     outputs = outputs_for(spec, working, table, warp).with_values(data.y, data.y_err, data.censored)
     table.add(np.zeros(int(spec.open_warp and warp is None)), free=False)  # its rival's warp
@@ -68,16 +59,16 @@ def _observed(spec: Spec, data: Data, working: WorkingData, warp: Warp | None) -
     model = ProcessModel(table, data.X, outputs, bound)
     support = spec.support or Support()
     if type(spec.likelihood) is Gaussian and data.censored is None and not support:
-        return Observed(binder, model, None)
+        return binder, model, None
     likelihood = spec.likelihood or Contaminated(spec.support)
-    slots, means = likelihood._parameters(table), table.add([0.0], spread=_MEAN_SPREAD)
+    slots, means = likelihood._parameters(table), table.add([0.0], spread=THRESHOLD_MEAN_SD)
     if spec.additive:
         # The mean of y is that of the latent only where no value stands for an open interval.
         open_ended = support.is_bounded or data.censored is not None
         model = model.changed(likelihood=Gaussian(spec.support), means=means[: int(open_ended)])
         (zero,) = table.add([0.0], free=False)
         tail = Tail(likelihood, slots, means, zero, required=spec.likelihood is not None)
-        return Observed(binder, model, None if type(likelihood) is Gaussian else tail)
+        return binder, model, None if type(likelihood) is Gaussian else tail
     if working.theta is not None:
         table.start_at(slots, working.theta, spec.sampled)
     held = HeldSites.plain(len(data.X))._replace(
@@ -91,4 +82,4 @@ def _observed(spec: Spec, data: Data, working: WorkingData, warp: Warp | None) -
         exposure=spec.exposure,
         held=held,
     )
-    return Observed(binder, model, None)
+    return binder, model, None

@@ -5,6 +5,7 @@ Each subset starts from the last one's values and curvature, so the large ones n
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from skgprn._inputs import is_map
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
 from skgprn._search.outliers import Tail, with_tail
+from skgprn._search.priors import CHANCE_GAIN, RAW_COLUMN_ODDS
 from skgprn._search.series_noise import with_series_noise
 from skgprn._search.subsets import subset, subset_sizes
 from skgprn._solvers.selection import SMALL, Budget, SolverChoice
@@ -23,21 +25,22 @@ _FIRST_ROWS = 250  # on which the dense solver takes about a millisecond a step
 AMPLE = 6000  # rows beyond which only the cheap solvers, for series and maps, go on learning
 EXPLORED = 30_000  # rows from which a subset only refines the values, and no longer the kernel
 _WARP_SLACK = 300  # a warp has flat directions, whose last gains take long and change nothing
-_CLOSE = 2.0  # nats within which a subset leaves the choice of smoothness open
 
 _ROUNDS, _GAIN_A_ROW = 3, 0.05  # of estimating the series' noise, and the nats that earn another
+
+Fit: TypeAlias = Optimum[ProcessModel]
 
 
 def fit_process(
     model: ProcessModel, x: Array, choice: SolverChoice, limits: Limits, tail: Tail | None = None
-) -> Optimum[ProcessModel]:
+) -> Fit:
     """Return the optimum on the last subset, which need not hold all the rows."""
     if model.table.free[model.outputs.positions].any():
         limits = replace(limits, tol=_WARP_SLACK * limits.tol)
     choice.check(model.latents, len(model.X))
     if not len(model.free) and tail is None:
         return fit_with_sites(model, x, choice, limits)
-    fits: list[Optimum[ProcessModel]] = []
+    fits: list[Fit] = []
     for rows, solvers, stage_limits in stages(model, choice, limits, 0.05):
         part, first = model.on_rows(rows), not fits
         if first:
@@ -49,14 +52,14 @@ def fit_process(
         if first or shows_more(fits[0], len(model.X)):
             fits = explore_smoothness(fits, solvers, stage_limits)
         fits = sorted(fits, key=lambda fit: -fit.score)
-        fits = [fit for fit in fits[:2] if fit.score > fits[0].score - _CLOSE]
+        fits = [fit for fit in fits[:2] if fit.score > fits[0].score - CHANCE_GAIN]
         if is_ample(fits[0]):
             break
     return fits[0]
 
 
 def on_rows(
-    fit: Optimum[ProcessModel], part: ProcessModel, choice: SolverChoice, tail: Tail | None
+    fit: Fit, part: ProcessModel, choice: SolverChoice, tail: Tail | None
 ) -> tuple[ProcessModel, Array]:
     """Take a fit to the rows of `part`, whose residuals may call for another kind of noise."""
     model, x = part.shaped_like(fit.model), fit.x
@@ -69,8 +72,8 @@ def on_rows(
 
 
 def on_all_rows(
-    fit: Optimum[ProcessModel], whole: ProcessModel, choice: SolverChoice, tail: Tail | None
-) -> tuple[ProcessModel, Optimum[ProcessModel]]:
+    fit: Fit, whole: ProcessModel, choice: SolverChoice, tail: Tail | None
+) -> tuple[ProcessModel, Fit]:
     """Return the model on all the rows with its sites settled, and the fit for it."""
     model, x = fit.model, whole.table.extended(fit.x)
     if len(model.X) < len(whole.X):
@@ -81,9 +84,7 @@ def on_all_rows(
     return model, replace(fit, x=x)
 
 
-def explore_noise(
-    fit: Optimum[ProcessModel], tail: Tail | None, choice: SolverChoice, limits: Limits
-) -> Optimum[ProcessModel]:
+def explore_noise(fit: Fit, tail: Tail | None, choice: SolverChoice, limits: Limits) -> Fit:
     """Go on with a tail, and with each series' own noise, where the residuals call for them."""
     model, x = with_tail(fit.model, fit.x, fit.solver, tail)
     if model is not fit.model:  # from a new start, as wild values may have misled the fit
@@ -91,20 +92,16 @@ def explore_noise(
     return _refine_series_noise(fit, tail, choice, limits)
 
 
-def _refine_series_noise(
-    fit: Optimum[ProcessModel], tail: Tail | None, choice: SolverChoice, limits: Limits
-) -> Optimum[ProcessModel]:
+def _refine_series_noise(fit: Fit, tail: Tail | None, choice: SolverChoice, limits: Limits) -> Fit:
     """Estimate the series' noise and the other values in turn, while that gains much."""
     for _ in range(_ROUNDS):
         model, x = with_series_noise(fit.model, fit.x, fit.solver, tail, choice)
         if model is fit.model:
             break
-        before, refitted = (
-            fit.score,
-            fit_with_sites(model, x, choice, limits, fit.metric_for(model)),
-        )
+        before = fit.score
+        refitted = fit_with_sites(model, x, choice, limits, fit.metric_for(model))
         fit = refitted if refitted.score > before else fit
-        if fit.score < before + _CLOSE + _GAIN_A_ROW * len(model.X):
+        if fit.score < before + CHANCE_GAIN + _GAIN_A_ROW * len(model.X):
             break
     return fit
 
@@ -117,11 +114,8 @@ def stages(
     for size in sizes:
         last = size == sizes[-1]
         solvers = _solver_for(size, choice, first=size == sizes[0], last=last)
-        yield (
-            subset(model.X, model.outputs.y, size),
-            solvers,
-            limits if last else limits.loosened(tol),
-        )
+        rows = subset(model.X, model.outputs.y, size)
+        yield rows, solvers, limits if last else limits.loosened(tol)
 
 
 def shows_more(fit: Optimum, n_rows: int) -> bool:
@@ -142,9 +136,9 @@ def _solver_for(size: int, choice: SolverChoice, first: bool, last: bool) -> Sol
 
 
 def _on_more_rows(
-    fits: list[Optimum[ProcessModel]], part: ProcessModel, choice: SolverChoice, limits: Limits
-) -> list[Optimum[ProcessModel]]:
-    promoted: list[Optimum[ProcessModel]] = []
+    fits: list[Fit], part: ProcessModel, choice: SolverChoice, limits: Limits
+) -> list[Fit]:
+    promoted: list[Fit] = []
     for fit in fits:
         target = promoted[0].score if promoted else -np.inf
         model, metric = part.shaped_like(fit.model), fit.curvature(len(part.X))
@@ -196,11 +190,9 @@ def _noisier(model: ProcessModel, start: Array) -> Array:
     return x
 
 
-def explore_tails(
-    fit: Optimum[ProcessModel], choice: SolverChoice, limits: Limits
-) -> Optimum[ProcessModel]:
+def explore_tails(fit: Fit, choice: SolverChoice, limits: Limits) -> Fit:
     """Go back to the plain columns if they are clearly better, as for a linear effect."""
-    kernel, target = fit.model.kernel.without_open_tails(), fit.score + _CLOSE
+    kernel, target = fit.model.kernel.without_open_tails(), fit.score + RAW_COLUMN_ODDS
     if kernel is None:
         return fit
     model, metric = fit.model.changed(kernel=kernel), fit.curvature(len(fit.model.X))
@@ -208,9 +200,7 @@ def explore_tails(
     return plain if plain.score > target else fit
 
 
-def explore_smoothness(
-    fits: list[Optimum[ProcessModel]], choice: SolverChoice, limits: Limits
-) -> list[Optimum[ProcessModel]]:
+def explore_smoothness(fits: list[Fit], choice: SolverChoice, limits: Limits) -> list[Fit]:
     """Walk from the best fit to rougher and to smoother kernels while the evidence rises."""
     if fits[0].model.kernel.smoothness is None:
         return fits
@@ -230,4 +220,6 @@ def explore_smoothness(
         # A rougher kernel needs a longer length scale to describe the same function.
         x[kernel.lengths] += 0.4 if untried[0] < options[index] else -0.5
         model, metric = best.model.changed(kernel=kernel), best.curvature(len(best.model.X))
-        tried[untried[0]] = fit_with_sites(model, x, choice, limits, metric, best.score - _CLOSE)
+        tried[untried[0]] = fit_with_sites(
+            model, x, choice, limits, metric, best.score - CHANCE_GAIN
+        )

@@ -1,24 +1,78 @@
-"""The priors by which the search chooses and weighs models. Odds are in nats."""
+"""The constants by which the search chooses and weighs models."""
 
-# A model must raise the evidence by the odds against what it adds.
+# Prior odds, in nats. A model must raise the log evidence by the odds against what it adds.
 TERM_ODDS = 1.5  # each term of the kernel
 TERM_ODDS_A_ROW = 0.002  # at least this for each row, where a term slows every step
-COSTLY_TERM_ODDS_A_ROW = 0.02  # the same for one that rules out the Markov solver
-RAW_COLUMN_ODDS = 2.0  # reading a skewed column as it is, in which one row can decide a slope
+COSTLY_TERM_ODDS_A_ROW = 0.02  # the same for a term that rules out the Markov solver
+RAW_COLUMN_ODDS = 2.0  # leaving a skewed column uncompressed, so that one row can decide a slope
 SHIFTED_WARP_ODDS = 4.0  # a warp of an output that has no plain logarithm
-TAIL_ODDS = 5.0  # a tail of the noise, with its three values
+WARP_ODDS_A_ROW = 0.01  # a warp, for each row, if only one model of a table goes on to more rows
+TAIL_ODDS = 5.0  # a heavy tail of the noise, with its three hyperparameters
 SHIFTED_TAIL_ODDS = 3.0  # that tail lying to one side, which moves the mean
 SERIES_NOISE_ODDS = 4.0  # the series of a panel differing in their noise
 SPECIAL_DAY_ODDS = 7.0  # each day of the month or year, of which there are some thousand
 SHIFT_ODDS = 10.0  # each shift of a level, whose start and end could be at any row
+DAILY_SHAPE_ODDS = 5.0  # each kind of day having its own daily shape, in the background of events
+WEIGHT_ODDS = 1.5  # each constant weight of a network: about its Occam factor
+LINK_ODDS = 0.5  # each off-diagonal entry of a square network's inverse weights, to keep it sparse
+CHANCE_GAIN = 2.0  # any few further hyperparameters, which gain about this much by chance
 
-# What is worth fitting.
-SHIFT_SCORE = 7.0  # a shift, from this many of the level's usual changes
-WILD_SCORE = 3.0  # a tail, from this many noise deviations; a code is as many times wilder again
+# Which parts are worth trying.
+SHIFT_SCORE = 7.0  # usual changes of a level, from which a jump is tried as a shift
+WILD_SCORE = 3.0  # noise deviations that make an outlier; a code is as many times further out
+PRIVATE_SCORE = 3.0  # z-score of the structure left in an output, from which it gets a private GP
+VOLATILITY_SCORE = 2.5  # z-score of the autocorrelation in the noise's size, to try volatility
+SCREENING_GAIN = 3.0  # nats beyond log(columns) that a column's effect must gain; noise seldom does
+CYCLE_SAMPLES = 3.5  # rows in each cycle; fewer cannot show its shape
+CYCLE_REPEATS = 1.7  # cycles that tell a cycle from a trend; two years may lack their last months
+SPARSE_CYCLE_REPEATS = 1.2  # cycles from which one is still tried, though sampled too sparsely
+LEAST_LOG_RATIO = 1.1  # largest value over smallest, below which a logarithm is as good as a line
+LEAST_WARP_BEND = 0.4  # range of a warp's log slope, below which a network takes it as straight
+COLLINEAR_VARIANCE = 0.25  # of a column's variance; a principal component with less is a relation
+NOISY_NODE = 0.3  # of a node's variance; with more noise, a table cannot show its smoothness
+NODE_SMOOTHNESS = 1.5  # Matérn's nu for such a node, and for any in a square network: a safe middle
+MOST_SQUARE_OUTPUTS = 40  # outputs up to which a network with a node for each is affordable
+MOST_NODES = 3, 8  # nodes of the small network: if a square one is fitted too, and if it is not
+MOST_PRIVATE_GPS = 16  # in one network, as the time is cubic in their number
+TRADE_MISS = 0.35  # of weak nodes' variance, which changing weights may miss and yet replace them
+TRADE_MARGIN = 0.3  # noise variances by which they must do better, so that the trial is worthwhile
+
+# When a candidate is given up: nats behind the best.
+RIVAL_WINDOW = 12.0  # a fitted rival, whose weight would be negligible
+TRIAL_WINDOW = 3.0  # a candidate that is not fully fitted, and seldom makes up more
+START_WINDOW_A_ROW = 0.075  # a start of EP after a few sweeps, for each row, as it may yet gain
 
 # The weights of the rivals.
-RIVAL_WINDOW = 12.0  # nats behind the best, beyond which a rival is given up
 RIVAL_ROWS = 4.0  # rows that the prior weight of the best rival is worth
 RIVAL_SHARE = 0.03  # or this share of a long series' rows, whose neighbours say little of forecasts
 RIVAL_TEMPERATURE = 2.0  # nats for a factor e in that weight, as optima overstate the evidence
+NETWORK_TEMPERATURE = 0.2  # the same for networks, times sqrt(cells): the evidence's sampling error
+SECOND_RIVAL_GAIN = 0.01  # nats a row that a second rival must add, to be fitted on more rows
 LEAST_WEIGHT = 0.03  # below which a rival is not worth its predictions
+
+# Priors within the default model. A positive value has a log-normal prior with this median.
+VAGUE_LOG_SD = 1.5  # of a log length scale of which little is known: a factor of 20 either way
+CYCLE_SHAPE = 0.7, 0.7  # median and log deviation of a cycle's length scale: 1 to 12 harmonics
+DRIFT_SHAPE = 1.5  # the length scale of a cycle's drifting part: few harmonics, so few states
+DRIFT_CYCLES = 10  # cycles, or weeks if longer, after which that part has changed altogether
+VOLATILITY_GAPS = 30  # typical gaps between times, over which a shock to the volatility fades
+LOG_HEADROOM = 2.0  # times the largest value, up to which a logarithm holds before it turns linear
+THRESHOLD_MEAN_SD = 5.0  # deviations of y, as the latent of a rare value lies far from its limit
+WEIGHT_SD = 3.0  # of a network's constant weights, in standardised units: weakly informative
+SPECIAL_DAY_DOF = 4.0  # of the Student-t law of a day's residual, so that no one day decides
+SPECIAL_DAY_VARIATION = 0.25  # of a day's effect, by which it may differ from one time to the next
+
+# Priors of the log-sum-exp model. A spread is the data's standard deviation within a series.
+EVENT_RATE_AMPLITUDE = 2.0  # in a log rate: two deviations up is fifty times the usual size
+EVENT_AMPLITUDE = 2.5  # spreads, in a measurement: events must reach the highest value
+EVENT_AMPLITUDE_LOG_SD = 0.4  # narrow, as a few events cannot tell their size from their rarity
+EVENT_DEPTH = 3.5  # amplitudes, give or take one, from an event's mean up to the data: it is rare
+EVENT_GAP = 9.0  # amplitudes between the events of one sign and those of the other
+EVENT_ROWS = 5  # rows in an event's length scale, in each direction
+EVENT_WIDENING = 4  # the ratio of each further kind of event's length scale to the one before
+ISOLATED_EVENT_PROBABILITY = 1e-3  # that a row is an event by itself
+OVERDISPERSION = 0.2  # spreads, by which a rate varies from row to row
+WOBBLE_RATE_AMPLITUDE = 0.01  # in a log rate, of the background's fast changes, as from weather
+WOBBLE_AMPLITUDE = 0.1  # spreads, in a measurement; more would swallow events
+WOBBLE_ROWS = 2.5  # rows for which such a change lasts
+LEVEL_TURNS = 8  # length scales of a wandering level in the span of the data

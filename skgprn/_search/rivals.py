@@ -24,17 +24,22 @@ from skgprn._inputs.support import Support
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
 from skgprn._search.layout import Layout
-from skgprn._search.optimum import explore_noise, is_ample, on_all_rows, shows_more, stages
+from skgprn._search.optimum import Fit, explore_noise, is_ample, on_all_rows, shows_more, stages
 from skgprn._search.priors import (
+    LEAST_LOG_RATIO,
     LEAST_WEIGHT,
+    LOG_HEADROOM,
     RIVAL_ROWS,
     RIVAL_SHARE,
     RIVAL_TEMPERATURE,
     RIVAL_WINDOW,
+    SECOND_RIVAL_GAIN,
     SHIFTED_WARP_ODDS,
     TAIL_ODDS,
+    TRIAL_WINDOW,
+    WARP_ODDS_A_ROW,
 )
-from skgprn._search.terms import WANDERING, Fit, TermSearch, parts_of
+from skgprn._search.terms import WANDERING, TermSearch, parts_of
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels._bound import BoundKernel
 from skgprn.warps import Asinh, Warp
@@ -42,12 +47,8 @@ from skgprn.warps import Asinh, Warp
 # The roles of the terms in which the rivals of a series differ.
 _SMOOTH_LEVEL, _ROUGH_LEVEL = ["long", "scales", "quick", "trend"], ["walk", "quick"]
 _SLACK = 200  # on the tolerance: weak terms leave flat directions, whose last gains change nothing
-_CLOSE = 3.0  # nats behind, beyond which a scale is not worth a search of its own
 _PAIRED = 1200  # rows up to which a second rival may be carried beyond the first subset
-_GAIN = 0.01  # nats a row that it must add for that, as must a logarithm that goes on alone
 _FEW_STEPS = 5  # that it then gets: with a subset's curvature, these make most of the gain
-_STRAIGHT = 1.1  # a ratio of values over which the logarithm is as good as a straight line
-_HEADROOM = 2.0  # times the largest value, up to which the logarithm holds at least
 
 
 class WeightedFit(NamedTuple):
@@ -94,13 +95,13 @@ def rival_warps(data: Data, layout: Layout, support: Support | None) -> list[War
     y = data.y[:, 0]
     low, distance = Asinh._first_distance(y)
     above = np.maximum(y - low, 0) + distance
-    if above.max() < _STRAIGHT * distance or (support and len(np.unique(y)) == 2):
+    if above.max() < LEAST_LOG_RATIO * distance or (support and len(np.unique(y)) == 2):
         return []
     growth = 0.0
     if layout.time is not None:
         times = data.X[:, layout.time] - data.X[:, layout.time].min()
         growth = np.polyfit(times / times.max(), np.log(above), 1)[0]
-    centre, reach = low - distance, max(_HEADROOM, np.exp(growth)) * above.max()
+    centre, reach = low - distance, max(LOG_HEADROOM, np.exp(growth)) * above.max()
     return [Asinh(linear_below=float(min(centre, y.min())), linear_above=float(centre + reach))]
 
 
@@ -173,7 +174,7 @@ def _on_one_scale(first: _Rival, leads: bool, choice: SolverChoice, limits: Limi
         fits.append(fit_with_sites(model, x, choice, limits, None, target))
     best, rivals = max(fit.score for fit in fits), []
     for fit in (fit for fit in fits if fit.score > best - RIVAL_WINDOW):
-        if search.holds(fit.model, "few") and fit.score < best - _CLOSE:
+        if search.holds(fit.model, "few") and fit.score < best - TRIAL_WINDOW:
             continue
         fresh = leads and (fit is first.fit or fit.score == best)
         forms = search.choose_terms(fit, choice, limits) if fresh else [search.prune(fit, choice)]
@@ -186,9 +187,8 @@ def _with_counts(rivals: list[_Rival]) -> list[_Rival]:
     wanders = np.array([rival.holds(*WANDERING) for rival in rivals])
     scores = np.array([rival.fit.score for rival in rivals])
     shared = np.where(wanders, scores.max(where=wanders, initial=-np.inf), scores)
-    odds = np.exp((shared - scores.max()) / RIVAL_TEMPERATURE) * (
-        scores > scores.max() - RIVAL_WINDOW
-    )
+    odds = np.exp((shared - scores.max()) / RIVAL_TEMPERATURE)
+    odds *= scores > scores.max() - RIVAL_WINDOW
     return [
         replace(r, count=RIVAL_ROWS * o)
         for r, o in zip(rivals, odds, strict=True)
@@ -220,9 +220,8 @@ def _levelling_off(rival: _Rival, choice: SolverChoice, limits: Limits) -> list[
         part for part in parts_of(rival.fit.model) if search.role(part) in ("scales", "quick")
     ]
     level = _with_level(rival, search.of_roles("long") + scales, choice, limits)
-    return (
-        [replace(level, count=2 * rival.count)] if level.score > rival.score - RIVAL_WINDOW else []
-    )
+    is_close = level.score > rival.score - RIVAL_WINDOW
+    return [replace(level, count=2 * rival.count)] if is_close else []
 
 
 def _with_other_level(rival: _Rival, choice: SolverChoice, limits: Limits) -> list[_Rival]:
@@ -244,7 +243,7 @@ def _on_more_rows(
 
     def penalised(rival: _Rival) -> float:
         model = rival.fit.model
-        return rival.fit.score - _GAIN * len(model.X) * len(model.outputs.warps)
+        return rival.fit.score - WARP_ODDS_A_ROW * len(model.X) * len(model.outputs.warps)
 
     def gain(rival: _Rival) -> float:
         return stack([best.densities, rival.densities], 1.0)[1] - best.densities.mean()
@@ -253,7 +252,7 @@ def _on_more_rows(
     first = _Rival(best.search, best.search.on_more_rows(best.fit, rows, choice, limits))
     if not is_table or len(search.whole.X) > _PAIRED or not rivals[1:]:
         return [first]
-    if gain(second := max(rivals, key=gain)) <= _GAIN:
+    if gain(second := max(rivals, key=gain)) <= SECOND_RIVAL_GAIN:
         return [first]
     fit = second.search.on_more_rows(second.fit, rows, choice, limits.loosened(0.0, _FEW_STEPS))
     return [first, _Rival(second.search, replace(fit, converged=first.fit.converged))]
@@ -270,13 +269,13 @@ def fit_rivals(
     plain, limits = searches[0], replace(limits, tol=_SLACK * limits.tol)
     n_rows, rivals = len(plain.whole.X), list[_Rival]()
     choice.check([[part.terms[0] for part in plain.of_roles(*_starts(plain, n_rows)[-1])]], n_rows)
-    for rows, solvers, stage_limits in stages(
-        plain.whole, choice, limits, 0.3, bool(plain.layout.dates)
-    ):
+    dated = bool(plain.layout.dates)
+    for rows, solvers, stage_limits in stages(plain.whole, choice, limits, 0.3, dated):
         if not rivals:
             firsts = _first_fits(searches, rows, solvers, stage_limits)
             leader = max(firsts, key=lambda rival: rival.score)
-            window = _CLOSE if plain.layout.time is None else RIVAL_WINDOW * (len(rows) == n_rows)
+            series_window = RIVAL_WINDOW if len(rows) == n_rows else 0.0
+            window = TRIAL_WINDOW if plain.layout.time is None else series_window
             for first in firsts if averaged else [leader]:
                 if first.score >= leader.score - window * (not first.is_shifted):
                     rivals += _on_one_scale(first, first is leader, solvers, stage_limits)

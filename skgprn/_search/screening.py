@@ -10,10 +10,10 @@ from itertools import product
 import numpy as np
 
 from skgprn._runtime import Array
+from skgprn._search.priors import SCREENING_GAIN
 
 _FEWEST = 3  # rows in a bin
 _PAIR_CELLS = 2**22  # rows times squared columns, up to which pairs are quick to try
-_CHANCE = 3.0  # nats beyond the log of the number of columns, which noise alone seldom gains
 
 
 def screen_columns(X: Array, values: Array, most: int, pairs: bool = False) -> dict[int, float]:
@@ -34,9 +34,8 @@ def screen_columns(X: Array, values: Array, most: int, pairs: bool = False) -> d
     groups = [np.arange(d)[:, None]]
     if pairs and 1 < d and n * d * d <= _PAIR_CELLS:
         groups.append(np.column_stack(np.triu_indices(d, 1)))
-    grids: list[
-        tuple[Array, int, Array]
-    ] = []  # columns (g, k), the bins along each, and the rows' cells (n, g)
+    # Each grid has g groups of k columns (g, k), the bins along a column, and the cells (n, g).
+    grids: list[tuple[Array, int, Array]] = []
     for columns, count in product(groups, [3 * 2**k for k in range(n.bit_length())]):
         if (size := count ** columns.shape[1]) <= max(n / _FEWEST, 3):
             cells = (ranks * count // (2 * n))[:, columns] @ count ** np.arange(columns.shape[1])
@@ -68,7 +67,7 @@ def _best_effect(
     )
     means, freedom = sums / sizes.clip(1), ((sizes > 0).sum(axis=1) - 1).clip(1)
     ratio = ((means * sums).sum(axis=1) / values.var() / freedom).clip(1)
-    gains = 0.5 * freedom * (ratio - 1 - np.log(ratio)) - _CHANCE - np.log(len(columns))
+    gains = 0.5 * freedom * (ratio - 1 - np.log(ratio)) - SCREENING_GAIN - np.log(len(columns))
     if columns.shape[1] > 1:  # a pair counts only for what its columns do not show by themselves
         table = (sizes.reshape(-1, count, count), sums.reshape(-1, count, count))
         alone = sum((table[1].sum(k) ** 2 / table[0].sum(k).clip(1)).sum(1) for k in (1, 2))

@@ -15,9 +15,10 @@ from skgprn._inputs import is_map
 from skgprn._inputs.data import Data
 from skgprn._model.latent import LatentModel
 from skgprn._runtime import Array
-from skgprn._search.event_kernels import DAILY_SHAPE_ODDS, daily_shapes
+from skgprn._search.event_kernels import daily_shapes
 from skgprn._search.latent_model import build_model, local_lengths, with_both_signs
 from skgprn._search.layout import Layout
+from skgprn._search.priors import DAILY_SHAPE_ODDS, START_WINDOW_A_ROW, TRIAL_WINDOW
 from skgprn._search.recurring import recurring_days, recurring_weeks
 from skgprn._search.spec import Spec
 from skgprn._search.subsets import subset
@@ -31,8 +32,6 @@ from skgprn.links import LogSumExp, Product, Sum
 _SHORTER = np.log(4)  # between one start's length scales and the next's
 _LAG = 0.05  # a first step this small takes some fifteen sweeps to grow to the usual one
 _TRIAL_SWEEPS = 12  # after which the starts' evidences are in their final order, as a rule
-_CLOSE = 3.0  # nats behind, which another smoothness may yet make up
-_FAR = 0.075  # the same for another start, for each row
 _SHORT_SERIES = 500  # rows that the dense solver takes about as quickly as the Markov one
 _LEARNED_ROWS = 1000, 20_000  # on which the values are learned, with a costly and a cheap solver
 
@@ -98,10 +97,8 @@ def _choose_smoothness(run: ExpectationPropagation, limits: Limits) -> Expectati
         for direction in (-1, 1):
             first, index = run, options.index(kernel.smoothness)
             while 0 <= (index := index + direction) < len(options):
-                trial = _with_smoothness(run, latent, options[index]).run(
-                    limits, _TRIAL_SWEEPS // 2
-                )
-                if trial.last.score < run.last.score - _CLOSE:
+                trial = _with_smoothness(run, latent, options[index])
+                if trial.run(limits, _TRIAL_SWEEPS // 2).last.score < run.last.score - TRIAL_WINDOW:
                     break
                 if trial.run(limits, 2 * _TRIAL_SWEEPS).last.score < run.last.score:
                     break
@@ -145,7 +142,7 @@ def _race(starts: list[_Start], choice: SolverChoice, limits: Limits) -> Expecta
     runs, sweeps = list(odds), _TRIAL_SWEEPS
     while runs[1:]:  # a start that is far behind goes at once
         scores = {run: run.run(limits, sweeps).last.score - odds[run] for run in runs}
-        least = max(scores.values()) - _FAR * max(len(rows), 200)
+        least = max(scores.values()) - START_WINDOW_A_ROW * max(len(rows), 200)
         runs = sorted(runs, key=scores.__getitem__, reverse=True)[: len(runs) // 2]
         runs, sweeps = [run for run in runs if scores[run] > least], 2 * sweeps
     best = _choose_smoothness(runs[0].run(limits, 2 * _TRIAL_SWEEPS), limits).run(limits)

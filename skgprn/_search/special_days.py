@@ -6,7 +6,7 @@ An effect must show again in other months or years, so its best day does not cou
 import numpy as np
 
 from skgprn._runtime import Array
-from skgprn._search.priors import SPECIAL_DAY_ODDS
+from skgprn._search.priors import SPECIAL_DAY_DOF, SPECIAL_DAY_ODDS, SPECIAL_DAY_VARIATION
 from skgprn._solvers.labels import group_rows
 from skgprn.kernels._calendar import Fields, day_numbers, fields_of, kind_name
 
@@ -19,12 +19,11 @@ _FAMILIES = [
     ["month", "weekday", "week"],
     ["month", "weekday", "week_back"],
 ]
-_DOF = 4.0  # of the Student-t law of a day's score
-_VARIES = 0.25  # of its size, by which an effect may differ from one time to the next
 
 
 def _cost(scores: Array, scale: Array | float = 1.0) -> Array:
-    return (_DOF + 1) / 2 * np.log1p((scores / scale) ** 2 / _DOF) + np.log(scale)
+    dof = SPECIAL_DAY_DOF
+    return (dof + 1) / 2 * np.log1p((scores / scale) ** 2 / dof) + np.log(scale)
 
 
 def special_days(times: Array, scores: Array) -> dict[str, float]:
@@ -47,7 +46,8 @@ def special_days(times: Array, scores: Array) -> dict[str, float]:
         values = rest[rows]
         ordered = values[np.lexsort([values, kind])]
         effects = (ordered[starts + sizes // 2] + ordered[starts + (sizes - 1) // 2]) / 2
-        each = _cost(values) - _cost(values - effects[kind], np.hypot(1, _VARIES * effects[kind]))
+        scales = np.hypot(1, SPECIAL_DAY_VARIATION * effects[kind])
+        each = _cost(values) - _cost(values - effects[kind], scales)
         gains = np.add.reduceat(each, starts) - np.maximum.reduceat(each, starts)
         best = int(gains.argmax())
         if gains[best] < SPECIAL_DAY_ODDS or kind_name(names[best]) in found:

@@ -11,9 +11,8 @@ def subset_sizes(n_rows: int, first: int, in_time: bool = False) -> list[int]:
     if n_rows <= 2 * first:
         return [n_rows]
     # Up to a few thousand rows the cost of a table is cubic, and closer steps pay.
-    steps = int(
-        np.ceil(np.log(n_rows / first) / np.log(4.5 if n_rows < 3000 and not in_time else 9))
-    )
+    growth = 4.5 if n_rows < 3000 and not in_time else 9
+    steps = int(np.ceil(np.log(n_rows / first) / np.log(growth)))
     return [round(size) for size in np.geomspace(first, n_rows, steps + 1)]
 
 

@@ -9,7 +9,7 @@ import operator
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from scipy.stats import rankdata
@@ -21,7 +21,14 @@ from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array, thinned
 from skgprn._search.default_kernels import nested_terms
 from skgprn._search.layout import DAY, EPOCH, Layout, days
-from skgprn._search.optimum import EXPLORED, best_start, explore_smoothness, explore_tails, on_rows
+from skgprn._search.optimum import (
+    EXPLORED,
+    Fit,
+    best_start,
+    explore_smoothness,
+    explore_tails,
+    on_rows,
+)
 from skgprn._search.outliers import MAD, Tail, left_out_scores
 from skgprn._search.priors import COSTLY_TERM_ODDS_A_ROW, SHIFT_ODDS, TERM_ODDS, TERM_ODDS_A_ROW
 from skgprn._search.screening import screen_columns
@@ -37,7 +44,6 @@ from skgprn.kernels._bound import BoundKernel
 from skgprn.kernels._maps import RotatedFactor, planes
 from skgprn.kernels._shifts import ShiftFactor
 
-Fit: TypeAlias = Optimum[ProcessModel]
 WANDERING = ("long", "scales", "quick", "walk")  # the roles of the terms that move a level
 _SLOW = ("long", "trend", "linear")  # which may be large, and yet barely in residuals
 

@@ -77,20 +77,14 @@ def _linearised(
     best = minimize(lambda v: loss(v[0], v[1:])[0] + 1e-6 * v[1:] @ v[1:], first, method="Powell").x
     centre, theta = float(best[0]), best[1:]
     steps = 2.0 ** np.arange(-60, 60, 0.25)  # the unit is the step that costs each row half a nat
-    costs = np.maximum(loss(centre + steps, theta), loss(centre - steps, theta)) - loss(
-        centre, theta
-    )
+    worse_side = np.maximum(loss(centre + steps, theta), loss(centre - steps, theta))
+    costs = worse_side - loss(centre, theta)
     unit = float(steps[np.argmax(costs > 0.5)]) if (costs > 0.5).any() else 1.0
     prior = np.full(y.shape, unit**2)
     _, slope, curvature = likelihood._convolve(y, centre + offset, prior, likelihood._values(theta))
     information = np.maximum(-curvature, _WEAKEST / prior)
-    return (
-        centre,
-        unit,
-        theta,
-        centre + slope / information,
-        (1 / information - prior).clip(1e-4 * prior),
-    )
+    variances = (1 / information - prior).clip(1e-4 * prior)
+    return centre, unit, theta, centre + slope / information, variances
 
 
 def outputs_for(

@@ -13,11 +13,10 @@ from skgprn._parameters import Parameters
 from skgprn._runtime import Array
 from skgprn._search.default_kernels import volatility_kernel
 from skgprn._search.layout import Layout
-from skgprn._search.network.nodes import CHANCE
+from skgprn._search.priors import CHANCE_GAIN, VOLATILITY_SCORE
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels._binding import Binder
 
-_CLEAR = 2.5  # standard errors by which neighbouring rows' noise must agree in size
 _LAGS = 5  # the neighbours on one side
 _FIRST_ROUNDS = 12  # of the volatility's sites, from flat ones
 
@@ -36,7 +35,8 @@ class Candidate(NamedTuple):
 
     @property
     def score(self) -> float:
-        return self.evidence - self.penalty - CHANCE * (self.model.noise.volatility is not None)
+        is_volatile = self.model.noise.volatility is not None
+        return self.evidence - self.penalty - CHANCE_GAIN * is_volatile
 
 
 def small_sample_penalty(model: NetworkModel, size: float) -> float:
@@ -51,10 +51,8 @@ def weight_covariance(nodes: Array, noise: Array, variances: Array, growth: floa
     It is that of a regression on the `nodes` (n, K), which have this further `noise` (K,). The
     residuals' `variances` (n, p) are NaN where a cell is missing. There are `growth` times n rows.
     """
-    regressors, weights = (
-        np.column_stack([nodes, np.ones(len(nodes))]),
-        np.nan_to_num(1 / variances),
-    )
+    regressors = np.column_stack([nodes, np.ones(len(nodes))])
+    weights = np.nan_to_num(1 / variances)
     precision = (weights.T[:, None] * regressors.T) @ regressors
     precision += weights.sum(axis=0)[:, None, None] * np.diag(np.append(noise, 0.0))
     sizes = np.append((nodes**2).mean(axis=0) + noise + 1e-12, 1.0)  # a prior as wide as the output
@@ -75,7 +73,7 @@ def clustering_column(X: Array, sizes: Array, layout: Layout) -> int | None:
         return products / (ranks.var() * np.sqrt(len(X) * _LAGS) + 1e-300)
 
     column = max(layout.dates or layout.numbers, key=score, default=None)
-    return column if column is not None and score(column) > _CLEAR else None
+    return column if column is not None and score(column) > VOLATILITY_SCORE else None
 
 
 def with_volatility(
@@ -92,4 +90,5 @@ def with_volatility(
     volatility = Volatility(ProcessModel(table, model.X, flat, kernel), table.start)
     volatile = model.changed(noise=model.noise._replace(volatility=volatility))
     volatile, gain = with_row_scales(volatile, found, choice, True, _FIRST_ROUNDS)
-    return volatile if gain > with_row_scales(model, found, choice, False)[1] + CHANCE else None
+    _, steady_gain = with_row_scales(model, found, choice, False)
+    return volatile if gain > steady_gain + CHANCE_GAIN else None

@@ -18,16 +18,14 @@ from skgprn._search.network.candidate import (
     weight_covariance,
     with_volatility,
 )
-from skgprn._search.network.nodes import CHANCE, Fit, NetworkSearch, node_penalty, quick_rows
+from skgprn._search.network.nodes import Fit, NetworkSearch, node_penalty, quick_rows
 from skgprn._search.network.own import own_kernel
 from skgprn._search.network.start import NODE_ROWS
+from skgprn._search.priors import CHANCE_GAIN, MOST_PRIVATE_GPS, PRIVATE_SCORE, RIVAL_WINDOW
 from skgprn._solvers.selection import Budget
 from skgprn.kernels._terms import gram
 
-WINDOW = 12.0  # nats behind the best network, beyond which another is given up
 _SWEEPS = 5  # of the sites, between which the values are learned again
-_CLEAR = 3.0  # the z-score from which an output's residuals call for a private GP
-_MOST_PRIVATE = 16  # GPs beside the nodes in their solver, whose time is cubic in their number
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,7 @@ class FewNodes:
     def rivals(self, empty: NetworkModel, best: float) -> Iterator[Candidate]:
         """Yield the networks that may rival the score `best`."""
         search, start = self.search, self.search.start(empty)
-        needed = best - WINDOW + node_penalty(start) - _site_terms(start, search)
+        needed = best - RIVAL_WINDOW + node_penalty(start) - _site_terms(start, search)
         fit = search.constant(start, start.table.start, needed)
         shared = _on_all_rows(fit, start, search, max_sweeps=1 if fit.score < needed else _SWEEPS)
         if search.must_vary:
@@ -61,7 +59,7 @@ class FewNodes:
 
     def _with_constant_weights(self, fit: Fit, own: Candidate, best: float) -> Iterator[Candidate]:
         """Yield this network, and it with volatility, unless it is far behind."""
-        if own.score < best - WINDOW:
+        if own.score < best - RIVAL_WINDOW:
             return
         yield own
         if self.volatile:
@@ -73,12 +71,11 @@ class FewNodes:
     def _with_changing_weights(self, fit: Fit, own: Candidate, best: float) -> Iterator[Candidate]:
         search, model = self.search, own.model
         if not is_gaussian(model):  # the sites have changed since
-            part, once = (
-                model.on_rows(quick_rows(model, search.choice)),
-                search.limits.loosened(0, 1),
-            )
+            part = model.on_rows(quick_rows(model, search.choice))
+            once = search.limits.loosened(0, 1)
             fit = maximise(part, model.table.extended(own.x), search.quick, once)
-        varied = search.varying(fit, model, max(best - WINDOW - own.score, 0.0) / len(model.X))
+        shortfall = max(best - RIVAL_WINDOW - own.score, 0.0)
+        varied = search.varying(fit, model, shortfall / len(model.X))
         if varied.model is not fit.model:  # or it was refined on more rows
             yield _on_all_rows(varied, model, search)
 
@@ -89,19 +86,18 @@ class FewNodes:
         model, x, table = shared.model, shared.x, shared.model.table
         error, variance, _ = model.residuals(x, model.solver(x, self.search.choice.for_learning()))
         scores = np.array([*map(_structure, self.gps, (error / np.sqrt(variance)).T)])
-        chosen = [j for j in np.argsort(-scores).tolist() if scores[j] > _CLEAR or self.all_private]
+        ranked = np.argsort(-scores)[:MOST_PRIVATE_GPS].tolist()
+        chosen = [j for j in ranked if scores[j] > PRIVATE_SCORE or self.all_private]
         if not chosen:
             return None
         binder = self.search.binder
-        private = {j: own_kernel(self.gps[j], binder, []) for j in sorted(chosen[:_MOST_PRIVATE])}
+        private = {j: own_kernel(self.gps[j], binder, []) for j in sorted(chosen)}
         x = table.extended(x)
         for j, kernel in private.items():
-            table.free[[term.amplitudes[0] for term in kernel.noise]] = (
-                False  # the output has its own
-            )
-            x[model.log_noise[j]] = min(
-                x[model.log_noise[j]], 0.5 * np.log(kernel.noise_variance(x))
-            )
+            # The output has its own noise, so the private GP's is held.
+            table.free[[term.amplitudes[0] for term in kernel.noise]] = False
+            log_noise = model.log_noise[j]
+            x[log_noise] = min(x[log_noise], 0.5 * np.log(kernel.noise_variance(x)))
         search = replace(self.search, budget=Budget.PRIVATE_STEP, most_nodes=None)
         fit = search.constant(model.changed(private=private), x)
         return fit, _on_all_rows(fit, model, search)
@@ -123,9 +119,8 @@ def _site_terms(model: NetworkModel, search: NetworkSearch) -> float:
     if is_gaussian(model):
         return 0.0
     x, quick = model.table.start, search.quick
-    return update_sites(model, x, quick, max_sweeps=1).value - model.objective(
-        x, model.solver(x, quick)
-    )
+    evidence = update_sites(model, x, quick, max_sweeps=1).value
+    return evidence - model.objective(x, model.solver(x, quick))
 
 
 def _on_all_rows(
@@ -140,7 +135,7 @@ def _on_all_rows(
 
     x, choice = whole.table.extended(fit.x), search.choice.for_learning()
     model, x, value = update_sites(model, x, choice, learn, max_sweeps)
-    penalty = node_penalty(model) * len(model.nodes) + CHANCE * len(model.private)
+    penalty = node_penalty(model) * len(model.nodes) + CHANCE_GAIN * len(model.private)
     penalty += small_sample_penalty(model, len(model.nodes) + 2)
     return Candidate(model, x, value, penalty, fit.converged)
 

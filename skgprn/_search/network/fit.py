@@ -27,14 +27,24 @@ from skgprn._search.fit import Fitted
 from skgprn._search.layout import Layout
 from skgprn._search.network import square
 from skgprn._search.network.candidate import Candidate, clustering_column
-from skgprn._search.network.few import WINDOW, FewNodes, with_weight_covariance
-from skgprn._search.network.nodes import CHANCE, NetworkSearch
+from skgprn._search.network.few import FewNodes, with_weight_covariance
+from skgprn._search.network.nodes import NetworkSearch
 from skgprn._search.network.own import (
     comparable_evidence,
     empty_network,
     fit_alone,
     own_kernel,
     without_tails,
+)
+from skgprn._search.priors import (
+    CHANCE_GAIN,
+    LEAST_WARP_BEND,
+    LEAST_WEIGHT,
+    MOST_NODES,
+    MOST_SQUARE_OUTPUTS,
+    NETWORK_TEMPERATURE,
+    NODE_SMOOTHNESS,
+    RIVAL_WINDOW,
 )
 from skgprn._search.spec import Options, Spec
 from skgprn._solvers.selection import SolverChoice
@@ -43,13 +53,6 @@ from skgprn.kernels._base import as_kernel
 from skgprn.kernels._binding import Binder
 from skgprn.kernels._library import with_noise
 
-_MOST_SQUARE = 40  # outputs for which a node each is affordable
-_MOST_NODES = 3, 8  # of the network with few: beside the square one, and without it
-# Two rivals' log evidences differ from sample to sample by about this many nats, times the root of
-# the number of cells. That difference makes a factor e in their weights.
-_SAMPLING_ERROR = 0.2
-_LIGHTEST = 0.03  # a rival of less weight is not worth its time in prediction
-_BENT = 0.4  # the range of a warp's log slope over the data, below which it counts as straight
 _ROUGHLY = 5  # times the tolerance, for few nodes beside a square network
 _FIRST_TOL = 5e-3  # of the outputs' own fits while they serve as starts; more for many outputs
 
@@ -88,7 +91,7 @@ def fit_network(
     """Return the fits with the positions of their outputs, and the cells (n, p) that are codes."""
     if options.solver == "dense":  # refuse before the outputs' own fits take their time
         options.choice.check([[]] * (spec.n_nodes or len(data.names)), len(data.X))
-    tol = _FIRST_TOL * min(max(len(data.names) / _MOST_SQUARE, 1), 10)
+    tol = _FIRST_TOL * min(max(len(data.names) / MOST_SQUARE_OUTPUTS, 1), 10)
     specs = [replace(own, is_start=True) for own in spec.outputs]
     own, codes = fit_alone(specs, data, Options(options.solver, tol=tol, n_jobs=options.n_jobs))
     varying = [
@@ -118,7 +121,7 @@ def _fit_shared(
     data = data.on_rows(np.flatnonzero(~np.isnan(data.y).all(axis=1)))
     to_beat = -np.inf
     if spec.is_open:
-        to_beat = sum(comparable_evidence(fit) - CHANCE for fit in own) + CHANCE
+        to_beat = sum(comparable_evidence(fit) - CHANCE_GAIN for fit in own) + CHANCE_GAIN
     with options.limits(network=True) as limits:
         search = _Search(
             spec, data, [fit.predictor.heaviest for fit in own], options.choice, limits
@@ -158,22 +161,23 @@ class _Search:
         # A warp that is nearly straight gains little, and bends the relations between outputs.
         bends = (np.ptp(np.log(gp.scale.forward(gp.model.outputs.y)[1][0])) for gp in gps)
         self._warped = [
-            not own.open_warp or b > _BENT for own, b in zip(spec.outputs, bends, strict=True)
+            not own.open_warp or bend > LEAST_WARP_BEND
+            for own, bend in zip(spec.outputs, bends, strict=True)
         ]
 
     def rivals(self, to_beat: float) -> list[tuple[Candidate, float]]:
         """Return networks with their weights, the heaviest first, if one beats this score."""
         # The evidence and single cells say little about a long gap, which only sharing can fill.
         gap = square.gap_share(self.data.y, self.layout)
-        to_beat -= gap * WINDOW
+        to_beat -= gap * RIVAL_WINDOW
         squares: list[square.Square] = []
         # A network whose matrices cannot be factored, as on noise-free data, has simply lost.
-        if self.spec.is_open and 1 < len(self.gps) <= _MOST_SQUARE:
+        if self.spec.is_open and 1 < len(self.gps) <= MOST_SQUARE_OUTPUTS:
             with suppress(np.linalg.LinAlgError):
                 squares.extend(self._squares())
         top = max((own.candidate.score for own in squares), default=-np.inf)
         # Own GPs that are ahead only by the shape of their noise are no reason not to share.
-        if squares and squares[0].link_gain > WINDOW:
+        if squares and squares[0].link_gain > RIVAL_WINDOW:
             to_beat = min(to_beat, top)
         few: list[Candidate] = []
         fewer, empty = self._few_nodes(squares)
@@ -185,8 +189,8 @@ class _Search:
         scores = np.array([top, *(own.score for own in few)])
         if scores.max() < to_beat:
             return []
-        odds = softmax(scores / (_SAMPLING_ERROR * np.sqrt(np.isfinite(self.data.y).sum())))
-        odds += gap / 2 * (softmax(scores / (3 * WINDOW)) - odds)
+        odds = softmax(scores / (NETWORK_TEMPERATURE * np.sqrt(np.isfinite(self.data.y).sum())))
+        odds += gap / 2 * (softmax(scores / (3 * RIVAL_WINDOW)) - odds)
         precisions = np.array([own.error ** (gap - 1) for own in squares])
         weights = [*(odds[0] * precisions / precisions.sum()), *odds[1:]]
         pairs = zip([own.candidate for own in squares] + few, weights, strict=True)
@@ -195,7 +199,7 @@ class _Search:
         return [
             (own if own.model.is_square else with_weight_covariance(own, fewer.search), weight)
             for own, weight in ranked
-            if weight > _LIGHTEST
+            if weight > LEAST_WEIGHT
         ]
 
     def _found_tails(self, model: NetworkModel) -> list[int]:
@@ -227,7 +231,7 @@ class _Search:
             empty = without_tails(empty, self._found_tails(empty))
             kernel = with_noise(total(square.rough_terms(layout)))
             nodes = [binder.bind(as_kernel(kernel)) for _ in gps]
-            nodes = [node.with_smoothness(node.smoothness and 1.5) for node in nodes]
+            nodes = [node.with_smoothness(node.smoothness and NODE_SMOOTHNESS) for node in nodes]
             yield square.fit_square(empty, nodes, means, *settings)
 
     def _few_nodes(self, squares: list[square.Square]) -> tuple[FewNodes, NetworkModel]:
@@ -242,7 +246,7 @@ class _Search:
         weights = spec.weight_kernel or weight_kernel(self.layout)
         search = NetworkSearch(
             node_kernels=nodes * ((spec.n_nodes or 1) // len(nodes)),
-            most_nodes=None if spec.n_nodes else _MOST_NODES[not squares],
+            most_nodes=None if spec.n_nodes else MOST_NODES[not squares],
             weight_kernel=None if weights._is_only(Constant) else weights,
             must_vary=spec.must_vary,
             binder=binder,

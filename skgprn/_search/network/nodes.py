@@ -22,6 +22,7 @@ from skgprn._search.network.weights import (
     with_free_weights,
     with_noise_node,
 )
+from skgprn._search.priors import CHANCE_GAIN, WEIGHT_ODDS
 from skgprn._search.subsets import subset
 from skgprn._solvers.markov.plan import time_column
 from skgprn._solvers.selection import Budget, SolverChoice
@@ -29,8 +30,6 @@ from skgprn.kernels import Kernel
 from skgprn.kernels._binding import Binder
 
 _MAX_LANE_CELLS = 2**24  # rows times weights times draws in one evaluation of the bound
-CHANCE = 2.0  # nats that chance alone gives a few learned values
-PER_WEIGHT = 1.5  # nats for each constant weight: about its Occam factor
 _QUICK_CELLS = 8000, 20_000  # rows times nodes in a step of the search, and the same on a series
 _MORE_ROWS = 1.3  # a ratio of rows that is worth another stage
 _LONG_SERIES = 1000  # rows from which a series must keep to the Markov solver
@@ -121,7 +120,7 @@ def _refine(fit: Fit, larger: NetworkModel, choice: SolverChoice, limits: Limits
 
 def node_penalty(model: NetworkModel) -> float:
     """The rise in the bound that chance alone would give a node's free weights and values."""
-    return CHANCE + PER_WEIGHT * len(model.offsets)
+    return CHANCE_GAIN + WEIGHT_ODDS * len(model.offsets)
 
 
 def _prune(fit: Fit, choice: SolverChoice, limits: Limits) -> Fit:
@@ -166,7 +165,7 @@ def _let_weights_vary(constant: Fit, search: NetworkSearch, needed: float) -> Fi
         starts.insert(0, traded)
     best, record = constant, -np.inf
     if not search.must_vary:
-        record = constant.score + max(needed, CHANCE) - penalty * len(constant.model.nodes)
+        record = constant.score + max(needed, CHANCE_GAIN) - penalty * len(constant.model.nodes)
     for model, x in starts:
         # The new node of noise alone is charged for only if it survives the pruning.
         target = record + penalty * min(len(model.nodes), len(constant.model.nodes))

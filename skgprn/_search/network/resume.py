@@ -36,10 +36,8 @@ def resume_network(task: Any, old: NetworkPredictor, data: Data) -> Fitted:
         if model.is_square:
             return Unmixing(learning_rows(model), x, task.choice).run(FEW_STEPS, limits).x
         budget = Budget.PRIVATE_STEP if model.private else Budget.NETWORK_STEP
-        quick, own = (
-            task.choice.within(budget),
-            limits if is_gaussian(model) else limits.loosened(0.1, 10),
-        )
+        quick = task.choice.within(budget)
+        own = limits if is_gaussian(model) else limits.loosened(0.1, 10)
         fit = maximise(model.on_rows(quick_rows(model, quick)), x, quick, own)
         converged = fit.converged or own is not limits
         return fit.x

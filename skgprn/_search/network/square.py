@@ -26,9 +26,8 @@ from skgprn._search.network.candidate import (
     weight_covariance,
     with_volatility,
 )
-from skgprn._search.network.nodes import CHANCE
 from skgprn._search.network.own import without_tails
-from skgprn._search.network.start import WEIGHT_SPREAD
+from skgprn._search.priors import CHANCE_GAIN, LINK_ODDS, WEIGHT_SD
 from skgprn._search.subsets import subset
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels import Kernel
@@ -37,7 +36,6 @@ from skgprn.likelihoods import Contaminated
 
 _STEPS = 12  # of EM, which go on gaining but soon no longer predict better
 _MOST_ROWS = 4 * STRETCH  # on which the weights and kernels are learned
-_LINK_ODDS = 0.5  # nats against each entry off the diagonal of the inverse weights
 
 
 class Square(NamedTuple):
@@ -88,7 +86,7 @@ def fit_square(
     table, p = empty.table, len(nodes)
     whole = empty.changed(
         nodes=nodes,
-        weights=Weights(table.add(np.eye(p), centre=0.0, spread=WEIGHT_SPREAD)),
+        weights=Weights(table.add(np.eye(p), centre=0.0, spread=WEIGHT_SD)),
         offsets=table.add(means, centre=0.0, spread=MEAN_SPREAD),
         log_noise=table.add(np.full(p, np.log(NOISE_FLOOR)), free=False),
     )
@@ -123,12 +121,12 @@ def fit_square(
             solver = model.solver(x, quick)
             if found := with_volatility(model, model.residuals(x, solver), layout, choice):
                 model, x, evidence = update_sites(found, x, quick, max_sweeps=FEW_STEPS)
-    penalty = run.occam_factor + _LINK_ODDS * run.n_links + CHANCE * p
+    penalty = run.occam_factor + LINK_ODDS * run.n_links + CHANCE_GAIN * p
     penalty += small_sample_penalty(model, run.n_links / p)
     return Square(
         Candidate(model, x, evidence, penalty),
         _left_out_error(run, residuals),
-        run.link_gain - _LINK_ODDS * run.n_links,
+        run.link_gain - LINK_ODDS * run.n_links,
     )
 
 

@@ -11,6 +11,7 @@ from skgprn._model.outputs import Outputs
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
 from skgprn._search.optimum import fit_process
+from skgprn._search.priors import NODE_SMOOTHNESS, NOISY_NODE, WEIGHT_SD, WILD_SCORE
 from skgprn._search.subsets import subset
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels import Kernel
@@ -19,17 +20,14 @@ from skgprn.kernels._binding import Binder
 from skgprn.kernels._bound import BoundKernel
 from skgprn.kernels._terms import diagonal, gram
 
-_NOISY = 0.3  # of the variance; with more noise a table cannot show how smooth a node is
-_OUTLYING = 9.0  # a row's noise scale, of three deviations
 _ROWS = 1000  # for the principal components
 NODE_ROWS = 300  # for one node's first values, which the dense solver takes quickly
-WEIGHT_SPREAD = 3.0  # of the constant weights' prior, in standardised units
 
 
 def without_outliers(model: NetworkModel) -> Array:
     """Return the values, with NaN for those that the noise model has all but set aside."""
     cells = model.cells
-    outlying = (cells.site_variance > 1) | (cells.noise_scale > _OUTLYING)[:, None]
+    outlying = (cells.site_variance > 1) | (cells.noise_scale > WILD_SCORE**2)[:, None]
     return np.where(outlying, np.nan, model.data(model.table.start).values)
 
 
@@ -77,7 +75,7 @@ def start_network(
     least = ([node.noise_variance(table.start) for node in nodes] * (W**2).sum(axis=0)).min()
     return empty.changed(
         nodes=nodes,
-        weights=Weights(table.add(W, centre=0.0, spread=WEIGHT_SPREAD)),
+        weights=Weights(table.add(W, centre=0.0, spread=WEIGHT_SD)),
         log_noise=table.add(
             0.5 * np.log(unexplained + 0.3 * least + 1e-8), centre=np.log(0.2), spread=2.0
         ),
@@ -139,11 +137,12 @@ def fit_node(
     (size,) = table.add([-0.5 * np.log(variance or 1.0)], spread=1.0)
     outputs = Outputs(scores[:, None], np.zeros((len(X), 1)), [None], table)
     model = ProcessModel(table, X, outputs, node.scaled_by(size))
-    fit = fit_process(model, table.start.copy(), choice, limits.loosened(0.2, 40))
-    noisy = fit.model.kernel.noise_variance(fit.x) > _NOISY
-    if noisy and not is_map(X) and (fit.model.kernel.smoothness or 0) > 1.5:
+    limits = limits.loosened(0.2, 40)
+    fit = fit_process(model, table.start.copy(), choice, limits)
+    noisy = fit.model.kernel.noise_variance(fit.x) > NOISY_NODE
+    if noisy and not is_map(X) and (fit.model.kernel.smoothness or 0) > NODE_SMOOTHNESS:
         # Smoother kernels win here by imitating uneven noise, and then predict worse.
-        rough = fit.model.changed(kernel=fit.model.kernel.with_smoothness(1.5))
-        fit = maximise(rough, fit.x, choice, limits.loosened(0.2, 40))
+        rough = fit.model.changed(kernel=fit.model.kernel.with_smoothness(NODE_SMOOTHNESS))
+        fit = maximise(rough, fit.x, choice, limits)
     table.start[node.positions] = fit.x[node.positions]
     return node.shaped_like(fit.model.kernel), np.exp(fit.x[size]) * outputs.unit[0]

@@ -8,7 +8,8 @@ from skgprn._inference.optimise import Optimum
 from skgprn._model.network.model import NetworkModel
 from skgprn._model.network.weights import VariationalWeights
 from skgprn._runtime import Array, thinned
-from skgprn._search.network.start import WEIGHT_SPREAD, fullest_rows
+from skgprn._search.network.start import fullest_rows
+from skgprn._search.priors import TRADE_MARGIN, TRADE_MISS, WEIGHT_SD
 from skgprn._solvers.inducing import InducingBasis, choose_inducing, shortened
 from skgprn.kernels import White
 from skgprn.kernels._binding import Binder
@@ -18,14 +19,12 @@ from skgprn.kernels._terms import diagonal
 _FIRST_CHANGE = 0.3  # the weights' changes start at this share of their size
 _ROWS = 1000  # for the regressions
 _SLOWER = 1.0  # in log length scales; quick changes could imitate any smooth node
-_UNEXPLAINED = 0.35  # the share of the weak nodes' variance that changes may miss
-_WORTHWHILE = 0.3  # noise variances by which they must do better than that
 
 
 def with_noise_node(model: NetworkModel, x: Array, binder: Binder) -> tuple[NetworkModel, Array]:
     """Give half of the noise to a new node, which lets it change while the signal does not."""
     table, node = binder.table, binder.bind(White(), normalised=True)
-    column = table.add(np.sqrt(model.row_noise(x) / 2), centre=0.0, spread=WEIGHT_SPREAD)
+    column = table.add(np.sqrt(model.row_noise(x) / 2), centre=0.0, spread=WEIGHT_SD)
     weights = replace(model.weights, constant=np.column_stack([model.weights.constant, column]))
     amplitudes = [term.amplitudes[0] for old in model.nodes for term in old.noise]
     x, others = table.extended(x), np.array([*model.log_noise, *amplitudes])
@@ -62,10 +61,8 @@ def regressed_changes(
     unit, noise = diagonal(kernel.terms, x, inducing)[0].mean(), model.row_noise(x)
     for j, variances in enumerate(_first_variances(model, x)[:, :count] / unit):
         seen, scales = ~np.isnan(residuals[:, j]), np.sqrt(variances).repeat(len(inducing))
-        loads = (
-            scales * _ridge(features[seen] * scales, residuals[seen, j, None], noise[j])[0][:, 0]
-        )
-        changes[j, :count] = loads.reshape(count, -1) @ basis.lower.T
+        loads, _ = _ridge(features[seen] * scales, residuals[seen, j, None], noise[j])
+        changes[j, :count] = (scales * loads[:, 0]).reshape(count, -1) @ basis.lower.T
     return changes
 
 
@@ -114,12 +111,11 @@ def trading_nodes_for_changes(
     for count in range(1, W.shape[1]):
         strong, weak = order[:count], order[count:]
         features = _products(nodes[:, strong], slow)
-        loads, errors = _ridge(
-            features, nodes[:, weak], 1 / ((W[:, weak] ** 2).T @ (1 / noise)).max()
-        )
+        precision = ((W[:, weak] ** 2).T @ (1 / noise)).max()  # of the best-measured weak node
+        loads, errors = _ridge(features, nodes[:, weak], 1 / precision)
         missed = np.einsum("pk,kl,pl->p", W[:, weak], errors.T @ errors / len(rows), W[:, weak])
         dropped = W[:, weak] ** 2 @ nodes[:, weak].var(axis=0)
-        if (missed / noise).sum() < _UNEXPLAINED * (dropped / noise).sum() - _WORTHWHILE:
+        if (missed / noise).sum() < TRADE_MISS * (dropped / noise).sum() - TRADE_MARGIN:
             changes = (W[:, weak] @ loads.T).reshape(len(W), count, -1) @ basis.lower.T
             smaller = model.on_nodes(strong.tolist())
             lost = node_noise[:, weak].sum(axis=1) + missed
