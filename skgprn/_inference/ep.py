@@ -17,6 +17,7 @@ import numpy as np
 
 from skgprn._inference.isolated import tilt
 from skgprn._inference.optimise import Limits, log_prior
+from skgprn._inference.rprop import rprop_step
 from skgprn._linalg import BREAKDOWNS
 from skgprn._model.latent import NOISE_FLOOR, LatentModel, RowSites, Tilted
 from skgprn._runtime import Array
@@ -27,7 +28,6 @@ from skgprn.kernels._terms import diagonal
 _WEAKEST = 1e-3  # a site's least precision, as a share of its cavity's: solvers need it positive
 _SETTLED = 0.01  # the root mean square of a sweep's change in the marginals, in their deviations
 _LEAST_GAIN = 0.03  # nats per 1,000 rows; a step that gains less is lost in the sites' own drift
-_GROW, _SHRINK = 1.2, 0.5  # the usual factors for a step whose gradient keeps or changes its sign
 _COOLING = 25  # sweeps, in which a value can cross its whole prior
 # Sweeps after which the sites keep their precisions and only match the means. Where either of two
 # rows could be an outlier, matching the variances too goes round in a cycle at any damping.
@@ -197,12 +197,9 @@ class ExpectationPropagation:
         self.sites = RowSites(linear / precision, 1 / precision)
 
     def _update_values(self) -> None:
-        signs = np.sign(self.last.grad[self.free])
-        agreement = signs * self._signs
-        self.steps *= np.where(agreement > 0, _GROW, np.where(agreement < 0, _SHRINK, 1.0))
+        grad = self.last.grad[self.free]
         longest = self.model.table.step[self.free] * self._cooled()
-        np.minimum(self.steps, longest, out=self.steps)
-        self._signs = np.where(agreement < 0, 0.0, signs)
+        self.steps, self._signs = rprop_step(grad, self.steps, self._signs, longest)
         self.x[self.free] += self._signs * self.steps
 
     def _refresh_solvers(self) -> None:

@@ -23,6 +23,7 @@ import numpy as np
 
 from skgprn._inference.network_noise import with_new_sites
 from skgprn._inference.optimise import Limits, log_prior
+from skgprn._inference.rprop import rprop_step
 from skgprn._linalg import (
     cholesky,
     invert_factored,
@@ -43,7 +44,6 @@ _BLOCK = 100, 300  # unknown cells whose covariance is worked out at once: in ge
 _EXACT = 0.05  # of a cell's variance given all others: a site with less counts as a measurement
 _ROUNDING = 1e-10  # the least noise variance, as a share of the signal's
 _FIRST_STEP, _LONGEST_STEP = 0.25, 0.6  # of Rprop, in the logarithms of the kernels' values
-_GROW, _SHRINK = 1.2, 0.5  # the usual factors for a step whose gradient keeps or changes its sign
 _OWN_NOISE = 1e-3  # of an output's noise given the others, which keeps a joint solve stable
 _SLIGHT = 0.5  # of the noise variance: a term that holds more stays
 _TERM_ODDS = 1.5  # nats that a kernel's term must gain
@@ -257,13 +257,11 @@ class Unmixing:
     def _update_kernels(self, grad: Array) -> None:
         free = np.concatenate([node.positions for node in self.model.nodes])
         free = free[self.model.table.free[free]]
-        agreement = np.sign(grad[free]) * self._signs[free]
-        self._steps[free] *= np.where(agreement > 0, _GROW, np.where(agreement < 0, _SHRINK, 1.0))
-        self._steps = np.minimum(self._steps, _LONGEST_STEP)
-        self._signs[free] = np.where(agreement < 0, 0.0, np.sign(grad[free]))
+        steps, signs = rprop_step(grad[free], self._steps[free], self._signs[free], _LONGEST_STEP)
+        self._steps[free], self._signs[free] = steps, signs
         # A value that the data fix closely, such as a period, has a short `step` in the table.
         size = np.minimum(2 * self.model.table.step[free], 1.0)
-        self.x[free] += self._signs[free] * self._steps[free] * size
+        self.x[free] += signs * steps * size
 
     def _variances(self, scatter: Array) -> Array:
         """Return the posterior variances of A's entries, given those on its diagonal."""

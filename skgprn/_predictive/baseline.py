@@ -13,7 +13,7 @@ import numpy as np
 
 from skgprn._inference.isolated import isolated_log_density
 from skgprn._model.latent import RowSites
-from skgprn._predictive.base import CELLS, Detail, resample_states
+from skgprn._predictive.base import CELLS, Detail
 from skgprn._predictive.latent import Component, LatentPredictor
 from skgprn._predictive.mixtures import total_moments
 from skgprn._runtime import Array, chunks
@@ -83,6 +83,8 @@ class QuietBackground(Component):
 class Baseline(LatentPredictor):
     """A fitted model's predictor with no event, and the events' effects on its training rows."""
 
+    _n_drawn = 1  # only the background
+
     def __init__(self, fitted: LatentPredictor) -> None:
         super().__init__(fitted.components, fitted.weights)
         self._fitted = LatentPredictor(
@@ -127,13 +129,6 @@ class Baseline(LatentPredictor):
     @property
     def shared_terms(self) -> list[Term]:
         return getattr(self.components[0], "shared_terms", [])
-
-    def sample(self, X: Array, count: int, rng: np.random.Generator, noise: bool) -> Array:
-        out = np.empty((count, len(X), 1))
-        for state, which in resample_states(self.weights, count, rng):
-            latents = self.draw_latents(state, X, len(which), rng, noise, n_varying=1)
-            out[which, :, 0] = self.observe(state, X, latents, rng if noise else None)
-        return out
 
     def exceedance(self, X: Array, y: Array, y_err: Array) -> Array:
         """Return the probability (n,) of a value at or above y (n, 1)."""

@@ -68,6 +68,8 @@ class Linked(NamedTuple):
 class LatentPredictor(Caching, Predictor):
     """`weights` (S,) sum to one."""
 
+    _n_drawn: int | None = None  # if set, draws hold the latents after these at their prior means
+
     def __init__(self, components: list[Component], weights: Array | None = None) -> None:
         self.components = components
         self.model, self.states = components[0].model, components[0].states
@@ -296,18 +298,12 @@ class LatentPredictor(Caching, Predictor):
         return centre, covariance
 
     def draw_latents(
-        self,
-        state: int,
-        X: Array,
-        count: int,
-        rng: np.random.Generator,
-        noise: bool,
-        n_varying: int | None = None,
+        self, state: int, X: Array, count: int, rng: np.random.Generator, noise: bool
     ) -> Array:
-        """Return joint draws (K, count, n). Latents after the first `n_varying` are their means."""
+        """Return joint draws (K, count, n)."""
         means, whites = (part[state, 0] for part in self.offsets)
         draws = np.tile(means[:, None, None], (count, len(X)))
-        for k, component in enumerate(self.components[:n_varying]):
+        for k, component in enumerate(self.components[: self._n_drawn]):
             draws[k] += component.latent_draws(state, X, count, rng)[:, :, 0]
             if noise and whites[k]:
                 draws[k] += np.sqrt(whites[k]) * rng.standard_normal(draws[k].shape)
@@ -364,14 +360,7 @@ def _with_noise(likelihood: _ScaleMixture, z: Linked, detail: Detail) -> Gaussia
     signal = _gaussians(z, Detail.SHAPE if values["noise"].shape[1] == 1 else Detail.MOMENTS)
     parts = *likelihood._widths(**values), likelihood._shifts(**values)
     log_weights, widths, shifts = (part.transpose(2, 0, 1)[..., None] for part in parts)
-    assert signal.weights is not None
-    pairs = np.broadcast_arrays(
-        signal.mean[:, None] + shifts,
-        signal.variance[:, None] + widths,
-        signal.weights[:, None] * np.exp(log_weights),
-    )
-    mean, variance, weights = (part.reshape(-1, *part.shape[2:]) for part in pairs)
-    return GaussianMixture(mean, variance, z.scale.repeated(widths.shape[1]), weights)
+    return signal.plus_noise(np.exp(log_weights), shifts, widths)
 
 
 def check_mean_exists(dof: float, scale: Scale) -> None:

@@ -111,6 +111,20 @@ class GaussianMixture(Mixture):
             return self.moments()[0]
         return self.scale.inverse(average(self.mean, self.weights)).reshape(self.mean.shape[1:])
 
+    def plus_noise(self, shares: Array, shifts: Array, variances: Array) -> "GaussianMixture":
+        """Add independent noise that is a mixture of M Gaussians, which gives S · M components.
+
+        The noise's weights, means and variances broadcast to (S, M, n, p).
+        """
+        assert self.weights is not None
+        pairs = np.broadcast_arrays(
+            self.mean[:, None] + shifts,
+            self.variance[:, None] + variances,
+            self.weights[:, None] * shares,
+        )
+        mean, variance, weights = (part.reshape(-1, *part.shape[2:]) for part in pairs)
+        return GaussianMixture(mean, variance, self.scale.repeated(variances.shape[-3]), weights)
+
     def _component_moments(self) -> tuple[Array, Array]:
         if not self.scale.supports:
             return self._continuous_moments()

@@ -106,14 +106,14 @@ class Observing:
         if detail < Detail.SHAPE and self.is_linear:
             return replace(z, mean=z.mean + self.added[0], variance=z.variance + self.added[1])
         if all(observer.additive for observer in self.each):
-            return _plus(z, self.gaussians)
+            return z.plus_noise(*self.gaussians[:, :, None])
         assert z.weights is not None
         parts: list[Mixture] = []
         for j, (likelihood, values, _) in enumerate(self.each):
             mean, variance, weights = (part[..., [j]] for part in (z.mean, z.variance, z.weights))
             own = GaussianMixture(mean, variance, z.scale.of_output(j), weights)
             if self.each[j].additive:
-                parts.append(_plus(own, self.each[j].gaussians()[..., None]))
+                parts.append(own.plus_noise(*self.each[j].gaussians()[..., None, None]))
                 continue
             f = weights, own.scale.inverse(mean), own.scale.spread**2 * variance
             each = {name: np.full(len(mean), value) for name, value in values.items()}
@@ -133,12 +133,3 @@ class Observing:
             if not self.each[j].additive:
                 y[..., j] = likelihood._sample(y[..., j], rng, values)
         return y
-
-
-def _plus(z: GaussianMixture, gaussians: Array) -> GaussianMixture:
-    """Add each of the noise's Gaussians (3, M, p) to each of z's."""
-    (shares, shifts, variances), weights = gaussians[:, :, None], z.weights
-    assert weights is not None
-    pairs = z.mean[:, None] + shifts, z.variance[:, None] + variances, weights[:, None] * shares
-    mean, variance, weights = (part.reshape(-1, *z.mean.shape[1:]) for part in pairs)
-    return GaussianMixture(mean, variance, z.scale.repeated(len(shares)), weights)
