@@ -1,4 +1,4 @@
-"""Keep far rows from ruling a linear term: compress skewed columns, and limit broken relations."""
+"""Limit leverage in a linear term: compress skewed columns, and bound collinear directions."""
 
 import numpy as np
 
@@ -11,16 +11,16 @@ _ROWS = 2000
 
 
 def linear_relations(X: Array) -> list | None:
-    """Return the `relations` of a linear term: one for each thin principal component of X.
+    """Return the `relations` of a linear term: one for each principal component of low variance.
 
-    Slopes along such a component are large and barely known, so a row that breaks it would get
-    an absurd prediction. Beyond its usual range, a score counts by its share of a column's
-    variance, as if the rest were an error of measurement.
+    Slopes along such a component are large and barely known, so a row that breaks the collinearity
+    would get an absurd prediction. So the part of a score beyond its usual range is treated as
+    mostly measurement error, and shrunk in proportion to the component's variance.
     """
     X = thinned(X, _ROWS)
     spreads = X.std(axis=0) + 1e-300
     _, singular, axes = np.linalg.svd((X - X.mean(axis=0)) / spreads, full_matrices=False)
-    variances = (singular**2 + X.shape[1]) / len(X)  # a sample makes the thinnest too thin
+    variances = (singular**2 + X.shape[1]) / len(X)  # the smallest are biased low
     thin = variances < COLLINEAR_VARIANCE
     variances, axes = variances[thin, None], axes[thin]
     limits = WILD_SCORE * np.sqrt(variances)
@@ -32,7 +32,8 @@ def linear_relations(X: Array) -> list | None:
 def linear_tails(X: Array, values: Array) -> Tails | None:
     """Return the compressions under which a ridge regression of `values` fits best.
 
-    All columns start on the scale that suits them best together. Each then changes by itself.
+    A skewed column has three forms: a mild asinh, nearly a logarithm, and raw. All columns start in
+    the one form that fits best. One pass of backfitting then chooses the form of each.
     """
     if (usual := long_tails(X)) is None:
         return None
@@ -54,7 +55,7 @@ def linear_tails(X: Array, values: Array) -> Tails | None:
     for j in usual.places:
         partial = residual + slopes[first, j] * forms[first, :, j]
         own = forms[:, :, j] @ partial
-        # The farthest row has no say, as it alone could make any scale look straight.
+        # Leave out the farthest row, whose leverage could make any form look linear.
         others = np.arange(len(X)) != np.abs(forms[2, :, j]).argmax()
         near = forms[:, others, j] - forms[:, others, j].mean(axis=1, keepdims=True)
         explained = (near @ partial[others]) ** 2 / ((near**2).sum(axis=1) + 1e-300)

@@ -14,7 +14,7 @@ from skgprn._runtime import Array
 
 
 def without_copies(data: Data, look: bool) -> tuple[Data, list[Array]]:
-    """Leave out each output's copied values, if told to `look`. Equal rows of X must be adjacent.
+    """Leave out each output's copied values, if `look` is true. Equal rows of X must be adjacent.
 
     Also return, for each output, where its copies and their originals stood in the user's rows.
     """

@@ -39,7 +39,24 @@ def total(kernels: list[Kernel]) -> Kernel:
 def nested_terms(
     layout: Layout, values: Array | None = None, bounded: bool = False
 ) -> dict[str, list[Kernel]]:
-    """Return every term that a default fit may hold, by role. The simpler models are its limits."""
+    """Return every term that a default fit may hold, by role. The simpler models are its limits.
+
+    smooth, rough, linear
+        A Matérn kernel, an exponential one and a line, on the numeric columns.
+    levels
+        A random effect for each label column, and one for their combination.
+    long, scales, quick
+        Matérn kernels in time, whose length scales are about the span of the series, the
+        geometric mean of span and gap, and a few gaps.
+    walk, trend
+        Nearly a random walk in time, and a line.
+    steady, drifting, weekdays
+        Calendar cycles, slow changes in their shapes, and the weekend's own daily shape.
+    rare
+        Terms that few data need. No fit starts with them, but they are offered later.
+
+    `values` and `bounded` are as in `Layout.linear`.
+    """
     terms: dict[str, list[Kernel]] = defaultdict(list)
     names, dated = layout.names(layout.numbers), len(layout.dates) == 1
     if layout.numbers:
@@ -102,7 +119,7 @@ def default_kernel(layout: Layout) -> Kernel:
 
 
 def weight_kernel(layout: Layout) -> Kernel:
-    """Weights change smoothly, a few times over the range of the inputs."""
+    """Return the kernel of a network's weights, which turn a few times over the inputs' range."""
     spreads = layout.X[:, layout.continuous].std(axis=0)
     typical = spreads * (0.6 * np.count_nonzero(spreads))
     lengths = [LogNormal(float(length), 1.0) if length > 0 else None for length in typical]

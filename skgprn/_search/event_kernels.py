@@ -45,9 +45,9 @@ def _levels(layout: Layout, spread: float) -> list[Kernel]:
 def background_kernel(
     layout: Layout, unit: float, spread: float, counts: bool, wanders: bool
 ) -> Kernel:
-    """`unit` is the data's spread within a series, and `spread` that over all of them.
+    """Return the background's kernel. `unit` and `spread` are deviations within and over series.
 
-    A background that could follow an event would swallow the long ones. So along a date it is a
+    A background that could follow an event would absorb the long ones. So along a date it is a
     line, the calendar's cycles and a small, fast wobble. Its level moves only if it `wanders`.
     """
     time, levels, small = layout.time, _levels(layout, spread), LogNormal(unit / 2)
@@ -90,7 +90,7 @@ def event_kernels(layout: Layout, count: int, amplitude: float) -> list[Kernel]:
     spans = np.ptp(layout.X[:, columns], axis=0)
     n_varying = int(np.count_nonzero(spans)) or 1
     n_distinct = len(np.unique(layout.X[:, columns], axis=0))
-    # In a small table, a few rows would span all of it.
+    # In a small table a few rows would span the whole range, so the width has a cap.
     widest = np.sqrt(n_varying) / LEVEL_TURNS
     widths = spans * min(EVENT_ROWS * n_distinct ** (-1 / n_varying), widest)
     kernels, nu = [], 1.5 if time in layout.dates else None

@@ -28,9 +28,10 @@ from skgprn.links import Sum
 
 
 class Fitted(NamedTuple):
-    """`evidence` is that of the heaviest rival. Only sampling leaves `draws` and a `report`.
+    """The result of a fit. `evidence` is that of the rival with the most weight.
 
-    `codes` are the rows of the data that were set aside.
+    Only sampling leaves `draws` and a `report`. `codes` are the rows that were set aside because
+    they hold a missing-value code, such as -999.
     """
 
     predictor: Any
@@ -43,7 +44,7 @@ class Fitted(NamedTuple):
 
 
 def fit_output(spec: Spec, data: Data, options: Options, rng: Any = None) -> Fitted:
-    """Find the optimum, or rival ones, and then the states around it; `rng` is for the chains."""
+    """Find the optimum or rival optima, then hyperparameter states around them to average over."""
     if spec.additive and not (data.varies[0] or spec.holds_signal) and data.censored is None:
         return Fitted(ConstantPredictor(data.y[0], data.y_err))
     single, choice = spec.n_latents == 1 and isinstance(spec.link, Sum), options.choice
@@ -87,7 +88,7 @@ def _codes_of(found: WeightedFit, choice: SolverChoice) -> Array:
 
 
 def _without_codes(codes: Array, spec: Spec, data: Data, options: Options, rng: Any) -> Fitted:
-    """Fit the other rows afresh, so that no code has a say in the support, the warp or the unit."""
+    """Fit the other rows afresh, so that no code affects the support, the warp or the unit."""
     kept = np.delete(np.arange(len(data.X)), codes)
     fitted = fit_output(replace(spec, found_support=None), data.on_rows(kept), options, rng)
     return fitted._replace(codes=np.union1d(codes, kept[fitted.codes]))
@@ -101,7 +102,7 @@ def _sites_of(found: WeightedFit) -> RowSites | None:
 def _predictor(
     found: WeightedFit, spec: Spec, choice: SolverChoice, limits: Limits
 ) -> LatentPredictor:
-    """The default kernel's values are averaged over, unless they are to be sampled."""
+    """Return one rival's predictor, averaged over hyperparameters if the kernel is the default."""
     model, fit, weight = found
     states, weights = fit.x[None], None
     if not (spec.kernels or spec.sampled or spec.is_start):

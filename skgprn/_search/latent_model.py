@@ -31,8 +31,10 @@ from skgprn.kernels._terms import column_weights
 from skgprn.likelihoods import NegativeBinomial
 from skgprn.links import LogSumExp
 
-_FIRST_DEPTH, _BOTH_DEPTH = 2.5, 3.0  # amplitudes, at which one sign or both come on easily
-_CLIPPED = 0.01  # of the distinct values, at either end, which set no unit
+# Amplitudes by which an event's mean starts below the data, with one sign and with both. From the
+# prior's greater depth, EP would be slow to find any event.
+_FIRST_DEPTH, _BOTH_DEPTH = 2.5, 3.0
+_CLIPPED = 0.01  # the share of distinct values clipped at either end before taking a spread
 _LOCAL = MaternFactor, RationalFactor  # the factors that are neither cycles, lines nor labels
 
 
@@ -41,7 +43,7 @@ def build_model(
 ) -> LatentModel:
     """Return the model, with its start in its table.
 
-    A `sign` of -1 turns the latents over, and `calendar` adds terms to a default background.
+    A `sign` of -1 negates the latents, and `calendar` adds terms to a default background.
     """
     assert spec.likelihood
     table, layout, link = Parameters(), Layout(data.schema, data.X, spec.exposure), spec.link
@@ -64,7 +66,7 @@ def build_model(
         hold=spec.hold, reserved=spec.exposure,
     )  # fmt: skip
     kernels = []
-    for k, kernel in enumerate(map(as_kernel, given)):  # with no part in two places
+    for k, kernel in enumerate(map(as_kernel, given)):  # copies, so that latents share no object
         binder.unit = abs(link.units_[k])
         kernels.append(binder.bind(kernel, afresh=not k or repr(kernel) != repr(given[0])))
     if events and spec.kernels:  # the steadiest is the background
@@ -92,7 +94,7 @@ def _standardise_robustly(
 ) -> float:
     """Centre the outputs on their median, in units of their spread within a series.
 
-    Returns the spread over all series. No single value has a say in any of these.
+    Returns the spread over all series. Extreme values are clipped, so none can decide these.
     """
     y = working.data.y[:, 0]
     distinct = np.unique(y)
@@ -120,7 +122,7 @@ def _lower_event(table: Parameters, kernel: BoundKernel, mean: int, height: floa
 
 
 def with_both_signs(model: LatentModel, gap: float, x: Array) -> Array:
-    """Return a start from which the default events of either sign come on easily."""
+    """Return a start midway between the two signs, from which EP finds events of either."""
     x = x.copy()
     x[model.means[1:]] = -gap / 2 / model.link.unit_
     amplitudes = [kernel.terms[0].amplitudes[0] for kernel in model.kernels[1:]]

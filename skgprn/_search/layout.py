@@ -59,7 +59,7 @@ class Layout:
         return float(np.ptp(values)), float(np.median(np.diff(values)))
 
     def periods(self, column: int) -> list[float]:
-        """Return the calendar cycles of which about two are sampled several times each."""
+        """Return the periods of the calendar cycles that are well sampled about twice or more."""
         if column not in self.dates:
             return []
         gaps = np.diff(np.unique(self.X[:, column]))
@@ -70,7 +70,7 @@ class Layout:
         ]
 
     def cycle(self, column: int, period: float, shape: Any, amplitude: Any = None) -> Kernel:
-        """Return a calendar cycle; a plain number as its `shape` is held."""
+        """Return a calendar cycle. Its length scale `shape` is a prior, or else a fixed number."""
         fixed = ["period"] if isinstance(shape, LogNormal) else ["period", "length_scale"]
         names = self.names([column])
         return Periodic(shape, period=days(period), amplitude=amplitude, columns=names, fixed=fixed)
@@ -88,7 +88,10 @@ class Layout:
         return Matern(prior, nu=nu, columns=self.names([self.time]))
 
     def smooth(self, columns: list[int]) -> Kernel:
-        """Beside a date, only an RBF has so few features that the Markov solver can carry it."""
+        """Return a Matérn kernel on these columns, with its smoothness left to the search.
+
+        With a date column it is an RBF, as no other has few enough features for the Markov solver.
+        """
         nu = np.inf if len(self.dates) == 1 else None
         return self.joint(Matern(nu=nu, tails="auto", columns=self.names(columns)))
 
@@ -103,7 +106,7 @@ class Layout:
     ) -> Kernel:
         """Return a linear term. Given the rows' `values`, it may compress skewed columns.
 
-        A `bounded` one limits how far a row may break the relations between its columns.
+        If `bounded`, it limits its extrapolation for rows that break a collinearity of the columns.
         """
         X, kernel = self.X[:, columns], Linear(columns=self.names(columns), fixed="length_scale")
         if tails := None if values is None else linear_tails(X, values):
@@ -120,7 +123,7 @@ class Layout:
         return kernel * Categorical(columns=self.names(self.groups)) if self.groups else kernel
 
     def joint(self, kernel: Kernel) -> Kernel:
-        """Let the labels modify a kernel on the continuous columns."""
+        """Multiply a kernel on the continuous columns by a learned correlation between labels."""
         if not self.groups:
             return kernel
         labels = Categorical(None, columns=self.names(self.groups))
@@ -128,4 +131,5 @@ class Layout:
 
 
 def days(value: float) -> np.timedelta64:
+    """Return a positive number of days as a duration."""
     return np.timedelta64(max(round(value * 86_400e6), 1), "us")

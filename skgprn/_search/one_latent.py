@@ -27,7 +27,7 @@ from skgprn.warps import Warp
 def fit_one_latent(
     spec: Spec, data: Data, choice: SolverChoice, limits: Limits
 ) -> list[WeightedFit]:
-    """Return the fit, and under the default kernel its lighter rivals after it."""
+    """Return the best fit, followed under the default kernel by its rivals of less weight."""
     working = working_data(spec, data)
     if not spec.kernels:
         layout, warps = Layout(data.schema, data.X, spec.exposure), [spec.warp]
@@ -47,9 +47,11 @@ def fit_one_latent(
 def _build_model(
     spec: Spec, data: Data, working: WorkingData, warp: Warp | None
 ) -> tuple[Binder, ProcessModel, Tail | None]:
+    """Return the model, with the given kernel or noise alone, and the tail it may take on."""
     table = Parameters()
     outputs = outputs_for(spec, working, table, warp).with_values(data.y, data.y_err, data.censored)
-    table.add(np.zeros(int(spec.open_warp and warp is None)), free=False)  # its rival's warp
+    # A placeholder for the rival's warp, so that both tables have the same positions.
+    table.add(np.zeros(int(spec.open_warp and warp is None)), free=False)
     binder = Binder(
         data.schema, data.X, table, unit=outputs.unit[0], measured=(data.X, working.data.y),
         hold=spec.hold, sampled=spec.sampled, reserved=spec.exposure,
@@ -63,7 +65,7 @@ def _build_model(
     likelihood = spec.likelihood or Contaminated(spec.support)
     slots, means = likelihood._parameters(table), table.add([0.0], spread=THRESHOLD_MEAN_SD)
     if spec.additive:
-        # The mean of y is that of the latent only where no value stands for an open interval.
+        # If y is bounded or censored, its mean is not the latent's, which must then be learned.
         open_ended = support.is_bounded or data.censored is not None
         model = model.changed(likelihood=Gaussian(spec.support), means=means[: int(open_ended)])
         (zero,) = table.add([0.0], free=False)

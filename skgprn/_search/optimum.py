@@ -1,6 +1,6 @@
-"""One optimum of one GP: its start, its noise, its smoothness, and ever larger subsets.
+"""Optimise one GP: choose its start, noise and smoothness, on ever larger subsets of the rows.
 
-Each subset starts from the last one's values and curvature, so the large ones need few steps.
+Each subset starts from the last one's optimum and curvature, so the large ones need few steps.
 """
 
 from collections.abc import Iterator
@@ -22,10 +22,9 @@ from skgprn._solvers.selection import SMALL, Budget, SolverChoice
 from skgprn.kernels._bound import SMOOTHNESSES
 
 _FIRST_ROWS = 250  # on which the dense solver takes about a millisecond a step
-AMPLE = 6000  # rows beyond which only the cheap solvers, for series and maps, go on learning
-EXPLORED = 30_000  # rows from which a subset only refines the values, and no longer the kernel
-_WARP_SLACK = 300  # a warp has flat directions, whose last gains take long and change nothing
-
+ENOUGH_ROWS = 6000  # beyond which only the cheap solvers, for series and maps, go on learning
+MOST_SEARCH_ROWS = 30_000  # from which the kernel's terms stay, and only hyperparameters move
+_WARP_SLACK = 300  # times the tolerance: a warp has flat directions, along which little changes
 _ROUNDS, _GAIN_A_ROW = 3, 0.05  # of estimating the series' noise, and the nats that earn another
 
 Fit: TypeAlias = Optimum[ProcessModel]
@@ -46,14 +45,14 @@ def fit_process(
         if first:
             fit = fit_with_sites(part, best_start(part, x, solvers), solvers, stage_limits)
             fit = explore_noise(fit, tail, solvers, stage_limits)
-            fits = [explore_tails(fit, solvers, stage_limits)]
+            fits = [choose_compression(fit, solvers, stage_limits)]
         else:
             fits = _on_more_rows(fits, part, solvers, stage_limits)
-        if first or shows_more(fits[0], len(model.X)):
+        if first or should_retry_smoothness(fits[0], len(model.X)):
             fits = explore_smoothness(fits, solvers, stage_limits)
         fits = sorted(fits, key=lambda fit: -fit.score)
         fits = [fit for fit in fits[:2] if fit.score > fits[0].score - CHANCE_GAIN]
-        if is_ample(fits[0]):
+        if has_enough_rows(fits[0]):
             break
     return fits[0]
 
@@ -85,15 +84,15 @@ def on_all_rows(
 
 
 def explore_noise(fit: Fit, tail: Tail | None, choice: SolverChoice, limits: Limits) -> Fit:
-    """Go on with a tail, and with each series' own noise, where the residuals call for them."""
+    """Refit with heavy-tailed noise, and each series' own noise, if the residuals call for it."""
     model, x = with_tail(fit.model, fit.x, fit.solver, tail)
-    if model is not fit.model:  # from a new start, as wild values may have misled the fit
+    if model is not fit.model:  # from a new start, as outliers may have misled the fit
         fit = fit_with_sites(model, best_start(model, x, choice), choice, limits)
     return _refine_series_noise(fit, tail, choice, limits)
 
 
 def _refine_series_noise(fit: Fit, tail: Tail | None, choice: SolverChoice, limits: Limits) -> Fit:
-    """Estimate the series' noise and the other values in turn, while that gains much."""
+    """Estimate the series' noise and the other hyperparameters in turn, while that gains much."""
     for _ in range(_ROUNDS):
         model, x = with_series_noise(fit.model, fit.x, fit.solver, tail, choice)
         if model is fit.model:
@@ -118,17 +117,17 @@ def stages(
         yield rows, solvers, limits if last else limits.loosened(tol)
 
 
-def shows_more(fit: Optimum, n_rows: int) -> bool:
-    """Say whether to choose the smoothness again: these rows lie closer, and are still quick."""
-    return fit.solver.name != "dense" and len(fit.model.X) < min(n_rows, EXPLORED)
+def should_retry_smoothness(fit: Optimum, n_rows: int) -> bool:
+    """Say whether to choose the smoothness again: these rows lie closer, and are quick to fit."""
+    return fit.solver.name != "dense" and len(fit.model.X) < min(n_rows, MOST_SEARCH_ROWS)
 
 
-def is_ample(fit: Optimum) -> bool:
-    return len(fit.model.X) >= AMPLE and not fit.solver.is_cheap
+def has_enough_rows(fit: Optimum) -> bool:
+    return len(fit.model.X) >= ENOUGH_ROWS and not fit.solver.is_cheap
 
 
 def _solver_for(size: int, choice: SolverChoice, first: bool, last: bool) -> SolverChoice:
-    """On few rows, a solver that was asked for would only reach the dense optimum more slowly."""
+    """Return the solvers for a subset: dense on few rows, where any other is only slower."""
     markov = choice.name == "markov"
     if choice.name != "auto" and (size <= SMALL or (first and not last and not markov)):
         return SolverChoice("dense", states_only=markov)
@@ -147,7 +146,7 @@ def _on_more_rows(
 
 
 def _starts(model: ProcessModel, x: Array) -> Iterator[Array]:
-    """Yield the given start, then the data's own at ever shorter length scales."""
+    """Yield the given start, then the priors' centres at ever shorter length scales."""
     typical, lengths = x.copy(), model.kernel.lengths
     free = np.intersect1d(model.free, model.kernel.positions)
     typical[free] = model.table.centre[free]
@@ -190,8 +189,8 @@ def _noisier(model: ProcessModel, start: Array) -> Array:
     return x
 
 
-def explore_tails(fit: Fit, choice: SolverChoice, limits: Limits) -> Fit:
-    """Go back to the plain columns if they are clearly better, as for a linear effect."""
+def choose_compression(fit: Fit, choice: SolverChoice, limits: Limits) -> Fit:
+    """Stop compressing skewed columns if the raw ones are clearly better, as for a line."""
     kernel, target = fit.model.kernel.without_open_tails(), fit.score + RAW_COLUMN_ODDS
     if kernel is None:
         return fit

@@ -1,5 +1,6 @@
-"""Find wild values from leave-one-out residuals, and tell a tail of the noise from codes.
+"""Find outliers from leave-one-out residuals, and tell a heavy tail of the noise from codes.
 
+A *code* is a number that stands for a missing value, such as -999. A *wild* value is any outlier.
 The residuals are normal scores, fitted by EM with a narrow Gaussian and a rare, wide one.
 """
 
@@ -114,7 +115,7 @@ def without_tail(model: ProcessModel, tail: Tail | None) -> ProcessModel:
 def find_codes(model: ProcessModel, x: Array, solver: Solver) -> Array:
     """Return the rows of the wild values that stand alone or repeat exactly."""
     (scores, deviations), y = left_out_scores(model, x, solver), model.outputs.y[:, 0]
-    # Beside a near copy of itself, a row is so well known that any usual error would be wild.
+    # A row with a near duplicate has a tiny deviation, in which any usual error would look wild.
     scores = np.abs(scores) * np.minimum(deviations / np.median(deviations), 1)
     wild = model.outputs.measured[:, 0] & (scores > WILD_SCORE)
     levels, level, counts = np.unique(y, return_inverse=True, return_counts=True)
@@ -127,7 +128,7 @@ def find_codes(model: ProcessModel, x: Array, solver: Solver) -> Array:
     coded = np.isin(np.arange(len(levels)), order[:n_apart])
     # One value that makes up most of the wild rows, and is hardly seen otherwise.
     coded |= (2 * n_wild > np.maximum(counts, wild.sum())) & (n_wild > 2) & (worst > 2 * WILD_SCORE)
-    coded &= (levels != 0) | (counts <= 2)  # repeated zeros are real: nothing was sold, or fell
+    coded &= (levels != 0) | (counts <= 2)  # repeated zeros are real: no sales, or no rain
     # In a run of one code the rows predict each other, and only its ends are wild.
     gaps, span = np.diff(levels), np.ptp(levels)
     outermost = np.zeros(len(levels), bool)

@@ -1,6 +1,7 @@
-"""Terms for what a fit of events shows to come back each month or year, which is no event.
+"""Find days and weeks that stand out each month or year, to put in the background of events.
 
-The evidence cannot decide this, as it would call a few recurring days cheaper events.
+They are read from the residuals. The evidence cannot decide this, as it prefers to explain a few
+recurring days as events.
 """
 
 import numpy as np

@@ -2,7 +2,7 @@
 
 `appended` adds rows and holds the hyperparameters. `updated` does the same in a time that does not
 depend on the earlier rows, which it sees only through their posterior. `relearned` replaces the
-rows, and learns from the old values on.
+rows, and optimises the hyperparameters again, starting from the old ones.
 """
 
 from dataclasses import dataclass, field, replace
@@ -23,7 +23,7 @@ from skgprn._predictive.rivals import Rivals, averaged
 from skgprn._runtime import Array
 from skgprn._search.fit import Fitted
 from skgprn._search.network.resume import resume_network
-from skgprn._search.optimum import AMPLE
+from skgprn._search.optimum import ENOUGH_ROWS
 from skgprn._search.spec import Options
 from skgprn._search.subsets import subset
 from skgprn._solvers import Latents, Solver
@@ -39,7 +39,11 @@ def appended(predictor: Any, data: Data, choice: SolverChoice) -> Any:
 
 
 def updated(predictor: Any, data: Data) -> Any:
-    return _Task(_After(parts=predictor.processes(noise=True))).resume(predictor, data).predictor
+    return (
+        _Task(_UpdateChoice(parts=predictor.processes(noise=True)))
+        .resume(predictor, data)
+        .predictor
+    )
 
 
 def relearned(predictor: Any, data: Data, options: Options, network: bool) -> Fitted:
@@ -49,8 +53,8 @@ def relearned(predictor: Any, data: Data, options: Options, network: bool) -> Fi
 
 
 @dataclass(frozen=True)
-class _After(SolverChoice):
-    """Builds the solver that follows whichever of `parts` has these latents."""
+class _UpdateChoice(SolverChoice):
+    """Builds a solver whose prior is the posterior of the one of `parts` with these latents."""
 
     parts: list[Conditioned] = field(default_factory=list)
     built: dict[int, Solver] = field(default_factory=dict)
@@ -71,6 +75,8 @@ class _After(SolverChoice):
 
 @dataclass(frozen=True)
 class _Task:
+    """How to carry a model over: `keeps_rows` appends the new rows, else they replace the old."""
+
     choice: SolverChoice
     keeps_rows: bool = False
     limits: Limits | None = None  # None holds the hyperparameters
@@ -90,10 +96,10 @@ class _Task:
             return resume_network(self, predictor, data)
         return Fitted(predictor)
 
-    def after(self, old: Array, new: Array) -> Array:
+    def joined(self, old: Array, new: Array) -> Array:
         return np.concatenate([old, new]) if self.keeps_rows else new
 
-    def on(self, model: Any, data: Data) -> Any:
+    def model_on(self, model: Any, data: Data) -> Any:
         outputs = model.outputs
         if self.keeps_rows:
             old = Data(data.schema, model.X, outputs.y, outputs.y_err, [], None, outputs.censored)
@@ -104,12 +110,12 @@ class _Task:
         return model.changed(X=data.X, outputs=outputs)
 
     def _latent(self, old: LatentPredictor, data: Data) -> Fitted:
-        model, evidence, converged, sites = self.on(old.model, data), 0.0, True, None
+        model, evidence, converged, sites = self.model_on(old.model, data), 0.0, True, None
         x = first = old.x if self.limits else old.states[0]  # an update needs a state's posterior
         if isinstance(model, ProcessModel):
             model = self._with_new_sites(old, model, data)
             if self.limits:
-                size = len(model.X) if old.components[0].solver.is_cheap else AMPLE
+                size = len(model.X) if old.components[0].solver.is_cheap else ENOUGH_ROWS
                 part = model.on_rows(subset(model.X, data.y, size))
                 fit = fit_with_sites(part, x, self.choice, self.limits)
                 x, converged = fit.x, fit.converged
@@ -117,8 +123,8 @@ class _Task:
             model = settle(model, x, solvers[0])[0]
             evidence = model.objective(x, solvers[0]) if self.limits else 0.0
         else:
-            pace = min(0.3, 3 / np.sqrt(len(model.X))) if self.limits else 0.0
-            run = ExpectationPropagation(model, x, self.choice, self._first_sites(old, data), pace)
+            step = min(0.3, 3 / np.sqrt(len(model.X))) if self.limits else 0.0
+            run = ExpectationPropagation(model, x, self.choice, self._first_sites(old, data), step)
             run.run(self.limits or Limits(_MAX_SWEEPS, 0.0))
             x, evidence, converged, sites = run.x, run.last.evidence, run.converged, run.sites
             solvers = run.solvers_for(self.choice)
@@ -128,14 +134,14 @@ class _Task:
 
     def _new_sites(self, old: LatentPredictor, data: Data) -> tuple[Any, RowSites, RowSites]:
         """Return the model of the new rows, their sites, and the old predictions as cavities."""
-        model = replace(self, keeps_rows=False).on(old.model, data)
+        model = replace(self, keeps_rows=False).model_on(old.model, data)
         mean, variance = (part[0] for part in old.all_marginals(data.X, noise=True))
         precision, linear = matched(mean, variance, model.tilted(old.states[0], mean, variance))
         return model, RowSites(linear / precision, 1 / precision), RowSites(mean, variance)
 
     def _first_sites(self, old: LatentPredictor, data: Data) -> RowSites:
         values, noise = np.array([part.held for part in old.components])[:, :, 0].transpose(1, 2, 0)
-        return RowSites(*map(self.after, (values, noise), self._new_sites(old, data)[1]))
+        return RowSites(*map(self.joined, (values, noise), self._new_sites(old, data)[1]))
 
     def _with_new_sites(
         self, old: LatentPredictor, model: ProcessModel, data: Data
@@ -145,9 +151,10 @@ class _Task:
         new, *gaussians = self._new_sites(old, data)
         sites, cavities = (RowSites(*np.squeeze(each, 2)) for each in gaussians)
         held = new.with_sites(old.states[0], np.arange(len(data.X)), sites, cavities).held
-        return model.changed(held=HeldSites(*map(self.after, model.held, held)))
+        return model.changed(held=HeldSites(*map(self.joined, model.held, held)))
 
 
 def _admits(predictor: Any, y: Array) -> bool:
+    """Say whether the predictor's warps are defined at all these values."""
     warps = predictor.model.outputs.warps
     return not any(warp._needs_positive and (y[:, j] <= 0).any() for j, warp in warps.items())

@@ -7,8 +7,8 @@ Rivals are weighed by stacking (Yao, Vehtari, Simpson and Gelman 2018). The weig
 where the prior counts c follow the evidence. Weights from the evidence alone would go wholly to one
 rival, though each is wrong about the data in its own way.
 
-The evidence of a series comes from steps between neighbours, and cannot say which way it will go
-on. So at any length, a trend, a random walk and a level that stops rising all stay rivals.
+The evidence of a series mostly measures one-step predictions, and says little about long forecasts.
+So however long it is, a trend, a random walk and a level that stops rising all stay rivals.
 """
 
 from dataclasses import dataclass, replace
@@ -24,7 +24,14 @@ from skgprn._inputs.support import Support
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
 from skgprn._search.layout import Layout
-from skgprn._search.optimum import Fit, explore_noise, is_ample, on_all_rows, shows_more, stages
+from skgprn._search.optimum import (
+    Fit,
+    explore_noise,
+    has_enough_rows,
+    on_all_rows,
+    should_retry_smoothness,
+    stages,
+)
 from skgprn._search.priors import (
     LEAST_LOG_RATIO,
     LEAST_WEIGHT,
@@ -46,9 +53,9 @@ from skgprn.warps import Asinh, Warp
 
 # The roles of the terms in which the rivals of a series differ.
 _SMOOTH_LEVEL, _ROUGH_LEVEL = ["long", "scales", "quick", "trend"], ["walk", "quick"]
-_SLACK = 200  # on the tolerance: weak terms leave flat directions, whose last gains change nothing
+_SLACK = 200  # times the tolerance: weak terms leave flat directions, along which little changes
 _PAIRED = 1200  # rows up to which a second rival may be carried beyond the first subset
-_FEW_STEPS = 5  # that it then gets: with a subset's curvature, these make most of the gain
+_FEW_STEPS = 5  # for that second rival: with a subset's curvature, these make most of the gain
 
 
 class WeightedFit(NamedTuple):
@@ -61,6 +68,8 @@ class WeightedFit(NamedTuple):
 
 @dataclass(eq=False)
 class _Rival:
+    """One candidate model. `count` is its prior count c in the stacking weights."""
+
     search: TermSearch
     fit: Fit
     count: float = 1.0
@@ -88,7 +97,7 @@ class _Rival:
 
 
 def rival_warps(data: Data, layout: Layout, support: Support | None) -> list[Warp | None]:
-    """Return a shifted logarithm that turns straight beyond the data, unless it cannot matter.
+    """Return a shifted logarithm that turns linear beyond the data, or none if it cannot matter.
 
     If a series has tripled, the logarithm holds up to three times its largest value.
     """
@@ -142,7 +151,7 @@ def _first_fits(
     for search in searches:
         parts = search.of_roles(*_starts(search, len(rows))[0])
         model = search.with_parts(search.whole.on_rows(rows), parts)
-        if rivals:  # the tables are alike, but for the unit of y in their centres
+        if rivals:  # reuse the first optimum: only the priors' centres differ, by the unit of y
             x = rivals[0].fit.x - searches[0].table.centre + search.table.centre
             fit = search.resume(rivals[0].fit, model, x, choice, limits)
         else:
@@ -166,7 +175,7 @@ def _on_one_scale(first: _Rival, leads: bool, choice: SolverChoice, limits: Limi
     search, fits = first.search, [first.fit]
     roles, *others = _starts(search, len(first.fit.model.X))
     if leads and search.screen():
-        others.append([r for r in roles if r not in ("smooth", "rough", "linear")] + ["few"])
+        others.append([r for r in roles if r not in ("smooth", "rough", "linear")] + ["screened"])
     for roles in others:
         model = search.with_parts(first.fit.model, search.of_roles(*roles))
         target = max(fit.score for fit in fits) - RIVAL_WINDOW
@@ -174,7 +183,7 @@ def _on_one_scale(first: _Rival, leads: bool, choice: SolverChoice, limits: Limi
         fits.append(fit_with_sites(model, x, choice, limits, None, target))
     best, rivals = max(fit.score for fit in fits), []
     for fit in (fit for fit in fits if fit.score > best - RIVAL_WINDOW):
-        if search.holds(fit.model, "few") and fit.score < best - TRIAL_WINDOW:
+        if search.holds(fit.model, "screened") and fit.score < best - TRIAL_WINDOW:
             continue
         fresh = leads and (fit is first.fit or fit.score == best)
         forms = search.choose_terms(fit, choice, limits) if fresh else [search.prune(fit, choice)]
@@ -212,7 +221,11 @@ def _with_level(
 
 
 def _levelling_off(rival: _Rival, choice: SolverChoice, limits: Limits) -> list[_Rival]:
-    """A series is as likely to level off as to go on, so this rival counts for the two that do."""
+    """Return this rival without its trend, unless that is far behind.
+
+    A series is as likely to level off as to go on. Two rivals go on (a smooth trend, and a random
+    walk with drift), so the new one gets twice the prior count.
+    """
     if rival.holds("walk") or not rival.holds("trend"):
         return []
     search = rival.search
@@ -227,7 +240,7 @@ def _levelling_off(rival: _Rival, choice: SolverChoice, limits: Limits) -> list[
 def _with_other_level(rival: _Rival, choice: SolverChoice, limits: Limits) -> list[_Rival]:
     """Return a long series' model and, unless it is far behind, one with the other kind of level.
 
-    A random walk has no trend, and so counts double, as a level that stops does.
+    The random walk has no trend, so it gets twice the prior count, as in `_levelling_off`.
     """
     roles = _SMOOTH_LEVEL if rival.holds("walk") else _ROUGH_LEVEL
     both = rival, _with_level(rival, rival.search.of_roles(*roles), choice, limits)
@@ -261,10 +274,10 @@ def _on_more_rows(
 def fit_rivals(
     searches: list[TermSearch], choice: SolverChoice, limits: Limits, averaged: bool
 ) -> list[WeightedFit]:
-    """Return the rivals with their weights, the heaviest first; unless `averaged`, just the best.
+    """Return the rivals by decreasing weight; unless `averaged`, just the best.
 
-    `searches` has the one for y as it is, perhaps followed by one for its logarithm. The first
-    always keeps a row's worth of weight, if only with the values learned on the first subset.
+    `searches` has the one for y as it is, perhaps followed by one for its logarithm. Some model of
+    plain y always keeps about one row's weight, if only as it was fitted on the first subset.
     """
     plain, limits = searches[0], replace(limits, tol=_SLACK * limits.tol)
     n_rows, rivals = len(plain.whole.X), list[_Rival]()
@@ -279,7 +292,7 @@ def fit_rivals(
             for first in firsts if averaged else [leader]:
                 if first.score >= leader.score - window * (not first.is_shifted):
                     rivals += _on_one_scale(first, first is leader, solvers, stage_limits)
-            # A scale that lacks what the leader's search has found is no rival.
+            # Only the leading scale got further terms; drop another that they left far behind.
             least = max(rival.score for rival in rivals) - 2 * RIVAL_WINDOW * averaged
             rivals = [rival for rival in rivals if rival.score >= least]
             continue
@@ -287,9 +300,9 @@ def fit_rivals(
         if averaged and len(rows) == n_rows and rivals[0].holds(*WANDERING):
             rivals = _with_other_level(rivals[0], solvers, stage_limits)
         for rival in rivals:
-            if shows_more(rival.fit, n_rows):
+            if should_retry_smoothness(rival.fit, n_rows):
                 rival.fit = rival.search.choose_forms(rival.fit, solvers, stage_limits)[0]
-        if is_ample(rivals[0].fit):
+        if has_enough_rows(rivals[0].fit):
             break
     if averaged and not any(rival.holds("walk") and not rival.holds("trend") for rival in rivals):
         rivals += [new for rival in rivals for new in _levelling_off(rival, solvers, stage_limits)]
@@ -298,7 +311,7 @@ def fit_rivals(
         kept[firsts[0]] = 1 / max(n_rows, 100)
     found: list[WeightedFit] = []
     for rival in sorted(kept, key=lambda rival: -kept[rival]):
-        tail = None if found else rival.search.tail  # the heaviest is searched for codes
+        tail = None if found else rival.search.tail  # the first is searched for codes
         model, fit = on_all_rows(rival.fit, rival.search.whole, choice, tail)
         found.append(WeightedFit(model, fit, kept[rival] / sum(kept.values())))
     return found

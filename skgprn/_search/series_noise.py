@@ -25,7 +25,7 @@ _MEANS, _SPREADS = _LOG_FACTORS[::5], np.geomspace(0.2, 6, 10)
 def with_series_noise(
     model: ProcessModel, x: Array, solver: Solver, tail: Tail | None, choice: SolverChoice
 ) -> tuple[ProcessModel, Array]:
-    """Return the model with factors that suit its residuals, or with none if they do not pay."""
+    """Return the model with factors that suit its residuals, or none if they gain too little."""
     if model.series_noise is None:
         return model, x
     columns = model.series_noise.columns
@@ -45,7 +45,7 @@ def with_series_noise(
         found = SeriesNoise(columns, labels, np.append(factors, factors.mean()), log_occam)
     if not (found or model.series_noise):
         return model, x
-    # A tail may only have stood in for the noisy series, so it has to earn its place again.
+    # A heavy tail may only have stood in for the noisy series, so it is tested again.
     model = without_tail(model.changed(series_noise=found), tail)
     return with_tail(settled(model, x, choice), x, solver, tail)
 
@@ -55,7 +55,7 @@ def _log_likelihoods(model: ProcessModel, x: Array, solver: Solver, series: Arra
     mean, variance = (part[:, None] for part in cavities(model, x, solver))
     pooled, totals = model.changed(series_noise=None), []
     for factor in np.exp(_EVALUATED):
-        # Less noise would narrow the cavities too; as they stand, they could explain it all.
+        # Less noise would narrow the cavities too. If not, they alone could explain the residuals.
         narrowing = np.minimum(factor / model.noise_factors(model.X)[:, None], 1) ** model.additive
         rows = pooled.convolve_rows(x, slice(None), mean, narrowing * variance, factor=factor)
         totals.append(np.bincount(series, rows.log_z[:, 0].clip(-1e6)))

@@ -30,18 +30,18 @@ from skgprn.kernels._bound import SMOOTHNESSES, BoundKernel
 from skgprn.links import LogSumExp, Product, Sum
 
 _SHORTER = np.log(4)  # between one start's length scales and the next's
-_LAG = 0.05  # a first step this small takes some fifteen sweeps to grow to the usual one
+_SMALL_STEP = 0.05  # a first step that takes some fifteen sweeps to grow to the usual size
 _TRIAL_SWEEPS = 12  # after which the starts' evidences are in their final order, as a rule
 _SHORT_SERIES = 500  # rows that the dense solver takes about as quickly as the Markov one
-_LEARNED_ROWS = 1000, 20_000  # on which the values are learned, with a costly and a cheap solver
+_LEARNED_ROWS = 1000, 20_000  # for the hyperparameters, with a costly and a cheap solver
 
 
 class _Start(NamedTuple):
-    """`pace` scales the first steps, and `odds` are the prior odds against the model, in nats."""
+    """`step_size` scales the first steps; `odds` are the prior odds against the model, in nats."""
 
     model: LatentModel
     x: Array
-    pace: Array | float = 1.0
+    step_size: Array | float = 1.0
     odds: float = 0.0
 
 
@@ -52,20 +52,21 @@ def _moved(x: Array, positions: Array, change: float) -> Array:
 def _starts(spec: Spec, model: LatentModel) -> Iterator[_Start]:
     """Yield starts with long and short length scales, and with events of one sign or both."""
     table, (first, *others), events = model.table, model.kernels, isinstance(spec.link, LogSumExp)
-    x, pace, lengths = table.start.copy(), np.ones(len(table.start)), local_lengths(first, table)
-    if events:  # until they have come on, every gradient tells the background to follow them
-        pace[lengths] = _LAG
+    x, step_size = table.start.copy(), np.ones(len(table.start))
+    lengths = local_lengths(first, table)
+    if events:  # slow the background, or it would fit the events before their latents do
+        step_size[lengths] = _SMALL_STEP
     other_lengths = [local_lengths(kernel, table) for kernel in others]
     for k, (twin, own) in enumerate(zip(others, other_lengths, strict=True), 1):
         if twin.kind == first.kind and np.array_equal(x[own], x[lengths]):
-            x[own] -= k * _SHORTER  # or the two would never part
-    yield _Start(model, x, pace)
+            x[own] -= k * _SHORTER  # break the symmetry between equal kernels
+    yield _Start(model, x, step_size)
     if len(loose := lengths[table.spread[lengths] > _SHORTER / 2]):
         yield _Start(model, _moved(x, loose, -_SHORTER))
         if events and spec.kernels:  # the user's start may be one that suits the events
-            yield _Start(model, _moved(x, loose, 1.5 * _SHORTER), pace)
+            yield _Start(model, _moved(x, loose, 1.5 * _SHORTER), step_size)
     if not spec.kernels and (gap := getattr(model.link, "gap", None)):
-        yield _Start(model, with_both_signs(model, gap, x), pace)
+        yield _Start(model, with_both_signs(model, gap, x), step_size)
     if not isinstance(spec.link, LogSumExp | Sum | Product):
         # Where a link is even in a latent, as a square is, EP would keep that latent at zero.
         shifted = _moved(x, model.means[1:], 1.0)
@@ -89,7 +90,7 @@ def _with_smoothness(run: ExpectationPropagation, latent: int, nu: float) -> Exp
 
 
 def _choose_smoothness(run: ExpectationPropagation, limits: Limits) -> ExpectationPropagation:
-    """Walk each open smoothness, the events' first, for as long as the evidence rises."""
+    """Step through each latent's smoothness, the events' first, while the evidence rises."""
     for latent, kernel in reversed(list(enumerate(run.model.kernels))):
         if kernel.smoothness is None:
             continue
@@ -113,20 +114,26 @@ def _in_time(kernel: BoundKernel) -> bool:
 
 
 def _smoothnesses(kernel: BoundKernel, X: Array, choice: SolverChoice) -> list[float]:
-    """A long series must keep its states, and in a table the roughest only mimics noise."""
+    """Return the values of nu to try.
+
+    A long series gets no RBF, which has no state-space form. A table gets no nu = 1/2, which would
+    only mimic noise there.
+    """
     if _in_time(kernel) and (choice.name == "markov" or len(X) > _SHORT_SERIES):
         return list(SMOOTHNESSES[:-1])
     return list(SMOOTHNESSES[not is_map(X) :])
 
 
 def _first_run(start: _Start, rows: Array, choice: SolverChoice) -> ExpectationPropagation:
-    """Begin with the smoothest background, which leaves the rest to the others."""
+    """Set up EP with the smoothest background, so that the other latents take the detail."""
     model = start.model.on_rows(rows)
     kernels: list[BoundKernel] = []
     for kernel in model.kernels:
         smoothest = _smoothnesses(kernel, model.X, choice)[-1]
         kernels.append(kernel.with_smoothness(1.5 if kernels and _in_time(kernel) else smoothest))
-    return ExpectationPropagation(model.changed(kernels=kernels), start.x, choice, pace=start.pace)
+    return ExpectationPropagation(
+        model.changed(kernels=kernels), start.x, choice, pace=start.step_size
+    )
 
 
 def _race(starts: list[_Start], choice: SolverChoice, limits: Limits) -> ExpectationPropagation:

@@ -12,7 +12,7 @@ from skgprn._runtime import Array
 from skgprn._search.outliers import MAD
 from skgprn._search.priors import SHIFT_SCORE
 
-_WIDTHS = 7 * 3 ** np.arange(4)  # rows: whole weeks, and the last also days, cancel those cycles
+_WIDTHS = 7 * 3 ** np.arange(4)  # rows: in daily data, whole weeks cancel the weekly cycle
 _ROUNDS = 5  # in which both ends of a ramp move
 
 

@@ -35,11 +35,12 @@ LIKELIHOODS = {
 
 @dataclass(frozen=True)
 class Spec:
-    """`kernels` is None for the defaults, and `likelihood` None to read the noise from y.
+    """The model of one output.
 
-    `hold` keeps the kernel values that were given, and `sampled` asks for proper priors.
-    `open_warp` adds rivals under a learned warp. Where a model `has_components` that users can ask
-    for, there are no rivals to average.
+    `kernels` is None for the defaults, and `likelihood` None to choose the noise from y. `hold`
+    fixes the hyperparameters that were given, and `sampled` asks for proper priors. `open_warp`
+    adds rivals under a learned warp. A model that `has_components`, which users can ask for, is not
+    averaged with rivals.
     """
 
     link: Link
@@ -52,13 +53,14 @@ class Spec:
     sampled: bool = False
     has_components: bool = False
     open_warp: bool = False
-    is_start: bool = False  # of a network, which takes the best model alone
+    is_start: bool = False  # whether the fit only starts a network, and so needs no rivals
     wanders: bool = False  # whether the default background of events has a moving level
     series_noise: bool = False  # whether each series of a panel may have its own
     found_support: Support | None = None  # for a `likelihood` of None
 
     @property
     def additive(self) -> bool:
+        """Whether y is the link's value plus noise, unlike a count."""
         return self.likelihood is None or isinstance(self.likelihood, _ScaleMixture)
 
     @property
@@ -97,7 +99,7 @@ class Options:
     def limits(self, network: bool = False) -> Iterator[Limits]:
         """Yield the optimiser's limits, which count its iterations on the bar."""
         limits = Limits(self.max_iter, self.tol)
-        if network:  # its many values gain unevenly, and their scales change on the way
+        if network:  # its many parameters make progress uneven, and change scale on the way
             limits = replace(limits, patience=8, restart=100)
         if self.title is None:
             yield limits

@@ -1,6 +1,6 @@
 """Find the days of the month or year that stand out each time, by matching pursuit on residuals.
 
-An effect must show again in other months or years, so its best day does not count.
+An effect must recur in other months or years, so its strongest day is left out of its gain.
 """
 
 import numpy as np
@@ -22,12 +22,13 @@ _FAMILIES = [
 
 
 def _cost(scores: Array, scale: Array | float = 1.0) -> Array:
+    """Return minus the Student-t log density, up to a constant."""
     dof = SPECIAL_DAY_DOF
     return (dof + 1) / 2 * np.log1p((scores / scale) ** 2 / dof) + np.log(scale)
 
 
 def special_days(times: Array, scores: Array) -> dict[str, float]:
-    """Return each such kind of day with its effect, given the rows' times and normal scores."""
+    """Return each recurring day's name and effect, given the rows' times and normal scores."""
     days, day = np.unique(day_numbers(times), return_inverse=True)
     rest = np.bincount(day, scores) / np.bincount(day)
     fields = Fields(*fields_of(days).T.astype(int))._asdict()

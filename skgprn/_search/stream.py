@@ -21,7 +21,7 @@ from skgprn._threads import single_threaded_blas
 Groups: TypeAlias = list[tuple[list[int], Predictor]]
 
 _QUARTILES = np.array([0.25, 0.75])
-_USUAL = 2.0  # nats of surprise a value, that of a miss by two deviations, which adds nothing
+_USUAL = 2.0  # nats allowed for each value in the cumulative sum: a miss by two deviations
 _CONTRADICTS = 15.0  # nats beyond that, which a Gaussian stream reaches once in 1e8 rows
 _LONG = 400  # rows from which solving them all again is slower than an update
 _FEW = 256  # rows to predict, up to which an update is the quicker way to the same answer
@@ -29,9 +29,10 @@ _LEAST_RECENT = 32  # rows, whose update is as quick as that of one
 
 
 def surprise_at(groups: Groups, data: Data, total: float = 0.0) -> float:
-    """Go on with Page's cumulative sum of the rows' surprise; infinite once they contradict a fit.
+    """Continue Page's CUSUM of the rows' surprise; return infinity once they contradict the fit.
 
-    A value's surprise is in nats below the peak of a Gaussian with the predicted quartiles.
+    A value's surprise is how far its log density lies below the peak of a Gaussian with the
+    predicted quartiles.
     """
     excess = np.zeros(len(data.X))
     with single_threaded_blas(), np.errstate(all="ignore"):
@@ -49,10 +50,11 @@ def surprise_at(groups: Groups, data: Data, total: float = 0.0) -> float:
 
 @dataclass(frozen=True, eq=False)
 class Past:
-    """`learned` was fitted to the first of the batches, under `settings`.
+    """The rows that the posterior has taken in, as batches.
 
-    `rows` has the number of its rows, and where each output's stood among them, if that is kept.
-    A model that was sampled, or stored by version 0.1.0, has no batches and takes no more.
+    `learned` was fitted to the first batch, under `settings`. `rows` has the number of that batch's
+    rows, and where each output's stood among them, if that is kept. A model that was sampled, or
+    stored by version 0.1.0, has no batches and takes no more.
     """
 
     learned: Groups
@@ -79,7 +81,7 @@ class Past:
 
 @dataclass(frozen=True, eq=False)
 class Stream:
-    """The `recent` rows join the past once there are about a quarter of its square root."""
+    """The past and the `recent` rows, which join a past of n rows once they number about √n / 4."""
 
     past: Past
     recent: Data | None = None
@@ -115,12 +117,12 @@ class Stream:
         return self._whole().groups
 
     def groups_for(self, n_rows: int) -> Groups:
-        """Return predictors for this many rows, which need not know the training rows."""
+        """Return the quickest predictors for this many test rows; they may lack training rows."""
         return self._updates if n_rows <= _FEW and self.past.n_rows >= _LONG else self.groups
 
     @cached_property
     def _updates(self) -> Groups:
-        # The neighbours' joint covariance is too rough to be a prior.
+        # The neighbour solver's joint covariance is too inexact to be the prior of an update.
         parts = [
             part for _, predictor in self.past.learned for part in predictor.processes(noise=True)
         ]

@@ -29,7 +29,7 @@ def subset(X: Array, y: Array, size: int) -> Array:
         points = ((X - X[0]) / np.maximum((X - X[0]).std(axis=0), 1e-300)).T.copy()
         for centre in shuffled[-6:]:
             distances = ((points - points[:, [centre]]) ** 2).sum(axis=0)
-            # Rounding and the tilt make ties on a grid fall alike in any units.
+            # Break ties on a grid by row order, so that rounding, and so the units, cannot decide.
             distances *= 1 + 1e-9 * np.arange(len(X)) / len(X)
             chosen[np.argpartition(distances, size // 12)[: size // 12]] = True
     seen = ~np.isnan(y)

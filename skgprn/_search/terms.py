@@ -1,7 +1,11 @@
-"""Choose which terms of the nested default kernel one output needs, on one scale.
+"""Choose which terms of the default kernel one output needs, on one scale (y, or a warp of it).
 
 This is a stepwise search for the mode under a spike-and-slab prior on each amplitude. A term is
-left out once it has faded, and is offered again whenever more rows are taken in.
+dropped once it no longer raises the evidence by its prior odds, and is offered again whenever more
+rows are taken in.
+
+A *part* is one addend of the kernel, and its *role* says what it is for. `nested_terms` lists most
+roles; the search adds "screened", "effect", "rotated", "shifts" and "days".
 """
 
 import functools
@@ -22,11 +26,11 @@ from skgprn._runtime import Array, thinned
 from skgprn._search.default_kernels import nested_terms
 from skgprn._search.layout import DAY, EPOCH, Layout, days
 from skgprn._search.optimum import (
-    EXPLORED,
+    MOST_SEARCH_ROWS,
     Fit,
     best_start,
+    choose_compression,
     explore_smoothness,
-    explore_tails,
     on_rows,
 )
 from skgprn._search.outliers import MAD, Tail, left_out_scores
@@ -45,9 +49,9 @@ from skgprn.kernels._maps import RotatedFactor, planes
 from skgprn.kernels._shifts import ShiftFactor
 
 WANDERING = ("long", "scales", "quick", "walk")  # the roles of the terms that move a level
-_SLOW = ("long", "trend", "linear")  # which may be large, and yet barely in residuals
+_SLOW = ("long", "trend", "linear")  # roles that may be large, yet barely show in residuals
 
-_SCREENED = 3000  # rows in which columns are screened
+_SCREENED_ROWS = 3000  # rows in which columns are screened
 
 
 def parts_of(model: ProcessModel) -> list[BoundKernel]:
@@ -61,7 +65,11 @@ def _amplitude(part: BoundKernel) -> int:
 
 
 class TermSearch:
-    """`terms` has the nested kernel's terms by role, all bound to one table."""
+    """The moves of the search. `whole` is the model on all the rows, with no term but its noise.
+
+    `terms` holds the candidate terms by role. They share one table of hyperparameters, so a vector
+    `x` serves any sum of them.
+    """
 
     def __init__(
         self, layout: Layout, binder: Binder, whole: ProcessModel, tail: Tail | None
@@ -94,32 +102,33 @@ class TermSearch:
         return model.changed(kernel=kernel.with_smoothness(kernel.smoothness))
 
     def screen(self) -> bool:
-        """If only a few columns show an effect, add terms that read those alone, and say so."""
-        layout, rows = self.layout, thinned(np.arange(len(self._values)), _SCREENED)
+        """If only a few columns show an effect, add terms on those alone; return whether so."""
+        layout, rows = self.layout, thinned(np.arange(len(self._values)), _SCREENED_ROWS)
         X, values = layout.X[rows][:, layout.numbers], rankdata(self._values[rows])
         found = screen_columns(X, values, 10, pairs=True) if layout.numbers[1:] else {}
         if not 0 < len(found) <= len(layout.numbers) / 2:
             return False
         columns = [layout.numbers[place] for place in sorted(found)]
-        few = layout.smooth(columns), layout.linear(columns, self._values, self._bounded)
-        self.terms["few"] = self._bind("few", *few)
-        self._widths = np.log([found[place] for place in sorted(found)])
+        kernels = layout.smooth(columns), layout.linear(columns, self._values, self._bounded)
+        self.terms["screened"] = self._bind("screened", *kernels)
+        self._screened_lengths = np.log([found[place] for place in sorted(found)])
         return True
 
     def start(self, model: ProcessModel, known: Array, choice: SolverChoice) -> Array:
-        """Return the best start; some have the screened widths, or faster time scales.
+        """Return the best of several starts for the kernel's hyperparameters.
 
-        What is no value of the kernel starts as in `known`.
+        Those of the likelihood, the mean and the warp are taken from `known`.
         """
         x, others = self.table.extended(known), []
         x[model.kernel.positions] = self.table.start[model.kernel.positions]
-        if self.holds(model, "few"):
+        if self.holds(model, "screened"):
             others.append(x.copy())
-            others[-1][self.terms["few"][0].terms[0].factors[0].lengths] = self._widths
+            lengths = self.terms["screened"][0].terms[0].factors[0].lengths
+            others[-1][lengths] = self._screened_lengths
         return best_start(model, x, choice.for_learning(), *others, *self._faster_starts(model, x))
 
     def _faster_starts(self, model: ProcessModel, x: Array) -> Iterator[Array]:
-        """Yield starts with shorter time scales and little noise, from which a ripple survives."""
+        """Yield starts with short time scales and little noise, so that fast signal is not lost."""
         for faster in (1, 3, 9) if self.holds(model, "scales") else ():
             start = x.copy()
             for role, smaller in ("noise", 3), ("scales", 3), ("quick", 20):
@@ -133,23 +142,24 @@ class TermSearch:
         self, fit: Fit, model: ProcessModel, x: Array, choice: SolverChoice, limits: Limits,
         target: float = -np.inf,
     ) -> Fit:  # fmt: skip
-        """Maximise another model, with the curvature of the values that it shares with this fit."""
+        """Maximise another model, reusing this fit's curvature in their shared hyperparameters."""
         x, metric = self.table.extended(x), fit.metric_for(model)
         return fit_with_sites(model, x, choice, limits, metric, target)
 
     def choose_terms(self, fit: Fit, choice: SolverChoice, limits: Limits) -> list[Fit]:
         """Choose the terms and their forms on the first rows; return each smoothness tried."""
-        lacking = ["smooth"] if self.holds(fit.model, "few") else []
+        lacking = ["smooth"] if self.holds(fit.model, "screened") else []
         model, x = self._offer(fit.model, fit.x, self.of_roles("rare", *lacking), choice)
         if model is not fit.model:
             fit = self.resume(fit, model, x, choice, limits)
-        fit = self._with_features(explore_tails(fit, choice, limits), choice, limits)
+        fit = self._with_shifts_and_days(choose_compression(fit, choice, limits), choice, limits)
         return self.choose_forms(fit, choice, limits)
 
     def choose_forms(self, fit: Fit, choice: SolverChoice, limits: Limits) -> list[Fit]:
-        """Return each smoothness tried, the best first, with any anisotropy and no faded term."""
-        if self.holds(fit.model, "turned"):
-            # One term serves all scales. On closer rows it would fit the finest, and fail in gaps.
+        """Try anisotropy, prune, and return a fit for each smoothness tried, the best first."""
+        if self.holds(fit.model, "rotated"):
+            # This one term serves all scales. Chosen again on denser rows, its smoothness would
+            # suit the finest detail, and predict badly across gaps.
             return [fit]
         fit = self.prune(self._rotate(fit, choice, limits), choice)
         best, *others = sorted(explore_smoothness([fit], choice, limits), key=lambda f: -f.score)
@@ -160,21 +170,21 @@ class TermSearch:
     ) -> Fit:
         """Go on to more rows, which may show terms that fewer could not."""
         model, x = on_rows(fit, self.whole.on_rows(rows), choice, self.tail)
-        if len(rows) >= EXPLORED:
+        if len(rows) >= MOST_SEARCH_ROWS:
             return self.resume(fit, model, x, choice, limits, target)
-        barred = ["walk", "trend", "few"] + ["drifting"] * (self.layout.time is None)
+        barred = ["walk", "trend", "screened"] + ["drifting"] * (self.layout.time is None)
         barred += ["long", "scales"] * self.holds(model, "walk")
         for part in parts_of(model):
-            if self.role(part) == "turned":  # a smooth one leaves the fine detail to another term
-                turned: Any = part.terms[0].factors[0]
-                barred += ["smooth"] + ["rough"] * (turned.nu < 2.5)
+            if self.role(part) == "rotated":  # a smooth one leaves the fine detail to another term
+                factor: Any = part.terms[0].factors[0]
+                barred += ["smooth"] + ["rough"] * (factor.nu < 2.5)
         offered = self.of_roles(*(role for role in self.terms if role not in barred))
         model, x = self._offer(model, x, offered, choice)
         fit = self.resume(fit, model, x, choice, limits, target)
-        return self.prune(self._with_features(fit, choice, limits), choice)
+        return self.prune(self._with_shifts_and_days(fit, choice, limits), choice)
 
-    def _with_features(self, fit: Fit, choice: SolverChoice, limits: Limits) -> Fit:
-        """Add shifts of the level and special days, for as long as they pay for themselves."""
+    def _with_shifts_and_days(self, fit: Fit, choice: SolverChoice, limits: Limits) -> Fit:
+        """Add shifts of the level and special days, while they gain more than their prior odds."""
         if (
             not fit.model.additive
             or self.layout.time is None
@@ -191,7 +201,7 @@ class TermSearch:
                 size = np.log(abs(proposal.size) * self.binder.unit)
                 x[_amplitude(new)] = max(size, x[_amplitude(old)]) if old else size
                 model = self.with_parts(fit.model, [*(p for p in parts if p is not old), new])
-                model = model.changed(held=None)  # rows that passed for wild get another hearing
+                model = model.changed(held=None)  # the new term may explain former outliers
                 richer = self.resume(fit, model, x, choice, limits, fit.score + proposal.odds)
                 if richer.score < fit.score + proposal.odds:
                     break
@@ -199,6 +209,7 @@ class TermSearch:
         return fit
 
     def _more_days(self, fit: Fit, old: Any) -> "_Proposal | None":
+        """Propose the `old` calendar term with further special days, if the residuals show any."""
         layout, known = self.layout, old.days if old else []
         if not layout.dates or not DAY / 2 < layout.scales(layout.dates[0])[1] <= DAY:
             return None
@@ -212,10 +223,11 @@ class TermSearch:
         return _Proposal(kernel, size, TERM_ODDS * len(new))
 
     def _more_shifts(self, fit: Fit, old: Any) -> "_Proposal | None":
+        """Propose the `old` term of shifts with one more, if the series shows one."""
         layout, model = self.layout, fit.model
         assert layout.time is not None
         times, values = model.X[:, layout.time], model.measurements(fit.x).values
-        if old:  # what the known shifts explain comes off
+        if old:  # subtract what the known shifts explain
             (part,) = (part for part in parts_of(model) if self.role(part) == "shifts")
             ramps = cast(ShiftFactor, part.terms[0].factors[0]).parts(model.X)[0]
             values = values - ramps @ np.linalg.lstsq(ramps, values)[0]
@@ -255,7 +267,7 @@ class TermSearch:
         for place, length in screen_columns(model.X[:, columns], alpha, 3).items():
             offered += self._bind("effect", self.layout.effect(columns[place], length))
         x = self.table.extended(x)
-        # α has the inverse size of the leave-one-out residuals, of which a new term may take half.
+        # A new term starts at half the size of the leave-one-out residuals, about 1 / rms(α).
         unit = model.outputs.unit[0]
         amplitude = np.log(0.5 * unit / (np.sqrt(np.mean(alpha**2)) + 1e-3))
         for part in offered:
@@ -263,15 +275,15 @@ class TermSearch:
             moved[part.positions] = self.table.start[part.positions]
             moved[_amplitude(part)] = np.log(unit / 2) if self.role(part) in _SLOW else amplitude
             value, _, other = _profile(trial, moved, choice)
-            # It has yet to be fitted, so half of its penalty will do.
+            # The term is not yet optimised, so it need only gain half of any penalty for time.
             if value > base + (TERM_ODDS + self._penalty(other, solver, len(model.X))) / 2:
                 model, x, base, solver, parts = trial, moved, value, other, [*parts, part]
         return model, x
 
     def prune(self, fit: Fit, choice: SolverChoice) -> Fit:
-        """Leave out the terms that have faded, or that only imitate noise, the weakest first."""
+        """Drop the terms that gain less than their penalty or imitate noise, weakest first."""
         parts, fit = parts_of(fit.model), replace(fit, x=self.table.extended(fit.x))
-        # Where either would do, the smooth term stays and not the line, which promises more.
+        # The smooth term is tried last: if it or a line would do, it extrapolates more safely.
         for part in sorted(
             parts, key=lambda p: (self.role(p) == "smooth", p.terms[0].variance(fit.x))
         ):
@@ -298,7 +310,7 @@ class TermSearch:
     def _is_protected(self, part: BoundKernel, others: list[BoundKernel]) -> bool:
         """Keep the trend and one term that moves the level, whatever their evidence.
 
-        No record shows that a level cannot move, nor that there is no trend.
+        A series that has been flat so far may still move, and forecasts must allow for that.
         """
         if self.role(part) in WANDERING:
             alike = ["walk"] if self.role(part) == "walk" else WANDERING
@@ -313,15 +325,15 @@ class TermSearch:
             return fit
         units, kernel = self.binder.spreads(np.array(numbers)), self.layout.smooth(numbers)
         next(kernel._leaves()).set_params(rotate=True, units=units.tolist(), tails=None)
-        (turned,) = self._bind("turned", kernel)
+        (anisotropic,) = self._bind("rotated", kernel)
         largest = max(plain, key=lambda part: part.terms[0].variance(fit.x))
         old: Any = largest.terms[0].factors[0]
-        factor: Any = turned.terms[0].factors[0]
+        factor: Any = anisotropic.terms[0].factors[0]
         x = self.table.extended(fit.x)
-        x[np.setdiff1d(turned.positions, factor.angles)] = x[largest.positions]
+        x[np.setdiff1d(anisotropic.positions, factor.angles)] = x[largest.positions]
         x[factor.lengths] -= np.log(units)
         others = [part for part in parts if part not in plain]
-        model = self.with_parts(fit.model, [turned.with_smoothness(old.nu), *others])
+        model = self.with_parts(fit.model, [anisotropic.with_smoothness(old.nu), *others])
         solver = model.solver(x, choice.for_learning())
         start = max(
             _anisotropic_starts(x, factor), key=lambda x: safely(model.objective, x, solver)
@@ -332,11 +344,11 @@ class TermSearch:
 
 
 def _anisotropic_starts(x: Array, factor: RotatedFactor) -> Iterator[Array]:
-    """Equal length scales leave an angle no gradient, so other anisotropies are starts too."""
+    """Yield x and several anisotropies, since at equal length scales an angle has no gradient."""
     yield x
     for angle_at, plane in zip(factor.angles, planes(len(factor.columns)), strict=True):
         pair = factor.lengths[list(plane)]
-        # Each gets its smallest angle, so the prior treats the columns alike.
+        # Angles stay within ±45°, with either axis the longer, so the prior favours no column.
         for angle, stretch in product(np.pi / 16 * np.array([-3, -1, 1, 3]), [-0.4, 0.4]):
             start = x.copy()
             start[pair], start[angle_at] = x[pair].mean() + np.array([stretch, -stretch]), angle

@@ -20,7 +20,7 @@ from skgprn.likelihoods import Gaussian, Likelihood
 from skgprn.warps import Warp
 
 _LEAST_SPREAD = 0.05  # of a log rate: counts that show no change still leave this much room for it
-_WILD = 20.0  # interquartile ranges of the distinct values
+_WILD = 20.0  # interquartile ranges of the distinct values, beyond which y is clipped for its unit
 _ROWS = 500  # on which the constant is fitted
 _WEAKEST = 0.05  # a row's least information, as a share of the prior's
 
@@ -29,7 +29,7 @@ _WEAKEST = 0.05  # a row's least information, as a share of the prior's
 class WorkingData:
     """The pseudo-observations, with the centre and the unit of the link's value.
 
-    `theta` holds the likelihood's values under a constant link, if they were fitted.
+    `theta` holds the likelihood's parameters under a constant link, if they were fitted.
     """
 
     data: Data
@@ -60,7 +60,7 @@ def working_data(spec: Spec, data: Data) -> WorkingData:
 def _linearised(
     likelihood: Likelihood, y: Array, offset: Array
 ) -> tuple[float, float, Array, Array, Array]:
-    """Fit a constant f; return it, its scale, the likelihood's values, and the rows' sites."""
+    """Fit a constant f; return it, its scale, the likelihood's parameters, and the rows' sites."""
     table = Parameters()
     slots, some = likelihood._parameters(table), slice(None, None, len(y) // _ROWS + 1)
 
@@ -71,7 +71,7 @@ def _linearised(
             )
         return -np.fmax(densities, -1e100).mean(axis=0)
 
-    likelihood._log_density(y, offset, likelihood._values(table.start[slots]))  # names a faulty one
+    likelihood._log_density(y, offset, likelihood._values(table.start[slots]))  # raises if faulty
     grid = np.append(ANY_F, np.quantile(y, [0.1, 0.5, 0.9]))
     first = np.append(grid[loss(grid, table.start[slots]).argmin()], table.start[slots])
     best = minimize(lambda v: loss(v[0], v[1:])[0] + 1e-6 * v[1:] @ v[1:], first, method="Powell").x

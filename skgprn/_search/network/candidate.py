@@ -24,7 +24,7 @@ _FIRST_ROUNDS = 12  # of the volatility's sites, from flat ones
 class Candidate(NamedTuple):
     """A network on all the rows, with its log evidence at `x`.
 
-    `penalty` is what integrating its learned values out would take from that, in nats.
+    `penalty` is what integrating out its parameters would take from that, in nats.
     """
 
     model: NetworkModel
@@ -40,7 +40,7 @@ class Candidate(NamedTuple):
 
 
 def small_sample_penalty(model: NetworkModel, size: float) -> float:
-    """Return the correction of AICc, for `size` learned values in each output."""
+    """Return the correction of AICc, for `size` parameters in each output."""
     counts = np.isfinite(model.outputs.y).sum(axis=0)
     return (size * (size + 1) / np.maximum(counts - size - 1, 1)).sum()
 
@@ -49,7 +49,8 @@ def weight_covariance(nodes: Array, noise: Array, variances: Array, growth: floa
     """Return the covariance (p, K + 1, K + 1) of each output's weights and mean.
 
     It is that of a regression on the `nodes` (n, K), which have this further `noise` (K,). The
-    residuals' `variances` (n, p) are NaN where a cell is missing. There are `growth` times n rows.
+    residuals' `variances` (n, p) are NaN where a cell is missing. These n rows are a subset of
+    `growth` times as many.
     """
     regressors = np.column_stack([nodes, np.ones(len(nodes))])
     weights = np.nan_to_num(1 / variances)

@@ -25,12 +25,15 @@ from skgprn._search.priors import CHANCE_GAIN, MOST_PRIVATE_GPS, PRIVATE_SCORE, 
 from skgprn._solvers.selection import Budget
 from skgprn.kernels._terms import gram
 
-_SWEEPS = 5  # of the sites, between which the values are learned again
+_SWEEPS = 5  # of the sites, between which the hyperparameters are learned again
 
 
 @dataclass(frozen=True)
 class FewNodes:
-    """The outputs' own `gps` may become private GPs; with `all_private`, all of them do."""
+    """The search among networks with few nodes.
+
+    The outputs' own `gps` may become private GPs; with `all_private`, all of them do.
+    """
 
     search: NetworkSearch
     layout: Layout
@@ -58,7 +61,7 @@ class FewNodes:
             yield from self._with_constant_weights(*found, best)
 
     def _with_constant_weights(self, fit: Fit, own: Candidate, best: float) -> Iterator[Candidate]:
-        """Yield this network, and it with volatility, unless it is far behind."""
+        """Unless this network is far behind, yield it without and then with volatility."""
         if own.score < best - RIVAL_WINDOW:
             return
         yield own
@@ -85,7 +88,7 @@ class FewNodes:
             return None
         model, x, table = shared.model, shared.x, shared.model.table
         error, variance, _ = model.residuals(x, model.solver(x, self.search.choice.for_learning()))
-        scores = np.array([*map(_structure, self.gps, (error / np.sqrt(variance)).T)])
+        scores = np.array([*map(_score_test, self.gps, (error / np.sqrt(variance)).T)])
         ranked = np.argsort(-scores)[:MOST_PRIVATE_GPS].tolist()
         chosen = [j for j in ranked if scores[j] > PRIVATE_SCORE or self.all_private]
         if not chosen:
@@ -103,12 +106,12 @@ class FewNodes:
         return fit, _on_all_rows(fit, model, search)
 
 
-def _structure(gp: LatentPredictor, residuals: Array) -> float:
-    """Return the z-score of the test that standardised residuals hold some of this GP's kernel."""
+def _score_test(gp: LatentPredictor, residuals: Array) -> float:
+    """Return the z-score of a test for a component with this GP's kernel in the residuals."""
     rows = thinned(np.arange(len(gp.model.X)), NODE_ROWS)
     X, errors = gp.model.X[rows], residuals[~np.isnan(residuals)][rows]
     K = gram(gp.model.kernels[0].terms, gp.x, X, X)[0]
-    # Its smoother weighs all the wavelengths that it resolves alike; K sees only the longest.
+    # Test with the smoother (K + I)⁻¹ K, since K itself is dominated by the longest wavelengths.
     K = np.linalg.solve(K + np.eye(len(K)), K)
     K -= K.mean(axis=0) + K.mean(axis=1)[:, None] - K.mean()
     return (errors @ K @ errors / errors.var() - K.trace()) / np.sqrt(2 * np.vdot(K, K) + 1e-300)
@@ -126,7 +129,7 @@ def _site_terms(model: NetworkModel, search: NetworkSearch) -> float:
 def _on_all_rows(
     fit: Fit, whole: NetworkModel, search: NetworkSearch, max_sweeps: int = _SWEEPS
 ) -> Candidate:
-    """Take a fit to all the rows, and let its values and the noise's sites adapt in turn."""
+    """Take a fit to all the rows, updating its parameters and the noise's sites in turn."""
     model, limits = fit.model.on_rows_of(whole), search.limits.loosened(0.1, 10)
     rows = quick_rows(model, search.choice)
 
@@ -141,7 +144,7 @@ def _on_all_rows(
 
 
 def with_weight_covariance(candidate: Candidate, search: NetworkSearch) -> Candidate:
-    """Take each output's weights as a regression on the nodes, at the rows that measure it."""
+    """Attach the weights' covariance, from a regression of each output on the nodes."""
     model, x, first = candidate.model, candidate.x, len(candidate.model.private)
     part = model.on_rows(quick_rows(model, search.choice))
     solver, nodes = part.solver(x, search.quick), np.zeros((len(part.X), len(model.nodes)))

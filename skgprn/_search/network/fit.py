@@ -53,17 +53,17 @@ from skgprn.kernels._base import as_kernel
 from skgprn.kernels._binding import Binder
 from skgprn.kernels._library import with_noise
 
-_ROUGHLY = 5  # times the tolerance, for few nodes beside a square network
+_ROUGHLY = 5  # times the tolerance, for few nodes if a square network is fitted too
 _FIRST_TOL = 5e-3  # of the outputs' own fits while they serve as starts; more for many outputs
 
 
 @dataclass(frozen=True)
 class NetworkSpec:
-    """A kernel of None is the default one, and `n_nodes=None` leaves the number open.
+    """The model of a network. None means the default kernel, or an open number of nodes.
 
     `node_kernels` has one for each node, or one for all. `outputs` has each output's model by
-    itself. `all_private` gives each a private GP beside few nodes.
-    With `scales_rows`, their Student-t noise has one scale for each row.
+    itself. With `all_private`, every output of a network with few nodes gets a private GP. With
+    `scales_rows`, the outputs' Student-t noise has one scale for each row.
     """
 
     n_nodes: int | None
@@ -166,8 +166,9 @@ class _Search:
         ]
 
     def rivals(self, to_beat: float) -> list[tuple[Candidate, float]]:
-        """Return networks with their weights, the heaviest first, if one beats this score."""
-        # The evidence and single cells say little about a long gap, which only sharing can fill.
+        """Return networks and their weights, the largest first; none unless one beats `to_beat`."""
+        # Only other outputs can fill a long gap, which the evidence barely rewards. So a long gap
+        # lowers the score to beat, and evens out the weights.
         gap = square.gap_share(self.data.y, self.layout)
         to_beat -= gap * RIVAL_WINDOW
         squares: list[square.Square] = []
@@ -176,7 +177,8 @@ class _Search:
             with suppress(np.linalg.LinAlgError):
                 squares.extend(self._squares())
         top = max((own.candidate.score for own in squares), default=-np.inf)
-        # Own GPs that are ahead only by the shape of their noise are no reason not to share.
+        # If the outputs are clearly linked, keep the network even if separate GPs score higher:
+        # they are then ahead only by the shape of their noise.
         if squares and squares[0].link_gain > RIVAL_WINDOW:
             to_beat = min(to_beat, top)
         few: list[Candidate] = []
@@ -203,6 +205,7 @@ class _Search:
         ]
 
     def _found_tails(self, model: NetworkModel) -> list[int]:
+        """Return the outputs whose noise model the search chose, and not the user."""
         return [j for j in model.noise.observers if self.spec.outputs[j].likelihood is None]
 
     def _empty(self, warped: list[bool]) -> tuple[NetworkModel, Binder]:
@@ -236,7 +239,7 @@ class _Search:
 
     def _few_nodes(self, squares: list[square.Square]) -> tuple[FewNodes, NetworkModel]:
         spec, (empty, binder) = self.spec, self._empty(self._warped)
-        if squares and not spec.scales_rows:  # which has told shared wild values from lone ones
+        if squares and not spec.scales_rows:  # reuse their sites, which mark lone outliers
             first = squares[0].candidate.model
             empty.cells = first.cells._replace(noise_scale=empty.cells.noise_scale)
             empty.noise = first.noise._replace(volatility=None)

@@ -1,8 +1,8 @@
 """Fit a network with few nodes, whose evidence comes from one solve over all of them.
 
-1. The network is fitted with constant weights, and nodes that do not pay for themselves go.
+1. The network is fitted with constant weights, and nodes that gain too little are dropped.
 2. The weights are set free to vary, also in place of weak nodes, and stay so if the bound rises.
-3. That search runs on a subset and a cheap solver; the values are then refined on more rows.
+3. That search runs on a subset and a cheap solver; the result is then refined on more rows.
 """
 
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ from skgprn._solvers.selection import Budget, SolverChoice
 from skgprn.kernels import Kernel
 from skgprn.kernels._binding import Binder
 
-_MAX_LANE_CELLS = 2**24  # rows times weights times draws in one evaluation of the bound
+_MAX_BOUND_CELLS = 2**24  # rows times weights times draws in one evaluation of the bound
 _QUICK_CELLS = 8000, 20_000  # rows times nodes in a step of the search, and the same on a series
 _MORE_ROWS = 1.3  # a ratio of rows that is worth another stage
 _LONG_SERIES = 1000  # rows from which a series must keep to the Markov solver
@@ -39,7 +39,7 @@ Fit: TypeAlias = Optimum[NetworkModel]
 
 @dataclass(frozen=True)
 class NetworkSearch:
-    """`node_kernels` has one kernel per node, or just one if the number is left open."""
+    """The steps of that search. `node_kernels` has one for each node, or one for any number."""
 
     node_kernels: list[Kernel]
     most_nodes: int | None  # None if the number is given
@@ -58,7 +58,7 @@ class NetworkSearch:
 
     @property
     def first(self) -> SolverChoice:
-        """The starts need only a sample of the rows, on which a forced solver would be slow."""
+        """The solvers for the starts, whose few rows would make a requested solver slow."""
         return self.quick if self.choice.name == "markov" else replace(self.quick, name="auto")
 
     def start(self, empty: NetworkModel) -> NetworkModel:
@@ -68,7 +68,7 @@ class NetworkSearch:
     def constant(self, model: NetworkModel, x: Array, needed: float = -np.inf) -> Fit:
         """Fit the constant weights and choose the nodes, on as many rows as is quick.
 
-        The fit is given up once its pace shows that it will not reach the score `needed`.
+        The fit is given up once its progress shows that it will not reach the score `needed`.
         """
         self.choice.check(model.latents, len(model.X))
         part = model.on_rows(quick_rows(model, self.choice))
@@ -81,7 +81,7 @@ class NetworkSearch:
     def varying(self, fit: Fit, whole: NetworkModel, needed: float) -> Fit:
         """Let the weights vary if that gains `needed` nats a row, and refine on more of `whole`."""
         if self.weight_kernel is not None:
-            # A subset's rows lie far apart, and each shows only part of what it will gain.
+            # A subset's rows lie far apart and gain less each, so ask for proportionally less.
             share = len(fit.model.X) / len(whole.X)
             fit = _let_weights_vary(fit, self, needed * share * len(fit.model.X))
         fit = replace(fit, x=whole.table.extended(fit.x))
@@ -105,7 +105,7 @@ def quick_rows(model: NetworkModel, choice: SolverChoice) -> Array:
 def _affordable(model: NetworkModel) -> int:
     """Return the most rows on which this network's weights can vary."""
     width = len(model.nodes) + len(model.private) + 1
-    return _MAX_LANE_CELLS // (len(model.offsets) * width * N_WEIGHT_DRAWS)
+    return _MAX_BOUND_CELLS // (len(model.offsets) * width * N_WEIGHT_DRAWS)
 
 
 def _refine(fit: Fit, larger: NetworkModel, choice: SolverChoice, limits: Limits) -> Fit:
@@ -119,7 +119,7 @@ def _refine(fit: Fit, larger: NetworkModel, choice: SolverChoice, limits: Limits
 
 
 def node_penalty(model: NetworkModel) -> float:
-    """The rise in the bound that chance alone would give a node's free weights and values."""
+    """The rise in the bound that chance alone would give a node's weights and hyperparameters."""
     return CHANCE_GAIN + WEIGHT_ODDS * len(model.offsets)
 
 
@@ -140,7 +140,7 @@ def _without_weakest_node(fit: Fit, choice: SolverChoice) -> tuple[NetworkModel,
     """Return the best start among those that lack one of the three smallest nodes."""
     whole, trials = fit.model, []
     signal, noise = whole.shares(fit.x)
-    # The outputs' noise takes over what the other nodes are unlikely to.
+    # The variance that the other nodes are unlikely to absorb goes to the outputs' noise.
     lost = noise + np.minimum(signal, 0.3 * signal + noise)
     for node in np.argsort((signal + noise).sum(axis=0))[:3]:
         model = whole.on_nodes([k for k in range(len(whole.nodes)) if k != node])

@@ -1,4 +1,4 @@
-"""Carry a fitted network over to other rows. `task` is that of `_search.resume`."""
+"""Carry a fitted network over to other rows. `task` is a `_Task` of `_search.resume`."""
 
 from typing import Any
 
@@ -19,16 +19,16 @@ from skgprn._solvers.selection import Budget
 
 
 def resume_network(task: Any, old: NetworkPredictor, data: Data) -> Fitted:
-    """Give the new rows their sites, and learn the values again if the task has limits."""
+    """Give the new rows their sites, and relearn the hyperparameters if the task has limits."""
     x, converged, limits = old.states[0], True, task.limits
     mean, variance = old.separate_moments(data.X, Detail.MOMENTS)[:, :, 0].mT
     fresh = _first_sites(old, data)._replace(private_mean=mean, private_variance=variance)
-    model = task.on(old.model, data)
-    model.cells = CellSites(*map(task.after, old.model.cells, fresh))
+    model = task.model_on(old.model, data)
+    model.cells = CellSites(*map(task.joined, old.model.cells, fresh))
     if old.volatility:
         zeros = np.zeros((len(data.X), 1))
         flat = Data(data.schema, data.X, zeros, zeros + 1, [])
-        volatility = Volatility(task.on(old.volatility.model, flat), old.volatility.states[0])
+        volatility = Volatility(task.model_on(old.volatility.model, flat), old.volatility.states[0])
         model.noise = model.noise._replace(volatility=volatility)
 
     def learn(model: NetworkModel, x: Array) -> Array:
@@ -53,7 +53,7 @@ def resume_network(task: Any, old: NetworkPredictor, data: Data) -> Fitted:
 
 
 def _first_sites(old: NetworkPredictor, data: Data) -> CellSites:
-    """A count is not on the scale of z, so its first site is a wide one at the output's mean."""
+    """Return starting sites. A count is not on the latent scale, so it gets a wide central one."""
     model, x, cells = old.model, old.states[0], CellSites.plain(*data.y.shape)
     counts = [not observer.additive for observer in old.observing.each]
     z = model.outputs.standardise(x).scale.forward(data.y)[0][0]

@@ -34,12 +34,12 @@ from skgprn.kernels import Kernel
 from skgprn.kernels._bound import BoundKernel
 from skgprn.likelihoods import Contaminated
 
-_STEPS = 12  # of EM, which go on gaining but soon no longer predict better
+_STEPS = 12  # of EM; more would raise the evidence, but not predict better
 _MOST_ROWS = 4 * STRETCH  # on which the weights and kernels are learned
 
 
 class Square(NamedTuple):
-    """`error` is a squared one of the cells, each left out.
+    """A fitted square network. `error` is its squared leave-one-out error, from `_left_out_error`.
 
     `link_gain` is the nats by which it beats the same nodes as separate GPs.
     """
@@ -58,7 +58,7 @@ def rough_terms(layout: Layout) -> list[Kernel]:
 
 
 def lacking_terms(own: BoundKernel, layout: Layout) -> list[Kernel]:
-    """Return those of a kind that an output's kernel lacks, which its node may yet need."""
+    """Return the rough terms of any type that an output's kernel lacks; its node may need them."""
 
     def kind(kernel: Kernel) -> list[type]:
         return [type(leaf) for leaf in kernel._leaves()][:1]
@@ -68,7 +68,7 @@ def lacking_terms(own: BoundKernel, layout: Layout) -> list[Kernel]:
 
 
 def learning_rows(model: NetworkModel) -> NetworkModel:
-    """Return the model on few enough rows. The volatility stays behind, with its scales held."""
+    """Return the model on a subset. There the volatility is not fitted, and its scales are held."""
     part = model.on_rows(subset(model.X, model.outputs.y, _MOST_ROWS))
     return part if part is model else part.changed(noise=part.noise._replace(volatility=None))
 
@@ -90,7 +90,7 @@ def fit_square(
         offsets=table.add(means, centre=0.0, spread=MEAN_SPREAD),
         log_noise=table.add(np.full(p, np.log(NOISE_FLOOR)), free=False),
     )
-    # A value that is wild in its own series may be plain beside the other outputs, as on a holiday.
+    # An outlier in its own series may be explained by the other outputs, as on a holiday.
     # So the tails join only once the weights are roughly known.
     observers = whole.noise.observers
     tails = [j for j, own in observers.items() if isinstance(own.likelihood, Contaminated)]
@@ -98,7 +98,7 @@ def fit_square(
     if tails:
         run.run(FEW_STEPS, limits)
         run.model.noise = run.model.noise._replace(observers=observers | run.model.noise.observers)
-    # EM's pace falls with the share of the values that were measured.
+    # EM converges more slowly the more values are missing.
     measured = np.isfinite(run.model.outputs.y).mean(axis=0).min()
     run.run(int(_STEPS * np.clip(0.35 / measured**2, 1, 5)) - (FEW_STEPS - 1) * bool(tails), limits)
     on_all_rows = len(run.model.X) == len(whole.X)
@@ -131,7 +131,7 @@ def fit_square(
 
 
 def gap_share(y: Array, layout: Layout) -> float:
-    """Return the length of a typical missing cell's gap, in quarters of a series and up to 1."""
+    """Return the length of the gap around a typical missing cell, over n / 4 and at most 1."""
     edges = np.diff(np.isnan(y.T).astype(int), prepend=0, append=0)
     lengths = np.flatnonzero(edges < 0) - np.flatnonzero(edges > 0)
     typical = float(lengths @ lengths / max(lengths.sum(), 1))

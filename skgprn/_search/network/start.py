@@ -21,7 +21,7 @@ from skgprn.kernels._bound import BoundKernel
 from skgprn.kernels._terms import diagonal, gram
 
 _ROWS = 1000  # for the principal components
-NODE_ROWS = 300  # for one node's first values, which the dense solver takes quickly
+NODE_ROWS = 300  # for one node's first hyperparameters, which the dense solver takes quickly
 
 
 def without_outliers(model: NetworkModel) -> Array:
@@ -57,7 +57,7 @@ def start_network(
         kernels = kernels * _count_nodes(variances, len(X), p, most)
     rank = min(len(kernels), len(variances))
     unexplained, loadings = (loadings[:, rank:] ** 2).sum(axis=1), loadings[:, :rank]
-    # Rows with many gaps would show the way they were bridged as steps in the scores.
+    # In rows with many gaps, the imputed values would show as false steps in the scores.
     full = fullest_rows(values)
     full = full[subset(X[full], values[full], NODE_ROWS)]
     X, scores = X[full], scores[full, :rank]
@@ -86,7 +86,7 @@ def start_network(
 def _principal_components(values: Array) -> tuple[Array, Array, Array]:
     """Return unit-variance scores (n, r), loadings (p, r) and variances.
 
-    Gaps are bridged by iterating a singular value decomposition with shrinkage.
+    Gaps are imputed by iterating a singular value decomposition with shrinkage.
     """
     seen = ~np.isnan(values)
     filled = np.where(seen, values, 0.0)
@@ -130,7 +130,7 @@ def _signs(directions: Array) -> Array:
 def fit_node(
     kernel: Kernel, binder: Binder, X: Array, scores: Array, choice: SolverChoice, limits: Limits
 ) -> tuple[BoundKernel, float]:
-    """Fit `size × node` to the scores, and make the node's values its start."""
+    """Fit `size × node` to the scores, and store its hyperparameters as the table's start."""
     table, binder.measured = binder.table, (X, scores[:, None])
     node = binder.bind(as_kernel(kernel), normalised=True)
     variance = diagonal(node.terms, table.start, X)[0].mean()

@@ -125,7 +125,7 @@ def trading_nodes_for_changes(
 
 
 def _ridge(features: Array, values: Array, noise: float) -> tuple[Array, Array]:
-    """Return the loads under a unit prior, and the errors with each row left out."""
+    """Return the coefficients under a unit prior, and the errors with each row left out."""
     gram = features.T @ features + max(noise, 1e-6) * np.eye(features.shape[1])
     gain = np.linalg.solve(gram, features.T)
     loads, leverage = gain @ values, np.einsum("nm,mn->n", features, gain)
