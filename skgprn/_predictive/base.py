@@ -13,13 +13,16 @@ from skgprn._runtime import Array, Caching, chunks
 from skgprn._solvers import Posterior, Sites, Solver
 from skgprn._solvers.contract import Means
 
-CELLS = 2**21  # numbers in one working array
-_KEPT = 2**23  # numbers in the factors that a sampled model keeps between calls
-_MAX_ROWS = 2**18  # for which one state is factored at a time
+CELLS = 2**21  # the most numbers in one temporary array
+_KEPT = 2**23  # the most numbers in the factorisations that a model caches between calls
+_MAX_ROWS = 2**18  # the most new rows that are predicted from one factorisation of a state
 
 
 class Detail(IntEnum):
-    """How much of a distribution has to be right."""
+    """What the caller needs of a distribution; asking for less is cheaper.
+
+    `MOMENTS` are the mean and the variance. `SHAPE` is the whole distribution, as for quantiles.
+    """
 
     MEAN = 0
     MOMENTS = 1
@@ -27,18 +30,19 @@ class Detail(IntEnum):
 
 
 class Predictor(ABC):
-    """Encoded rows in, the units of y out.
+    """The predictive distribution of a group of p outputs, at encoded rows X, in the units of y.
 
-    `given` (n, p) has outputs that are measured at the new rows. Only a network learns from it.
+    `noise` asks for a new observation rather than the noise-free function. `given` (n, p) has
+    outputs that are measured at the new rows; only a network conditions on them.
     """
 
     @property
     def heaviest(self) -> Any:
-        """The one model that the fitted attributes describe."""
+        """The most probable of the averaged models, which the fitted attributes describe."""
         return self
 
     def processes(self, noise: bool = False) -> list["Conditioned"]:
-        """Return every GP posterior inside; with `noise`, also that of the noise's size."""
+        """Return every GP posterior in the model; with `noise`, also that of the volatility."""
         return []
 
     @abstractmethod
@@ -72,15 +76,16 @@ class Predictor(ABC):
         """Return the joint log density (n,) of each row's measured cells."""
 
     def log_density_of_given(self, X: Array, given: Array) -> Array:
-        """Return the log density (n,) of the given cells that this model learns from."""
+        """Return the log density (n,) of the given cells that this model conditions on."""
         return np.zeros(len(X))
 
 
 class Conditioned(Caching, ABC):
-    """One optimum or several posterior draws of `x`, each with its sites, and their solver.
+    """GP posteriors under S states, which share one solver.
 
-    The first states keep their factors for as long as those are small; the others at most what
-    their means need.
+    A state is a vector `x` of hyperparameters (the optimum, or a posterior draw) with its sites,
+    the Gaussian pseudo-observations that stand for the data. The first states' factorisations are
+    cached, as far as `_KEPT` allows. The other states keep at most what their means need.
     """
 
     def __init__(self, solver: Solver, states: Array) -> None:
@@ -141,7 +146,7 @@ class Conditioned(Caching, ABC):
 def resample_states(
     weights: Array, count: int, rng: np.random.Generator
 ) -> Iterator[tuple[int, Array]]:
-    """Share `count` draws among weighted states; yield each state with its draws' indices."""
+    """Divide `count` draws among weighted states; yield each state with its draws' indices."""
     levels = (rng.permutation(count) + rng.random()) / count  # systematic resampling
     source = np.searchsorted(weights.cumsum()[:-1] / weights.sum(), levels)
     return ((state, np.flatnonzero(source == state)) for state in np.unique(source))

@@ -1,8 +1,9 @@
 """The baseline: what a log-sum-exp model expects with no event.
 
-The events are held at their prior means, which are part of ordinary life. With the default kernels
-the background is conditioned again, on the rows outside events alone, as in Farrington's method.
-EP's sites would let the rows of a long event pull it their way, and count them as independent.
+The event latents are held at their prior means, as even ordinary rows include that much of them.
+With the default kernels the background is conditioned again, only on the rows outside events, as in
+Farrington's method. Otherwise the rows of a long event would pull the background their way, since
+EP's sites count them as independent.
 """
 
 from dataclasses import replace
@@ -22,41 +23,43 @@ from skgprn._solvers.simulation import draw_prior
 from skgprn.kernels._factors import MaternFactor
 from skgprn.kernels._terms import Term
 
-_EDGE = 0.25  # of a row's ordinary deviation: where an event begins and ends
-_STEP_SCORE = 2.33  # deviations: chance gives a step this far up in one window of a hundred
+_EDGE = 0.25  # the least effect that puts a row in an event, in its deviations with no event
+_STEP_SCORE = 2.33  # the z-score of a step that chance exceeds in one window of a hundred
 _ABSORBED = 0.75  # the share of such a step that the background must take up, for a warning
-_FLAT = 1e8  # the noise variance of a site that says nothing
-_N_PROBES = 32  # draws of a shared wobble, against which the residuals are measured
+_FLAT = 1e8  # the noise variance of a site that carries no information
+_N_PROBES = 32  # prior draws of the shared terms, for Monte Carlo estimates of their effect
 
 
 def _solve(background: Component, vectors: Array) -> Array:
-    """Apply C⁻¹ of the first state to vectors (c, n)."""
+    """Apply C⁻¹ to vectors (c, n), where C is the kernel plus site noise in the first state."""
     noise, x, X = background.sites(0).noise, background.states[0], background.model.X
     smoothed = background.solver.smooth(x, noise, vectors[:, :, None], X)
     return (vectors - smoothed[:, :, 0]) / noise[:, 0, 0]
 
 
 def _scaled(term: Term, share: float) -> Term:
+    """Return the term with its variance multiplied by `share`."""
     return replace(term, log_unit=term.log_unit - np.log(max(share, 1 / _FLAT)) / 2)
 
 
-class QuietBackground(Component):
+class EventFreeBackground(Component):
     """The background given the rows outside events.
 
-    A panel's series are fitted with independent wobbles, as a shared one would swallow shared
-    events. Here they share as much of their wobble as those rows show.
+    Each series of a panel is fitted with its own independent Matérn terms, because a term common to
+    all series would absorb the events that they share. Real series do move together, so here the
+    common share of those terms' variance is estimated, from the rows outside events.
     """
 
     @cached_property
-    def _wobbles(self) -> list[Term]:
+    def _materns(self) -> list[Term]:
         terms = self.model.kernels[0].terms
         return [t for t in terms if label_columns(t) and isinstance(t.factors[0], MaternFactor)]
 
     @cached_property
     def shared_terms(self) -> list[Term]:
-        """The terms that stand for what the series' wobbles have in common, if they have any."""
+        """The part of the Matérn terms that all series have in common; empty if there is none."""
         X, x = self.model.X, self.states[0]
-        if not (shared := [within_series(term, label_columns(term)) for term in self._wobbles]):
+        if not (shared := [within_series(term, label_columns(term)) for term in self._materns]):
             return []
         # The method of moments, on the products of two series' residuals at one time.
         probes = draw_prior(shared, x, X, _N_PROBES, np.random.default_rng(0))
@@ -66,12 +69,15 @@ class QuietBackground(Component):
         return [_scaled(t, found / np.mean(probed)) for t in shared if min(found, sum(probed)) > 0]
 
     def latent_draws(self, state: int, X: Array, count: int, rng: np.random.Generator) -> Array:
-        """By Matheron's rule: add the errors that the fit makes on draws with a shared wobble."""
+        """Return joint draws by Matheron's rule, from a prior that includes the shared terms.
+
+        Each is the posterior mean plus the error that the fitted smoother makes on a prior draw.
+        """
         if not self.shared_terms:
             return super().latent_draws(state, X, count, rng)
         x, (values, noise), n = self.states[state], self.sites(state), len(self.model.X)
-        left = 1 - self.shared_terms[0].variance(x) / self._wobbles[0].variance(x)
-        terms = [_scaled(t, left) if t in self._wobbles else t for t in self.model.kernels[0].terms]
+        left = 1 - self.shared_terms[0].variance(x) / self._materns[0].variance(x)
+        terms = [_scaled(t, left) if t in self._materns else t for t in self.model.kernels[0].terms]
         rows, out = np.vstack([self.model.X, X]), np.empty((count, len(X), 1))
         for some in chunks(count, CELLS // len(rows)):
             drawn = draw_prior(terms + self.shared_terms, x, rows, len(out[some]), rng).T[..., None]
@@ -87,31 +93,30 @@ class Baseline(LatentPredictor):
 
     def __init__(self, fitted: LatentPredictor) -> None:
         super().__init__(fitted.components, fitted.weights)
-        self._fitted = LatentPredictor(
-            fitted.components, fitted.weights
-        )  # so `fitted` can be freed
+        # A copy, as a reference to `fitted` would keep its entry in `_BASELINES` alive for ever.
+        self._fitted = LatentPredictor(fitted.components, fitted.weights)
         background, *events = fitted.components
         if self.model.link.isolated_ and background.held:
             sites = RowSites(background.held.values, background.held.noise + _FLAT * self.signs**2)
-            background = QuietBackground(self.model, 0, background.solver, self.states, sites)
+            background = EventFreeBackground(self.model, 0, background.solver, self.states, sites)
             self.components = [background, *events]
 
     def _without_events(self, mean: Array, variance: Array) -> tuple[Array, Array]:
-        """Hold the events among the latents' means and variances (S, n, K)."""
+        """Return the latents' means and variances (S, n, K) with the events at their prior mean."""
         is_event = np.arange(mean.shape[2]) > 0
         return np.where(is_event, self.offsets[0], mean), np.where(is_event, 1e-12, variance)
 
     @cached_property
     def effects(self) -> tuple[Array, Array]:
-        """What events add to each training row's expected y, and its deviation without them."""
+        """What events add to each training row's expected y, and y's deviation with no event."""
         model, x = self.model, self.states[0]
         rise, deviation = np.empty((2, len(model.X)))
         for rows, mean, variance in self._fitted.marginals(model.X, noise=True):
             own = model.on_rows(np.arange(rows.start, rows.stop))
-            calm, held = self._without_events(mean, variance)
+            no_events, held = self._without_events(mean, variance)
             with_events, without = (
                 self.mixture(own.X, self.linked(latents, held), True, Detail.MOMENTS)
-                for latents in (mean, calm)
+                for latents in (mean, no_events)
             )
             ordinary, deviation[rows] = np.squeeze(without.moments(), 2)
             isolated = isolated_log_density(own, x) > own.tilted(x, mean[0], variance[0]).rows[0]
@@ -146,9 +151,10 @@ class Baseline(LatentPredictor):
         return out.clip(max=1)
 
     def rests_on(self, X: Array) -> bool:
-        """Say whether a lasting change in these rows may have gone into the background.
+        """Say whether the background may have absorbed a lasting change of level in these rows.
 
-        That needs a step over them to pass a score test, and the fit to absorb most of such a step.
+        That is so if a step over the rows is significant by a score test, and the fitted background
+        would follow most of such a step.
         """
         model, fitted = self.model, self._fitted.components[0]
         columns = tuple(j for j in range(X.shape[1]) if j != model.exposure)

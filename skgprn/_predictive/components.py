@@ -13,8 +13,8 @@ from skgprn.links import LogSumExp
 
 def _are_counts(predictor: LatentPredictor) -> bool:
     """Say whether the components are expected counts, which add up to the prediction."""
-    causes = isinstance(predictor.model.link, LogSumExp) or len(predictor.components) == 1
-    return predictor.model.counts and causes
+    add_up = isinstance(predictor.model.link, LogSumExp) or len(predictor.components) == 1
+    return predictor.model.counts and add_up
 
 
 def _in_user_units(predictor: LatentPredictor, state: int, X: Array, latents: Array) -> Array:
@@ -51,13 +51,13 @@ def component_moments(predictor: LatentPredictor, X: Array) -> Array:
 def _counts(
     predictor: LatentPredictor, state: int, X: Array, mean: Array, variance: Array
 ) -> Array:
-    """Return the moments (2, n, K) of each cause's expected count, by the trapezoid rule."""
+    """Return the moments (2, n, K) of each component's expected count, by the trapezoid rule."""
     link = predictor.model.link
     root, shared = link._split(variance)
     points = lattice(root.shape[2], len(predictor.states) > 1).points
     weights = softmax(-0.5 * (points**2).sum(axis=1))[:, None]
     counts = _in_user_units(predictor, state, X, latents_at(points, mean, root).mT)
-    # What the latents share multiplies every cause by one log-normal factor.
+    # A shift common to all latents multiplies every component by one log-normal factor.
     inflation = np.exp(np.minimum(link.unit_**2 * shared, 100.0))
     first, second = (weights * counts).sum(axis=1), (weights * counts**2).sum(axis=1)
     deviation = np.sqrt((second * inflation - first**2).clip(0) * inflation)

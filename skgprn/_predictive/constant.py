@@ -10,11 +10,11 @@ from skgprn._predictive.mixtures import GaussianMixture, Mixture
 from skgprn._quadrature.convolution import gaussian
 from skgprn._runtime import Array
 
-_ROUNDING = 1e-12  # of the value: its least spread, so that densities stay finite
+_ROUNDING = 1e-12  # the least deviation, as a share of the value, so that densities stay finite
 
 
 class ConstantPredictor(Predictor):
-    """Each output is one level, known as well as its readings' errors (n, p) allow."""
+    """Each output is a constant, whose only uncertainty comes from the known errors (n, p)."""
 
     solver_name = "dense"
 
@@ -29,7 +29,7 @@ class ConstantPredictor(Predictor):
     def leave_one_out(self) -> list[Array]:
         """Return the mean and deviation (2, n) of each reading of the first output."""
         precisions, errors = self._precisions[:, 0], self.y_err[:, 0]
-        with np.errstate(divide="ignore"):  # a single reading has no other to go by
+        with np.errstate(divide="ignore"):  # leaving out the only reading leaves no precision
             level = self._least[0] / np.sqrt(precisions.sum() - precisions) if errors.any() else 0.0
         return [np.array([np.full(len(errors), self.values[0]), np.hypot(errors, level)])]
 

@@ -1,4 +1,4 @@
-"""Covariance matrices, on the last two axes: of a mixture, and with other variances."""
+"""Mix and rescale covariance matrices, which lie on the last two axes."""
 
 from collections.abc import Iterable
 

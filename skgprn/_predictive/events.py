@@ -1,7 +1,8 @@
-"""Events as totals: what was observed, less what would have been seen without them.
+"""The excess of an event: the observed total, less what would have been seen with no event.
 
-The event components never quite switch off, so their sum runs high and its intervals are too
-narrow. Here whole paths of observations are drawn from the baseline, and subtracted.
+The event components are never exactly zero, so their sum would overstate the excess, with intervals
+that are too narrow. Instead, whole paths of observations are drawn from the baseline, and
+subtracted from the data.
 """
 
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from skgprn._predictive.latent import LatentPredictor
 from skgprn._runtime import Array, chunks
 
 _N_DRAWS = 400, 4000  # the least and the most; a 5% quantile then errs by 0.1 and 0.03 deviations
-_BREAK = 8.0  # usual gaps between rows, across which no event goes on
+_BREAK = 8.0  # a gap in time of more than this many median gaps ends an event
 
 
 def sample_expected(predictor: Predictor, X: Array, count: int, rng: np.random.Generator) -> Array:
@@ -28,7 +29,8 @@ def sample_expected(predictor: Predictor, X: Array, count: int, rng: np.random.G
 def _beyond_bounds(predictor: Predictor, rows: Data, count: int, rng: np.random.Generator) -> Array:
     """Return draws (count, n) of censored rows' true values.
 
-    Each predictive draw is moved to the same rank among those that keep to the row's bound.
+    Each predictive draw is replaced by the draw of the same quantile among those that respect the
+    row's bound. That truncates each marginal and keeps the dependence between rows.
     """
     assert rows.censored is not None
     sides = rows.censored[:, 0]
@@ -40,10 +42,13 @@ def _beyond_bounds(predictor: Predictor, rows: Data, count: int, rng: np.random.
 
 
 def excess_quantiles(predictor: Predictor, rows: Data, firsts: Array, levels: Array) -> Array:
-    """Return the quantiles (levels, groups) of the excess in the groups of rows from `firsts`."""
+    """Return the quantiles (levels, groups) of each group's total excess.
+
+    The groups are consecutive rows, and `firsts` has the position at which each begins.
+    """
     n_rows = len(rows.X)
     if isinstance(predictor, LatentPredictor) and baseline_of(predictor).shared_terms:
-        n_rows += len(predictor.model.X)  # which each draw then covers too
+        n_rows += len(predictor.model.X)  # each draw then covers the training rows too
     rng, count = np.random.default_rng(0), int(np.clip(CELLS // 2 // n_rows, *_N_DRAWS))
     censored = np.flatnonzero([] if rows.censored is None else rows.censored)
     parts = []
@@ -73,10 +78,11 @@ NONE = Events(np.empty(0, int), np.empty(0, int), np.empty(0, int), np.empty((3,
 def find_events(
     predictor: LatentPredictor, data: Data, time: int, series: Array, level: float
 ) -> Events:
-    """Return the runs of raised or lowered rows that stand out, the largest in size first.
+    """Return the significant runs of raised or lowered rows, the largest first.
 
-    `data` has the model's rows. Both the model's own total for a run and the interval of its excess
-    must stand out: chance gives many runs of high rows, but the model takes none for an event.
+    `data` has the model's rows. A run must pass two tests at this `level`: the effect that the
+    model gives it must be significant, and the interval of its excess must exclude zero. The second
+    test alone would pass the many runs of high rows that arise by chance.
     """
     baseline, order, runs = baseline_of(predictor), np.lexsort([data.X[:, time], series]), []
     (rise, deviation), signs = baseline.effects, baseline.signs

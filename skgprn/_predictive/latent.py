@@ -1,8 +1,9 @@
-"""The predictive distribution of a latent model, over weighted states.
+"""The predictive distribution of a latent model, as a mixture over S weighted states.
 
-A state is a vector `x` with its sites. An optimum is one state; draws, and points that stand for
-the hyperparameters' uncertainty, are several. In each, a new row's latents are Gaussian, the link
-turns them into a mixture of Gaussians z, and the likelihood turns that into y.
+A state is a vector `x` of hyperparameters with its sites. An optimum is one state; posterior draws,
+or quadrature points over the hyperparameters, are several. In each, a new row's latents are
+Gaussian, the link turns them into z, which is a mixture of J Gaussians, and the likelihood turns z
+into y.
 """
 
 from collections.abc import Iterator
@@ -27,14 +28,18 @@ from skgprn.likelihoods import Gaussian, Likelihood, StudentT, Values, _ScaleMix
 from skgprn.links import Sum
 from skgprn.warps import Asinh, BoxCox, Log
 
-_MANY = 16  # states, whose average smooths what a coarse lattice leaves
-_POOLED = 100  # components in a row, beyond which those of like mean are merged for quantiles
-# Numbers that each point of the link's lattice takes: in Gaussians, a density and a table.
+_MANY = 16  # from this many states, a coarse lattice will do, as its errors average out
+_POOLED = 100  # components in a row, beyond which those of similar mean are merged for quantiles
+# The numbers held for each point of the link's quadrature lattice, which set the size of a batch:
+# for a Gaussian mixture, for a log density, and for a tabulated distribution.
 _GAUSSIAN_COST, _DENSITY_COST, _TABLE_COST = 8, 50, 400
 
 
 class Component(Conditioned):
-    """One latent's zero-mean GP. `held` (S or 1, n) are its sites, unless the model has them."""
+    """The posterior of one latent's zero-mean GP.
+
+    `held` (S or 1, n) are its sites from EP or MCMC. If it is None, the model gives the sites.
+    """
 
     def __init__(
         self,
@@ -56,7 +61,10 @@ class Component(Conditioned):
 
 
 class Linked(NamedTuple):
-    """The link's value at n rows, as Gaussians (n, S · J) listed state by state."""
+    """The link's value z at n rows, as Gaussians (n, S · J) listed state by state.
+
+    `values` are the likelihood's parameters for each of them, and `scale` maps z to y.
+    """
 
     weights: Array
     mean: Array
@@ -66,7 +74,7 @@ class Linked(NamedTuple):
 
 
 class LatentPredictor(Caching, Predictor):
-    """`weights` (S,) sum to one."""
+    """Predicts one output from its latents' posteriors. The states' `weights` (S,) sum to one."""
 
     _n_drawn: int | None = None  # if set, draws hold the latents after these at their prior means
 
@@ -94,13 +102,13 @@ class LatentPredictor(Caching, Predictor):
 
     @property
     def x(self) -> Array:
-        """The values that describe the fit: the optimum, or the median of equally likely states."""
+        """The hyperparameters to report: the optimum, or the median of equally likely states."""
         is_sample = len(self.states) > 1 and not np.ptp(self.weights)
         return np.median(self.states, axis=0) if is_sample else self.states[0]
 
     @property
     def solver_name(self) -> str:
-        """Where the latents' solvers differ, that of one that approximates."""
+        """The name of the latents' solver; if they differ, that of one which is not dense."""
         return max((part.solver.name for part in self.components), key=lambda name: name != "dense")
 
     @property
@@ -120,7 +128,7 @@ class LatentPredictor(Caching, Predictor):
 
     @cached_property
     def values(self) -> Values:
-        """The likelihood's values (S,)."""
+        """The likelihood's parameters by name, each (S,)."""
         each = [self.model.values(x) for x in self.states]
         return {name: np.array([own[name] for own in each]) for name in each[0]}
 
@@ -130,7 +138,7 @@ class LatentPredictor(Caching, Predictor):
 
     @cached_property
     def _expected_outputs(self) -> dict[float, Array]:
-        """The expected y on a grid of the link's values, for each factor on the noise so far."""
+        """A cache of the expected y on a grid of z, by the factor on a series' noise variance."""
         return {}
 
     def _expected_scale(self, X: Array) -> Scale:
@@ -148,7 +156,10 @@ class LatentPredictor(Caching, Predictor):
 
     @cached_property
     def _has_linear_mean(self) -> bool:
-        """Whether the mean needs no variance. Rounding to steps within the noise keeps it."""
+        """Whether the mean of y is linear in the latents' means, so that it needs no variances.
+
+        Rounding does not bias the mean if its step is below the noise's deviation.
+        """
         model, scale = self.model, self.scale
         if not (model.additive and isinstance(model.link, Sum)) or scale.curves:
             return False
@@ -163,9 +174,11 @@ class LatentPredictor(Caching, Predictor):
     def marginals(
         self, X: Array, noise: bool, spread: bool = True, cost: int = _GAUSSIAN_COST
     ) -> Iterator[tuple[slice, Array, Array]]:
-        """Yield rows with the latents' means and variances (S, n, K).
+        """Yield batches of rows with the latents' means and variances (S, n, K).
 
-        Without `noise`, a log rate keeps what its own noise adds to the expected count.
+        `noise` adds each latent's white noise. Without it, a log rate is raised by half that
+        variance, so that the expected count is the same. Without `spread`, the GPs' variances are
+        not computed.
         """
         (means, whites), link = self.offsets, self.model.link
         if self.model.counts and not noise:
@@ -179,7 +192,7 @@ class LatentPredictor(Caching, Predictor):
             yield latents[0][0], mean + means, np.maximum(variance, 1e-150) + noise * whites
 
     def all_marginals(self, X: Array, noise: bool) -> tuple[Array, Array]:
-        """Return those means and variances in one piece."""
+        """Return the means and variances of `marginals` for all the rows at once."""
         _, means, variances = zip(*self.marginals(X, noise), strict=True)
         return np.concatenate(means, axis=1), np.concatenate(variances, axis=1)
 
@@ -235,7 +248,7 @@ class LatentPredictor(Caching, Predictor):
             z = z._replace(values=model.by_series(z.values, X[rows]))
             values, side = y[rows], None if censored is None else censored[rows]
             log_weights = np.log(z.weights + 1e-300)
-            with np.errstate(over="ignore", invalid="ignore"):  # in the derivatives, far out
+            with np.errstate(over="ignore", invalid="ignore"):  # derivatives overflow in the tails
                 if isinstance(model.likelihood, _ScaleMixture):
                     *ends, log_slope = (part[:, :, 0].T for part in z.scale.intervals(values, side))
                     low, high = np.clip(ends, -1e100, 1e100)
@@ -244,7 +257,7 @@ class LatentPredictor(Caching, Predictor):
                 else:
                     log_z = model.convolve(X[rows], values, side, *z[1:4]).log_z
             out[rows] = log_sum_exp((log_z + log_weights).T)
-            if model.link.isolated_:  # a row may be an event by itself
+            if model.link.isolated_:  # the row may be an isolated event
                 own = model.outputs.with_values(values, np.zeros(values.shape), side)
                 isolated = isolated_log_density(model.changed(X=X[rows], outputs=own), self.x)
                 out[rows] = np.logaddexp(out[rows] + np.log1p(-model.link.isolated_), isolated)
@@ -278,7 +291,8 @@ class LatentPredictor(Caching, Predictor):
         values = {name: np.full(len(z.log_weights), v) for name, v in model.values(x).items()}
         linked = Linked(np.exp(z.log_weights), z.mean, z.variance, values, model.scale(x))
         centre, deviation = np.squeeze(self.mixture(X, linked, noise, Detail.MOMENTS).moments(), 2)
-        if noise and linked.scale.curves and not linked.scale.supports:  # it is warped along
+        if noise and linked.scale.curves and not linked.scale.supports:
+            # The noise is added before the warp, so it goes through the warp with the signal.
             variance = variance + model.noise_factors(X)[:, None] * model.noise_variance(x)
         spread = np.sqrt(variance.T)
         correlations = [
@@ -287,7 +301,8 @@ class LatentPredictor(Caching, Predictor):
         ]
         latents = mean.T[:, None] + hermite_rule(len(spread))[0][:, :, None] * spread[:, None]
         correlation, signal = correlation_of(self.observe(state, X, latents), correlations)
-        if noise and not (model.additive or model.counts):  # y follows f by its slope
+        if noise and not (model.additive or model.counts):
+            # Carry the deviation of f over to y by a central difference of E[y | f].
             step = signal[:, None] / model.outputs.unit
             shifted = (linked._replace(mean=z.mean + side * step) for side in (-0.5, 0.5))
             low, high = (self.mixture(X, end, True, Detail.MEAN).expectation() for end in shifted)
@@ -339,6 +354,7 @@ class LatentPredictor(Caching, Predictor):
 
 
 def _gaussians(z: Linked, detail: Detail) -> GaussianMixture:
+    """Return z as a mixture. For quantiles, many components are first merged into fewer."""
     weights, mean, variance = np.atleast_2d(z.weights), z.mean, z.variance
     if detail == Detail.SHAPE and mean.shape[1] > 2 * _POOLED and len(z.scale.shift) == 1:
         weights, mean, variance = pooled(z.weights, mean, variance)
@@ -348,7 +364,10 @@ def _gaussians(z: Linked, detail: Detail) -> GaussianMixture:
 
 
 def _with_noise(likelihood: _ScaleMixture, z: Linked, detail: Detail) -> GaussianMixture:
-    """Add each of the noise's Gaussians to each of the signal's, unless one variance will do."""
+    """Convolve z with the noise, itself a mixture of Gaussians.
+
+    Where only linear moments are needed, the noise's mean and variance are simply added.
+    """
     if detail < Detail.SHAPE and isinstance(likelihood, StudentT):
         check_mean_exists(z.values["dof"].min(), z.scale)
     if isinstance(likelihood, Gaussian) or (detail < Detail.SHAPE and z.scale.is_linear):
@@ -364,7 +383,11 @@ def _with_noise(likelihood: _ScaleMixture, z: Linked, detail: Detail) -> Gaussia
 
 
 def check_mean_exists(dof: float, scale: Scale) -> None:
-    """The inverse of a warp with some power raises Student-t noise to one over that power."""
+    """Raise a ValueError if Student-t noise has no mean in the units of y.
+
+    Undoing a warp of power λ raises the noise to the power 1 / λ, so the mean needs `dof · λ > 1`.
+    A logarithm counts as λ = 0.
+    """
     for warp, theta in scale.curves.values() or [(None, np.zeros(1))]:
         exponential = isinstance(warp, Log | Asinh) and warp.linear_above is None
         power = np.exp(theta).min() if isinstance(warp, BoxCox) else 1.0 - exponential

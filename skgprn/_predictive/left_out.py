@@ -18,9 +18,10 @@ from skgprn.links import Sum
 
 
 def cavities(predictor: LatentPredictor, latent: int = 0) -> tuple[Array, Array, Array]:
-    """Return each training row's latent without its own site.
+    """Return each training row's cavity: the posterior of its latent without its own site.
 
-    They are the means and variances (S, n), and the log densities of the sites under them.
+    The three arrays (S, n) are the means, the variances, and the log density of each site under its
+    cavity, up to a constant.
     """
     model, component = predictor.model, predictor.components[latent]
     out = np.empty((3, len(predictor.states), len(model.X)))
@@ -45,11 +46,12 @@ def left_out_mixture(predictor: Any, detail: Detail) -> Mixture:
         known = np.array([model.outputs.standardise(x).variances[:, 0] for x in predictor.states])
         z = z._replace(variance=z.variance + known.repeat(z.mean.shape[1] // len(known), 0).T)
     if len(each) == 1 and isinstance(model.link, Sum):
-        if not model.is_exact:  # such sites only stand in for the rows
+        if not model.is_exact:  # use the rows' own likelihood, not their sites' density
             for state, x in enumerate(predictor.states):
                 z_state = model.link._gaussian_sum(mean[state], variance[state], x[:0])
                 log_density[state] = model.convolution_at(x)(slice(None), z_state).log_z
-        # Dividing a state by its density for a row removes that row from the hyperparameters too.
+        # Importance weights 1 / p(y_i | other rows, x) leave the row out of the hyperparameters'
+        # posterior too.
         log_weights = np.log(predictor.weights + 1e-300)[:, None] - log_density[:, :, 0]
         z = z._replace(weights=softmax(log_weights, axis=0).T)
     return predictor.mixture(model.X, z, True, detail)
@@ -62,5 +64,6 @@ def leave_one_out(predictor: Any) -> list[Array]:
     if hasattr(predictor.heaviest, "leave_one_out"):  # rival networks
         each = zip(*(member.leave_one_out() for member in predictor.members), strict=True)
         weights = predictor.weights[:, None]
-        return [np.array(total_moments(*np.stack(own, axis=1), weights)) for own in each]  # type: ignore[call-arg]
+        stacked = (np.stack(own, axis=1) for own in each)
+        return [np.array(total_moments(mean, deviation, weights)) for mean, deviation in stacked]
     return [np.array(left_out_mixture(predictor, Detail.MOMENTS).moments())[:, :, 0]]

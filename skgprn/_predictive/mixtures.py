@@ -1,4 +1,4 @@
-"""The predictive distribution of single cells. Means, spreads and quantiles are written here.
+"""The marginal predictive distribution of each cell (one row of one output), as a mixture.
 
 Arrays are (S, n, p): S mixture components for each of n rows and p outputs.
 """
@@ -20,7 +20,7 @@ from skgprn._runtime import Array, chunks
 from skgprn.warps import Log
 
 _IDENTITY = Scale(np.zeros(1), np.ones(1), {})
-_ROUNDED = 1024  # Gaussians whose rounded moments are worked out at once, within the cache
+_ROUNDED = 1024  # Gaussians in one call of `rounded_moments`, so that it stays in the CPU's cache
 _MAX_LOG_VARIANCE = 200.0  # of a log-normal, whose moments would overflow beyond it
 
 
@@ -61,7 +61,7 @@ def total_moments(means: Array, deviations: Array, weights: Array | None) -> tup
     if len(means) == 1:
         return means[0], deviations[0]
     mean = average(means, weights)
-    # Squares of y's units may overflow.
+    # Rescale first, as squares in the units of y may overflow.
     unit = np.minimum(
         means.max(axis=0) - means.min(axis=0) + deviations.max(axis=0) + 1e-300, 1e300
     )
@@ -76,7 +76,11 @@ def solve_quantiles(
     high: Array,
     guess: Array,
 ) -> Array:
-    """Find where a distribution has these normal scores, in which it is nearly straight."""
+    """Return the quantiles at the levels Φ(scores), which lie between `low` and `high`.
+
+    `distribution` returns the distribution function F and the density. The equation that is solved
+    is `Φ⁻¹(F(y)) = score`, because that is nearly linear in y.
+    """
 
     def misfit(y: Array) -> tuple[Array, Array]:
         below, density = distribution(y)
@@ -88,7 +92,7 @@ def solve_quantiles(
 
 @dataclass(frozen=True, eq=False)
 class GaussianMixture(Mixture):
-    """Gaussians on the standardised, warped scale."""
+    """A mixture of Gaussians on the standardised, warped scale, which `scale` maps to y."""
 
     mean: Array
     variance: Array
@@ -164,14 +168,17 @@ class GaussianMixture(Mixture):
         scores = ndtri(levels)[:, None, None]
         if len(self.mean) == 1:
             found = self.rough_quantiles(scores)
-        elif len(self.scale.shift) == 1:  # one warp for all components keeps their quantiles
+        elif len(self.scale.shift) == 1:  # one warp for all: solve on its scale, then unwarp
             found = self.scale.inverse(replace(self, scale=_IDENTITY)._solve(scores), exact=False)
         else:
             found = np.concatenate([self._solve(scores[some]) for some in chunks(len(scores), 4)])
         return self.scale.rounded(found)
 
     def rough_quantiles(self, scores: Array) -> Array:
-        """Return those of the Gaussian with the same moments, on the warped scale if it is one."""
+        """Return the quantiles of one Gaussian with the mixture's moments, as a first guess.
+
+        The moments are matched on the warped scale if all the components share a warp.
+        """
         if len(self.scale.shift) > 1:
             centre, spread = total_moments(*self._continuous_moments(), self.weights)
             return centre + scores * spread
@@ -219,7 +226,10 @@ class GaussianMixture(Mixture):
 
 @dataclass(frozen=True, eq=False)
 class ExpectedMixture(GaussianMixture):
-    """The expected y of a rounded output, whose mean is exactly that of the `observed` y."""
+    """The noise-free distribution of a rounded output: that of E[y | latents].
+
+    Its mean is taken from the `observed` distribution, so that the two agree exactly.
+    """
 
     observed: Mixture | None = None
 

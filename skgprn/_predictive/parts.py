@@ -15,7 +15,7 @@ def part_moments(predictor: LatentPredictor, X: Array, spread: bool) -> Array:
     """Return the means and deviations (2, n, parts) of the kernel's addends."""
     model, (component,) = predictor.model, predictor.components
     solver, parts = component.solver, model.kernels[0].addends()
-    if not isinstance(solver, FactoringSolver):  # a part is global, which neighbours are not
+    if not isinstance(solver, FactoringSolver):  # neighbours cannot give the solves with all rows
         noise = 1 / (1 / component.sites(0).noise[:, 0]).mean(axis=0)
         choice = SolverChoice(budget=Budget.ONCE, latent_draws=True)
         solver = choice.build(solver.latents, model.X, predictor.states[0], noise)

@@ -1,6 +1,7 @@
 """Model averaging: `p(y) = Σ w_r p_r(y)` over rival kernels, warps or networks.
 
-Outputs that are given at a row multiply each weight there by their density under that rival.
+Where some outputs are given at a new row, Bayes' rule updates the weights for that row: each is
+multiplied by the density of those outputs under its model.
 """
 
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from skgprn._predictive.mixtures import Mixture, solve_quantiles, total_moments
 from skgprn._predictive.tabulated import TabulatedMixture
 from skgprn._runtime import Array, chunks, log_sum_exp
 
-_COMPONENTS = 64  # that a rival's mixture may hold for each cell
+_COMPONENTS = 64  # the mixture components assumed for each cell and rival, to size the batches
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +25,7 @@ class MixtureOfRivals(Mixture):
     """`batches` has, for each rival, the consecutive batches of the same rows."""
 
     batches: list[list[Any]]
-    weights: Array  # (rivals, n or 1, 1), the heaviest rival's first
+    weights: Array  # (rivals, n or 1, 1), the most probable rival's first
 
     @property
     def n_rows(self) -> int:
@@ -62,11 +63,14 @@ class MixtureOfRivals(Mixture):
 
 
 class Rivals(Predictor):
-    """Predictors of the same outputs, with the same supports. The heaviest comes first."""
+    """A weighted average of predictors of the same outputs, with the same supports.
+
+    `members` are sorted with the most probable first.
+    """
 
     def __init__(self, members: list[Any], weights: Array) -> None:
         order = np.argsort(-weights, kind="stable")
-        total = round(weights.sum(), 12)  # so that weights that were stored come back as they were
+        total = round(weights.sum(), 12)  # rounded, so that stored weights are restored exactly
         self.members, self.weights = [members[i] for i in order], weights[order] / total
 
     @property
@@ -109,4 +113,5 @@ class Rivals(Predictor):
 
 
 def averaged(members: list[Any], weights: Array) -> Predictor:
+    """Return the weighted average of these predictors, or the only one."""
     return Rivals(members, weights) if members[1:] else members[0]

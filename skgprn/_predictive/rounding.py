@@ -1,7 +1,8 @@
 """Moments of an output that is rounded to a support: `y = nearest(warp⁻¹(z))`, for a Gaussian z.
 
-The lowest levels that z reaches and the ceiling are summed exactly. Between them the lattice, if
-any, is fine beside the spread of y, and the rest is an integral with Sheppard's correction.
+The lowest levels that z reaches, and the ceiling, are summed exactly. Between them the support's
+step is small compared with the deviation of y, so the sum becomes a Gauss-Legendre integral, with
+Sheppard's correction to the variance.
 """
 
 from collections.abc import Callable
@@ -15,8 +16,8 @@ from skgprn._model.outputs import Scale
 from skgprn._runtime import Array
 from skgprn.warps import Warp
 
-_REACH = 7.0  # deviations
-_N_LEVELS = 16  # over twice that reach, so that further steps are shorter than a deviation
+_REACH = 7.0  # deviations of z on either side of its mean, beyond which the mass is negligible
+_N_LEVELS = 16  # more than 2 * _REACH, so any levels that remain are less than a deviation apart
 _N_NODES = 32
 _legendre = cache(np.polynomial.legendre.leggauss)
 # Standardised values of the latent, at which the expected y is tabulated.
@@ -57,16 +58,16 @@ def rounded_moments(mean: Array, deviation: Array, scale: Scale) -> tuple[Array,
 
 
 def expected_outputs(scale: Scale, weights: Array, shifts: Array, variances: Array) -> Array:
-    """Return the expected y on a grid of the latent, under these Gaussians of noise."""
+    """Return the expected y at each latent value of `_GRID`, for a Gaussian mixture of noise."""
     mean, deviation = np.broadcast_arrays(_GRID + shifts[:, None], np.sqrt(variances)[:, None])
     means = weights @ rounded_moments(mean[..., None], deviation[..., None], scale)[0][..., 0]
     return np.maximum.accumulate(means)
 
 
 class ExpectedOutput(Warp):
-    """The curve from the expected y to the latent value that gives it.
+    """The warp from the expected y to the latent value that gives it.
 
-    It is read from `tables` of `expected_outputs`. `which` (n or 1,) says which serves each row.
+    It interpolates `tables` made by `expected_outputs`. `which` (n or 1,) is each row's table.
     """
 
     def __init__(self, tables: list[Array], which: Any = (0,)) -> None:

@@ -11,17 +11,18 @@ import numpy as np
 from skgprn._predictive.base import CELLS, Predictor
 from skgprn._runtime import Array, chunks, thinned
 
-_STEP = 1e-4  # length scales, for a mean
-# The same for a deviation, by smoothness. A covariance cancels more digits, and more so when it is
-# smooth. The roughest functions have no slope at a point, only one over some distance.
+_STEP = 1e-4  # the step for the mean of a slope, in length scales
+# The step for its deviation, by the Matérn smoothness ν. Second differences of a covariance lose
+# more digits, and more so when it is smooth. With ν = 1/2 there is no derivative at all, so the
+# slope is an average over a wider window.
 _WINDOWS = {0.5: 0.1, 1.5: 5e-4, np.inf: 3e-3}
 _FADED = 1e-8  # the share of the output's variance below which a term sets no step
-_OFF = 1e6  # a length scale, in ranges of its column, that switches it off
+_OFF = 1e6  # a length scale of this many times its column's range means that the column is ignored
 _JOINT = 128  # rows in one joint covariance
 
 
 class _Steps(NamedTuple):
-    """By column; infinite where no kernel reads it."""
+    """Each column's step for a slope's mean and deviation; infinite if no kernel reads it."""
 
     mean: Array
     deviation: Array
@@ -52,9 +53,10 @@ def _steps(predictor: Predictor, width: int) -> _Steps:
 def _moved(
     X: Array, columns: Array, steps: Array, multiples: Array, count: int
 ) -> Iterator[tuple[Array, Array]]:
-    """Move each row along each column, `count` such pairs at a time.
+    """Shift each row along each column by `multiples` of its step, `count` such pairs at a time.
 
-    Yield the moved rows (pairs, multiples, width), and the intervals (pairs, multiples - 1, 1).
+    Yield the shifted rows (pairs, multiples, width), and the distances between adjacent ones
+    (pairs, multiples - 1, 1).
     """
     for some in chunks(len(X) * len(columns), count):
         row, place = np.divmod(np.arange(some.start, some.stop), len(columns))
@@ -68,7 +70,7 @@ def _moved(
 
 
 def mean_slopes(predictor: Predictor, X: Array, columns: Array) -> Array:
-    """Return (n, p, columns).
+    """Return the slopes (n, p, columns) of the predictive mean.
 
     The median of four adjacent differences is the central one where the mean is smooth or has a
     kink. It also ignores a jump, as between two tiles of the neighbours solver.
@@ -81,10 +83,11 @@ def mean_slopes(predictor: Predictor, X: Array, columns: Array) -> Array:
 
 
 def slope_deviations(predictor: Predictor, X: Array, columns: Array) -> Array:
-    """Return (n, p, columns), from the variances of the differences on either side.
+    """Return the slopes' deviations (n, p, columns), from the differences on either side of a row.
 
-    Each row is asked for twice: the variance that a link's linearisation leaves out counts as
-    independent between rows, and so is not in the covariance of the two copies.
+    The covariance under a nonlinear link has a remainder on its diagonal, which would act like
+    white noise and swamp a difference. So every row is passed twice, and the covariance between the
+    two copies is used, which lacks that remainder.
     """
     steps, variances = _steps(predictor, X.shape[1]).deviation, []
     # Neighbours are chosen for all the rows of a joint covariance together, and may jump.

@@ -1,8 +1,8 @@
 """The predictive distribution of y under a likelihood that does not just add noise.
 
 The link's value f is a mixture of Gaussians (n, J). The density of y is that mixture convolved with
-the likelihood, and quantiles are read from its table over the values that y can take. A row whose
-table does not add up to one is described by draws instead.
+the likelihood. It is tabulated over the values that y can take, and quantiles are read from the
+table. A row whose table does not sum to one falls back on Monte Carlo draws.
 """
 
 from collections.abc import Iterator
@@ -18,10 +18,10 @@ from skgprn._quadrature import support
 from skgprn._runtime import Array
 from skgprn.likelihoods import Likelihood, Values, _Counts
 
-# The shares of the probability below each stratum's upper edge: fine in the tails.
+# The cumulative probability at the upper edge of each stratum; strata are narrow in the tails.
 _EDGES = np.append(ndtr(np.linspace(-4.5, 4.5, 40)), 2.0)
-_LOST = 0.01  # the mass that a table may gain or lose
-_N_DRAWS = 2**15  # whose mean errs by about as much: half a percent of a deviation
+_LOST = 0.01  # the most by which a table's total probability may differ from one
+_N_DRAWS = 2**15  # in place of a table; their mean errs by half a percent of a deviation
 
 
 @jit
@@ -44,9 +44,9 @@ def _pool(weights: Array, mean: Array, variance: Array, order: Array, edges: Arr
 
 
 def pooled(weights: Array, mean: Array, variance: Array) -> Array:
-    """Merge Gaussians (n, J) of like mean; return the strata's weights, means and variances.
+    """Merge Gaussians (n, J) of similar mean into strata; return their weights, means, variances.
 
-    A quantile takes many costly sums over the components, and those of like mean act as one.
+    This saves time, as a quantile takes many sums over the components.
     """
     arrays = np.broadcast_arrays(weights, mean, variance)
     weights, mean, variance = (np.array(array, order="C") for array in arrays)
@@ -54,9 +54,10 @@ def pooled(weights: Array, mean: Array, variance: Array) -> Array:
 
 
 class _Table(NamedTuple):
-    """Values (n, m) of y, the mass of the interval up to each, and its log density's rise.
+    """Values (n, m) of y, with the mass of the interval that ends at each.
 
-    `redrawn` yields each row where that has failed, with its sorted draws.
+    `rise` is the change of the log density across that interval. `redrawn` yields each row whose
+    table does not sum to one, with sorted draws of its y.
     """
 
     y: Array
@@ -67,7 +68,10 @@ class _Table(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class TabulatedMixture(Mixture):
-    """`weights` and the likelihood's `values` are (J,) or (n, J)."""
+    """The likelihood mixed over Gaussians f (n, J).
+
+    `weights` and the likelihood's parameters, `values`, are (J,) or (n, J).
+    """
 
     likelihood: Likelihood
     weights: Array
@@ -79,7 +83,7 @@ class TabulatedMixture(Mixture):
     def of_rivals(
         cls, rivals: list[list["TabulatedMixture"]], weights: Array
     ) -> "TabulatedMixture":
-        """Join each rival's batches of rows, and then the rivals, of these weights (rivals, n)."""
+        """Join the rivals' batches of rows into one mixture; `weights` are (rivals, n)."""
         joined = [np.hstack([b._columns() for b in batches]) for batches in rivals]
         for own, weight in zip(joined, weights, strict=True):
             own[0] *= weight[:, None]
@@ -124,7 +128,7 @@ class TabulatedMixture(Mixture):
         quantiles = np.where(support.is_whole(y).T, np.ceil(quantiles - 1e-9), quantiles)
         for row, draws in redrawn:
             quantiles[:, row] = draws[(levels * len(draws)).astype(int)]
-        return quantiles[:, :, None] + 0.0  # which turns -0.0 into 0.0
+        return quantiles[:, :, None] + 0.0  # the sum turns -0.0 into 0.0
 
     def _table(self) -> _Table:
         likelihood, (weights, mean, variance, *columns) = self.likelihood, self._columns()

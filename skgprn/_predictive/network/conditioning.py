@@ -1,7 +1,8 @@
 """Condition a network's nodes, row by row, on the cells that were measured there.
 
 This is the Kalman update of f plus node noise by `z = W (f + node noise) + output noise`, in each
-component of a mixture. The components' weights take on the cells' density. Arrays end in (S, n).
+component of a mixture. Each component's weight is multiplied by its density for the cells. The last
+two axes of the arrays are (S, n): components and rows.
 """
 
 from typing import NamedTuple
@@ -20,7 +21,11 @@ _JITTER = 1e-12  # on the nodes' covariance, whose scale is 1
 
 
 class Conditional(NamedTuple):
-    """The nodes' change of mean, covariance and prior precision, and the cells' density."""
+    """The result of a Kalman update of the nodes.
+
+    `shift` is the change of their mean, `covariance` their posterior covariance, and `prior` their
+    prior precision. `log_density` is that of the cells.
+    """
 
     shift: Array
     covariance: Array
@@ -28,10 +33,11 @@ class Conditional(NamedTuple):
     log_density: Array
 
 
-class Own(NamedTuple):
-    """What each output adds to the mix of the nodes: a mean and two variances, (p, 1, n).
+class PerOutput(NamedTuple):
+    """What each output adds to `W f` by itself: a mean and two variances, (p, 1, n).
 
-    The variances are the weights' uncertainty, as it acts on the signal and on the node noise.
+    `signal` is the variance from the weights' uncertainty times f, and from any separate private
+    GP. `noise` is that from the weights' uncertainty times the node noise.
     """
 
     mean: Array
@@ -40,7 +46,7 @@ class Own(NamedTuple):
 
 
 class NodeMixture(NamedTuple):
-    """Gaussian nodes in each component."""
+    """The nodes at n rows, as a mixture of S Gaussians. Each `_spread` is a covariance."""
 
     W: Array
     signal: Array  # the mean of f
@@ -48,7 +54,7 @@ class NodeMixture(NamedTuple):
     total: Array  # the mean of f plus the node noise
     total_spread: Array
     observed: Observation
-    own: Own
+    own: PerOutput
     observers: dict[int, Observer]
     log_weights: Array  # before normalising
 
@@ -59,29 +65,29 @@ class NodeMixture(NamedTuple):
     def update(self, y: Array, censored: Array | None = None, exact: bool = False) -> Conditional:
         """Condition nodes plus noise on the cells y (n, p).
 
-        Unless all count as `exact`, those that are not Gaussian measurements follow one by one, by
-        matching moments.
+        Gaussian measurements enter together. The other cells (counts, censored or rounded values)
+        follow one by one, by assumed density filtering. With `exact`, all are taken as Gaussian.
         """
         W, observed, scale = self.W, self.observed, self.observed.scale
         sides = np.zeros(y.shape) if censored is None else censored
-        late = {*self.observers, *scale.supports, *np.flatnonzero(sides.any(axis=0)).tolist()}
+        inexact = {*self.observers, *scale.supports, *np.flatnonzero(sides.any(axis=0)).tolist()}
         z, slope = (part.transpose(2, 0, 1) for part in scale.forward(y))
         noise = observed.output_noise + self.own.signal + self.own.noise + 1e-300
         mean, measured = observed.offsets + self.own.mean + apply(W, self.total), ~np.isnan(y.T)
-        measured[[] if exact else list(late)] = False
+        measured[[] if exact else list(inexact)] = False
         seen = measured[:, None] & np.isfinite(z)
         prior, log_det = invert_lanes(
             self.total_spread + _JITTER * np.eye(W.shape[1])[:, :, None, None]
         )
         residual = np.where(seen, z - mean, 0.0)
         shift, covariance, _, log_density = observe(W, residual, seen / noise, prior, log_det)
-        for j in () if exact else sorted(late):
+        for j in () if exact else sorted(inexact):
             if not (rows := ~np.isnan(y[:, j])).any():
                 continue
             cross, observer = apply(covariance, W[j]), self.observers.get(j, Observer())
             cavity = np.broadcast_arrays(mean[j] + dot(W[j], shift), dot(W[j], cross) + noise[j])
             tilted = np.zeros((3, *cavity[0].shape))
-            with np.errstate(over="ignore", invalid="ignore"):  # in the derivatives, far out
+            with np.errstate(over="ignore", invalid="ignore"):  # derivatives overflow far out
                 tilted[:, :, rows] = observer.convolve(
                     scale.of_output(j),
                     y[rows, j],
@@ -95,10 +101,11 @@ class NodeMixture(NamedTuple):
             log_slopes = np.log(np.where(measured[:, None], slope, 1.0))
         return Conditional(shift, covariance, prior, log_density + log_slopes.sum(axis=0))
 
-    def given(self, new: Array, counted: Array, sites: Own) -> "NodeMixture":
-        """Condition on cells. The fit has `counted` some, which tell only about the node noise.
+    def given(self, new: Array, counted: Array, sites: PerOutput) -> "NodeMixture":
+        """Condition on the `new` cells, and on the `counted` ones, which were training data.
 
-        Those take part as they did in the fit, through their `sites`.
+        The posterior of f already includes the counted cells, so they only update the node noise.
+        They enter through their `sites`, as they did in the fit.
         """
         nodes, spread, covary = self, self.signal_spread, self.signal_spread
         if not np.isnan(counted).all():

@@ -36,7 +36,7 @@ class SideBySide(Mixture):
 
 
 class Observing:
-    """The observation models of a network's outputs, at the values `x`."""
+    """The observation models of a network's outputs, at the hyperparameters `x`."""
 
     def __init__(self, model: NetworkModel, x: Array) -> None:
         self.model, self.x, self.observers = model, x, model.noise.observers
@@ -117,7 +117,8 @@ class Observing:
                 continue
             f = weights, own.scale.inverse(mean), own.scale.spread**2 * variance
             each = {name: np.full(len(mean), value) for name, value in values.items()}
-            parts.append(TabulatedMixture(likelihood, *(part[..., 0].T for part in f), each))  # type: ignore[call-arg,arg-type]
+            weights, mean, variance = (part[..., 0].T for part in f)
+            parts.append(TabulatedMixture(likelihood, weights, mean, variance, each))
         return SideBySide(parts)
 
     def draws(self, z: Array, scale: Scale, noise: bool, rng: np.random.Generator) -> Array:

@@ -21,7 +21,7 @@ from skgprn._predictive.rivals import Rivals
 from skgprn._runtime import Array, chunks
 from skgprn.kernels._terms import diagonal
 
-_INDUCING = 32  # the most inducing rows of a weight, each of which takes a number for each row
+_INDUCING = 32  # the most inducing points of a weight, to size the batches
 
 
 def _over_states(means: Array, variances: Array) -> Array:
@@ -39,7 +39,10 @@ def node_moments(network: NetworkPredictor, X: Array, detail: Detail) -> Array:
 
 
 def weight_moments(network: NetworkPredictor, X: Array) -> Array:
-    """Return their weights' (2, n, p, q). Those of a node of noise alone carry the volatility."""
+    """Return the means and deviations (2, n, p, q) of the shared nodes' weights.
+
+    For a node that is only noise, the weights are multiplied by the volatility `exp(u / 2)`.
+    """
     model, p, q = network.model, network.p, network.q
     out, first = np.empty((2, len(X), p, len(model.nodes))), len(model.private)
     noise_alone = (np.arange(first, q) >= len(model.latents))[:, None, None]
@@ -71,7 +74,11 @@ def private_kernel(network: NetworkPredictor, output: int, x: Array) -> Any:
 
 
 def output_covariance(predictor: Any, X: Array, part: str) -> Array:
-    """Return (n, p, p). The signal and the noise are the heaviest model's, on its warped scale."""
+    """Return the covariance (n, p, p) between the outputs at each row.
+
+    `part` is one of the three above. The signal and the noise are those of the most probable model,
+    on its warped scale.
+    """
     top, predictive = predictor.heaviest, part == "predictive"
     if isinstance(top, ConstantPredictor):
         return (predictive and top.y_err.any()) * top.moments(X, True)[1][:, :, None] ** 2

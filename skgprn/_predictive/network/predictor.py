@@ -1,8 +1,8 @@
 """The predictive distribution of a regression network, `y = μ + W (f + node noise) + g + noise`.
 
-Given the weights W and the size of the noise, a row is Gaussian. So it is a mixture over posterior
-draws, or over fixed draws of variational weights, times a quadrature rule for that size. Arrays
-have these components and the rows as their last two axes, the *lanes*.
+Given the weights W and the scale of the noise, a row is Gaussian. So it is a mixture over posterior
+draws, or over fixed draws of variational weights, times a quadrature rule for that scale. The last
+two axes of the arrays are these components and the rows.
 """
 
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ from skgprn._predictive.base import CELLS, Conditioned, Detail, Predictor, resam
 from skgprn._predictive.covariances import as_correlation, total_covariance, with_deviations
 from skgprn._predictive.latent import LatentPredictor, check_mean_exists
 from skgprn._predictive.mixtures import GaussianMixture, Mixture
-from skgprn._predictive.network.conditioning import NodeMixture, Own
+from skgprn._predictive.network.conditioning import NodeMixture, PerOutput
 from skgprn._predictive.network.observing import Observing
 from skgprn._predictive.network.private import PrivateProcess
 from skgprn._runtime import Array, chunks
@@ -29,13 +29,16 @@ from skgprn._solvers import Sites, Solver
 from skgprn._solvers.selection import SolverChoice
 from skgprn.likelihoods import StudentT
 
-_WEIGHT_DRAWS = 128  # a row; each costs as much as a whole network with constant weights
-_MANY_OUTPUTS = 50  # from which a quarter of those draws must do
+_WEIGHT_DRAWS = 128  # for each row; a draw costs as much as a prediction with constant weights
+_MANY_OUTPUTS = 50  # from this many outputs, only a quarter of those draws are taken
 _SAME = 1e-7  # the relative difference that float32 makes to a value
 
 
 class NetworkPredictor(Conditioned, Predictor):
-    """`separate` has private GPs that version 0.2.0 solved by themselves. q counts the others."""
+    """Predicts p outputs from q nodes, which include the outputs' private GPs.
+
+    `separate` has the private GPs that version 0.2.0 solved apart; q does not count those.
+    """
 
     def __init__(
         self,
@@ -70,12 +73,12 @@ class NetworkPredictor(Conditioned, Predictor):
 
     @property
     def x(self) -> Array:
-        """The values that describe the fit: the optimum, or the median of the draws."""
+        """The hyperparameters to report: the optimum, or the median of the draws."""
         return np.median(self.states, axis=0)
 
     @property
     def solver_name(self) -> str:
-        """That of the nodes, or if none has a GP, that of the first private GP."""
+        """The name of the nodes' solver, or if no node has a GP, of the first private GP's."""
         gps = [] if self.model.latents else [gp.predictor.heaviest for gp in self.separate.values()]
         return gps[0].solver_name if gps else self.solver.name
 
@@ -89,7 +92,11 @@ class NetworkPredictor(Conditioned, Predictor):
 
     @cached_property
     def _noise_rule(self) -> list[Array]:
-        """Quadrature (J, 1) over a row's noise: log weights, scales, and normal scores of u."""
+        """A quadrature rule (J, 1) over the scale of a row's noise.
+
+        Its parts are the log weights, the variance factors of Student-t noise, and the normal
+        scores of the volatility u.
+        """
         dof = self.model.noise.dof
         log_weights, scales, scores = np.zeros(1), np.ones(1), np.zeros(1)
         if dof < np.inf:
@@ -102,7 +109,7 @@ class NetworkPredictor(Conditioned, Predictor):
 
     @cached_property
     def _normals(self) -> dict[Detail, Array]:
-        """Fixed draws (p, q, J, 1) of the weights; 2 q of them already give exact moments."""
+        """Fixed standard normal draws (p, q, J, 1) for the weights; 2 q give exact moments."""
         normals = dict.fromkeys(Detail, np.zeros((self.p, self.q, 1, 1)))
         if isinstance(self.model.weights, VariationalWeights):
             count = _WEIGHT_DRAWS // (1 if self.p < _MANY_OUTPUTS else 4)
@@ -134,10 +141,10 @@ class NetworkPredictor(Conditioned, Predictor):
     def node_batches(
         self, X: Array, detail: Detail, width: int = 1
     ) -> Iterator[tuple[slice, Array, Array]]:
-        """`latent_batches`, with zeros for the nodes that are noise alone."""
+        """Yield `latent_batches`, padded with zeros for the nodes that are only noise."""
         n_scales = len(self._noise_rule[0]) if detail == Detail.SHAPE else 1
-        lanes = len(self.states) * max(self._normals[detail].shape[2], n_scales)
-        cells = lanes * (self.q + 1) * (self.p + self.q) + width
+        n_components = len(self.states) * max(self._normals[detail].shape[2], n_scales)
+        cells = n_components * (self.q + 1) * (self.p + self.q) + width
         for rows, mean, covariance in self.latent_batches(X, cells, detail > Detail.MEAN):
             if len(mean) < self.q:
                 pad, rest = (0, self.q - len(mean)), [(0, 0)] * 2
@@ -154,8 +161,8 @@ class NetworkPredictor(Conditioned, Predictor):
     def batches(
         self, X: Array, detail: Detail, width: int = 1
     ) -> Iterator[tuple[slice, NodeMixture]]:
-        """Yield rows with their nodes. The caller needs `width` more numbers for each row."""
-        for outer in chunks(len(X), 2 * CELLS // self.p):  # the private GPs want many rows at once
+        """Yield batches of rows with their nodes, leaving the caller `width` numbers a row."""
+        for outer in chunks(len(X), 2 * CELLS // self.p):  # private GPs are faster in large batches
             private = self.separate_moments(X[outer], detail)
             for inner, mean, covariance in self.node_batches(X[outer], detail, width):
                 rows = slice(outer.start + inner.start, outer.start + inner.stop)
@@ -182,8 +189,9 @@ class NetworkPredictor(Conditioned, Predictor):
         elif detail == Detail.MOMENTS:
             observed = self.expected_noise(X)
         total, observers = spread + diagonal_matrix(observed.node_noise), self.model.noise.observers
-        by_signal, by_noise = self.weight_doubt(X, mean[:, 0])
-        own = Own(private[0], private[1] + (by_signal**2).sum(axis=1)[:, None], by_noise[:, None])
+        by_signal, by_noise = self.weight_uncertainty(X, mean[:, 0])
+        signal_variance = private[1] + (by_signal**2).sum(axis=1)[:, None]
+        own = PerOutput(private[0], signal_variance, by_noise[:, None])
         return NodeMixture(W, mean, spread, mean, total, observed, own, observers, log_weights)
 
     @cached_property
@@ -194,7 +202,7 @@ class NetworkPredictor(Conditioned, Predictor):
         values, vectors = np.linalg.eigh(self.model.weight_covariance)
         return np.sqrt(values.clip(0))[:, :, None] * vectors.mT
 
-    def weight_doubt(self, X: Array, nodes: Array) -> tuple[Array, Array]:
+    def weight_uncertainty(self, X: Array, nodes: Array) -> tuple[Array, Array]:
         """Return what the uncertainty of the constant weights adds, at these nodes' means (q, n).
 
         That is a root (p, r, n) of each output's covariance between the rows, and a variance
@@ -204,11 +212,11 @@ class NetworkPredictor(Conditioned, Predictor):
         by_signal = root[:, :, :-1] @ nodes + root[:, :, -1:]
         if not root.size:
             return by_signal, np.zeros((self.p, 1))
-        return by_signal, (root[:, :, :-1] ** 2).sum(axis=1) @ self.expected_noise(X).node_noise[
-            :, 0
-        ]
+        node_noise = self.expected_noise(X).node_noise[:, 0]
+        return by_signal, (root[:, :, :-1] ** 2).sum(axis=1) @ node_noise
 
     def _given(self, nodes: NodeMixture, X: Array, given: Array | None) -> NodeMixture:
+        """Condition the nodes on the given cells; codes for a missing value are ignored."""
         if given is None:
             return nodes
         given = given.copy()
@@ -225,22 +233,22 @@ class NetworkPredictor(Conditioned, Predictor):
             index.setdefault(row.tobytes(), []).append(position)
         return index
 
-    def _counted(self, X: Array, given: Array) -> tuple[Array, Own]:
-        """Find the given cells that were training data, and their shifts and known variances."""
-        outputs, twins_of = self.model.outputs, np.zeros(len(X), int)
+    def _counted(self, X: Array, given: Array) -> tuple[Array, PerOutput]:
+        """Return a mask (n, p) of the given cells that were training data, and their sites."""
+        outputs, matched_rows = self.model.outputs, np.zeros(len(X), int)
         counted = np.zeros(given.shape, bool)
         for i, row in enumerate(X + 0.0):
-            twins = self._row_index.get(row.tobytes())
-            if twins:
-                known = outputs.y[twins]
+            same_X = self._row_index.get(row.tobytes())
+            if same_X:
+                known = outputs.y[same_X]
                 same = np.abs(known - given[i]) <= _SAME * np.abs(known)
                 agrees = (same | np.isnan(known + given[i])).all(axis=1)
                 best = np.argmax(agrees * same.sum(axis=1))
-                counted[i], twins_of[i] = same[best] & agrees[best], twins[best]
-        cells, known = self.model.cells, outputs.standardise(self.states[0]).variances[twins_of]
-        shift = cells.private_mean[twins_of] + cells.site_shift[twins_of]
-        variance = known + cells.private_variance[twins_of] + cells.site_variance[twins_of]
-        return counted, Own(shift.T[:, None], variance.T[:, None], np.zeros(1))
+                counted[i], matched_rows[i] = same[best] & agrees[best], same_X[best]
+        cells, known = self.model.cells, outputs.standardise(self.states[0]).variances[matched_rows]
+        shift = cells.private_mean[matched_rows] + cells.site_shift[matched_rows]
+        variance = known + cells.private_variance[matched_rows] + cells.site_variance[matched_rows]
+        return counted, PerOutput(shift.T[:, None], variance.T[:, None], np.zeros(1))
 
     def mixtures(
         self, X: Array, noise: bool, given: Array | None = None, detail: Detail = Detail.SHAPE
@@ -269,7 +277,7 @@ class NetworkPredictor(Conditioned, Predictor):
         return [moments[:, ~np.isnan(y), j] for j, y in enumerate(model.outputs.y.T)]
 
     def log_density_of_given(self, X: Array, given: Array) -> Array:
-        """Return the log density of the given cells. Training data have had their say already."""
+        """Return the log density (n,) of the given cells, except those that were training data."""
         out, counted = np.zeros(len(X)), self._counted(X, given)[0]
         new = np.flatnonzero((~np.isnan(given) & ~counted).any(axis=1))
         for some, prior in self.batches(X[new], Detail.SHAPE) if len(new) else ():
@@ -304,7 +312,8 @@ class NetworkPredictor(Conditioned, Predictor):
                     covariance[j] += model.weights.covariance(x, X, j, node) * second
         for j, process in self.separate.items():
             covariance[j] += process.covariance(X)
-        by_signal, by_noise = self.weight_doubt(X, np.pad(nodes, [(0, self.q - n_signal), (0, 0)]))
+        all_nodes = np.pad(nodes, [(0, self.q - n_signal), (0, 0)])
+        by_signal, by_noise = self.weight_uncertainty(X, all_nodes)
         covariance += by_signal.mT @ by_signal
         offsets, node_noise, output_noise = (part[:, state] for part in self.expected_noise(X)[:3])
         if noise:
@@ -336,9 +345,8 @@ class NetworkPredictor(Conditioned, Predictor):
         count = len(self.states)
         each = (self._unwarped(state, X, noise) for state in range(count))
         mean, covariance = total_covariance(each, np.full(count, 1 / count))
-        if (
-            not self.observing.is_linear
-        ):  # the marginals, unlike `_joint`, are not taken as Gaussian
+        if not self.observing.is_linear:
+            # `_joint` takes z as Gaussian; the marginals do not, so their moments are better.
             mean, deviation = self.moments(X, noise).mT
             covariance = with_deviations(covariance, deviation)
         return mean, covariance
@@ -354,7 +362,7 @@ class NetworkPredictor(Conditioned, Predictor):
             out[:, :, j] = process.draws(X, count, rng)
         if model.weight_covariance is not None:
             means = np.hstack([nodes[:, 0] for _, nodes, _ in self.node_batches(X, Detail.MEAN)])
-            by_signal, by_noise = self.weight_doubt(X, means)
+            by_signal, by_noise = self.weight_uncertainty(X, means)
             out += (rng.standard_normal((self.p, count, self.q + 1)) @ by_signal).transpose(1, 2, 0)
             out += noise * np.sqrt(by_noise.T) * rng.standard_normal(out.shape)
         for state, which in resample_states(np.ones(len(self.states)), count, rng):

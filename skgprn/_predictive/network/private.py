@@ -34,7 +34,11 @@ class PrivateProcess(NamedTuple):
         return self.predictor.covariance(X, False)[1][0] / self.unit**2
 
     def draws(self, X: Array, count: int, rng: np.random.Generator) -> Array:
-        """They are Gaussian, as in the network's other answers, for as long as that is quick."""
+        """Return joint draws (count, n).
+
+        For few rows they are Gaussian, to agree with the network's other predictions. For many rows
+        that is too slow, and the GP's own sampler is used.
+        """
         if len(X) <= Solver.few_drawn:
             root = symmetric_root(self.covariance(X))
             spread = rng.standard_normal((count, root.shape[1])) @ root.T
