@@ -5,10 +5,10 @@ the site so that cavity times site has the moments of that tilted distribution:
 
     site precision = 1 / tilted variance - 1 / cavity variance
 
-The latents need separate solves only. At a fixed point, the gradient of the evidence is that with
-the sites and cavities held, and each sweep's solves give it as well. So the hyperparameters move
-with every sweep, by resilient propagation (Riedmiller and Braun 1993). That needs only the signs
-of the gradient, which stay right while the sites lag.
+The sites factorise over the latents, so each latent is solved by itself. At a fixed point, the
+gradient of the evidence is that with the sites and cavities held, and each sweep's solves give it
+as well. So the hyperparameters move with every sweep, by Rprop. That needs only the signs of the
+gradient, which stay right while the sites lag behind.
 """
 
 from typing import NamedTuple
@@ -28,16 +28,16 @@ from skgprn.kernels._terms import diagonal
 _WEAKEST = 1e-3  # a site's least precision, as a share of its cavity's: solvers need it positive
 _SETTLED = 0.01  # the root mean square of a sweep's change in the marginals, in their deviations
 _LEAST_GAIN = 0.03  # nats per 1,000 rows; a step that gains less is lost in the sites' own drift
-_COOLING = 25  # sweeps, in which a value can cross its whole prior
+_COOLING = 25  # sweeps before steps shrink: enough for a hyperparameter to cross its whole prior
 # Sweeps after which the sites keep their precisions and only match the means. Where either of two
 # rows could be an outlier, matching the variances too goes round in a cycle at any damping.
 _CYCLING = 100
-_LEAST_DAMPING = 0.05  # a site then still gets there in some twenty sweeps
-_MOST_DAMPING = 0.8, 0.6  # for one latent, and for several, whose sites all answer the same row
-_FIRST_STEP = 0.3  # of a guessed posterior deviation
-_REBUILD_EVERY = 10  # sweeps at least, as a build costs several
-_DIFFERENCE = 1e-3  # a step in the likelihood's values, far above the quadrature's roughness
-_STALE = 0.3  # the change in a log value after which an approximate solver is built again
+_LEAST_DAMPING = 0.05  # the least share of its update that a site takes in one sweep
+_MOST_DAMPING = 0.8, 0.6  # the largest share: for one latent, and for several that move at once
+_FIRST_STEP = 0.3  # of a hyperparameter, as a share of its guessed posterior deviation
+_REBUILD_EVERY = 10  # the fewest sweeps between builds of a solver, as a build costs several
+_DIFFERENCE = 1e-3  # the finite difference in the likelihood's parameters; above quadrature error
+_STALE = 0.3  # the change in a log hyperparameter after which an approximate solver is rebuilt
 _BROKEN = (
     "Expectation propagation broke down. A link of your own must be finite and continuous for all "
     "real numbers: take exp of a latent that has to be positive. Otherwise, rows without noise may "
@@ -46,7 +46,7 @@ _BROKEN = (
 
 
 class Sweep(NamedTuple):
-    """What one pass over the rows finds. `grad` includes the log prior, and `score` too."""
+    """The result of one sweep. `score` is the log evidence plus log prior, `grad` its gradient."""
 
     evidence: float
     score: float
@@ -73,7 +73,7 @@ def sweep(
         grad[model.means[k]] += alpha.sum()
         if kernel is not model.noise:
             kernel.pullback_noise(x, solved.noise_gradient.sum(), grad)
-        # Each site's own normaliser comes off, and the tilted one takes its place.
+        # EP's evidence replaces each site's normaliser under its cavity by the tilted one.
         normalisers = 0.5 * (np.log(precision / 2 / np.pi) - alpha**2 / precision)
         evidence += solved.value - normalisers.sum()
     positions = model.row_positions[model.table.free[model.row_positions] & learn]
@@ -90,7 +90,7 @@ def matched(
 ) -> tuple[Array, Array]:
     """Return the sites' precisions and precision-weighted values that match the tilted moments.
 
-    Where a precision has to be raised, or is given, the mean still matches.
+    If `precision` is given, or has to be raised to stay positive, only the mean matches.
     """
     if precision is None:
         narrowest = np.maximum(tilted.variance, 1e-12 * variance)
@@ -99,9 +99,9 @@ def matched(
 
 
 class ExpectationPropagation:
-    """A run of EP from `x` and these sites, or from flat ones, which can be resumed.
+    """A resumable run of EP, from the hyperparameters `x` and these sites, or from flat sites.
 
-    `pace` scales the first step of all entries of `x`, or of each; 0 holds them.
+    `pace` multiplies the first step size of all the hyperparameters, or of each; 0 fixes them.
     """
 
     last: Sweep
@@ -127,7 +127,7 @@ class ExpectationPropagation:
         self._build()
 
     def _from_prior(self) -> RowSites:
-        """With flat sites each cavity is the prior, and no solve is needed."""
+        """Return the first sites. Under flat sites each cavity is the prior: no solve is needed."""
         model, x = self.model, self.x
         variance = np.column_stack([diagonal(k.terms, x, model.X)[0] for k in model.kernels])
         variance += model.white_variances(x) + 1e-12
@@ -154,7 +154,7 @@ class ExpectationPropagation:
             if self.n_sweeps:
                 self._update_sites()
                 if self.n_sweeps > self._warm_up:
-                    self._update_values()
+                    self._update_hyperparameters()
                 self._refresh_solvers()
             try:
                 self.last = sweep(self.model, self.solvers, self.x, self.sites, any(self.steps))
@@ -162,43 +162,46 @@ class ExpectationPropagation:
                 raise np.linalg.LinAlgError(_BROKEN) from error
             self.n_sweeps += 1
             limits.report()
-            change, gain = self._unsettled(), np.abs(self.last.grad[self.free]) @ self.steps
+            change, gain = self._propose_sites(), np.abs(self.last.grad[self.free]) @ self.steps
             self.converged = bool(change < _SETTLED and gain < tol)
         limits.counts.append(self.n_sweeps - first)
         return self
 
-    def _unsettled(self) -> float:
-        """Set the sites that the last sweep asks for, and return how far they would move things."""
+    def _propose_sites(self) -> float:
+        """Compute the undamped sites from the last sweep, and adapt their damping.
+
+        Return the root mean square change that they would make to the marginals.
+        """
         last, (values, noise) = self.last, self.sites
         moments = last.cavity_mean, last.cavity_variance, last.tilted
         wanted = 1 / noise if self.n_sweeps >= _CYCLING else matched(*moments)[0]
         # On noise-free data, sharper sites would be lost in the rounding of the covariances.
         least = [sum(term.variance(self.x) for term in k.terms) for k in self.model.kernels]
-        self._wanted = matched(*moments, wanted / np.maximum(wanted * least * NOISE_FLOOR, 1))
+        self._proposed = matched(*moments, wanted / np.maximum(wanted * least * NOISE_FLOOR, 1))
         precision = 1 / last.cavity_variance + 1 / noise
         mean = last.cavity_mean + (values - last.cavity_mean) / (noise * precision)
         change = (last.tilted.mean - mean) * np.sqrt(precision)
         # A site that swings back and forth takes shorter steps.
         swings = change * self._change < 0
         self._damping *= np.where(swings, 0.7, 1.1)
-        self._damping.clip(_LEAST_DAMPING * self._cooled(), self._most_damping, out=self._damping)
+        self._damping.clip(_LEAST_DAMPING * self._cooling(), self._most_damping, out=self._damping)
         self._change = change
-        widening = np.log((self._wanted[0] + 1 / last.cavity_variance) / precision)
+        widening = np.log((self._proposed[0] + 1 / last.cavity_variance) / precision)
         return float(np.sqrt(np.mean(change**2 + widening**2 / 4)))
 
-    def _cooled(self) -> float:
-        """Steps that keep shrinking end any cycle among the values and the sites."""
+    def _cooling(self) -> float:
+        """Return a factor that falls to zero with the sweeps, which ends any cycle of updates."""
         return min(1.0, (_COOLING / self.n_sweeps) ** 2)
 
     def _update_sites(self) -> None:
-        (values, noise), (precision, linear), share = self.sites, self._wanted, self._damping
+        (values, noise), (precision, linear), share = self.sites, self._proposed, self._damping
         precision = share * precision + (1 - share) / noise
         linear = share * linear + (1 - share) * values / noise
         self.sites = RowSites(linear / precision, 1 / precision)
 
-    def _update_values(self) -> None:
+    def _update_hyperparameters(self) -> None:
         grad = self.last.grad[self.free]
-        longest = self.model.table.step[self.free] * self._cooled()
+        longest = self.model.table.step[self.free] * self._cooling()
         self.steps, self._signs = rprop_step(grad, self.steps, self._signs, longest)
         self.x[self.free] += self._signs * self.steps
 

@@ -34,7 +34,11 @@ def isolated_log_density(model: LatentModel, x: Array) -> Array:
 def tilt(
     model: LatentModel, x: Array, mean: Array, variance: Array, others: Sequence[Array] = ()
 ) -> Tilted:
-    """Return `model.tilted`, mixed with the cavity by each row's probability of being isolated."""
+    """Return the tilted distribution, allowing for isolated events.
+
+    An isolated row says nothing about its latents. So this is a mixture of `model.tilted` and the
+    cavity, weighted by each row's posterior probability of being isolated.
+    """
     tilted = model.tilted(x, mean, variance, others)
     if not model.link.isolated_:
         return tilted

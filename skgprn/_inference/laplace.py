@@ -11,16 +11,20 @@ from skgprn._runtime import Array
 from skgprn.links import LogSumExp
 
 _PAIRS = 4  # of states: each multiplies the time of a prediction
-_DIFFERENCE = 0.05  # of a guessed posterior deviation
-_MOST_ROWS = 400, 2500  # with costly and with cheap solvers; more rows leave little to average
-_MOST_VALUES = 30  # each takes one sweep
+_DIFFERENCE = 0.05  # the finite difference for H, as a share of a guessed posterior deviation
+_MOST_ROWS = 400, 2500  # for costly and cheap solvers; with more rows the optimum is enough
+_MOST_VALUES = 30  # the most free hyperparameters, as each costs one sweep
 
 
 def laplace_states(run: ExpectationPropagation) -> Array:
-    """Return equally likely states (S, len(x)): opposite pairs, one deviation along every axis."""
+    """Return equally weighted hyperparameters (S, len(x)) that stand for the Laplace posterior.
+
+    They are antithetic pairs, at ±1 in every whitened coordinate. For a large problem, the optimum
+    is the only state.
+    """
     model, x, free = run.model, run.x, run.model.free
     if isinstance(model.link, LogSumExp):
-        # Sites are flat where events are off, so they would let an event's size grow unchecked.
+        # Outside events the sites are flat, so they would not limit the events' amplitudes.
         sizes = [
             p for kernel in model.kernels[1:] for term in kernel.terms for p in term.amplitudes
         ]
@@ -37,9 +41,9 @@ def laplace_states(run: ExpectationPropagation) -> Array:
     changes = run.last.grad[free] - [gradient(*pair) for pair in zip(free, steps, strict=True)]
     hessian = changes * steps / _DIFFERENCE
     values, axes = np.linalg.eigh((hessian + hessian.T) / 2)
-    # Where the evidence is flat, a quadratic says little: no state strays beyond two steps.
+    # A quadratic is a poor guide where the evidence is flat: cap a deviation at twice its guess.
     root = steps[:, None] * ((axes / np.sqrt(values.clip(0.25))) @ axes.T)
-    # A Hadamard matrix gives the moves exact variances, and few chance correlations.
+    # Hadamard columns are uncorrelated with unit variance; past `_PAIRS` coordinates they repeat.
     moves = hadamard(_PAIRS)[:, np.arange(len(free)) % _PAIRS] @ root.T
     states = np.tile(x, (2 * _PAIRS, 1))
     states[:, free] += np.vstack([moves, -moves])

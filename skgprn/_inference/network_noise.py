@@ -3,7 +3,8 @@
 A cell that is not a Gaussian measurement gets a site by expectation propagation.
 
 The noise of a row with d values has the scale `exp(u) / τ`. Under Student-t noise τ is gamma
-distributed, and under stochastic volatility u is a GP in time. With Q the row's misfit,
+distributed, and under stochastic volatility u is a GP in time. Let Q, the row's misfit, be the
+expected squared Mahalanobis norm of its noise at scale 1. Integrating τ out gives
 
     ℓ(u) = -d u / 2 - (ν + d) / 2 · log(1 + Q exp(-u) / ν) + constant.
 
@@ -30,11 +31,11 @@ from skgprn._solvers import Solver
 from skgprn._solvers.selection import SolverChoice
 from skgprn.likelihoods import StudentT
 
-_GAUSSIAN_DOF = 1e6  # for which the same formulas give Gaussian noise
-_WEAKEST = 1e-3  # a site's least precision, as a share of its cavity's, or for u in itself
+_GAUSSIAN_DOF = 1e6  # stands for infinity, so that Gaussian noise can use the same formulas
+_WEAKEST = 1e-3  # a site's least precision: relative to its cavity's for a cell, absolute for u
 _DAMPING = 0.7  # all sites move at once, and full steps would overshoot
-_SETTLED = 0.1, 0.003  # nats for 1,000 values that a sweep must change: in learning, and otherwise
-_LEARNED_ROWS = 20_000  # the latest, for the volatility's kernel
+_SETTLED = 0.1, 0.003  # the tolerance in nats per 1,000 cells: while learning `x`, and with it held
+_LEARNED_ROWS = 20_000  # the volatility's kernel is learned on at most this many of the latest rows
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(9)  # over u, on which ℓ is smooth
 _WEIGHTS /= _WEIGHTS.sum()
 
@@ -56,7 +57,7 @@ def update_sites(
     learn: Callable[[NetworkModel, Array], Array] | None = None,
     max_sweeps: int = 40,
 ) -> Updated:
-    """Update the sites, and `x` by `learn` if given, until the evidence stays put."""
+    """Update the sites, and `x` by `learn` if given, until the evidence converges."""
     if is_gaussian(model):
         return Updated(model, x, model.objective(x, model.solver(x, choice)))
     last, tol = np.inf, _SETTLED[not learn] * max(1.0, model.outputs.y.size / 1000)
@@ -74,14 +75,17 @@ def update_sites(
 def with_new_sites(
     model: NetworkModel, x: Array, residuals: Residuals, choice: SolverChoice, learn: bool
 ) -> tuple[NetworkModel, float]:
-    """Update all the sites; also return what the true terms add to the evidence of the old."""
+    """Update all the sites, and return the model with a correction to its log evidence.
+
+    The correction turns the Gaussian evidence under the old sites into that of the true noise.
+    """
     model, by_cells = with_cell_sites(model, x, residuals, learn)
     model, by_rows = with_row_scales(model, residuals, choice, learn)
     return model, by_cells + by_rows
 
 
 class Cavity(NamedTuple):
-    """One output's measured rows, with its value z there given the other cells."""
+    """The rows that measure one output, and the moments of its z there given all other cells."""
 
     rows: Array
     mean: Array
@@ -112,7 +116,7 @@ class Cavity(NamedTuple):
 def with_cell_sites(
     model: NetworkModel, x: Array, residuals: Residuals, learn: bool
 ) -> tuple[NetworkModel, float]:
-    """Update the cells' sites; also return what the true terms add to the evidence of the old."""
+    """Take a damped EP step in the cells' sites; return the same as `with_new_sites`."""
     shifts, variances = model.cells.site_shift.copy(), model.cells.site_variance.copy()
     outputs, observers, total = model.outputs, dict(model.noise.observers), 0.0
     for j in model.inexact_outputs:
@@ -133,7 +137,10 @@ def with_cell_sites(
 
 
 def _relearned(observer: Observer, tilted: Callable[[Observer], Array]) -> Observer:
-    """Take a step in the likelihood's values. The last is the scale of Student-t noise."""
+    """Take one optimiser step in the likelihood's parameters.
+
+    Under Student-t noise, the last entry of `theta` is the log of its scale.
+    """
     likelihood, table = observer.likelihood, Parameters()
     count = len(likelihood._parameters(table))
     table.add(observer.theta[count:], spread=1.0)
@@ -160,7 +167,7 @@ def with_row_scales(
     learn: bool,
     n_rounds: int = 3,
 ) -> tuple[NetworkModel, float]:
-    """Update the rows' noise scales; also return what their law adds to the evidence of the old."""
+    """Update the rows' noise scales by variational Bayes; return the same as `with_new_sites`."""
     noise, old = model.noise, model.cells.noise_scale
     if not noise.scales_rows:
         return model, 0.0
@@ -183,18 +190,19 @@ def with_row_scales(
 
 
 def _mean(values: Array) -> Array:
-    """Average over the quadrature's nodes, or over the one that stands for a known u."""
+    """Take the expectation over u by quadrature, on the first axis; a known u has one node."""
     return _WEIGHTS @ values if len(values) > 1 else values[0]
 
 
 class _Misfits(NamedTuple):
-    """Q and d of each row. Log scales u are (nodes, n)."""
+    """Each row's misfit Q and number of values d. The methods take log scales u (nodes, n)."""
 
     misfit: Array
     n_values: Array
     log_unit: float = 0.0  # by which the misfits were rescaled
 
     def expected(self, u: Array, dof: float) -> float:
+        """Return the sum of `E[ℓ]` over the rows."""
         d = self.n_values
         terms = -0.5 * (
             d * (u + self.log_unit) + (dof + d) * np.log1p(self.misfit * np.exp(-u) / dof)
@@ -212,9 +220,10 @@ class _Misfits(NamedTuple):
         return (_mean(weighted) - self.n_values) / 2, _mean(curvature) / 2
 
     def best_dof(self, u: Array, rescale: bool) -> tuple[float, "_Misfits"]:
-        """Return ν, under the prior of `StudentT`, and the rows in the unit that suits it.
+        """Return the most probable ν under the prior of `StudentT`, and the rescaled misfits.
 
-        Heavier tails want a smaller scale. The network's next step then moves its noise there.
+        Heavier tails fit best with a smaller scale, so with `rescale` a common factor on the noise
+        is optimised along with ν. The network's own noise follows at its next step.
         """
 
         def rescaled(log_unit: float) -> _Misfits:
@@ -231,12 +240,12 @@ class _Misfits(NamedTuple):
 
 
 def volatility_solver(volatility: Volatility, choice: SolverChoice) -> Solver:
-    """It is a series, whichever solver the nodes were given."""
+    """Return an automatic solver for the volatility, a series in time, whatever the nodes use."""
     return volatility.model.solver(volatility.x, replace(choice, name="auto"))
 
 
 def _log_scales(volatility: Volatility, choice: SolverChoice) -> tuple[Array, float]:
-    """Return the nodes of u's posterior at each row, and its divergence from the prior."""
+    """Return each row's quadrature nodes for u, and its KL divergence from the prior."""
     model, x = volatility
     sites = model.collapse(x).sites
     evidence = volatility_solver(volatility, choice).evidence(x, sites, np.zeros(len(x)))
@@ -251,6 +260,7 @@ def _log_scales(volatility: Volatility, choice: SolverChoice) -> tuple[Array, fl
 def _updated(
     volatility: Volatility, u: Array, slope: Array, curvature: Array, learn: bool
 ) -> Volatility:
+    """Take a damped step in the sites of u, and with `learn` a short one in its hyperparameters."""
     (model, x), mean = volatility, _mean(u)
     old, curvature = model.outputs.y_err[:, 0] ** -2, curvature.clip(_WEAKEST)
     precision = _DAMPING * curvature + (1 - _DAMPING) * old

@@ -1,7 +1,7 @@
 """A few weighted states for the uncertainty of the hyperparameters, by quadrature along a ridge.
 
-A function that turns only a few times shows little of its range, so its amplitude has a long upper
-tail, along which the length scales and the noise move too. At the optimum alone, the intervals
+When the data span only a few length scales, the posterior of the kernel's amplitude has a long
+upper tail, along which the length scales and the noise move too. At the optimum alone, intervals
 beyond the data are too narrow. With aᵀx the log amplitude and Σ the posterior covariance, tilting
 the log posterior by `λ aᵀx` moves the optimum by `λ Σ a`. That finds the ridge with no Hessian, and
 the trapezoid rule integrates along it.
@@ -18,7 +18,7 @@ from skgprn._solvers.selection import SolverChoice
 
 _TILT = 3.0  # nats for each unit of log amplitude: about two posterior deviations
 _NODES = np.array([0.0, 1.5, 3.0])  # in posterior deviations; the lower tail adds nothing
-_MAX_FREEDOM = 40  # degrees of freedom in the fit, which pin the amplitude down to about a tenth
+_MAX_FREEDOM = 40  # effective degrees of freedom, beyond which the amplitude is known to a tenth
 _MAX_ROWS = 5000  # beyond them, each state costs too much to build and to keep
 _SLIGHT = 0.01  # a weight below which a state is not worth its predictions
 
@@ -28,7 +28,7 @@ def ridge_states(
 ) -> tuple[Array, Array]:
     """Return states (S, len(x)), of which the optimum is the first, and their weights.
 
-    `weight` is that of the whole fit among its rivals.
+    `weight` is the probability of this model among those that are averaged.
     """
     model, x, alone = fit.model, fit.x, (fit.x[None], np.ones(1))
     sites = model.collapse(x).sites

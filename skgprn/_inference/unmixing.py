@@ -11,7 +11,8 @@ E-step  The cells that are missing, or known only through a site, are jointly Ga
 M-step  Each row of A has a closed form given the others (Ono 2011), under a sparse prior on the
         entries off the diagonal (Tipping 2001). The kernels take one step of Rprop.
 
-Many rows are cut into stretches that count as independent, so the time is linear in the rows.
+The rows are cut into consecutive stretches that are treated as independent, so the time is linear
+in their number.
 """
 
 from functools import reduce
@@ -39,14 +40,14 @@ from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels._bound import BoundKernel
 
 STRETCH = 512  # rows whose covariance is inverted at once
-FEW_STEPS = 4  # in which a run takes in a change
+FEW_STEPS = 4  # enough EM steps for a run to adjust to a change in its model
 _BLOCK = 100, 300  # unknown cells whose covariance is worked out at once: in general, on a series
-_EXACT = 0.05  # of a cell's variance given all others: a site with less counts as a measurement
+_EXACT = 0.05  # a site counts as exact below this share of its cell's variance given all others
 _ROUNDING = 1e-10  # the least noise variance, as a share of the signal's
-_FIRST_STEP, _LONGEST_STEP = 0.25, 0.6  # of Rprop, in the logarithms of the kernels' values
-_OWN_NOISE = 1e-3  # of an output's noise given the others, which keeps a joint solve stable
-_SLIGHT = 0.5  # of the noise variance: a term that holds more stays
-_TERM_ODDS = 1.5  # nats that a kernel's term must gain
+_FIRST_STEP, _LONGEST_STEP = 0.25, 0.6  # of Rprop, in the kernels' log hyperparameters
+_OWN_NOISE = 1e-3  # output noise, as a share of its conditional noise: keeps a joint solve stable
+_SLIGHT = 0.5  # a term whose variance is above this share of the noise's is never dropped
+_TERM_ODDS = 1.5  # nats of evidence that a kernel's term must add to be kept
 _LOG_2PI = np.log(2 * np.pi)
 
 
@@ -96,7 +97,7 @@ class _Stretch:
         return (self.P @ (A @ self.filled.T)[:, :, None])[:, :, 0]
 
     def expect(self, A: Array, values: Array, variances: Array) -> None:
-        """Condition on the cells, and find each node's expected `scatter` Zᵀ P Z of the outputs."""
+        """Run the E-step: condition on the cells, and find each node's `scatter`, `E[Zᵀ P Z]`."""
         P, Z, p = self.P, self.filled, len(A)
         self.values, missing = np.nan_to_num(values[self.rows]), np.isnan(values[self.rows])
         variances = variances[self.rows]
@@ -123,6 +124,7 @@ class _Stretch:
         self.scatter[:, :p, :p] += _ROUNDING * np.einsum("kii->k", P)[:, None, None] * np.eye(p)
 
     def _cuts(self) -> list[slice]:
+        """Split the rows into blocks with about equal numbers of unknown cells."""
         unknown = (~self.exact).sum(axis=1).cumsum()
         shares = np.linspace(0, unknown[-1], unknown[-1] // self.block + 2)[1:-1]
         edges = np.unique([0, *np.searchsorted(unknown, shares), len(unknown)])
@@ -138,17 +140,20 @@ class _Stretch:
         return n * np.linalg.slogdet(A[:, :p])[1] - misfit / 2 + self.entropy
 
     def add_gradient(self, nodes: list[BoundKernel], x: Array, A: Array, grad: Array) -> None:
-        """Add the gradient in the kernels' values; keep that in the log of each row's noise."""
+        """Add the gradient in the kernels' hyperparameters to `grad`.
+
+        The gradient in the log of each row's noise scale is kept as `noise_slopes`.
+        """
         self.noise_slopes = np.zeros(len(self.X))
         for k, (node, P, alpha) in enumerate(zip(nodes, self.P, self.alphas(A), strict=True)):
-            spread = [alpha[None]]  # its Gram matrix is to be the expectation of α αᵀ
+            spread = [alpha[None]]  # stacked, spreadᵀ other is the expectation of α αᵀ
             other = [alpha[None]]
             for _, i, j, covariance in self.blocks:
                 if len(i):
-                    rows, first = np.unique(i, return_index=True)
+                    uncertain, first = np.unique(i, return_index=True)
                     weighted = A[k, j, None] * covariance * A[k, j]
                     of_node = np.add.reduceat(np.add.reduceat(weighted, first, 0), first, 1)
-                    spread.append(P[rows])
+                    spread.append(P[uncertain])
                     other.append(of_node @ spread[-1])
             by_covariance = 0.5 * (np.vstack(spread).T @ np.vstack(other) - P)
             for rows, adjoint in self.tiles[k]:
@@ -178,7 +183,7 @@ class _Stretch:
             for output, cross in zip(outputs, crosses, strict=True):
                 exact, precision = self.exact[:, output], self.precision[:, output]
                 seen = rows.start + np.flatnonzero((exact | (precision > 0))[rows])
-                # The precision of these cells, less what the block's unknown ones take of it.
+                # Integrate out the block's unknown cells, by a Schur complement of the precision.
                 cross = cross[seen - rows.start] * exact[seen, None]
                 cross -= precision[seen, None] * ((seen[:, None] == i) & (j == output))
                 taken, squares = cross @ covariance, A[:, output] ** 2
@@ -189,9 +194,9 @@ class _Stretch:
 
 
 class Unmixing:
-    """A run of EM from `x`, which can be resumed. `A` (p, p + 1) has b as its last column.
+    """A resumable run of EM from `x`. `A` (p, p + 1) has b as its last column.
 
-    `value` is the log evidence, and `correction` the part of it that the sites do not give.
+    `value` is the log evidence, and `correction` the part of it that is due to non-Gaussian noise.
     """
 
     def __init__(self, model: NetworkModel, x: Array, choice: SolverChoice) -> None:
@@ -202,7 +207,7 @@ class Unmixing:
         )
         parts = np.array_split(np.arange(n), -(-n // STRETCH))
         self.stretches = [_Stretch(model, self.x, rows) for rows in parts]
-        # The share of the rows that tell about each entry of A.
+        # The share of the rows that are informative about each entry of A.
         counts = (~np.isnan(model.outputs.y)).sum(axis=0)
         self._informed = np.minimum.outer(counts, np.append(counts, n)).clip(1) / n
         self._ridge, self._n_steps = np.empty(0), 0
@@ -236,7 +241,7 @@ class Unmixing:
         return self
 
     def residuals(self, outputs: list[int]) -> Residuals:
-        """Leave out these outputs' cells, one at a time."""
+        """Return the leave-one-out residuals of these outputs' cells."""
         left_out = np.hstack([stretch.left_out(self.A, outputs) for stretch in self.stretches])
         slopes, scales = np.hstack([(s.noise_slopes, s.scales) for s in self.stretches])
         n_values = (~np.isnan(self.model.outputs.y)).sum(axis=1)
@@ -259,7 +264,7 @@ class Unmixing:
         free = free[self.model.table.free[free]]
         steps, signs = rprop_step(grad[free], self._steps[free], self._signs[free], _LONGEST_STEP)
         self._steps[free], self._signs[free] = steps, signs
-        # A value that the data fix closely, such as a period, has a short `step` in the table.
+        # A hyperparameter that is sharply determined, such as a period, has a short `step`.
         size = np.minimum(2 * self.model.table.step[free], 1.0)
         self.x[free] += signs * steps * size
 
@@ -280,7 +285,7 @@ class Unmixing:
             self._ridge = 1 / (A**2 + self._variances(scatter))
         else:  # the prior starts as strong as two rows
             self._ridge = 2 * np.einsum("kjj->kj", scatter) / n
-        # The share of each entry's prior variance that is left; 1 minus it is a degree of freedom.
+        # Each entry's posterior over prior variance; 1 minus it is its degrees of freedom.
         self._left = np.where(np.eye(p, p + 1), 1.0, self._variances(scatter) * self._ridge)
         n_rows = n - np.minimum((1 - self._left).sum(axis=1), n * self._informed[:, p] / 2)
         inverses = np.linalg.inv(scatter + self._ridge[..., None] * np.eye(p + 1))
@@ -291,22 +296,22 @@ class Unmixing:
 
     @property
     def occam_factor(self) -> float:
-        """The nats that integrating the entries off A's diagonal out takes from the evidence."""
+        """The log evidence that is lost by integrating out the entries off A's diagonal."""
         return 0.5 * (self._ridge * self.A**2 - np.log(self._left))[:, :-1].sum()
 
     @property
     def link_gain(self) -> float:
-        """Roughly the nats that those entries add to the evidence, by Wald's statistic."""
+        """Roughly the log evidence that the entries off A's diagonal add, by Wald's statistic."""
         squares = (self._ridge * self.A**2 / self._left)[:, :-1]
         return 0.5 * squares.sum() - self.occam_factor
 
     @property
     def n_links(self) -> float:
-        """The effective number of those entries."""
+        """The effective number of entries off A's diagonal."""
         return (1 - self._left[:, :-1]).sum()
 
     def _pruned(self, k: int) -> BoundKernel:
-        """Drop the terms of a node that have faded, or that only imitate its noise."""
+        """Return node k's kernel without the terms that are negligible or act like white noise."""
         node, stretches = self.model.nodes[k], self.stretches
         parts, noise = node.split(), node.noise_variance(self.x) + NOISE_FLOOR
         grams = {
@@ -325,11 +330,11 @@ class Unmixing:
         best, first = log_density(parts, noise), stretches[0]
         squared = first.P[k] @ first.P[k]
         for part in sorted(grams, key=lambda part: grams[part][0].trace()):
-            # The noise takes over as much of the term as it can imitate.
+            # Project the term onto the noise in the Fisher metric; the noise gains that variance.
             lower, others = grams[part][0], [other for other in parts if other is not part]
             overlap = 2 * np.vdot(np.tril(lower), squared) - lower.diagonal() @ squared.diagonal()
             taken = bool(amplitudes) * overlap / (squared.diagonal() @ first.scales)
-            # A large slow term gains little evidence, but much of the spread in a gap is its own.
+            # Keep a large slow term: it adds little evidence, but much of the variance in a gap.
             slight = lower.diagonal().mean() - taken < _SLIGHT * (noise + taken)
             if (
                 others

@@ -18,7 +18,7 @@ from skgprn._threads import single_threaded_blas
 
 _ACCEPTANCE = 0.75  # a little above the optimal 0.65, for posteriors that are not Gaussian
 _FIRST_SPREAD = 0.3  # of the chains' starts, in deviations: far ones would meet stiff regions
-_INNER_COST = 0.04  # of an inner step, in gradients
+_INNER_COST = 0.04  # the cost of an inner step, in evaluations of the outer gradient
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,10 @@ class Round(NamedTuple):
 
 
 def _resume(target: Target, metric: Metric, position: Array, fit: float) -> tuple[hmc.State, Array]:
-    """Go on from a position, or from nearer the centre if a new target fits badly there."""
+    """Return the state and white noise at a position, shrunk to the centre if its fit is poor.
+
+    `fit` is the chain's last log likelihood, under a target that may since have changed.
+    """
     for shrink in (1.0, 0.6, 0.3, 0.0):
         outer, inner = np.split(shrink * position, [len(position) - target.n_white])
         state = hmc.evaluate(target, metric, inner, outer)
@@ -71,7 +74,10 @@ def iterate(
     max_steps: int,
     rng: np.random.Generator,
 ) -> tuple[hmc.State, Array, list[hmc.Transition]]:
-    """Run an inner trajectory, if there are latents, then an outer one, which is listed first."""
+    """Run an inner trajectory, if there are latents, and then an outer one.
+
+    Return the state, the white noise, and the two transitions with the outer one first.
+    """
     first = hmc.Transition(1.0, False, 0)
     if target.n_white:
         path = Path(steps[1], target.inner_path.duration, max_steps)
@@ -99,7 +105,7 @@ def advance(
     with single_threaded_blas(strict=True), np.errstate(all="ignore"):
         state, white = _resume(target, metric, position, chain.fit)
         for i in range(count):
-            # A new target may start far uphill; short trajectories shed that energy safely.
+            # Under a new target a chain may start far in the tail; short trajectories are safer.
             most = min(max_steps, 2 ** min(i, 9)) if gain else max_steps
             state, white, (outer, inner) = iterate(target, metric, state, white, steps, most, rng)
             excess = np.array([outer.acceptance, inner.acceptance]) - _ACCEPTANCE
@@ -118,6 +124,7 @@ def advance(
 def start_chains(
     target: Target, metric: Metric, rng: np.random.Generator, count: int
 ) -> list[Chain]:
+    """Return chains that start at random points near the metric's centre."""
     with np.errstate(all="ignore"):
         origin = np.zeros(len(metric.centre) + target.n_white)
         fit = _resume(target, metric, origin, -np.inf)[0].density.fit

@@ -7,7 +7,7 @@ import numpy as np
 from skgprn._runtime import Array
 
 MAX_RHAT, MIN_ESS = 1.05, 100.0  # a mean is then known to a tenth of its posterior deviation
-N_FITTED = 500  # fitted values that are diagnosed, as each takes a sort and an FFT
+N_FITTED = 500  # the most fitted values that are diagnosed, as each takes a sort and an FFT
 
 
 class Report(NamedTuple):
@@ -22,6 +22,7 @@ class Report(NamedTuple):
         return self.max_rhat <= MAX_RHAT and self.min_ess >= MIN_ESS
 
     def trouble(self) -> str | None:
+        """Return the text of a warning, or None if the chains mixed."""
         if self.passed:
             return None
         return (
@@ -42,11 +43,15 @@ def combine_reports(reports: list[Report]) -> Report:
 
 
 def monitored_rows(n_rows: int, per_row: int = 1) -> Array:
+    """Return evenly spaced rows, whose fitted values are diagnosed."""
     return np.linspace(0, n_rows - 1, min(n_rows, max(N_FITTED // per_row, 1))).astype(int)
 
 
 def diagnose(named: dict[str, Array], fitted: Array, n_divergent: int, thorough: bool) -> Report:
-    """Unless `thorough`, the many fitted values are checked only once all else has passed."""
+    """Return the worst R-hat and effective sample size among the draws (chain, draw, ...).
+
+    Unless `thorough`, the many fitted values are checked only once all else has passed.
+    """
     from arviz_stats.base import array_stats  # slow to import, and only sampling needs it
 
     report = Report(1.0, np.inf, int(n_divergent), "", fitted.shape[1])

@@ -1,8 +1,8 @@
 """Kernel terms as fixed features whose weights have independent priors.
 
-The sampler likes these: a change of hyperparameters only rescales the weights' priors, so that
-`C = N + Φ S² Φᵀ` is factored at a cost that does not grow with the number of rows. An RBF is a sum
-of waves, by quadrature of its spectrum (Bochner's theorem).
+This makes sampling fast: a change of hyperparameters only rescales the weights' priors, so that
+`C = N + Φ S² Φᵀ` is factored at a cost that does not grow with the number of rows. An RBF kernel
+gets Fourier features, by quadrature of its spectrum (Bochner's theorem).
 """
 
 from dataclasses import dataclass
@@ -149,7 +149,7 @@ class ScaledWeights:
         grad += by_log_scales @ basis.slopes - 2 * (by_log_scales @ basis.decays) * self.squares
 
     def gradient(self, vectors: Array, signs: Array, grad: Array) -> None:
-        """Leave the costly blocks of C⁻¹ to `blocks`."""
+        """Add the gradient in `x`. The blocks of C⁻¹ are costly, so only `blocks` returns them."""
         projected = np.array([self.features @ own for own in vectors[:, :, 0]]) * self.scales
         variances = np.einsum("ij,ij->j", self.inverse, self.inverse)
         self._pullback(signs @ projected**2 - 1 + variances, grad)

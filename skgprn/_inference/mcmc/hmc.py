@@ -1,7 +1,9 @@
 """Split Hamiltonian Monte Carlo, for a density that is roughly a standard normal.
 
-The integrator rotates exactly for the standard normal and kicks with the gradient of what is left,
-so a nearly Gaussian target takes very few steps. Two kinds of trajectory use it, in turns:
+For a standard normal, Hamiltonian dynamics rotate position and momentum, so times are angles. The
+integrator alternates that exact rotation with momentum updates ("kicks") by the gradient of the
+rest of the log density. So a nearly Gaussian target takes very few steps. Two kinds of trajectory
+use it, in turns:
 
 - An outer one moves the hyperparameters, whitened by a `Metric`, while the white noise behind the
   latent values is held. The latents follow, and each step needs a new factorisation.
@@ -55,12 +57,12 @@ class Target(ABC):
     x: Array
     free: Array
     n_white = 0
-    inner_path = Path()  # with the longest step; this one suits a nearly Gaussian posterior
+    inner_path = Path()  # its `step` is an upper limit; the default suits a near-Gaussian target
     cost: float  # rows times latents, which the sampling budget counts
 
     @property
     def slack(self) -> float:
-        """How far the log likelihood may fall at a change of target, for a chain to cope."""
+        """The largest fall in log likelihood that is tolerated when the target is adapted."""
         return 30 + 0.2 * self.cost
 
     def expand(self, hypers: Array) -> Array:
@@ -110,7 +112,10 @@ class Metric:
 
 
 class State(NamedTuple):
-    """`value` is the log density above the Gaussian one, and `force` its gradient in `position`."""
+    """A point of an outer trajectory.
+
+    `value` is the log density less the standard normal's, and `force` its gradient in `position`.
+    """
 
     position: Array
     value: float
@@ -131,7 +136,7 @@ def propose(
     step = min(step, duration / n_steps) / (3 if rng.random() < _CAUTIOUS else 1)
     try:
         error, *end = integrate(step, n_steps)
-    except (*BREAKDOWNS, ValueError):  # NaN from a user's function, far from all that EP has tried
+    except (*BREAKDOWNS, ValueError):  # a user's function may give NaN at extreme values
         error = np.inf
     if not -np.inf < error < _DIVERGENCE:
         return Transition(0.0, True, n_steps), None
@@ -160,6 +165,8 @@ def evaluate(
 def move_outer(
     target: Target, metric: Metric, start: State, white: Array, path: Path, rng: np.random.Generator
 ) -> tuple[State, Transition]:
+    """Make one HMC transition of the hyperparameters, with the white noise held."""
+
     def integrate(step: float, n_steps: int) -> tuple[float, Any]:
         state, velocity = start, rng.standard_normal(len(start.position))
         cosine, sine, energy = np.cos(step), np.sin(step), start.value

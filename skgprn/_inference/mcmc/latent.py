@@ -1,6 +1,7 @@
-"""The posterior of a latent model, over its hyperparameters and site-whitened latents.
+"""The posterior of a latent model, over its hyperparameters and the white noise behind its latents.
 
-Each latent has a solver of its own. The first sites are EP's, and the warm-up replaces them.
+`whitening` maps that noise to the latents through Gaussian sites, which only precondition. The
+first sites are EP's, and the warm-up replaces them. Each latent has a solver of its own.
 """
 
 import copy
@@ -25,13 +26,17 @@ from skgprn.links import LogSumExp
 
 _MAX_FEATURES = 600  # of one latent
 _FIRST_MARGIN = 0.4  # in log length scales, before the chains have shown their range
-_SPEED = 0.4  # of the log scale in a trajectory, over its deviation: held latents confine it
-# Events must have time to come and go, and a step must survive one that is new.
+_SPEED = 0.4  # of the link's log scale, in posterior deviations; low, as the latents confine it
+# With several latents, a trajectory must be long enough for an event to appear or vanish, and its
+# steps short enough to stay stable when one appears.
 _LONG_PATH = Path(step=0.4, duration=9.0)
 
 
 class LatentTarget(Target):
-    """`latents` in its densities are the values (K, n), then the log density's slopes in them."""
+    """The target when the latents are sampled along with the hyperparameters.
+
+    Its `Density.latents` (2, K, n) are the latents' values, and the log density's slopes in them.
+    """
 
     speed = 0.0  # of the log-sum-exp's log scale, in inner trajectories
 
@@ -42,14 +47,15 @@ class LatentTarget(Target):
         values, noise = (np.ascontiguousarray(part.T) for part in sites)
         drift, zeros = np.zeros((*values.shape, len(model.link_slots))), np.zeros(len(model.X))
         self.solvers = self._solvers(x[None], noise)
-        self._take(x, MovingSites(noise, values, drift, zeros, zeros))
-        # Events go before their background; else the latent that the data say most about is last.
+        self._set_sites(x, MovingSites(noise, values, drift, zeros, zeros))
+        # The latent that is drawn last compensates for the others. That is the background of a
+        # log-sum-exp model, and otherwise the latent that the data determine best.
         information = [w.factors.log_det - np.log(w.noise).sum() for w in self._whitenings(x)]
         self.last = 0 if isinstance(model.link, LogSumExp) else int(np.argmax(information))
         if len(model.kernels) > 1:
             self.inner_path = _LONG_PATH
 
-    def _take(self, x: Array, sites: MovingSites) -> None:
+    def _set_sites(self, x: Array, sites: MovingSites) -> None:
         self.x, self.sites, self.y = x, sites, RowTerms(self.model, x).y[:, 0]
         ends = np.cumsum([whitening.size for whitening in self._whitenings(x)]).tolist()
         self.n_white, self.slots = ends[-1], list(map(slice, [0, *ends], ends))
@@ -73,7 +79,7 @@ class LatentTarget(Target):
         return [Whitening(solver, x, noise, white) for solver, noise, white in parts]
 
     def _values(self, x: Array, rows: RowTerms) -> Array:
-        """Return the sites' values, but for what the other latents take from the last one's."""
+        """Return the sites' values at `x`, before the last latent's are adjusted for the others."""
         values = self.sites.values + np.dot(self.sites.drift, (x - self.x)[self.model.link_slots])
         values[self.last] += self.sites.gain * (rows.y[:, 0] - self.y)
         return values
@@ -106,7 +112,10 @@ class LatentTarget(Target):
     def move_latents(
         self, hyper: Array, white: Array, F: Array, path: Path, rng: np.random.Generator
     ) -> tuple[Transition, tuple[Array, Array, Any] | None]:
-        """The latents' means and the link's scale move along: they set how often an event shows."""
+        """Run an inner trajectory, in which the latents' means and the link's scale move too.
+
+        Those set how often events occur, and so depend strongly on the latents.
+        """
         model, x, last, F = self.model, self.expand(hyper), self.last, F[0]
         rows, maps, (noise, *_, anchor, gain) = RowTerms(model, x), self._whitenings(x), self.sites
         centres, before = model.table.centre[model.means], self._residuals(x, F)
@@ -161,7 +170,10 @@ class LatentTarget(Target):
         return self.model.link._standardised(latents[0][:, self.rows], theta)
 
     def adapted(self, hypers: Array, latents: Array) -> "LatentTarget":
-        """Where the new sites overshoot, they are damped as in Levenberg and Marquardt's method."""
+        """Return a target whose sites and solvers are fitted to these warm-up draws.
+
+        If the new sites overshoot, they are damped as in Levenberg and Marquardt's method.
+        """
         xs, target = self.expand(hypers), copy.copy(self)
         x, usual = xs.mean(axis=0), RowTerms(self.model, xs[-1]).total(latents[-1, 0])[0]
         if type(self.model.link) is LogSumExp and self.model.table.free[self.model.link_slots[0]]:
@@ -169,10 +181,11 @@ class LatentTarget(Target):
         target.solvers = self._solvers(xs, self.sites.noise)
         for damping in (0.0, 0.1, 1.0, 10.0, 1e3):
             solver = target.solvers[self.last]
-            target._take(x, fit_sites(self.model, xs, latents, self.last, solver, damping))
+            target._set_sites(x, fit_sites(self.model, xs, latents, self.last, solver, damping))
             if safely(target._central_fit) > usual - self.slack:
                 break
         return target
 
     def _central_fit(self) -> float:
+        """Return the log likelihood where the white noise is zero."""
         return self.density(self.x[self.free], np.zeros(self.n_white)).fit

@@ -1,7 +1,7 @@
 """Sample a regression network's weights and hyperparameters, with its nodes integrated out.
 
-Turning like nodes into each other changes nothing that the data see, so the chains are judged on
-`W Wᵀ` and not on the weights W.
+Rotating nodes that have the same kernel leaves the likelihood unchanged. So convergence is judged
+on `W Wᵀ`, which is identified, and not on the weights W.
 """
 
 from typing import Any
@@ -24,16 +24,16 @@ from skgprn._solvers.selection import Budget, SolverChoice
 from skgprn.kernels._terms import Adjoint, gram
 
 TYPICAL_CHANGE = 0.2  # the prior median of a weight's change, in deviations of its output
-_SLIGHT = 0.05  # of the noise variance: a site with less is as good as a measurement
+_SLIGHT = 0.05  # a site counts as exact if its variance is below this share of the noise's
 MAX_SAMPLED = 2000  # parameters, for which the metric is a dense matrix
 
 
 class ChangingTarget(CollapsedTarget):
-    """Partly centres each changing weight: the chains move `h = w / error + loads / scale`.
+    """The target for weights that change with X, in a partially centred parameterisation.
 
-    Here `w = constant + L loads` is the weight at the inducing rows, and `error` how well the
-    variational fit knows it there. So when the kernel moves, w stays where the data fix it, and
-    follows where they do not.
+    The chains move `h = w / error + loads / scale`. Here `w = constant + L loads` is the weight at
+    the inducing rows, and `error` its deviation there under the variational fit. So when the kernel
+    moves, w stays where the data fix it, and follows the kernel where they do not.
     """
 
     def __init__(self, model: NetworkModel, solver: Solver, x: Array, inverse_error: Array) -> None:
@@ -105,11 +105,11 @@ def sample_network(
 
 
 def _set_free(model: NetworkModel, x: Array) -> NetworkModel:
-    """Free the warps that the fit held, unless sites that are held depend on them."""
+    """Free the warps that the fit held, unless an output's fixed sites depend on its warp."""
     sited = model.cells.site_variance.max(axis=0) > _SLIGHT * model.row_noise(x)
     for j, slots in model.outputs.slots.items():
         model.table.free[slots] = not sited[j]
-    if model.is_square:  # the weights carry each node's overall size
+    if model.is_square:  # a node's amplitude is confounded with its weights, so fix it
         held = [(node.terms or node.noise)[0].amplitudes[0] for node in model.nodes]
         model.table.hold(np.array(held), x)
     return model.changed(weight_covariance=None)

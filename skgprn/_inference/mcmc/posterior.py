@@ -18,8 +18,8 @@ from skgprn._solvers import Solver
 from skgprn._solvers.selection import Budget, SolverChoice
 from skgprn.links import LogSumExp, Sum
 
-_JITTER = 1e-8  # the noise of the sites that hold a draw, as a share of the prior variance
-_MISSED = 1e-4  # the share of that variance which stands for their noise in choosing a solver
+_JITTER = 1e-8  # prediction conditions on a draw with this noise, as a share of its prior variance
+_MISSED = 1e-4  # the larger share that is assumed in choosing an approximate solver's accuracy
 
 
 class Sampled(NamedTuple):
@@ -41,7 +41,10 @@ def sample_posterior(
     rng: np.random.Generator,
     components: bool,
 ) -> Sampled:
-    """Start from a fit, with EP's `sites` unless they are exact. `components` picks the names."""
+    """Sample the posterior, starting from the fit `x` and, unless the model is exact, EP's `sites`.
+
+    With `components`, the draws are named for each latent, and otherwise for a single kernel.
+    """
     target: CollapsedTarget | LatentTarget
     if isinstance(model, ProcessModel) and model.is_exact:
         target = CollapsedTarget(model, model.solver(x, choice.within(Budget.PROCESS_STEP)), x)
@@ -73,13 +76,13 @@ def sample_posterior(
 
 
 def relabelled(model: LatentModel, xs: Array) -> tuple[Array, Array]:
-    """Order latents that the link and their kernels cannot tell apart by their length scales.
+    """Undo label switching: sort exchangeable latents by their length scales, longest first.
 
-    Returns the draws (..., len(x)), and which latent went to each place (..., K).
+    Return the draws (..., len(x)), and which latent went to each place (..., K).
     """
     kernels, xs = model.kernels, xs.copy()
     sources = np.tile(np.arange(len(kernels)), (*xs.shape[:-1], 1))
-    first = {Sum: 0, LogSumExp: 1}.get(type(model.link), len(kernels))  # a background is no event
+    first = {Sum: 0, LogSumExp: 1}.get(type(model.link), len(kernels))  # a background stays first
     for kind in {kernel.kind for kernel in kernels[first:]}:
         twins = np.array([k for k in range(first, len(kernels)) if kernels[k].kind == kind])
         if len(twins) > 1:

@@ -1,7 +1,7 @@
 """The link and the log likelihood of a latent model's rows at one `x`, with their slopes.
 
-Those that are not built in are differenced. That costs the sampler no exactness, as only their
-values enter its Metropolis test.
+The slopes of a link or likelihood that has no compiled form are finite differences. The sampler is
+still exact, as only the values enter its Metropolis test.
 """
 
 import math
@@ -16,7 +16,7 @@ from skgprn._runtime import Array
 from skgprn.likelihoods import Gaussian, NegativeBinomial, Poisson
 from skgprn.links import LogSumExp, Sum
 
-DIFFERENCE = 1e-6  # of a standardised value: the root of the rounding error in a sum over rows
+DIFFERENCE = 1e-6  # the finite difference: about the root of the rounding error in a sum of rows
 
 
 class RowTerms:

@@ -16,9 +16,9 @@ MAX_STATES = 120  # draws kept for prediction
 MAX_AUTO_DRAWS = 4000  # per chain
 MAX_AUTO_GRADIENTS = 80_000  # over all chains
 MAX_AUTO_WORK = 1e9  # gradients times rows times latents
-_ROUND = 50  # iterations between returns to the caller, who reports and may stop
-_FIRST_CHECK = 400  # draws in all, fewer of which seldom pass
-_MAX_RESTARTS = 3  # of the warm-up, after which more of it no longer helps
+_ROUND = 50  # iterations between reports of progress and chances to stop
+_FIRST_CHECK = 400  # draws over all chains before the first diagnosis, as fewer seldom pass
+_MAX_RESTARTS = 3  # of the warm-up; more than this no longer help
 
 
 class Samples(NamedTuple):
@@ -37,9 +37,10 @@ def sample(
     rng: np.random.Generator,
     describe: Callable[[Array], dict[str, Array]],
 ) -> Samples:
-    """`describe` names the hyperparameter draws, with any label switching undone.
+    """Warm up the chains, and draw until they pass the diagnostics or the budget is spent.
 
-    Chains that stay far apart were adapted too early, so their draws count as more warm-up.
+    `describe` names the hyperparameter draws, with any label switching undone. If the chains stay
+    far apart, adaptation ended too early: their draws are dropped, and the warm-up resumes.
     """
     metric = first_metric(target)
     chains = start_chains(target, metric, rng, schedule.n_chains)
@@ -47,8 +48,8 @@ def sample(
     budget = min(MAX_AUTO_GRADIENTS, MAX_AUTO_WORK / target.cost)
     for restarts_left in range(_MAX_RESTARTS, -1, -1):
         target, metric, chains = warm_up(target, metric, chains, windows, schedule)
-        patient = not (restarts_left and windows)
-        samples, chains, budget = _draw(target, metric, chains, schedule, describe, budget, patient)
+        final = not (restarts_left and windows)
+        samples, chains, budget = _draw(target, metric, chains, schedule, describe, budget, final)
         if samples:
             break
         windows = windows[-3:]
@@ -63,9 +64,12 @@ def _draw(
     schedule: Schedule,
     describe: Callable[[Array], dict[str, Array]],
     budget: float,
-    patient: bool,
+    final: bool,
 ) -> tuple[Samples | None, list[Chain], float]:
-    """Return the draws, or None to ask for more warm-up; the chains; and the budget left."""
+    """Return the draws, the chains, and the budget that is left.
+
+    Unless this attempt is `final`, the draws may be None, which asks for more warm-up.
+    """
     automatic = schedule.n_draws == "auto"
     limit = MAX_AUTO_DRAWS if automatic else int(schedule.n_draws)
     check_at = max(_FIRST_CHECK // len(chains), _ROUND) if automatic else limit
@@ -85,7 +89,7 @@ def _draw(
         kept = _thin(kept, done, 2 * MAX_STATES)
         work += sum(result.work for result in rounds)
         spent = done >= limit or (automatic and work > budget)
-        may_restart = automatic and not (patient or spent) and 3 * work < budget
+        may_restart = automatic and not (final or spent) and 3 * work < budget
         if may_restart and any(result.n_divergent > count / 2 for result in rounds):
             return None, chains, budget - work
         if done < check_at and not spent:

@@ -1,8 +1,9 @@
 """The sites that precondition the sampler of a latent model, fitted to its warm-up draws.
 
-Their precisions are the rows' Gauss-Newton curvature, averaged over the draws. A link ties the
-latents of a row together, so one latent is drawn last, and its sites make up for the others. Theirs
-are weaker by what it can absorb.
+Their precisions are the rows' Gauss-Newton curvature, averaged over the draws. The link makes the
+latents of a row dependent, as the data only fix its value z. So one latent is drawn last, from
+sites that shift to compensate for the others. The others' precisions are lowered by the share of
+their variation that the last latent can compensate for.
 """
 
 from typing import Any, NamedTuple
@@ -16,14 +17,14 @@ from skgprn._runtime import Array
 from skgprn.kernels._terms import diagonal
 
 _WEAKEST = 1e-4  # a site's least precision, as a share of the prior's
-_CURVATURE_STEP = 1e-3  # in z
+_CURVATURE_STEP = 1e-3  # the finite difference in z
 
 
 class MovingSites(NamedTuple):
     """`values + drift · (change of the link's values) ~ N(F, noise)`, for latents F (K, n).
 
     The last latent's values move instead by `gain` times the change of `y - z`, where z is the
-    link's value for the other latents beside `anchor`.
+    link's value with the last latent set to `anchor`, a typical value of it.
     """
 
     noise: Array
@@ -43,6 +44,7 @@ def perturbed(x: Array, positions: Array) -> Array:
 
 
 def with_anchor(F: Array, last: int, anchor: Array) -> Array:
+    """Return a copy of the latents (K, n), with the `last` one set to `anchor`."""
     F = F.copy()
     F[last] = anchor
     return F
@@ -61,9 +63,10 @@ def _linearised(model: LatentModel, x: Array, F: Array) -> tuple[Array, Array, A
 def fit_sites(
     model: LatentModel, xs: Array, draws: Array, last: int, solver: Any, damping: float
 ) -> MovingSites:
-    """Take draws (S, 2, K, n) of the latents and their slopes, and the last latent's solver.
+    """Fit sites to draws (S, 2, K, n) of the latents and their slopes.
 
-    The sites' posterior mean is a Newton step from the draws, which `damping` shortens.
+    `solver` is that of the `last` latent. The sites' posterior mean is a Newton step from the
+    draws' mean, which `damping` shortens.
     """
     x, latents, (centre, slopes) = xs.mean(axis=0), draws[:, 0], draws.mean(axis=0)
     each = [_linearised(model, *draw) for draw in zip(xs, latents, strict=True)]
@@ -73,7 +76,7 @@ def fit_sites(
     precision = (information * own**2).mean(axis=0) + least[last]
     gain = (information * own).mean(axis=0) / precision
 
-    left = information / (1 + white[last] * information * own**2)  # beside its White noise
+    left = information / (1 + white[last] * information * own**2)  # given the last's White noise
     precisions = (left[:, None] * shares**2).mean(axis=0) + least
     drift = -np.einsum("sn,skn,snj->knj", left / len(xs), shares / precisions, by_link)
     solve = Whitening(solver, x, 1 / precision, white[last]).solve

@@ -1,7 +1,9 @@
 """The trajectory of the latents at fixed hyperparameters, compiled where its parts allow.
 
-It follows each latent's offset o from its Gaussian mean, which is `R u` for the white noise u. A
-step then needs only `R Rᵀ = N - N C⁻¹ N`, and the kicks g that it sums move u by `Rᵀ g`.
+Under Gaussian sites of noise N, with `C = K + N`, a latent is its posterior mean plus an offset
+`R u`, where u is white noise. The integrator is the split HMC of `hmc`, written for the offsets
+instead of u. A step then needs only `R Rᵀ = N - N C⁻¹ N`, which is one solve. The momentum updates
+("kicks") are summed into g, and u is moved by `Rᵀ g` once, at the end.
 
 The solves, the link and the likelihood are callables. Where all are the tuples of this file, Numba
 compiles the whole trajectory; with any other, the same code runs in NumPy. Arrays are (K, n).
@@ -89,7 +91,7 @@ def _soft_maximum(link: "SoftMaximum", F: Array) -> tuple[Array, Array]:
                 slopes[k, i] *= sign / mass
             if relative:
                 slopes[0, i] = sign
-            if gap < math.inf:  # the same soft maximum, mirrored, comes off
+            if gap < math.inf:  # for dips, subtract the mirror image of the soft maximum
                 top = max(0.0, -gap - F[1:, i].min())
                 mass = math.exp(max(-top / abs(scale), -100.0))
                 for k in range(1, n_latents):
@@ -136,8 +138,8 @@ def _row_scores(likelihood: "RowScores", z: Array) -> tuple[float, Array]:
 class RowScores(NamedTuple):
     """The log likelihood of z, up to a constant, and its slopes (n,).
 
-    `known` is a measurement's precision, where `unit` is 0; else a count's log rate at z = 0.
-    `floor` is the log density of an isolated event, less the same constant.
+    For Gaussian noise, `unit` is 0 and `known` is each row's precision. For counts, the log rate is
+    `known + unit · z`. `floor` is the log density of an isolated event, less the same constant.
     """
 
     y: Array
@@ -161,10 +163,11 @@ def _call_compiled(function, argument):  # type: ignore[no-untyped-def]
 
 
 class ScaleMove(NamedTuple):
-    """A change τ of the log-sum-exp's log scale, at about this `speed`; 0 holds it.
+    """How an inner trajectory changes the log-sum-exp's log scale, by τ.
 
-    The sites' values move by `drift τ`, the Gaussian means by `response τ`, and the Gaussian log
-    density by `slope τ - curvature τ² / 2`.
+    `speed` multiplies the momentum of τ; 0 fixes the scale. The sites' values move by `drift τ`,
+    the Gaussian means by `response τ`, and the Gaussian log density by
+    `slope τ - curvature τ² / 2`.
     """
 
     speed: float
@@ -175,10 +178,10 @@ class ScaleMove(NamedTuple):
 
 
 class System(NamedTuple):
-    """The latents' posterior. The sites of latent `last` are `values - gain · link(anchors)`.
+    """The latents' posterior at fixed kernels.
 
-    `anchors` stands for the other latents beside `anchor`, a typical value of that one. `means`
-    are the others' Gaussian means, and its own prior mean.
+    The sites of latent `last` are `values - gain · z`, where z is the link's value with that latent
+    set to `anchor`. `means` has its prior mean, and the other latents' Gaussian posterior means.
     """
 
     solves: tuple
@@ -207,7 +210,11 @@ def _rescaled_compiled(link, tau):  # type: ignore[no-untyped-def]
 
 @register_jitable
 def _linked(link: Any, F: Array, tau: float) -> tuple[Array, Array, Array]:
-    """Return z and its slopes in F and τ. A soft maximum scales with its latents and η together."""
+    """Return z and its slopes in F and τ.
+
+    A soft maximum is homogeneous in its latents and its scale, so Euler's theorem gives the slope
+    in τ from those in F.
+    """
     moved, gap = _rescaled(link, tau)
     z, shares = _call(moved, F)
     by_tau = z.copy()
@@ -222,9 +229,9 @@ def _linked(link: Any, F: Array, tau: float) -> tuple[Array, Array, Array]:
 def _log_density(
     system: System, offsets: Array, tau: float, slopes: Array, forces: Array
 ) -> tuple[float, float]:
-    """Return the log density above the Gaussian one, and its slope in τ.
+    """Return the log density less that of the Gaussian approximation, and its slope in τ.
 
-    Write its slopes in the offsets, and R Rᵀ times those.
+    Its slopes in the offsets are written to `slopes`, and R Rᵀ times those to `forces`.
     """
     solves, link, likelihood, noise, values, means, last, anchor, gain, scale_move = system
     (n_latents, n), F = offsets.shape, means + offsets + tau * scale_move.response

@@ -10,11 +10,16 @@ from skgprn._inference.optimise import curvature_root
 from skgprn._parallel import parallel_map
 from skgprn._runtime import Array
 
-_CONFINED = 2.0  # an outer trajectory's length where held latents confine it: to the far side
+# The length of an outer trajectory where latents are sampled. Holding their white noise narrows the
+# hyperparameters' distribution, and this is enough to cross it.
+_CONFINED = 2.0
 
 
 def first_metric(target: Target) -> Metric:
-    """Take the curvature at the fit: with EP's sites held, about that of its evidence."""
+    """Return a metric from the target's curvature at the fit.
+
+    With EP's sites and no white noise, that is about the curvature of EP's evidence.
+    """
     centre, white = target.x[target.free], np.zeros(target.n_white)
 
     def gradient(move: Array) -> Array:
@@ -29,9 +34,11 @@ def _matrix_power(matrix: Array, power: float) -> Array:
 
 
 def _refit(metric: Metric, hypers: Array, gradients: Array) -> Metric:
-    """Take the geometric mean of the draws' covariance and their gradients' inverse covariance.
+    """Return a metric fitted to the warm-up's draws and their gradients.
 
-    For a Gaussian that is exact from few draws, and unexplored directions keep their scale.
+    Its covariance is the geometric mean of the draws' covariance and the gradients' inverse
+    covariance. For a Gaussian that is exact from few draws, and unexplored directions keep their
+    scale.
     """
     centre, prior = hypers.mean(axis=0), 3 * np.eye(hypers.shape[1])
     draws = np.linalg.solve(metric.root, (hypers - centre).T)

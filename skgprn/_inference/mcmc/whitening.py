@@ -5,7 +5,7 @@ A draw is a prior draw corrected by its misfit to noisy sites (Matheron's rule),
     f = p + K C⁻¹ (v - p - e),   p ~ N(0, K),   e ~ N(0, N),   C = K + N,
 
 which needs only solves and so has a cheap gradient. When the hyperparameters move with u held, the
-latent follows as the data would have it. The sites only precondition: the factor
+latent stays close to the data. The sites only precondition: the factor
 `N(v | 0, C) / N(v | f, N)` makes the posterior exact for any sites.
 """
 
@@ -70,9 +70,10 @@ class Whitening:
 
 
 class WithMean:
-    """The linear part R of that map, with the latent's constant mean as one more entry of u.
+    """The linear part R of a `Whitening`, with the latent's constant mean as one more entry of u.
 
-    Its prior has this `spread`, which takes `column columnᵀ` from C⁻¹.
+    The mean's prior deviation is `spread`. Integrating the mean out subtracts `column columnᵀ` from
+    C⁻¹.
     """
 
     def __init__(self, whitening: Whitening, spread: float) -> None:
@@ -81,6 +82,7 @@ class WithMean:
         self.column = solved * self.deviation
 
     def inverse(self) -> Any:
+        """Return a function that applies that inverse, in compiled form if the solver has one."""
         if form := self.whitening.factors.compact():
             return Inverse._make(
                 [*form[:-1], np.ascontiguousarray(np.vstack([form[-1], self.column]))]
@@ -88,11 +90,13 @@ class WithMean:
         return lambda vector: self.whitening.solve(vector) - (self.column @ vector) * self.column
 
     def apply(self, white: Array) -> Array:
+        """Return `R white`."""
         whitening = self.whitening
         seen, jitter, _ = whitening._parts(white[:-1])
         return whitening.noise * (whitening.solve(seen) + white[-1] * self.column) - jitter
 
     def transposed(self, vector: Array) -> Array:
+        """Return `Rᵀ vector`."""
         whitening, scaled = self.whitening, self.whitening.noise * vector
         gamma = whitening.solve(scaled)
         smooth = whitening.factors.colour(np.zeros(whitening.n_smooth))[1](gamma[:, None], None)
