@@ -322,8 +322,8 @@ class StudentT(_ScaleMixture):
 class Contaminated(_ScaleMixture):
     """Gaussian noise with a tail: now and then, a far wider Gaussian is added to it.
 
-    The tail's rate, scale and shift are learned. The shift lets it lie to one side, so that it
-    keeps the mean of y.
+    The tail's rate and scale are learned, and so is its shift if it clearly lies to one side. It
+    then keeps the mean of y.
 
     Parameters
     ----------

@@ -1,4 +1,4 @@
-"""Fit one GP under any likelihood: update its sites by EP, and its values by L-BFGS, in turn.
+"""Fit one GP under any likelihood: EP for its sites and L-BFGS for its hyperparameters, in turn.
 
 Under `Contaminated` noise, each row's chance of being in the tail is held with its site, as in EM.
 Otherwise a run of L-BFGS gains by moving rows to the tail, and the next one by moving them back.
@@ -21,14 +21,15 @@ from skgprn._solvers.selection import SolverChoice
 from skgprn.likelihoods import StudentT
 
 _SETTLED = 0.01  # the root mean square of a sweep's change in the marginals, in their deviations
-_ROUGHLY = 2.0  # the root of its sum of squares, where the values are about to move anyway
+_ROUGHLY = 2.0  # the root of its sum of squares, where the hyperparameters will move anyway
 _CONCAVE = 0.3  # the share of its lower bound's curvature that a site keeps at least
 _WEAKEST = 1e-8  # a standardised precision, which the solvers need positive
 _MAX_SWEEPS = 30, 5  # in full, and roughly
-_MAX_ROUNDS = 3, 25  # under the loose limits of a search, and otherwise
+_MAX_ROUNDS = 5, 25  # under the loose limits of a search, and otherwise
 _ROUND = 12  # iterations of L-BFGS, after which the sites may be too stale to go on
+_STALE = 5.0  # tolerances by which new sites must change the score, to call for another run
 _LEAST_TOL = 0.05  # nats; a smaller gain is lost in the sites' own drift
-_TAIL_TOL = 1.0  # the same in a search under heavy tails, where a row may change sides
+_TAIL_TOL = 1.0  # the same in a search under heavy tails, where rows move in and out of the tail
 
 
 def cavities(model: ProcessModel, x: Array, solver: Solver, left_out: Any = None) -> RowSites:
@@ -47,7 +48,7 @@ def settled(model: ProcessModel, x: Array, choice: SolverChoice) -> ProcessModel
     """Return the model with sites that suit `x`."""
     if model.is_exact and not len(model.inexact_rows(x)):
         return model
-    return settle(model, x, model.solver(x, choice.for_learning()), roughly=True)[0]
+    return settle(model, x, model.solver(x, choice.for_learning()), roughly=True)
 
 
 def left_out_densities(model: ProcessModel, x: Array, solver: Solver) -> Array:
@@ -57,13 +58,11 @@ def left_out_densities(model: ProcessModel, x: Array, solver: Solver) -> Array:
     return convolved.log_z[:, 0] + model.log_slopes(x)
 
 
-def settle(
-    model: ProcessModel, x: Array, solver: Solver, roughly: bool = False
-) -> tuple[ProcessModel, int]:
-    """Sweep until the sites hardly change; also return the number of sweeps."""
+def settle(model: ProcessModel, x: Array, solver: Solver, roughly: bool = False) -> ProcessModel:
+    """Sweep until the sites hardly change."""
     rows = model.inexact_rows(x)
     if not len(rows):
-        return model if model.is_exact else model.changed(held=None), 0
+        return model if model.is_exact else model.changed(held=None)
     damping, last, left_out = np.ones(len(rows)), np.zeros(len(rows)), solver.leaving_out(x)
     enough = max(_SETTLED, roughly * _ROUGHLY / np.sqrt(np.clip(len(rows), 200, 5000)))
     for sweep in range(1, _MAX_SWEEPS[roughly] + 1):
@@ -76,27 +75,31 @@ def settle(
         marginal = 1 / variance + 1 / noise
         change = (tilted.mean - mean - (values - mean) / (noise * marginal)) * np.sqrt(marginal)
         widening = np.log((precision + 1 / variance) / marginal)
-        # The evidence is right only for the cavities of the sites that are held.
-        if np.mean(change**2 + widening**2 / 4) < enough**2 or sweep == _MAX_SWEEPS[roughly]:
-            break
+        is_settled = np.mean(change**2 + widening**2 / 4) < enough**2
+        if sweep == _MAX_SWEEPS[roughly] and model.has_tail and not is_settled:
+            # A further long step would leave the cavities stale, and the evidence far off.
+            return model.with_sites(x, rows, sites, cavity, wild)
         # A site that swings back and forth takes shorter steps.
         swings = change * last < -0.5 * last**2
         damping, last = np.where(swings, damping / 2, np.minimum(1.2 * damping, 1)), change
         precision = damping * precision + (1 - damping) / noise
         linear = damping * linear + (1 - damping) * values / noise
         model = model.with_sites(x, rows, RowSites(linear / precision, 1 / precision), cavity, wild)
-    return model.with_sites(x, rows, sites, cavity, wild), sweep
+        if is_settled:
+            break
+    return model
 
 
 def _convolved(model: ProcessModel, x: Array, rows: Array, cavity: RowSites) -> tuple[Array, Array]:
-    """Return the rows' log normalisers, slopes and curvatures (3, n), and how likely each is wild.
+    """Return the rows' log normalisers, slopes and curvatures (3, n), and their `wild`.
 
     Under Student-t noise a curvature can be positive, and sites that follow it go round in cycles.
     So it keeps a share of that of EM's lower bound.
     """
     found, wild = model.convolve_held(x, rows, cavity)
     if isinstance(model.likelihood, StudentT):
-        bound = model.convolve_rows(x, rows, *np.array(cavity)[:, :, None], concave=True)
+        mean, variance = cavity.values[:, None], cavity.noise[:, None]
+        bound = model.convolve_rows(x, rows, mean, variance, concave=True)
         found[2] = np.minimum(found[2], _CONCAVE * bound.curvature[:, 0])
     return found, wild
 
@@ -104,7 +107,7 @@ def _convolved(model: ProcessModel, x: Array, rows: Array, cavity: RowSites) -> 
 def _precision(variance: Array, slope: Array, curvature: Array) -> Array:
     """Return the site precision that gives cavity and site together this curvature.
 
-    Where there is none, the squared slope stands in, so that no site can promise an endless gain.
+    Where there is none, the squared slope stands in, as a site with a slope alone has no maximum.
     """
     wanted = -curvature / np.maximum(1 + variance * curvature, 1e-12)
     return np.maximum(np.where(wanted > 0, wanted, slope**2), _WEAKEST)
@@ -130,15 +133,22 @@ def fit_with_sites(
         short = short.loosened(_TAIL_TOL)
     tol = short.tol * max(1.0, len(model.X) / 1000)
     for _ in range(min(_MAX_ROUNDS[precise], 1 + limits.max_iter // _ROUND)):
-        fit = maximise(model, x, choice, short, metric)
-        x, metric = fit.x, fit.curvature(len(model.X))
-        model, sweeps = settle(model, x, fit.solver, roughly=not precise)
-        value = safely(model.objective, x, fit.solver)
-        score = value + log_prior(model, x, np.zeros(len(x)))
-        fit = replace(fit, model=model, value=value, score=score)
-        gain = score - best.score if best else np.inf
+        promised = maximise(model, x, choice, short, metric)
+        fit, metric = _resettled(promised, precise), promised.curvature(len(model.X))
+        if best and fit.score < best.score - tol:  # the run went where its sites no longer held
+            fit = _resettled(replace(promised, model=model, x=(2 * x + fit.x) / 3), precise)
+        gain = fit.score - best.score if best else np.inf
         best = fit if gain > 0 or not best else best
-        # Under heavy tails, rows may go on changing sides for no gain.
-        if gain < tol or (fit.converged and sweeps <= 1) or score + 3 * gain < target:
+        as_promised = fit.converged and abs(fit.score - promised.score) < _STALE * tol
+        if gain < tol or as_promised or fit.score + 3 * gain < target:
             return replace(best, converged=True)
+        model, x = fit.model, fit.x
     return replace(fit, converged=not precise and limits.max_iter > _ROUND)
+
+
+def _resettled(fit: Optimum[ProcessModel], precise: bool) -> Optimum[ProcessModel]:
+    """Return the fit with sites that suit its hyperparameters, and its score under them."""
+    model = settle(fit.model, fit.x, fit.solver, roughly=not precise)
+    value = safely(model.objective, fit.x, fit.solver)
+    score = value + log_prior(model, fit.x, np.zeros(len(fit.x)))
+    return replace(fit, model=model, value=value, score=score)

@@ -152,9 +152,26 @@ class ProcessModel(Model, LatentModel):
         values, known = self.outputs.standardise(x)[:2]
         return RowSites(values[:, 0], known[:, 0] + factors * self.noise_variance(x))
 
+    def _held_at(self, x: Array) -> HeldSites:
+        """Return the held sites and cavities. Those of intervals stretch with the noise.
+
+        The likelihood of a value beyond a bound depends on its distance in noise deviations alone.
+        """
+        held = self.held or HeldSites.plain(1)
+        if type(self.likelihood) is not Gaussian or not held.variance.any():
+            return held
+        now, then = held.variance + self.measurements(x).noise, held.variance + held.noise
+        ratio = np.divide(now, then, out=np.ones(len(then)), where=held.variance > 0)
+        return held._replace(
+            shift=held.shift * np.sqrt(ratio),
+            extra=held.extra * ratio,
+            residual=held.residual * np.sqrt(ratio),
+            variance=held.variance * ratio,
+        )
+
     def row_sites(self, x: Array) -> RowSites:
         """Return the sites (n,) on the latent, its mean included."""
-        (values, noise), held = self.measurements(x), self.held or HeldSites.plain(1)
+        (values, noise), held = self.measurements(x), self._held_at(x)
         return RowSites(values + held.shift, held.share * noise + held.extra)
 
     def with_sites(
@@ -193,7 +210,7 @@ class ProcessModel(Model, LatentModel):
         """Return what the rows' true likelihoods add to the evidence of their sites."""
         if self.held is None or not self.held.variance.any():
             return 0.0
-        held, rows = self.held, np.flatnonzero(self.held.variance)
+        held, rows = self._held_at(x), np.flatnonzero(self.held.variance)
         values, noise = (part[rows] for part in self.measurements(x))
         residual, variance = held.residual[rows], held.variance[rows]
         if isinstance(self.likelihood, StudentT):
@@ -210,7 +227,7 @@ class ProcessModel(Model, LatentModel):
         return float(total)
 
     def collapse(self, x: Array) -> Collapsed:
-        (white, noise_pullback), held = self._noise(x), self.held or HeldSites.plain(1)
+        (white, noise_pullback), held = self._noise(x), self._held_at(x)
         values, noise, constant = held.shift[:, None], held.extra[:, None], 0.0
         share = held.share[:, None] if self.additive else np.ones((1, 1))
         if not self.additive:
@@ -235,7 +252,11 @@ class ProcessModel(Model, LatentModel):
                 if self.table.free[position]:
                     moved = x + _DIFFERENCE * (np.arange(len(x)) == position)
                     change: Any = self._correction(moved) - correction
-                    if not self.additive:
+                    if self.additive:
+                        stretched = self._held_at(moved)
+                        change += evidence.noise_gradient[:, 0, 0] @ (stretched.extra - held.extra)
+                        change -= evidence.alpha[:, 0] @ (stretched.shift - held.shift)
+                    else:
                         change += by_noise[:, 0] @ (self.row_sites(moved).noise - noise[:, 0])
                     grad[position] += change / _DIFFERENCE
 

@@ -62,8 +62,8 @@ class GPRNRegressor(Regressor):
         held, since the weights carry it. None chooses the terms from the data.
     weight_kernel : kernel, default=None
         The kernel of the weights' deviations from a constant; ``Constant()`` allows none. None is
-        a smooth kernel, or on a series a rough one for the size of the noise, and is kept only if
-        it raises the bound.
+        a smooth kernel, or a rough one for the size of the noise along one column, and is kept
+        only if it raises the bound.
     private_kernel : kernel, "auto" or None, default="auto"
         The kernel of each output's own GP, which is kept only if it raises the bound. "auto" is as
         for :class:`GPRegressor`. None allows none, which is the published model.

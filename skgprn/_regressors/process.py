@@ -73,7 +73,7 @@ class GPRegressor(PerOutputRegressor):
     ----------
     kernel_ : kernel or list of kernels
         The fitted kernel with its noise; a list for a 2-D `y`. Under sampling, posterior medians.
-        Where predictions average several states, it describes the heaviest on its own scale, as do
+        Where predictions average several models, it describes the main one on its own scale, as do
         `warp_`, `log_marginal_likelihood_` and `predict_parts`.
     part_names_ : list of str, or a list of such lists
         The names of the terms of `kernel_`, in the order of `predict_parts`.
@@ -210,7 +210,7 @@ class GPRegressor(PerOutputRegressor):
 
         There is one part for each term of the sum in `kernel_`, named in `part_names_`. Under a
         warp they are on the warped scale. With a given kernel, the parts and the mean of `y` add up
-        to `predict`. With the default one they are those of the heaviest state alone.
+        to `predict`. With the default one they are those of the main model alone.
 
         Parameters
         ----------
@@ -238,7 +238,7 @@ def _evidence(gp: LatentPredictor, eval_gradient: bool) -> tuple[float, Array]:
     model, x, solver = gp.model, gp.x, gp.components[0].solver
     grad = np.zeros(len(x))
     if isinstance(model, ProcessModel):
-        model = settle(model, x, solver)[0]
+        model = settle(model, x, solver)
         return model.objective(x, solver, grad if eval_gradient else None), grad
     run = ExpectationPropagation(model, x, SolverChoice(solver.name), pace=0.0).run(
         Limits(500, 0.0)

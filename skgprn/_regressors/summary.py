@@ -115,7 +115,7 @@ def _latent(estimator: Any, output: int, predictor: Any) -> Iterator[str]:
             weights[_warp(member.model)] += weight
         yield "Warp: " + ", ".join(f"{name} ({weight:.1%})" for name, weight in weights.items())
         count, top = len(predictor.members), predictor.weights[0]
-        yield f"Predictions average {count} rival models; this is the heaviest ({top:.0%})."
+        yield f"Predictions average {count} rival models; the main one is below ({top:.0%})."
     for k, (kernel, part) in enumerate(zip(model.kernels, gp.components, strict=True)):
         title = f"Terms of component {k}" if model.kernels[1:] else "Terms"
         yield f"{title} (solver: {part.solver.name}):"

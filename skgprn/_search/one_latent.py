@@ -8,6 +8,7 @@ from skgprn._inputs.support import Support
 from skgprn._model.process import HeldSites, ProcessModel
 from skgprn._model.series_noise import SeriesNoise
 from skgprn._parameters import Parameters
+from skgprn._runtime import Array
 from skgprn._search.layout import Layout
 from skgprn._search.optimum import fit_process, on_all_rows
 from skgprn._search.outliers import Tail
@@ -20,7 +21,7 @@ from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels._base import as_kernel
 from skgprn.kernels._binding import Binder
 from skgprn.kernels._library import White, with_noise
-from skgprn.likelihoods import Contaminated, Gaussian
+from skgprn.likelihoods import Contaminated, Gaussian, NegativeBinomial
 from skgprn.warps import Warp
 
 
@@ -71,6 +72,8 @@ def _build_model(
         (zero,) = table.add([0.0], free=False)
         tail = Tail(likelihood, slots, means, zero, required=spec.likelihood is not None)
         return binder, model, None if type(likelihood) is Gaussian else tail
+    if isinstance(likelihood, NegativeBinomial):
+        table.start[slots] = np.minimum(table.start[slots], _log_size(data.y[:, 0]))
     if working.theta is not None:
         table.start_at(slots, working.theta, spec.sampled)
     held = HeldSites.plain(len(data.X))._replace(
@@ -85,3 +88,12 @@ def _build_model(
         held=held,
     )
     return binder, model, None
+
+
+def _log_size(y: Array) -> float:
+    """Return the log size of a negative binomial, by moments, if adjacent counts share their mean.
+
+    From a start with too little dispersion, a rough term takes its place and inflates the mean.
+    """
+    excess = np.sum(np.diff(y) ** 2) / 2 - y.sum()
+    return float(np.log((y[1:] @ y[:-1] + 1) / max(excess, 1)))

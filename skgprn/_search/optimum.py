@@ -79,7 +79,7 @@ def on_all_rows(
         model, x = on_rows(replace(fit, x=x), whole, choice, tail)
     if not (model.is_exact or (model.has_tail and model is fit.model)):
         solver = fit.solver if model is fit.model else model.solver(x, choice.for_learning())
-        model = settle(model, x, solver)[0]
+        model = settle(model, x, solver)
     return model, replace(fit, x=x)
 
 

@@ -101,7 +101,7 @@ def with_tail(
         x[slots] = tail.likelihood._start(max(found.wild.mean(), 1 / len(scores)), scale, shift)
         slots = slots if shift else np.append(slots[:-1], tail.zero)
     model = model.changed(likelihood=tail.likelihood, likelihood_slots=slots, means=tail.means)
-    return settle(model, x, solver)[0], x
+    return settle(model, x, solver), x
 
 
 def without_tail(model: ProcessModel, tail: Tail | None) -> ProcessModel:

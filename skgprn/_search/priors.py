@@ -44,7 +44,7 @@ START_WINDOW_A_ROW = 0.075  # a start of EP after a few sweeps, for each row, as
 
 # The weights of the rivals.
 RIVAL_ROWS = 4.0  # rows that the prior weight of the best rival is worth
-RIVAL_SHARE = 0.03  # or this share of a long series' rows, whose neighbours say little of forecasts
+RIVAL_SHARE = 0.03  # the same on a long series, as a share of its rows
 RIVAL_TEMPERATURE = 2.0  # nats for a factor e in that weight, as optima overstate the evidence
 NETWORK_TEMPERATURE = 0.2  # the same for networks, times sqrt(cells): the evidence's sampling error
 SECOND_RIVAL_GAIN = 0.01  # nats a row that a second rival must add, to be fitted on more rows

@@ -120,7 +120,7 @@ class _Task:
                 fit = fit_with_sites(part, x, self.choice, self.limits)
                 x, converged = fit.x, fit.converged
             solvers = [model.solver(x, self.choice)]
-            model = settle(model, x, solvers[0])[0]
+            model = settle(model, x, solvers[0])
             evidence = model.objective(x, solvers[0]) if self.limits else 0.0
         else:
             step = min(0.3, 3 / np.sqrt(len(model.X))) if self.limits else 0.0

@@ -12,7 +12,7 @@ from skgprn._runtime import Array
 from skgprn._search.outliers import MAD
 from skgprn._search.priors import SHIFT_SCORE
 
-_WIDTHS = 7 * 3 ** np.arange(4)  # rows: in daily data, whole weeks cancel the weekly cycle
+_WIDTHS = np.array([7, 21, 63, 168])  # rows: whole weeks of days, and the last also of hours
 _ROUNDS = 5  # in which both ends of a ramp move
 
 

@@ -32,7 +32,8 @@ def _decay(exponents: Array, out: Array) -> None:
         square, even, odd = rest * rest, 0.0, 0.0
         for k in range(len(_TAYLOR) - 2, -1, -2):
             even, odd = even * square + _TAYLOR[k], odd * square + _TAYLOR[k + 1]
-        out[i] = (even + rest * odd) * np.int64((np.int32(power) + 1023) << 52).view(np.float64)
+        bits = np.int64((np.int64(np.int32(power)) + 1023) << 52)  # those of the float 2**power
+        out[i] = (even + rest * odd) * bits.view(np.float64)
 
 
 @jit
@@ -296,18 +297,23 @@ class PeriodicFactor(Factor):
 
 @dataclass(frozen=True, eq=False)
 class LinearFactor(Factor):
-    """The inner product of the scaled columns."""
+    """The inner product of the scaled columns.
+
+    With `relations`, `columns` and `lengths` are listed twice: the second half stands for the part
+    of a row that breaks the relations, which has slopes of its own.
+    """
 
     tails: Tails | None = None
     relations: Array | None = None
 
     def _centred(self, X: Array) -> Array:
-        values = X.take(self.columns, -1)
+        values = X.take(self.columns[: len(self.origin)], -1)
         values = (self.tails.applied(values) if self.tails else values) - self.origin
         if self.relations is None:
             return values
         scores = values @ self.relations[0].T
-        return values - (scores - scores.clip(-1, 1)) @ self.relations[1]
+        excess = (scores - scores.clip(-1, 1)) @ self.relations[1]
+        return np.concatenate([values - excess, excess], axis=-1)
 
     def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
         a, b = self._scaled(x, A), self._scaled(x, B)

@@ -326,7 +326,7 @@ class Linear(_Stationary):
     relations : array of shape (2, n_relations, n_columns), default=None
         Limits on how far a row may break the relations between collinear columns. Its scores are
         ``(x - origin) @ relations[0].T``, and what they have beyond ±1, times ``relations[1]``,
-        comes off x.
+        is split off x and gets slopes of its own.
     """
 
     def __init__(
@@ -360,13 +360,14 @@ class Linear(_Stationary):
         if self.origin is None and not binder.direct:
             self.origin = (tails.applied(values) if tails else values).mean(axis=0).tolist()
         origin = np.zeros(len(columns)) + (0.0 if self.origin is None else self.origin)
-        relations = None if self.relations is None else np.array(self.relations, float)
-        if relations is not None and relations.shape[::2] != (2, len(columns)):
+        if self.relations is None:
+            return (LinearFactor(columns, lengths, origin, tails),)
+        if (relations := np.array(self.relations, float)).shape[::2] != (2, len(columns)):
             raise ValueError(
                 f"relations of Linear must have the shape (2, n_relations, {len(columns)}); "
                 f"got {relations.shape}."
             )
-        return (LinearFactor(columns, lengths, origin, tails, relations),)
+        return (LinearFactor(np.tile(columns, 2), np.tile(lengths, 2), origin, tails, relations),)
 
 
 @_documented

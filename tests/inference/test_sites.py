@@ -51,15 +51,13 @@ def test_settled_sites_give_the_evidence_of_ep_and_its_gradient(name):
     model, x, solver = fitted(name)
     x, grad = x + 0.2 * model.table.free, np.zeros(len(x))
     for _ in range(3):
-        model = settle(model, x, solver)[0]
+        model = settle(model, x, solver)
     value = model.objective(x, solver, grad)
     run = ExpectationPropagation(model, x, SolverChoice(), pace=0.0).run(Limits(100, 0.0))
     assert_allclose(
         value, run.last.evidence, atol=0.15 if name == "lattice" else 0.01
     )  # narrow steps
-    expected = differences(
-        lambda x: settle(model, x, solver)[0].objective(x, solver), x, model.free
-    )
+    expected = differences(lambda x: settle(model, x, solver).objective(x, solver), x, model.free)
     assert_allclose(grad[model.free], expected, atol=0.03)
 
 

@@ -173,7 +173,11 @@ class _Search:
         to_beat -= gap * RIVAL_WINDOW
         squares: list[square.Square] = []
         # A network whose matrices cannot be factored, as on noise-free data, has simply lost.
-        if self.spec.is_open and 1 < len(self.gps) <= MOST_SQUARE_OUTPUTS:
+        if (
+            self.spec.is_open
+            and not self.spec.all_private
+            and 1 < len(self.gps) <= MOST_SQUARE_OUTPUTS
+        ):
             with suppress(np.linalg.LinAlgError):
                 squares.extend(self._squares())
         top = max((own.candidate.score for own in squares), default=-np.inf)
