@@ -48,7 +48,8 @@ class Parameters:
             "free": free,
         }
         for name, values in columns.items():
-            setattr(self, name, np.append(getattr(self, name), np.broadcast_to(values, shape)))
+            known = getattr(self, name)
+            setattr(self, name, np.concatenate([known, np.full(shape, values, known.dtype).flat]))
         return positions
 
     def extended(self, x: Array) -> Array:

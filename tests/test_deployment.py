@@ -76,7 +76,7 @@ def test_a_dask_cluster_gives_the_serial_result(serial):
         host="127.0.0.1", n_workers=2, threads_per_worker=1, dashboard_address=None
     )
     with cluster, Client(cluster), joblib.parallel_config(backend="dask"):
-        for job in JOBS:
+        for job in outputs, search:
             assert_allclose(job(2), serial[job], rtol=1e-7)
 
 

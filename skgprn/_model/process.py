@@ -14,6 +14,7 @@ is then exact once the sites have settled, and the values can move far before th
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -34,6 +35,7 @@ from skgprn.likelihoods import Contaminated, Gaussian, Likelihood, StudentT
 from skgprn.links import Sum
 
 _ROUNDING = 5e-16  # a further least noise variance, per row, as a share of the signal's
+_AMPLE_NOISE = 1e-3  # of the signal's variance, beside which that is too small to compute
 _NARROW = 0.3  # noise deviations: rounding to a shorter step adds under 1% to the variance
 _FINE = 0.01  # deviations of y: a shorter step is not worth sites, even where there is no noise
 _DIFFERENCE = 1e-5  # a step in the likelihood's and the warp's values
@@ -123,6 +125,9 @@ class ProcessModel(Model, LatentModel):
         Learned noise stays above the rounding error of the Gram matrix, which noise-free data would
         otherwise drive it below, by way of a huge amplitude.
         """
+        white = self.kernel.noise_variance(x) + self.floor
+        if white > _AMPLE_NOISE * sum(term.variance(x) for term in self.kernel.terms):
+            return white, partial(self.kernel.pullback_noise, x)
         rows = thinned(self.X, 16)
         share = _ROUNDING * min(len(self.X), MAX_DENSE) * (self.floor > 0) / len(rows)
         signal, signal_pullback = diagonal(self.kernel.terms, x, rows)
@@ -131,7 +136,7 @@ class ProcessModel(Model, LatentModel):
             self.kernel.pullback_noise(x, by_noise, grad)
             signal_pullback(np.full(len(rows), share * by_noise), grad)
 
-        return self.kernel.noise_variance(x) + self.floor + share * signal.sum(), adjoint
+        return white + share * signal.sum(), adjoint
 
     def inexact_rows(self, x: Array) -> Array:
         """Return the rows that are not, or not nearly, Gaussian measurements."""

@@ -206,9 +206,10 @@ def explore_smoothness(fits: list[Fit], choice: SolverChoice, limits: Limits) ->
     options: tuple[float, ...] = (
         SMOOTHNESSES[:-1] if choice.name == "markov" or choice.states_only else SMOOTHNESSES
     )
-    if not is_map(fits[0].model.X):  # so few rows are close that the roughest only mimics noise
-        options = options[1:]
     tried = {fit.model.kernel.smoothness: fit for fit in fits}
+    # In a table, so few rows are close that the roughest only mimics noise.
+    if not is_map(fits[0].model.X) and options[0] not in tried:
+        options = options[1:]
     while True:
         best = max(tried.values(), key=lambda fit: fit.score)
         index = options.index(best.model.kernel.smoothness)

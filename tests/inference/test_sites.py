@@ -8,9 +8,9 @@ from scipy import stats
 from skgprn import GPRegressor
 from skgprn._inference.ep import ExpectationPropagation
 from skgprn._inference.optimise import Limits
-from skgprn._inference.sites import left_out_densities, settle
+from skgprn._inference.sites import cavities, left_out_densities, settle
 from skgprn._solvers.selection import SolverChoice
-from skgprn.kernels import RBF
+from skgprn.kernels import RBF, Linear, Matern, White
 from skgprn.likelihoods import Contaminated, Gaussian, StudentT, Support
 from skgprn.warps import Asinh
 from tests.models import sine
@@ -70,3 +70,28 @@ def test_left_out_densities_are_in_the_units_of_y():
     assert_allclose(
         left_out_densities(gp.model, gp.x, gp.components[0].solver), expected, atol=1e-5
     )
+
+
+def test_the_held_chances_of_the_tail_give_a_bound_that_touches_the_mixture():
+    model, x, solver = fitted("tail")
+    rows, cavity = np.arange(len(X)), cavities(model, x, solver)
+    mixture = model.convolve_rows(x, rows, cavity.values[:, None], cavity.noise[:, None])
+    bound, wild = model.convolve_held(x, rows, cavity)
+    assert_allclose(bound[:2], np.array(mixture)[:2, :, 0], atol=1e-9)
+    assert (model.convolve_held(x, rows, cavity, (wild + 1) / 2)[0][0] < bound[0]).all()
+
+
+@pytest.mark.parametrize("solver", ["dense", "markov"])
+def test_rows_are_left_out_as_by_the_inverse(solver):
+    kernel = Matern(0.2, amplitude=1.0) + Linear(1.0, origin=0.0, amplitude=1.0) + White(0.4)
+    gp = GPRegressor(kernel, optimize=False, solver=solver).fit(X, F / F.std())._groups[0][1]
+    sites, inverse = gp.model.collapse(gp.x).sites, np.linalg.inv(kernel(X))
+    expected = np.array([inverse @ sites.values[:, 0], np.ones(len(X))]) / inverse.diagonal()
+    assert_allclose(gp.components[0].solver.leaving_out(gp.x)(sites), expected, atol=1e-6)
+
+
+def test_a_pile_reaches_the_optimum_of_tobit_regression():
+    y = np.random.default_rng(0).normal(-12, 10, 300).clip(0)
+    inputs = np.random.default_rng(1).uniform(size=(300, 1))
+    _, scale = stats.norm.fit(stats.CensoredData.left_censored(y, y == 0))
+    assert_allclose(GPRegressor(warp=None).fit(inputs, y).likelihood_.values_["noise"], scale, 0.07)

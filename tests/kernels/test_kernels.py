@@ -28,6 +28,7 @@ from skgprn.kernels import (
     White,
 )
 from skgprn.kernels._base import as_kernel
+from skgprn.kernels._factors import _exp
 from skgprn.kernels._terms import diagonal, gram
 from tests.reference import bind, numerical_gradient
 
@@ -220,3 +221,18 @@ def decay(A, B, life):
 def test_a_custom_kernel_takes_durations(life):
     X = pd.DataFrame({"day": pd.to_datetime(["2020-01-01", "2020-01-21"])})
     assert_allclose(Custom(decay, life=life)(X)[0, 1], np.exp(-2))
+
+
+@given(st.lists(st.floats(-100, 0), min_size=1, max_size=40))
+def test_the_exponential_is_numpys(exponents):
+    assert_allclose(_exp(np.array(exponents)), np.exp(exponents), rtol=2e-14)
+
+
+def test_a_line_gives_what_breaks_a_relation_slopes_of_its_own():
+    relations = [[[1.0, -1.0]], [[0.5, -0.5]]]  # the columns may differ by 1
+    usual, far = [[3.0, 2.5]], [[4.0, -1.0]]
+    kept, excess = np.array([2.0, 1.0]), np.array([2.0, -2.0])
+    expected = [[3**2 + 2.5**2, kept @ usual[0]], [kept @ usual[0], kept @ kept + excess @ excess]]
+    assert_allclose(Linear(1.0, relations=relations)(usual + far), expected)
+    with pytest.raises(ValueError, match=r"shape \(2, n_relations, 3\)"):
+        Linear(relations=relations)(np.eye(3))

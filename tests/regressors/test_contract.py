@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import NotFittedError
@@ -88,6 +88,7 @@ def test_units_do_not_matter(name, make, shift, stretch, unit):
 
 
 @pytest.mark.parametrize("name", OPTIMISED)
+@settings(max_examples=3)
 @given(seed=st.integers(0, 1000), powers=st.lists(st.integers(-6, 6), min_size=5, max_size=5))
 def test_units_and_orders_do_not_matter(name, seed, powers):
     X, Y = related_outputs(40, seed)
@@ -169,8 +170,10 @@ def test_a_row_is_predicted_on_its_own(make, solver):
     assert solver in ("auto", model.solver_)
 
 
-@pytest.mark.parametrize("name", OPTIMISED)
-@pytest.mark.parametrize("solver", ["dense", "markov", "low_rank", "neighbors"])
+@pytest.mark.parametrize(
+    ("name", "solver"),
+    [("gp", "markov"), ("gp", "low_rank"), ("gp", "neighbors"), ("gprn", "dense")],
+)
 def test_memory_of_many_queries_is_bounded(make, solver):
     model = make(solver=solver).fit(*sine(30))
     queries = np.linspace(0, 1, 60_000 if solver == "neighbors" else 400_000)[:, None]

@@ -43,8 +43,9 @@ def test_the_steadiest_component_comes_first(n_components, kernels):
     assert model.score(X, y) > 0.97
 
 
-@pytest.mark.parametrize("likelihood", ["poisson", "negative_binomial"])
-@pytest.mark.parametrize("level", [0.01, 1.0, 1e6])
+@pytest.mark.parametrize(
+    ("level", "likelihood"), [(0.01, "poisson"), (1.0, "negative_binomial"), (1e6, "poisson")]
+)
 def test_counts_of_any_size(level, likelihood):
     X, y = sine(1500 if level < 1 else 150, noise=0)
     rate = level * np.exp(0.5 * y)

@@ -247,3 +247,11 @@ def test_a_weight_that_changes_sign_fills_a_long_gap(options):
     Y[60:125, 0] = np.nan
     errors = GPRNRegressor(**options).fit(X, Y).predict(X) - truth
     assert np.sqrt(np.mean(errors[60:125, 0] ** 2)) < 0.2
+
+
+def test_a_private_kernel_is_used_when_the_nodes_are_left_open():
+    rng, X = np.random.default_rng(0), np.linspace(0, 1, 80)[:, None]
+    own = np.sin(X * np.linspace(6, 50, 10) + np.arange(10))
+    Y = own + rng.normal(size=(80, 1)) + rng.normal(0, 0.05, (80, 10))
+    model = GPRNRegressor(private_kernel=RBF(), weight_kernel=Constant()).fit(X, Y)
+    assert model.n_nodes_ < 10 and "RBF" in repr(model.private_kernels_)

@@ -160,8 +160,9 @@ def test_a_run_of_one_code_is_set_aside_but_not_a_value_that_a_label_explains():
     assert_allclose(GPRegressor().fit(X, y).predict(X)[rows[order]], 5000, rtol=0.02)
 
 
-def test_rare_counts_keep_their_mean():
-    rng = np.random.default_rng(2)
+@pytest.mark.parametrize("seed", range(2, 5))
+def test_rare_counts_keep_their_mean(seed):
+    rng = np.random.default_rng(seed)
     X, y = np.arange(300.0)[:, None], (rng.random(300) < 0.12) * rng.integers(3, 12, 300)
     assert_allclose(GPRegressor(likelihood="poisson").fit(X, y).predict(X).mean(), y.mean(), 0.2)
 
@@ -207,8 +208,38 @@ def test_no_two_cells_decide_the_model(kind, seed, pair):
 
 
 @pytest.mark.parametrize(("size", "kind"), [(2.5, "Gaussian"), (30, "Contaminated")])
-def test_on_many_rows_only_wild_values_get_a_tail(size, kind):
+def test_only_wild_values_get_a_tail(size, kind):
     rng, X = np.random.default_rng(0), np.arange(7000.0)[:, None]
     noise = rng.normal(size=7000) * np.where(rng.random(7000) < 0.1, size, 1)
     model = GPRegressor(warp=None).fit(X, 5 * np.sin(X[:, 0] / 300) + noise)
     assert type(model.likelihood_).__name__ == kind
+
+
+@pytest.mark.parametrize("unit", [1, 1e4])
+def test_a_row_that_breaks_a_relation_gets_a_bounded_and_wide_prediction(unit):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(200, 1)) + rng.normal(0, 0.1, (200, 2))
+    y = np.exp(3 * (X[:, 1] - X[:, 0]) + 0.3 * X[:, 0] + rng.normal(0, 0.1, 200))
+    model = GPRegressor().fit(X * [1, unit], y)
+    low, middle, high = model.predict_quantiles([[-1, 2 * unit]], [0.05, 0.5, 0.95])[0]
+    assert middle < 3 * y.max() and low < np.median(y) and high > 2 * middle
+
+
+@pytest.mark.parametrize(("offset", "is_shifted"), [(0, False), (6, True)])
+def test_a_tail_moves_the_mean_only_if_it_lies_to_one_side(offset, is_shifted):
+    rng, X = np.random.default_rng(2), np.linspace(0, 9, 300)[:, None]
+    spikes = (rng.random(300) < 0.06) * rng.normal(offset, 3, 300)
+    model = GPRegressor(warp=None).fit(X, rng.normal(np.sin(X[:, 0]) + spikes, 0.1))
+    assert (model.likelihood_.values_["error_shift"] != 0) == is_shifted
+    excess = np.mean(model.predict(X) - np.sin(X[:, 0]))
+    assert_allclose(excess, is_shifted * spikes.mean(), atol=0.04)
+
+
+def test_replicates_that_differ_as_much_as_other_rows_are_no_codes():
+    rng = np.random.default_rng(0)
+    X = rng.uniform(size=(160, 5))
+    X[130:] = X[:30] + 1e-7
+    y = np.sin(9 * X).sum(axis=1) + rng.normal(0, 0.002, 160) + np.eye(160)[140]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Set aside")
+        assert np.isfinite(GPRegressor().fit(X, y).predict_loo()).sum() == 160

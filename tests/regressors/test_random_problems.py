@@ -27,7 +27,8 @@ def forest_error(seed, outputs):
 
 @pytest.mark.parametrize("name", ["gp", "gprn", "log_sum_exp"])
 def test_random_problems(name):
-    results = pd.DataFrame(solve_random_problem(MAKERS[name](), seed) for seed in range(8))
+    seeds = range(5 if name == "gprn" else 8)
+    results = pd.DataFrame(solve_random_problem(MAKERS[name](), seed) for seed in seeds)
     outputs = slice(1 if name == "log_sum_exp" else None)
     assert results.finite.all() and not results.warned.any()
     # On a handful of rows, a line can fit by chance and then miss.

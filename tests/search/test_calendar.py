@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from skgprn import GPRegressor
+from skgprn._search.shifts import largest_shift
 from skgprn.kernels import Calendar, Matern, Shifts
 
 
@@ -116,3 +117,17 @@ def test_the_markov_solver_agrees_with_the_dense_one_on_shifts_and_special_days(
         for name in ("markov", "dense")
     )
     assert_allclose(markov, dense, atol=1e-5)
+
+
+@pytest.mark.parametrize(("start", "end"), [(351, 352), (340, 357), (100, 111)])
+def test_the_ends_of_a_shift_are_found_to_the_row(start, end, rng):
+    times = np.arange(380.0)
+    found = largest_shift(times, rng.normal(np.interp(times, [start, end], [0, -5]), 0.03))
+    assert_allclose(found, [start, end, -5], atol=0.05)
+
+
+def test_a_long_random_walk_is_forecast_to_stay(rng):
+    X, y = dates(760), rng.normal(size=700).cumsum()
+    mean, std = GPRegressor(warp=None).fit(X[:700], y).predict(X[-1:], return_std=True)
+    assert abs(mean - y[-1]) < 0.35 * np.sqrt(60)
+    assert_allclose(std, np.sqrt(60), rtol=0.2)

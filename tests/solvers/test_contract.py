@@ -32,7 +32,7 @@ GENERAL = [
     Matern([1.0, 2.0, 3.0], nu=2.5, amplitude=1.1) + OrnsteinUhlenbeck(2.0, amplitude=0.4),
 ]
 OWN, BOTH = (Categorical(columns=c, amplitude=1.0) for c in (2, [2, 3]))
-LINE = Linear(2.0, origin=0.5, amplitude=0.3, columns=[0, 1])
+LINE = Linear(2.0, origin=0.5, amplitude=0.3, columns=[0, 1], relations=[[[1, -1]], [[0.4, -0.4]]])
 CASES = {
     "dense one": ("dense", GENERAL[:1]),
     "dense three": ("dense", GENERAL),
