@@ -134,9 +134,9 @@ def fit_with_sites(
     tol = short.tol * max(1.0, len(model.X) / 1000)
     for _ in range(min(_MAX_ROUNDS[precise], 1 + limits.max_iter // _ROUND)):
         promised = maximise(model, x, choice, short, metric)
-        fit, metric = _resettled(promised, precise), promised.curvature(len(model.X))
+        fit, metric = resettled(promised, precise), promised.curvature(len(model.X))
         if best and fit.score < best.score - tol:  # the run went where its sites no longer held
-            fit = _resettled(replace(promised, model=model, x=(2 * x + fit.x) / 3), precise)
+            fit = resettled(replace(promised, model=model, x=(2 * x + fit.x) / 3), precise)
         gain = fit.score - best.score if best else np.inf
         best = fit if gain > 0 or not best else best
         as_promised = fit.converged and abs(fit.score - promised.score) < _STALE * tol
@@ -146,7 +146,7 @@ def fit_with_sites(
     return replace(fit, converged=not precise and limits.max_iter > _ROUND)
 
 
-def _resettled(fit: Optimum[ProcessModel], precise: bool) -> Optimum[ProcessModel]:
+def resettled(fit: Optimum[ProcessModel], precise: bool = False) -> Optimum[ProcessModel]:
     """Return the fit with sites that suit its hyperparameters, and its score under them."""
     model = settle(fit.model, fit.x, fit.solver, roughly=not precise)
     value = safely(model.objective, fit.x, fit.solver)

@@ -19,7 +19,7 @@ import numpy as np
 from scipy.stats import rankdata
 
 from skgprn._inference.optimise import Limits, Optimum, log_prior, safely
-from skgprn._inference.sites import fit_with_sites
+from skgprn._inference.sites import fit_with_sites, resettled
 from skgprn._inputs import is_map
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array, thinned
@@ -34,7 +34,13 @@ from skgprn._search.optimum import (
     on_rows,
 )
 from skgprn._search.outliers import MAD, Tail, left_out_scores
-from skgprn._search.priors import COSTLY_TERM_ODDS_A_ROW, SHIFT_ODDS, TERM_ODDS, TERM_ODDS_A_ROW
+from skgprn._search.priors import (
+    COSTLY_TERM_ODDS_A_ROW,
+    RIVAL_WINDOW,
+    SHIFT_ODDS,
+    TERM_ODDS,
+    TERM_ODDS_A_ROW,
+)
 from skgprn._search.screening import screen_columns
 from skgprn._search.shifts import largest_shift
 from skgprn._search.special_days import special_days
@@ -302,9 +308,13 @@ class TermSearch:
             values = [safely(model.objective, x, solver) for x in starts]
             x, value = starts[np.argmax(values)], max(values)
             score = value + log_prior(model, x, np.zeros(len(x)))
-            if score > fit.score - self._penalty(fit.solver, solver, len(model.X)):
-                metric, parts = fit.metric_for(model), others
-                fit = Optimum(model, x, value, score, fit.converged, solver, metric)
+            least = fit.score - self._penalty(fit.solver, solver, len(model.X))
+            if score <= least:
+                continue
+            smaller = Optimum(model, x, value, score, fit.converged, solver, fit.metric_for(model))
+            # A row far beyond a bound has a flat site, which hides the loss of such a term.
+            if model.is_exact or resettled(smaller).score > least - RIVAL_WINDOW:
+                fit, parts = smaller, others
         return fit
 
     def _is_protected(self, part: BoundKernel, others: list[BoundKernel]) -> bool:

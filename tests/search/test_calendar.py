@@ -131,3 +131,13 @@ def test_a_long_random_walk_is_forecast_to_stay(rng):
     mean, std = GPRegressor(warp=None).fit(X[:700], y).predict(X[-1:], return_std=True)
     assert abs(mean - y[-1]) < 0.35 * np.sqrt(60)
     assert_allclose(std, np.sqrt(60), rtol=0.2)
+
+
+@pytest.mark.parametrize("n", [400, 800])
+def test_a_day_that_is_always_shut_stays_shut(n, rng):
+    X = dates(n + 28)
+    is_open = (X.when.dt.day_of_week != 2).to_numpy()
+    y = is_open * rng.lognormal(4 + 0.3 * np.sin(np.arange(n + 28) / 58), 0.15)
+    mean = GPRegressor().fit(X[:n], y[:n]).predict(X[n:])
+    assert mean[~is_open[n:]].max() < 2
+    assert_allclose(mean[is_open[n:]].mean(), y[n:][is_open[n:]].mean(), rtol=0.15)
