@@ -32,12 +32,14 @@ def linear_relations(X: Array) -> list | None:
 def linear_tails(X: Array, values: Array) -> Tails | None:
     """Return the compressions under which a ridge regression of `values` fits best.
 
-    A skewed column has three forms: a mild asinh, nearly a logarithm, and raw. All columns start in
+    A skewed column has three forms: a mild asinh, a logarithm or nearly so, and raw. All columns start in
     the one form that fits best. One pass of backfitting then chooses the form of each.
     """
     if (usual := long_tails(X)) is None:
         return None
-    narrow = Tails.of(X, usual.places, usual.centres, usual.widths / _LOGARITHM)
+    least = X[:, usual.places].min(axis=0)  # a positive column gets its plain logarithm
+    widths = np.where(least > 0, least, usual.widths) / _LOGARITHM
+    narrow = Tails.of(X, usual.places, np.where(least > 0, 0.0, usual.centres), widths)
     X, values = thinned(X, _ROWS), thinned(values, _ROWS)
     forms = np.array([usual.applied(X), narrow.applied(X), X])
     forms -= forms.mean(axis=1, keepdims=True)

@@ -243,3 +243,11 @@ def test_replicates_that_differ_as_much_as_other_rows_are_no_codes():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Set aside")
         assert np.isfinite(GPRegressor().fit(X, y).predict_loo()).sum() == 160
+
+
+def test_a_power_law_is_predicted_nearly_as_by_a_regression_on_logarithms():
+    rng = np.random.default_rng(1)
+    X = rng.lognormal([0, 9], [2.0, 1.2], (450, 2))
+    f = X[:, 0] ** 0.3 * X[:, 1] ** -0.5
+    model = GPRegressor().fit(X[:150], (f * rng.lognormal(0, 0.2, 450))[:150])
+    assert np.std(np.log(model.predict_quantiles(X[150:], [0.5])[:, 0] / f[150:])) < 0.05
