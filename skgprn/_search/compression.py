@@ -32,8 +32,8 @@ def linear_relations(X: Array) -> list | None:
 def linear_tails(X: Array, values: Array) -> Tails | None:
     """Return the compressions under which a ridge regression of `values` fits best.
 
-    A skewed column has three forms: a mild asinh, a logarithm or nearly so, and raw. All columns start in
-    the one form that fits best. One pass of backfitting then chooses the form of each.
+    A skewed column has three forms: a mild asinh, a logarithm or nearly so, and raw. All columns
+    start in the one form that fits best. One pass of backfitting then chooses the form of each.
     """
     if (usual := long_tails(X)) is None:
         return None
