@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, stats
 
 from skgprn import GPRegressor
+from skgprn._search.outliers import find_codes
 from skgprn.kernels import RBF, Constant, Linear, White
 from skgprn.likelihoods import Contaminated, Gaussian, Support
 from skgprn.warps import Asinh
@@ -160,11 +161,13 @@ def test_a_run_of_one_code_is_set_aside_but_not_a_value_that_a_label_explains():
     assert_allclose(GPRegressor().fit(X, y).predict(X)[rows[order]], 5000, rtol=0.02)
 
 
-@pytest.mark.parametrize("seed", range(2, 5))
+@pytest.mark.parametrize("seed", [2, 3])
 def test_rare_counts_keep_their_mean(seed):
-    rng = np.random.default_rng(seed)
-    X, y = np.arange(300.0)[:, None], (rng.random(300) < 0.12) * rng.integers(3, 12, 300)
-    assert_allclose(GPRegressor(likelihood="poisson").fit(X, y).predict(X).mean(), y.mean(), 0.2)
+    rng, X = np.random.default_rng(seed), pd.DataFrame({"day": pd.date_range("2019", periods=365)})
+    y = (rng.random(365) < 0.1) * (1 + rng.poisson(6, 365))
+    model = GPRegressor(likelihood="poisson").fit(X, y)
+    assert model.likelihood_.values_["size"] < 0.2  # and no rough term stands in for it
+    assert_allclose(model.predict(X).mean(), y.mean(), 0.15)
 
 
 def test_a_power_of_skewed_columns_is_followed_beyond_them():
@@ -235,14 +238,13 @@ def test_a_tail_moves_the_mean_only_if_it_lies_to_one_side(offset, is_shifted):
     assert_allclose(excess, is_shifted * spikes.mean(), atol=0.04)
 
 
-def test_replicates_that_differ_as_much_as_other_rows_are_no_codes():
-    rng = np.random.default_rng(0)
-    X = rng.uniform(size=(160, 5))
-    X[130:] = X[:30] + 1e-7
-    y = np.sin(9 * X).sum(axis=1) + rng.normal(0, 0.002, 160) + np.eye(160)[140]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Set aside")
-        assert np.isfinite(GPRegressor().fit(X, y).predict_loo()).sum() == 160
+@pytest.mark.parametrize(("difference", "n_codes"), [(1.0, 0), (100.0, 2)])
+def test_replicates_are_codes_only_if_they_differ_more_than_other_rows(difference, n_codes):
+    X, y = np.arange(60.0)[:, None], np.random.default_rng(0).normal(size=60)
+    X[1], y[:2] = 1e-6, [-difference / 2, difference / 2]
+    kernel = RBF(0.1, amplitude=1.0) + White(0.001)
+    gp = GPRegressor(kernel, optimize=False).fit(X, y)._groups[0][1]
+    assert len(find_codes(gp.model, gp.x, gp.components[0].solver)) == n_codes
 
 
 def test_a_power_law_is_predicted_nearly_as_by_a_regression_on_logarithms():
