@@ -69,14 +69,15 @@ class _Block(NamedTuple):
     covariance: Array
 
 
-class _Stretch:
+class Stretch:
     """Some rows, with each node's inverse covariance P (p, n, n) and the outputs' posterior.
 
-    `filled` has the outputs' posterior means, and a last column of ones.
+    `filled` has the outputs' posterior means, and a last column of ones. `block` is the number of
+    unknown cells whose covariance is worked out at once.
     """
 
-    def __init__(self, model: NetworkModel, x: Array, rows: Array) -> None:
-        self.rows, self.X, self.block = rows, model.X[rows], _BLOCK[model.X.shape[1] == 1]
+    def __init__(self, model: NetworkModel, x: Array, rows: Array, block: int) -> None:
+        self.rows, self.X, self.block = rows, model.X[rows], block
         self.filled = np.column_stack(
             [np.nan_to_num(model.data(x).values[rows]), np.ones(len(rows))]
         )
@@ -164,6 +165,14 @@ class _Stretch:
             node.pullback_noise(x, by_noise.sum(), grad)
             self.noise_slopes += by_noise * node.noise_variance(x)
 
+    def by_cells(self, A: Array) -> tuple[Array, Array]:
+        """Return the gradients (n, p) in the cells' values and in their known variances."""
+        pull = self.precision * (self.values - self.filled[:, :-1])
+        by_variances = pull**2 - self.precision
+        for _, i, j, covariance in self.blocks:
+            by_variances[i, j] += self.precision[i, j] ** 2 * covariance.diagonal()
+        return -np.where(self.exact, self.alphas(A).T @ A[:, :-1], pull), by_variances / 2
+
     def node_density(self, row: Array, grams: list[Array], noise: float) -> float:
         """Return the log density of one node's mean values, up to a constant, under these terms."""
         covariance = sum(grams, np.diag(noise * self.scales))
@@ -173,9 +182,7 @@ class _Stretch:
 
     def left_out(self, A: Array, outputs: list[int]) -> Array:
         """Return the errors and variances (2, n, p) of these outputs, each cell left out."""
-        out, p = np.full((2, *self.values.shape), np.nan), len(A)
-        pull = self.precision * (self.values - self.filled[:, :p])
-        alpha = np.where(self.exact, self.alphas(A).T @ A[:, :p], pull)
+        out, alpha = np.full((2, *self.values.shape), np.nan), -self.by_cells(A)[0]
         for rows, i, j, covariance in self.blocks if outputs else ():
             crosses = np.tensordot(
                 A[:, outputs].T, self.P[:, rows].take(i, axis=2) * A[:, None, j], 1
@@ -206,7 +213,8 @@ class Unmixing:
             self.x[model.weights.constant], np.column_stack([np.eye(p), -self.x[model.offsets]])
         )
         parts = np.array_split(np.arange(n), -(-n // STRETCH))
-        self.stretches = [_Stretch(model, self.x, rows) for rows in parts]
+        block = _BLOCK[model.X.shape[1] == 1]
+        self.stretches = [Stretch(model, self.x, rows, block) for rows in parts]
         # The share of the rows that are informative about each entry of A.
         counts = (~np.isnan(model.outputs.y)).sum(axis=0)
         self._informed = np.minimum.outer(counts, np.append(counts, n)).clip(1) / n

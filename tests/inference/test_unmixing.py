@@ -7,7 +7,8 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from skgprn._inference import unmixing
-from skgprn._inference.optimise import Limits
+from skgprn._inference.mcmc.square import SquareTarget
+from skgprn._inference.optimise import Limits, log_prior
 from skgprn._inputs import Schema
 from skgprn._model.network.model import NOISE_FLOOR, NetworkModel
 from skgprn._model.network.weights import Weights
@@ -19,23 +20,25 @@ from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels import Matern, White
 from skgprn.kernels._binding import Binder
 from skgprn.kernels._terms import gram
+from skgprn.warps import Tanh
 
 
-def square_network(X, Y, Y_err, W):
+def square_network(X, Y, Y_err, W, warp=None):
     table, p = Parameters(), len(W)
     binder = Binder(Schema(X, []), X, table)
     nodes = [binder.bind(Matern(0.2 * (k + 1), amplitude=1.0) + White(0.4)) for k in range(p)]
     weights, offsets = Weights(table.add(W)), table.add(np.linspace(-0.2, 0.3, p))
-    outputs, no_noise = Outputs(Y, Y_err, [None] * p, table), table.add([-20.0] * p, free=False)
+    outputs = Outputs(Y, Y_err, [warp, None, None], table)
+    no_noise = table.add([-20.0] * p, free=False)
     return NetworkModel(table, X, outputs, nodes, weights, offsets, no_noise), table.start
 
 
-def random_network(seed, missing=0.3):
+def random_network(seed, missing=0.3, warp=None):
     rng = np.random.default_rng(seed)
     X, Y = np.sort(rng.uniform(size=(14, 1)), axis=0), rng.normal(size=(14, 3))
     Y[2:][rng.random((12, 3)) < missing] = np.nan
     Y_err = 0.5 * (rng.random(Y.shape) < missing) * ~np.isnan(Y)
-    return square_network(X, Y, Y_err, np.eye(3) + rng.uniform(-0.4, 0.4, (3, 3)))
+    return square_network(X, Y, Y_err, np.eye(3) + rng.uniform(-0.4, 0.4, (3, 3)), warp)
 
 
 def dense_gaussian(model, x):
@@ -71,6 +74,28 @@ def test_the_evidence_its_gradient_and_the_left_out_cells_are_exact(seed):
     precision, (error, variance, _) = np.linalg.inv(covariance), run.residuals([0, 1, 2])
     assert_allclose(1 / variance.ravel()[seen], precision.diagonal(), rtol=1e-5)
     assert_allclose((error / variance).ravel()[seen], precision @ values, atol=1e-5)
+
+
+@settings(max_examples=4)
+@given(st.integers(0, 1000), st.booleans())
+def test_the_chains_see_the_exact_posterior_of_the_inverse_weights(seed, jointly):
+    model, x = random_network(seed, warp=Tanh())
+    target = SquareTarget(model, DenseSolver(model.latents, model.X), x)
+    assert target.stretch and np.allclose(target.expand(target.x[target.free]), x)
+    target.stretch = None if jointly else target.stretch
+
+    def log_posterior(hyper):
+        moved = target.expand(hyper)
+        prior = stats.norm.logpdf(np.linalg.inv(moved[target.slots]), 0, target.variances**0.5)
+        return log_density(model, moved) + log_prior(model, moved, 0 * x) + prior.sum()
+
+    start = target.x[target.free]
+    moved, steps = start + np.linspace(-0.05, 0.05, len(start)), 1e-5 * np.eye(len(start))
+    before, after = (target.density(hyper, np.empty(0)) for hyper in (start, moved))
+    gain = log_posterior(moved) - log_posterior(start)
+    assert_allclose(after.value - before.value, gain, atol=1e-3)
+    slopes = [(log_posterior(moved + h) - log_posterior(moved - h)) / 2e-5 for h in steps]
+    assert_allclose(after.by_hyper, slopes, atol=1e-2)
 
 
 def test_blocks_give_a_close_lower_bound(monkeypatch):

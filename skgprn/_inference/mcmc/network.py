@@ -14,6 +14,7 @@ from skgprn._inference.mcmc.collapsed import CollapsedTarget
 from skgprn._inference.mcmc.diagnostics import Report, monitored_rows
 from skgprn._inference.mcmc.hmc import Density, Target
 from skgprn._inference.mcmc.sampling import sample
+from skgprn._inference.mcmc.square import SquareTarget
 from skgprn._linalg import cholesky_adjoint, jittered_cholesky
 from skgprn._model.network.model import NetworkModel
 from skgprn._model.network.weights import SampledWeights, VariationalWeights
@@ -25,6 +26,7 @@ from skgprn.kernels._terms import Adjoint, gram
 
 TYPICAL_CHANGE = 0.2  # the prior median of a weight's change, in deviations of its output
 _SLIGHT = 0.05  # a site counts as exact if its variance is below this share of the noise's
+_SCALE_LOG_SD = 1.0  # around a term's fitted length scale, which keeps it to its role
 MAX_SAMPLED = 2000  # parameters, for which the metric is a dense matrix
 
 
@@ -91,7 +93,8 @@ def sample_network(
     has_twins = len({node.kind for node in model.nodes}) < len(model.nodes)
 
     def invariants(hypers: Array) -> dict[str, Array]:
-        xs = Target.expand(target, hypers)  # only the nodes' order needs the loads
+        # Only the nodes' order needs the loads of changing weights, which are slow to expand.
+        xs = (Target if isinstance(target, ChangingTarget) else type(target)).expand(target, hypers)
         named = _named(model, align_nodes(model, target.expand(hypers), x) if has_twins else xs)
         W = named.pop("weights") / model.outputs.unit[:, None]
         if "weight_scales" in named:
@@ -109,9 +112,12 @@ def _set_free(model: NetworkModel, x: Array) -> NetworkModel:
     sited = model.cells.site_variance.max(axis=0) > _SLIGHT * model.row_noise(x)
     for j, slots in model.outputs.slots.items():
         model.table.free[slots] = not sited[j]
-    if model.is_square:  # a node's amplitude is confounded with its weights, so fix it
-        held = [(node.terms or node.noise)[0].amplitudes[0] for node in model.nodes]
-        model.table.hold(np.array(held), x)
+    if model.is_square:  # a node's size is confounded with its weights, so fix its largest term
+        largest = (max(n.terms + n.noise, key=lambda term: term.variance(x)) for n in model.nodes)
+        model.table.hold(np.array([term.amplitudes[0] for term in largest]), x)
+        # A node's terms could swap their scales, in modes that the chains seldom cross between.
+        for lengths in (node.lengths for node in model.nodes if node.terms[1:]):
+            model.table.centre[lengths], model.table.spread[lengths] = x[lengths], _SCALE_LOG_SD
     return model.changed(weight_covariance=None)
 
 
@@ -147,7 +153,8 @@ def with_sampled_weights(model: NetworkModel, x: Array, choice: SolverChoice) ->
         )
     if isinstance(old, VariationalWeights):
         return ChangingTarget(model, model.solver(x, choice), x, np.exp(x[old.log_precisions] / 2))
-    return CollapsedTarget(model, model.solver(x, choice), x)
+    target = SquareTarget if model.is_square else CollapsedTarget
+    return target(model, model.solver(x, choice), x)
 
 
 def align_nodes(model: NetworkModel, draws: Array, reference: Array) -> Array:
