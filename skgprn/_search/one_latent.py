@@ -39,7 +39,7 @@ def fit_one_latent(
             if spec.series_noise and layout.groups and layout.time is not None:
                 model.series_noise = SeriesNoise(np.array(layout.groups))
             searches.append(TermSearch(layout, binder, model, tail))
-        return fit_rivals(searches, choice, limits, not spec.is_start)
+        return fit_rivals(searches, choice, limits, not spec.is_start, spec.is_brief)
     _, model, tail = _build_model(spec, data, working, spec.warp)
     fit = fit_process(model, model.table.start.copy(), choice, limits, tail)
     return [WeightedFit(*on_all_rows(fit, model, choice, tail), 1.0)]

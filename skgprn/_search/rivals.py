@@ -272,12 +272,13 @@ def _on_more_rows(
 
 
 def fit_rivals(
-    searches: list[TermSearch], choice: SolverChoice, limits: Limits, averaged: bool
+    searches: list[TermSearch], choice: SolverChoice, limits: Limits, averaged: bool, brief: bool
 ) -> list[WeightedFit]:
     """Return the rivals by decreasing weight; unless `averaged`, just the best.
 
     `searches` has the one for y as it is, perhaps followed by one for its logarithm. Some model of
     plain y always keeps about one row's weight, if only as it was fitted on the first subset.
+    A `brief` search keeps to its first start, and only drops terms from it.
     """
     plain, limits = searches[0], replace(limits, tol=_SLACK * limits.tol)
     n_rows, rivals = len(plain.whole.X), list[_Rival]()
@@ -290,7 +291,9 @@ def fit_rivals(
             series_window = RIVAL_WINDOW if len(rows) == n_rows else 0.0
             window = TRIAL_WINDOW if plain.layout.time is None else series_window
             for first in firsts if averaged else [leader]:
-                if first.score >= leader.score - window * (not first.is_shifted):
+                if brief:
+                    rivals.append(replace(first, fit=first.search.prune(first.fit, solvers)))
+                elif first.score >= leader.score - window * (not first.is_shifted):
                     rivals += _on_one_scale(first, first is leader, solvers, stage_limits)
             # Only the leading scale got further terms; drop another that they left far behind.
             least = max(rival.score for rival in rivals) - 2 * RIVAL_WINDOW * averaged

@@ -54,6 +54,7 @@ class Spec:
     has_components: bool = False
     open_warp: bool = False
     is_start: bool = False  # whether the fit only starts a network, and so needs no rivals
+    is_brief: bool = False  # whether it is one of so many starts that one optimum must do
     wanders: bool = False  # whether the default background of events has a moving level
     series_noise: bool = False  # whether each series of a panel may have its own
     found_support: Support | None = None  # for a `likelihood` of None

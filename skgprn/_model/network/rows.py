@@ -15,11 +15,12 @@ from skgprn._solvers import Evidence, Sites
 _RIDGE = 1e-6  # keeps a site proper along nodes that its row says nothing about
 _CONDITION = 1e10  # of a site at most, or rounding would leave it not positive definite
 _HARMLESS = 1.0  # nats of rounding error over all rows, at most
-_BLAS_WORK = 1000  # multiplications in one lane, from which a call of BLAS for each is quicker
+_BLAS_WORK = 3.3  # multiplications for each number, from which reordering them for BLAS pays
 
 
 def times(A: Array, B: Array) -> Array:
-    if A.shape[0] * A.shape[1] * B.shape[1] < _BLAS_WORK:
+    a, b, c = *A.shape[:2], B.shape[1]
+    if a * b * c <= _BLAS_WORK * (a * b + b * c + a * c):
         return np.einsum("ab...,bc...->ac...", A, B)
     left, right = (np.ascontiguousarray(np.moveaxis(M, (0, 1), (-2, -1))) for M in (A, B))
     return np.moveaxis(left @ right, (-2, -1), (0, 1))

@@ -92,7 +92,8 @@ def fit_network(
     if options.solver == "dense":  # refuse before the outputs' own fits take their time
         options.choice.check([[]] * (spec.n_nodes or len(data.names)), len(data.X))
     tol = _FIRST_TOL * min(max(len(data.names) / MOST_SQUARE_OUTPUTS, 1), 10)
-    specs = [replace(own, is_start=True) for own in spec.outputs]
+    is_brief = len(data.names) > MOST_SQUARE_OUTPUTS
+    specs = [replace(own, is_start=True, is_brief=is_brief) for own in spec.outputs]
     own, codes = fit_alone(specs, data, Options(options.solver, tol=tol, n_jobs=options.n_jobs))
     varying = [
         j for j, fit in enumerate(own) if isinstance(fit.predictor.heaviest, LatentPredictor)
