@@ -162,7 +162,7 @@ def _floor(values: Array, X: Array | None, step: float, strays: int) -> float:
     for k in np.flatnonzero(is_pile[:-1]):
         count, inner = counts[k], counts[k + 1 : k + 4].mean()
         towers = count >= _TOWERS * inner
-        cut_short = step and count >= _PILED_SHARE * len(values)
+        cut_short = count >= _PILED_SHARE * len(values)
         if len(values) - beyond[k] - count - counts[k + 1] <= strays:  # a flag
             return levels[k]
         if count**2 >= _TOWERS * inner * (1 + beyond[k]):

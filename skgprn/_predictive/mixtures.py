@@ -153,9 +153,10 @@ class GaussianMixture(Mixture):
             variance = np.minimum((deviation * self.scale.spread) ** 2, _MAX_LOG_VARIANCE)
             mean = median * np.exp(variance / 2)
             return mean, mean * np.sqrt(np.expm1(variance))
-        unit = np.abs(inverse(self.mean + deviation) - median) + 1e-300
-        first, second = np.zeros((2, *median.shape))
         (nodes,), weights, _ = hermite_rule(1)
+        reach = nodes.max() * deviation  # offsets over this range cannot overflow when squared
+        unit = np.abs(inverse(self.mean + reach) - inverse(self.mean - reach)) + 1e-300
+        first, second = np.zeros((2, *median.shape))
         for some in chunks(len(nodes), 2**14 // median.size):
             offsets = inverse(self.mean + nodes[some, None, None, None] * deviation)
             offsets -= median

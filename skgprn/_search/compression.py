@@ -29,11 +29,12 @@ def linear_relations(X: Array) -> list | None:
     return np.array(relations).tolist() if len(axes) else None
 
 
-def linear_tails(X: Array, values: Array) -> Tails | None:
+def linear_tails(X: Array, values: Array, bounded: bool) -> Tails | None:
     """Return the compressions under which a ridge regression of `values` fits best.
 
     A skewed column has three forms: a mild asinh, a logarithm or nearly so, and raw. All columns
     start in the one form that fits best. One pass of backfitting then chooses the form of each.
+    If `bounded`, the raw form is barred, as the exponential of a long tail would explode.
     """
     if (usual := long_tails(X)) is None:
         return None
@@ -44,10 +45,10 @@ def linear_tails(X: Array, values: Array) -> Tails | None:
     forms = np.array([usual.applied(X), narrow.applied(X), X])
     forms -= forms.mean(axis=1, keepdims=True)
     forms /= np.linalg.norm(forms, axis=1, keepdims=True) + 1e-300
-    values, odds = values - values.mean(), np.array([0, 0, RAW_COLUMN_ODDS])
+    values, odds = values - values.mean(), np.array([0, 0, np.inf if bounded else RAW_COLUMN_ODDS])
 
     def costs(misfits: Array) -> Array:
-        return len(X) / 2 * np.log(misfits + 1e-300) + odds
+        return len(X) / 2 * np.log(misfits.clip(1e-300)) + odds
 
     ridge = np.eye(X.shape[1]) * X.shape[1] / len(X) / 10
     slopes = np.linalg.solve(forms.mT @ forms + ridge, forms.mT @ values[:, None])[:, :, 0]

@@ -109,7 +109,7 @@ class Layout:
         If `bounded`, it limits its extrapolation for rows that break a collinearity of the columns.
         """
         X, kernel = self.X[:, columns], Linear(columns=self.names(columns), fixed="length_scale")
-        if tails := None if values is None else linear_tails(X, values):
+        if tails := None if values is None else linear_tails(X, values, bounded):
             kernel.tails, X = tails.by_column(np.array(columns)), tails.applied(X)
         kernel.relations = linear_relations(X) if bounded else None
         return kernel

@@ -59,6 +59,9 @@ def long_tails(values: Array) -> Tails | None:
     It is centred on the short end of a skewed column, which it nearly turns into a logarithm.
     """
     centres, widths = _centres_and_widths(values)
+    for j in np.flatnonzero(widths == 0):  # mostly one value, such as zero: take the others' size
+        offsets = np.abs(values[:, j] - centres[j])
+        widths[j] = np.quantile(offsets[offsets > 0], 0.25) if offsets.any() else 0.0
     ends = np.percentile(values, [1, 99], axis=0, method="nearest")
     reach = np.array([centres - values.min(axis=0), values.max(axis=0) - centres])
     short = reach.argmin(axis=0), np.arange(len(centres))
