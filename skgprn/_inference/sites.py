@@ -18,12 +18,13 @@ from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
 from skgprn._solvers import Solver
 from skgprn._solvers.selection import SolverChoice
-from skgprn.likelihoods import StudentT
+from skgprn.likelihoods import Gaussian, StudentT
 
 _SETTLED = 0.01  # the root mean square of a sweep's change in the marginals, in their deviations
 _ROUGHLY = 2.0  # the root of its sum of squares, where the hyperparameters will move anyway
 _CONCAVE = 0.3  # the share of its lower bound's curvature that a site keeps at least
-_ROUNDED = 0.1  # the same for a rounded value, of the curvature under Sheppard's correction
+_KEPT = 0.3  # the share of its precision that an interval's site keeps at least, in one sweep
+_SHIFTING = 0.15  # the share of the sites' total weight that may change, and they count as settled
 _WEAKEST = 1e-8  # a standardised precision, which the solvers need positive
 _MAX_SWEEPS = 30, 5  # in full, and roughly
 _MAX_ROUNDS = 5, 25  # under the loose limits of a search, and otherwise
@@ -60,25 +61,30 @@ def left_out_densities(model: ProcessModel, x: Array, solver: Solver) -> Array:
 
 
 def settle(model: ProcessModel, x: Array, solver: Solver, roughly: bool = False) -> ProcessModel:
-    """Sweep until the sites hardly change."""
+    """Sweep until the sites hardly change.
+
+    Where many rows say the same, each one's cavity lies well inside its interval, and EP would
+    flatten all their sites at once. So those sites weaken only gradually.
+    """
     rows = model.inexact_rows(x)
     if not len(rows):
         return model if model.is_exact else model.changed(held=None)
     damping, last, left_out = np.ones(len(rows)), np.zeros(len(rows)), solver.leaving_out(x)
     enough = max(_SETTLED, roughly * _ROUGHLY / np.sqrt(np.clip(len(rows), 200, 5000)))
-    least = _least_precision(model, x, rows)
+    kept = _KEPT * (type(model.likelihood) is Gaussian)
     for sweep in range(1, _MAX_SWEEPS[roughly] + 1):
         every = cavities(model, x, solver, left_out)
         mean, variance = cavity = RowSites(*(part[rows] for part in every))
         (log_z, slope, curvature), wild = _convolved(model, x, rows, cavity)
         tilted = Tilted(log_z, mean + variance * slope, variance * (1 + variance * curvature))
         values, noise = sites = RowSites(*(part[rows] for part in model.row_sites(x)))
-        wanted = np.maximum(_precision(variance, slope, curvature), least)
+        wanted = np.maximum(_precision(variance, slope, curvature), kept / noise)
         precision, linear = matched(mean, variance, tilted, wanted)
         marginal = 1 / variance + 1 / noise
         change = (tilted.mean - mean - (values - mean) / (noise * marginal)) * np.sqrt(marginal)
         widening = np.log((precision + 1 / variance) / marginal)
         is_settled = np.mean(change**2 + widening**2 / 4) < enough**2
+        is_settled &= np.abs(widening).sum() < _SHIFTING * (1 / (noise * marginal)).sum() + enough
         if sweep == _MAX_SWEEPS[roughly] and model.has_tail and not is_settled:
             # A further long step would leave the cavities stale, and the evidence far off.
             return model.with_sites(x, rows, sites, cavity, wild)
@@ -91,18 +97,6 @@ def settle(model: ProcessModel, x: Array, solver: Solver, roughly: bool = False)
         if is_settled:
             break
     return model
-
-
-def _least_precision(model: ProcessModel, x: Array, rows: Array) -> Array | float:
-    """Return a share of the precision that each value has if its rounding is taken as noise.
-
-    With little noise, a cavity lies well inside its interval, and EP would flatten the site. If all
-    sites do so at once, nothing holds the fit.
-    """
-    if not model.outputs.supports:
-        return 0.0
-    low, high, _ = (part[rows, 0] for part in model.outputs.intervals(x))
-    return _ROUNDED * (low < high) / (model.measurements(x).noise[rows] + (high - low) ** 2 / 12)
 
 
 def _convolved(model: ProcessModel, x: Array, rows: Array, cavity: RowSites) -> tuple[Array, Array]:

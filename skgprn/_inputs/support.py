@@ -14,6 +14,7 @@ _LEAST_TIES = 0.05  # the share of values that repeat another; with fewer, round
 _STRAYS = 0.01  # the share of the values that may lie off a lattice or beyond a bound
 _ROUNDING = 1e-6  # of the largest value: what float32 does to it
 OFF_LATTICE = 0.02  # steps, beyond which no rounding error excuses a value
+_MOST_GAPS, _EUCLID = 20, 100  # gaps to divide, and rounding errors in a remainder that is none
 _FEWEST_PILED = 4  # values on a bound, and as many more for each value beyond it
 _PILED_SHARE = 0.04  # of the values, which an end must hold unless it towers over its neighbours
 _TOWERS = 3.0  # the ratio of counts that is more than chance
@@ -130,12 +131,13 @@ def read_support(values: Array, X: Array | None = None) -> Support:
 
 
 def _lattice(levels: Array, counts: Array, strays: int) -> Support:
-    """Return the coarsest lattice that holds all but the strays. Its step is one of the gaps."""
+    """Return the coarsest lattice that holds all but the strays. Its step is a gap, or divides them."""
     origin, gaps = levels[counts.argmax()], np.diff(levels)
     offsets, shared = levels - origin, np.minimum(counts[1:], counts[:-1])
     tolerance = _ROUNDING * np.maximum(np.abs(levels), abs(origin))
     commonest = np.ptp(levels[np.argsort(-counts)[:2]])
-    for gap in np.unique([commonest, *gaps[np.argsort(-shared)[:5]], *np.sort(gaps)[:5]])[::-1]:
+    likely = [commonest, *gaps[np.argsort(-shared)[:5]], *np.sort(gaps)[:5]]
+    for gap in np.unique([*likely, _common_divisor(gaps, tolerance.max())])[::-1]:
         if gap < np.spacing(np.abs(offsets).max()):  # no float could count such steps
             break
         index = np.round(offsets / gap)
@@ -147,6 +149,15 @@ def _lattice(levels: Array, counts: Array, strays: int) -> Support:
             origin -= step * np.round(origin / step)
             return Support(float(step), float(origin) if abs(origin) > 1e-4 * step else 0.0)
     return Support()
+
+
+def _common_divisor(gaps: Array, tolerance: float) -> float:
+    """Return the largest step that divides the smallest gaps, by Euclid's algorithm."""
+    step, *others = np.sort(gaps)[:_MOST_GAPS]
+    for rest in others:
+        while rest > _EUCLID * tolerance:
+            step, rest = rest, abs(step - rest * np.round(step / rest))
+    return step
 
 
 def _floor(values: Array, X: Array | None, step: float, strays: int) -> float:
@@ -166,7 +177,7 @@ def _floor(values: Array, X: Array | None, step: float, strays: int) -> float:
         if len(values) - beyond[k] - count - counts[k + 1] <= strays:  # a flag
             return levels[k]
         if count**2 >= _TOWERS * inner * (1 + beyond[k]):
-            if towers or (cut_short and not _is_still_moving(values == levels[k], X)):
+            if towers or (cut_short and not (step and _is_still_moving(values == levels[k], X))):
                 return levels[k]
     return -np.inf
 

@@ -265,7 +265,9 @@ class ProcessModel(Model, LatentModel):
                         change += by_noise[:, 0] @ (self.row_sites(moved).noise - noise[:, 0])
                     grad[position] += change / _DIFFERENCE
 
-        sites = Sites(values - self.latent_means(x), (noise + share * factors * white)[:, :, None])
+        rounding = white - self.kernel.noise_variance(x) - self.floor  # which no row may go below
+        total = np.maximum(noise + share * factors * white, rounding)
+        sites = Sites(values - self.latent_means(x), total[:, :, None])
         return Collapsed(sites, constant + correction, adjoint)
 
     def observation(self, x: Array) -> Observation:

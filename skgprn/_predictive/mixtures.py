@@ -62,10 +62,9 @@ def total_moments(means: Array, deviations: Array, weights: Array | None) -> tup
         return means[0], deviations[0]
     mean = average(means, weights)
     # Rescale first, as squares in the units of y may overflow.
-    unit = np.minimum(
-        means.max(axis=0) - means.min(axis=0) + deviations.max(axis=0) + 1e-300, 1e300
-    )
-    apart, within = (means - mean) * (1 / unit), deviations * (1 / unit)
+    apart = means - mean
+    unit = np.minimum(np.abs(apart).max(axis=0) + deviations.max(axis=0) + 1e-300, 1e300)
+    apart, within = apart * (1 / unit), deviations * (1 / unit)
     return mean, unit * np.sqrt(average(np.square(apart, out=apart) + within * within, weights))
 
 

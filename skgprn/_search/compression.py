@@ -7,6 +7,7 @@ from skgprn._search.priors import COLLINEAR_VARIANCE, RAW_COLUMN_ODDS, WILD_SCOR
 from skgprn.kernels._tails import Tails, long_tails
 
 _LOGARITHM = 4.0  # a compression this much narrower is a logarithm for all but the lowest values
+_AMOUNT = 3.0  # times its least value that a column must reach, for its logarithm to bend
 _ROWS = 2000
 
 
@@ -34,26 +35,35 @@ def linear_tails(X: Array, values: Array, bounded: bool) -> Tails | None:
 
     A skewed column has three forms: a mild asinh, a logarithm or nearly so, and raw. All columns
     start in the one form that fits best. One pass of backfitting then chooses the form of each.
-    If `bounded`, the raw form is barred, as the exponential of a long tail would explode.
+
+    If `bounded`, y may be an exponential of the term. Then a skewed column cannot stay raw, and any
+    other amount may be compressed, which makes y proportional to it.
     """
-    if (usual := long_tails(X)) is None:
+    amounts = bounded & (X.min(axis=0) >= 0) & (X.max(axis=0) > _AMOUNT * X.min(axis=0))
+    amounts &= ((X > X.min(axis=0)) & (X < X.max(axis=0))).any(axis=0)
+    if (usual := long_tails(X, amounts)) is None:
         return None
+    skewed = getattr(long_tails(X), "places", []) if amounts.any() else usual.places
     least = X[:, usual.places].min(axis=0)  # a positive column gets its plain logarithm
     widths = np.where(least > 0, least, usual.widths) / _LOGARITHM
     narrow = Tails.of(X, usual.places, np.where(least > 0, 0.0, usual.centres), widths)
+    odds = np.tile([RAW_COLUMN_ODDS, RAW_COLUMN_ODDS, 0.0], (X.shape[1], 1))
+    odds[skewed] = 0.0, 0.0, np.inf if bounded else RAW_COLUMN_ODDS
     X, values = thinned(X, _ROWS), thinned(values, _ROWS)
     forms = np.array([usual.applied(X), narrow.applied(X), X])
     forms -= forms.mean(axis=1, keepdims=True)
     forms /= np.linalg.norm(forms, axis=1, keepdims=True) + 1e-300
-    values, odds = values - values.mean(), np.array([0, 0, np.inf if bounded else RAW_COLUMN_ODDS])
+    values = values - values.mean()
 
     def costs(misfits: Array) -> Array:
-        return len(X) / 2 * np.log(misfits.clip(1e-300)) + odds
+        return len(X) / 2 * np.log(misfits.clip(1e-300))
 
     ridge = np.eye(X.shape[1]) * X.shape[1] / len(X) / 10
     slopes = np.linalg.solve(forms.mT @ forms + ridge, forms.mT @ values[:, None])[:, :, 0]
     residuals = values - np.einsum("fnd,fd->fn", forms, slopes)
-    first = costs(residuals @ values).argmin()
+    first = (
+        costs(residuals @ values) + odds[usual.places].max(axis=0).clip(max=RAW_COLUMN_ODDS)
+    ).argmin()
     residual, chosen = residuals[first], []
     for j in usual.places:
         partial = residual + slopes[first, j] * forms[first, :, j]
@@ -62,7 +72,8 @@ def linear_tails(X: Array, values: Array, bounded: bool) -> Tails | None:
         others = np.arange(len(X)) != np.abs(forms[2, :, j]).argmax()
         near = forms[:, others, j] - forms[:, others, j].mean(axis=1, keepdims=True)
         explained = (near @ partial[others]) ** 2 / ((near**2).sum(axis=1) + 1e-300)
-        chosen.append(form := costs(partial[others].var() * others.sum() - explained).argmin())
+        misfits = partial[others].var() * others.sum() - explained
+        chosen.append(form := (costs(misfits) + odds[j]).argmin())
         residual = partial - own[form] * forms[form, :, j]
     kept = np.array(chosen) < 2
     picked = Tails(*(np.where(chosen, b, a)[kept] for a, b in zip(usual, narrow, strict=True)))

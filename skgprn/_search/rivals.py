@@ -157,7 +157,7 @@ def _first_fits(
         else:
             x = search.start(model, search.table.start, choice)
             fit = fit_with_sites(model, x, choice, limits)
-        rivals.append(_Rival(search, fit))
+        rivals.append(_Rival(search, search.from_least_squares(fit, choice, limits)))
     least = max(rival.score for rival in rivals) - RIVAL_WINDOW
     return [
         replace(r, fit=explore_noise(r.fit, r.search.tail, choice, limits))

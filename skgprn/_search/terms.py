@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from scipy.stats import rankdata
 
-from skgprn._inference.optimise import Limits, Optimum, log_prior, safely
+from skgprn._inference.optimise import Limits, Optimum, log_prior, safely, score
 from skgprn._inference.sites import fit_with_sites, resettled
 from skgprn._inputs import is_map
 from skgprn._model.process import ProcessModel
@@ -57,6 +57,7 @@ from skgprn.kernels._shifts import ShiftFactor
 WANDERING = ("long", "scales", "quick", "walk")  # the roles of the terms that move a level
 _SLOW = ("long", "trend", "linear")  # roles that may be large, yet barely show in residuals
 
+_LEAST_REST = 0.01  # deviations of y: a start with less noise is too stiff to leave
 _SCREENED_ROWS = 3000  # rows in which columns are screened
 
 
@@ -132,6 +133,26 @@ class TermSearch:
             lengths = self.terms["screened"][0].terms[0].factors[0].lengths
             others[-1][lengths] = self._screened_lengths
         return best_start(model, x, choice.for_learning(), *others, *self._faster_starts(model, x))
+
+    def from_least_squares(self, fit: Fit, choice: SolverChoice, limits: Limits) -> Fit:
+        """Start again with a linear term as large as its least-squares slopes, if that is better.
+
+        Where collinear columns act through their difference, small slopes gain nothing.
+        """
+        model, parts, x = fit.model, parts_of(fit.model), fit.x.copy()
+        for line in (part for part in parts if self.role(part) == "linear"):
+            features = line.terms[0].factors[0]._scaled(x, model.X)
+            features, values = features - features.mean(axis=0), model.row_sites(x).values
+            slopes, _, rank, _ = np.linalg.lstsq(features, values - values.mean(), 1e-4)
+            if 2 * rank < len(values):
+                rest = np.std(values - features @ slopes, ddof=rank + 1) + _LEAST_REST
+                x[[*map(_amplitude, parts + self.noise)]] = np.log(self.binder.unit * rest / 2)
+                x[[*map(_amplitude, self.noise)]] += np.log(2)
+                x[_amplitude(line)] = np.log(self.binder.unit * (np.std(slopes, mean=0) + rest))
+                if score(model, x, model.solver(x, choice.for_learning())) > fit.score:
+                    other = fit_with_sites(model, x, choice, limits)
+                    return other if other.score > fit.score else fit
+        return fit
 
     def _faster_starts(self, model: ProcessModel, x: Array) -> Iterator[Array]:
         """Yield starts with short time scales and little noise, so that fast signal is not lost."""
@@ -307,11 +328,11 @@ class TermSearch:
                 starts[1][_amplitude(self.noise[0])] += 0.5 * np.log1p(ratio)
             values = [safely(model.objective, x, solver) for x in starts]
             x, value = starts[np.argmax(values)], max(values)
-            score = value + log_prior(model, x, np.zeros(len(x)))
+            total = value + log_prior(model, x, np.zeros(len(x)))
             least = fit.score - self._penalty(fit.solver, solver, len(model.X))
-            if score <= least:
+            if total <= least:
                 continue
-            smaller = Optimum(model, x, value, score, fit.converged, solver, fit.metric_for(model))
+            smaller = Optimum(model, x, value, total, fit.converged, solver, fit.metric_for(model))
             # A row far beyond a bound has a flat site, which hides the loss of such a term.
             if model.is_exact or resettled(smaller).score > least - RIVAL_WINDOW:
                 fit, parts = smaller, others

@@ -53,10 +53,11 @@ def bulk_spreads(values: Array) -> Array:
     return offsets.std(axis=0, where=(np.abs(offsets) <= _STRAY * widths) | (widths == 0))
 
 
-def long_tails(values: Array) -> Tails | None:
+def long_tails(values: Array, amounts: Array | bool = False) -> Tails | None:
     """Return the compression of the columns with long tails.
 
     It is centred on the short end of a skewed column, which it nearly turns into a logarithm.
+    Columns that are `amounts` count as skewed to the right, however short their tails.
     """
     centres, widths = _centres_and_widths(values)
     for j in np.flatnonzero(widths == 0):  # mostly one value, such as zero: take the others' size
@@ -66,7 +67,8 @@ def long_tails(values: Array) -> Tails | None:
     reach = np.array([centres - values.min(axis=0), values.max(axis=0) - centres])
     short = reach.argmin(axis=0), np.arange(len(centres))
     skewed = reach.max(axis=0) > np.maximum(_SKEWED * widths, 3 * np.abs(ends - centres)[short])
-    places = np.flatnonzero((widths > 0) & (skewed | (reach.max(axis=0) > _LONG * widths)))
+    is_long = skewed | (reach.max(axis=0) > _LONG * widths)
+    places = np.flatnonzero((widths > 0) & (is_long | amounts))
     skewed &= np.abs(ends - centres).max(axis=0) > 2 * np.abs(ends - centres)[short]
-    centres = np.where(skewed, ends[short], centres)
+    centres = np.where(is_long, np.where(skewed, ends[short], centres), ends[0])
     return Tails.of(values, places, centres[places], widths[places]) if len(places) else None
