@@ -131,7 +131,7 @@ def read_support(values: Array, X: Array | None = None) -> Support:
 
 
 def _lattice(levels: Array, counts: Array, strays: int) -> Support:
-    """Return the coarsest lattice that holds all but the strays. Its step is a gap, or divides them."""
+    """Return the coarsest lattice that holds all but the strays. Its step divides some gaps."""
     origin, gaps = levels[counts.argmax()], np.diff(levels)
     offsets, shared = levels - origin, np.minimum(counts[1:], counts[:-1])
     tolerance = _ROUNDING * np.maximum(np.abs(levels), abs(origin))

@@ -45,7 +45,9 @@ def small_sample_penalty(model: NetworkModel, size: float) -> float:
     return (size * (size + 1) / np.maximum(counts - size - 1, 1)).sum()
 
 
-def weight_covariance(nodes: Array, noise: Array, variances: Array, growth: float) -> Array:
+def weight_covariance(
+    model: NetworkModel, nodes: Array, noise: Array, variances: Array, growth: float
+) -> Array:
     """Return the covariance (p, K + 1, K + 1) of each output's weights and mean.
 
     It is that of a regression on the `nodes` (n, K), which have this further `noise` (K,). The
@@ -53,6 +55,9 @@ def weight_covariance(nodes: Array, noise: Array, variances: Array, growth: floa
     `growth` times as many.
     """
     regressors = np.column_stack([nodes, np.ones(len(nodes))])
+    # A flag's flat sites leave its scale open, but that scale does not move its probabilities.
+    rounded = np.isin(np.arange(variances.shape[1]), [*model.outputs.supports])
+    variances = np.maximum(variances - rounded * model.cells.site_variance, 1e-9 * variances)
     weights = np.nan_to_num(1 / variances)
     precision = (weights.T[:, None] * regressors.T) @ regressors
     precision += weights.sum(axis=0)[:, None, None] * np.diag(np.append(noise, 0.0))

@@ -150,6 +150,6 @@ def with_weight_covariance(candidate: Candidate, search: NetworkSearch) -> Candi
     solver, nodes = part.solver(x, search.quick), np.zeros((len(part.X), len(model.nodes)))
     nodes[:, : len(model.latents) - first] = part.latent_means(x, solver, part.X)[:, first:]
     noise, variances = model.observation(x).node_noise[first:], part.residuals(x, solver).variance
-    covariance = weight_covariance(nodes, noise, variances, len(model.X) / len(part.X))
+    covariance = weight_covariance(part, nodes, noise, variances, len(model.X) / len(part.X))
     covariance = np.pad(covariance, [(0, 0), (first, 0), (first, 0)])
     return candidate._replace(model=model.changed(weight_covariance=covariance))

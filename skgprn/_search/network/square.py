@@ -9,6 +9,7 @@ are inverse to their squared errors (Bates and Granger 1969).
 from typing import NamedTuple
 
 import numpy as np
+from scipy.stats import gmean
 
 from skgprn._inference.network_noise import Cavity, update_sites
 from skgprn._inference.optimise import Limits
@@ -35,6 +36,7 @@ from skgprn.kernels._bound import BoundKernel
 from skgprn.likelihoods import Contaminated
 
 _STEPS = 12  # of EM; more would raise the evidence, but not predict better
+_EXACT_ENOUGH = 0.01  # deviations of an output: a smaller error gains no further weight
 _MOST_ROWS = 4 * STRETCH  # on which the weights and kernels are learned
 
 
@@ -108,7 +110,7 @@ def fit_square(
             run.run(FEW_STEPS, limits)
     x, evidence, model = run.x, run.value, run.model
     residuals, growth = run.residuals([*range(p)]), len(whole.X) / len(model.X)
-    covariance = weight_covariance(run.nodes, np.zeros(p), residuals.variance, growth)
+    covariance = weight_covariance(model, run.nodes, np.zeros(p), residuals.variance, growth)
     model = model.changed(weight_covariance=covariance).by_relevance(x)
     if not on_all_rows:
         model = model.on_rows_of(whole.changed(noise=model.noise))
@@ -139,11 +141,11 @@ def gap_share(y: Array, layout: Layout) -> float:
 
 
 def _left_out_error(run: Unmixing, residuals: Residuals) -> float:
-    """Return the square of the cells' mean absolute error, each left out, in their deviations."""
+    """Return the outputs' typical squared error, with each cell left out, in their variances."""
     model, outputs, shares = run.model, run.model.outputs, []
     for j, spread in enumerate(moments(outputs.y)[1]):
         rows, mean, _ = Cavity.of(model, run.x, residuals, j)
         scale = outputs.standardise(run.x).scale.of_output(j)
         errors = scale.rounded(scale.inverse(mean[None, :, None])).ravel() - outputs.y[rows, j]
         shares.append(np.mean(np.abs(errors / spread), where=outputs.measured[rows, j]))
-    return float(np.mean(shares)) ** 2 + NOISE_FLOOR
+    return float(gmean(np.square(shares) + _EXACT_ENOUGH**2))

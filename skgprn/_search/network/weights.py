@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from skgprn._inference.optimise import Optimum
-from skgprn._model.network.model import NetworkModel
+from skgprn._model.network.model import NOISE_FLOOR, NetworkModel
 from skgprn._model.network.weights import VariationalWeights
 from skgprn._runtime import Array, thinned
 from skgprn._search.network.start import fullest_rows
@@ -112,7 +112,7 @@ def trading_nodes_for_changes(
         strong, weak = order[:count], order[count:]
         features = _products(nodes[:, strong], slow)
         precision = ((W[:, weak] ** 2).T @ (1 / noise)).max()  # of the best-measured weak node
-        loads, errors = _ridge(features, nodes[:, weak], 1 / precision)
+        loads, errors = _ridge(features, nodes[:, weak], 1 / (precision + NOISE_FLOOR))
         missed = np.einsum("pk,kl,pl->p", W[:, weak], errors.T @ errors / len(rows), W[:, weak])
         dropped = W[:, weak] ** 2 @ nodes[:, weak].var(axis=0)
         if (missed / noise).sum() < TRADE_MISS * (dropped / noise).sum() - TRADE_MARGIN:
