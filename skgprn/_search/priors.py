@@ -27,6 +27,7 @@ CYCLE_SAMPLES = 3.5  # rows in each cycle; fewer cannot show its shape
 CYCLE_REPEATS = 1.7  # cycles that tell a cycle from a trend; two years may lack their last months
 SPARSE_CYCLE_REPEATS = 1.2  # cycles from which one is still tried, though sampled too sparsely
 LEAST_LOG_RATIO = 1.1  # largest value over smallest, below which a logarithm is as good as a line
+LINEAR_TOP_GAIN = 0.03  # nats a row, judged without X, to try a logarithm with a linear top
 LEAST_WARP_BEND = 0.4  # range of a warp's log slope, below which a network takes it as straight
 COLLINEAR_VARIANCE = 0.25  # of a column's variance; a principal component with less is a relation
 NOISY_NODE = 0.3  # of a node's variance; with more noise, a table cannot show its smoothness

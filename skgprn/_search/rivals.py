@@ -12,7 +12,7 @@ So however long it is, a trend, a random walk and a level that stops rising all 
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +35,7 @@ from skgprn._search.optimum import (
 from skgprn._search.priors import (
     LEAST_LOG_RATIO,
     LEAST_WEIGHT,
+    LINEAR_TOP_GAIN,
     LOG_HEADROOM,
     RIVAL_ROWS,
     RIVAL_SHARE,
@@ -100,6 +101,9 @@ def rival_warps(data: Data, layout: Layout, support: Support | None) -> list[War
     """Return a shifted logarithm that turns linear beyond the data, or none if it cannot matter.
 
     If a series has tripled, the logarithm holds up to three times its largest value.
+
+    Logarithms may have a long lower tail, as those of p-values do, which a Gaussian would mirror
+    above the data. Then a second warp turns linear sooner.
     """
     y = data.y[:, 0]
     low, distance = Asinh._first_distance(y)
@@ -111,7 +115,16 @@ def rival_warps(data: Data, layout: Layout, support: Support | None) -> list[War
         times = data.X[:, layout.time] - data.X[:, layout.time].min()
         growth = np.polyfit(times / times.max(), np.log(above), 1)[0]
     centre, reach = low - distance, max(LOG_HEADROOM, np.exp(growth)) * above.max()
-    return [Asinh(linear_below=float(min(centre, y.min())), linear_above=float(centre + reach))]
+    sooner = min(np.quantile(above, [0.5, 0.75, 0.9]), key=partial(_misfit, above))
+    gain = min(_misfit(above, reach), _misfit(above, above.min())) - _misfit(above, sooner)
+    ends, below = [reach, sooner] if gain > LINEAR_TOP_GAIN else [reach], min(centre, y.min())
+    return [Asinh(linear_below=float(below), linear_above=float(centre + end)) for end in ends]
+
+
+def _misfit(values: Array, reach: float) -> float:
+    """Return the nats a row that a Gaussian loses on a logarithm that turns linear at `reach`."""
+    curved = np.minimum(values, reach)
+    return np.log(np.std(np.log(curved) + (values - curved) / reach)) + np.log(curved).mean()
 
 
 def stack(densities: list[Array], counts: Any) -> tuple[Array, float]:
@@ -276,7 +289,7 @@ def fit_rivals(
 ) -> list[WeightedFit]:
     """Return the rivals by decreasing weight; unless `averaged`, just the best.
 
-    `searches` has the one for y as it is, perhaps followed by one for its logarithm. Some model of
+    `searches` has the one for y as it is, perhaps followed by those for its warps. Some model of
     plain y always keeps about one row's weight, if only as it was fitted on the first subset.
     A `brief` search keeps to its first start, and only drops terms from it.
     """
