@@ -18,6 +18,7 @@ from skgprn._search.priors import (
     EVENT_GAP,
     EVENT_RATE_AMPLITUDE,
     ISOLATED_EVENT_PROBABILITY,
+    LOG_HEADROOM,
     OVERDISPERSION,
 )
 from skgprn._search.spec import Spec
@@ -56,6 +57,8 @@ def build_model(
         link.isolated_ = ISOLATED_EVENT_PROBABILITY
         if link.scale == "auto" and link.gap is None:
             link.gap = float(EVENT_GAP * height)
+        if spec.counts and link.linear_above is None:
+            link.linear_above = float(working.data.y.max() + np.log(LOG_HEADROOM))
         background = background_kernel(layout, outputs.unit[0], spread, spec.counts, spec.wanders)
         given = [total([background, *calendar]), *event_kernels(layout, spec.n_latents - 1, height)]
     link = link._bind(spec.n_latents, outputs.centre[0], outputs.unit[0])
