@@ -13,6 +13,7 @@ from typing import Self
 import numpy as np
 
 from skgprn._impute.conditioning import Conditional, Mixture, condition
+from skgprn._impute.conflicts import condition_robustly
 from skgprn._impute.em import subsample
 from skgprn._impute.labels import Calibration, Label
 from skgprn._impute.marginals import NormalScores, to_latent
@@ -75,7 +76,7 @@ class Candidate:
 
     def _plain_moments(self, rows: Array, with_variances: bool) -> tuple[Array, Array]:
         scores = self.scores
-        given = condition(
+        given = condition_robustly(
             self.mixture, to_latent(scores, rows), with_variances or scores is not None
         )
         means, variances = given.residuals, given.variances

@@ -18,6 +18,7 @@ import numpy as np
 from skgprn._jit import jit
 from skgprn._runtime import Array, Caching, chunks
 
+_NOISE = 0.1  # of a column's variance: enough to explain any break of a relation
 _LANES = 32  # a few vector registers' worth
 _MAX_BLOCK_CELLS = 2**24  # 128 MB for the blocks of all lanes
 _MAX_WORK_PER_CALL = 2**30  # multiplications; Ctrl-C waits for jitted code
@@ -47,6 +48,12 @@ class Mixture(Caching):
     @cached_property
     def covariances(self) -> Array:
         return np.linalg.inv(self.precisions)
+
+    @cached_property
+    def with_noise(self) -> "Mixture":
+        """The same with a little independent noise in every column."""
+        noise = _NOISE * np.eye(self.means.shape[1])
+        return self.from_covariances(self.weights, self.means, self.covariances + noise)
 
 
 class Conditional(NamedTuple):

@@ -14,7 +14,8 @@ from scipy.linalg import solve_triangular
 from scipy.stats import truncnorm
 
 from skgprn._impute.candidate import Candidate
-from skgprn._impute.conditioning import Mixture, condition
+from skgprn._impute.conditioning import Mixture
+from skgprn._impute.conflicts import condition_robustly
 from skgprn._impute.marginals import to_latent
 from skgprn._impute.model import Model
 from skgprn._impute.piles import ROUNDING
@@ -123,7 +124,7 @@ def _draw_component(
     mixture: Mixture, latent: Array, column: int, rng: np.random.Generator
 ) -> tuple[Array, Array]:
     """Return the column's conditional mean and variance, in a component drawn for each row."""
-    given = condition(mixture, latent, with_variances=True)
+    given = condition_robustly(mixture, latent, with_variances=True)
     components = choose(given.responsibilities.T, rng)
     cells = components, np.arange(len(components)), column
     mean = mixture.means[components, column] + given.residuals[cells]
@@ -147,10 +148,12 @@ def _draw_within(
 
 def draw_jointly(mixture: Mixture, latent: Array, rng: np.random.Generator) -> Array:
     """Complete the rows by Matheron's rule, in a component drawn for each."""
-    components = choose(condition(mixture, latent).responsibilities.T, rng)
+    components = choose(condition_robustly(mixture, latent).responsibilities.T, rng)
     noise = rng.standard_normal(latent.shape)
     for k in np.unique(components):
         root = np.linalg.cholesky(mixture.precisions[k], upper=True)
         noise[components == k] = solve_triangular(root, noise[components == k].T).T
-    residuals = condition(mixture, latent - noise).residuals[components, np.arange(len(latent))]
+    residuals = condition_robustly(mixture, latent - noise).residuals[
+        components, np.arange(len(latent))
+    ]
     return mixture.means[components] + noise + residuals

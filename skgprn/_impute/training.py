@@ -37,6 +37,7 @@ _MAX_LATENT_CELLS = 2**27
 _MAX_CONTRASTED_LABELS = 20
 _FEW_LABELS = 12
 _FEW_ROWS_PER_LABEL = 10
+_FARTHEST = 1e5  # deviations; the squares of further values would drown all others in rounding
 _MAX_ORDERED_LABELS = 200  # an ordered column has few contrasts, but a row weighs every label
 
 RULES = {
@@ -180,7 +181,7 @@ def _fit_context(
 
     A draw and its row are a sample of their joint law, which a mean and its row are not.
     """
-    rows, rng, series = model.encode(X), np.random.default_rng(0), None
+    rows, rng, series = model.encode(X).clip(-_FARTHEST, _FARTHEST), np.random.default_rng(0), None
     effects: dict[int, Effect] = {}
     residuals, shifts = rows, dict.fromkeys(many_valued, np.zeros(1))
     # Backfitting. Coarse labels come first, so a patient's effect is what the hospital's leaves.
