@@ -22,6 +22,7 @@ from skgprn._runtime import Array
 ROUNDING = 1e-5  # in standard deviations; what float32 may do to a pile's value
 _FARTHEST = 30  # deviations from a pile; beyond, a probit is saturated
 _LEAST_VARIANCE = 1e-12  # keeps a divisor from 0
+_MOST_SHIFT = 5  # deviations from the Gaussian's mean, so that a cell it is sure of stays exact
 _MAX_FEATURES = 8
 # Of the Gaussian priors on the coefficients: vague for the intercept, and a row's worth for others.
 _INTERCEPT_PRECISION = 0.1
@@ -84,9 +85,11 @@ class Piles:
 
     def moments(self, features: Array, variance: Array) -> tuple[Array, Array]:
         """Return the mean and the variance of each row's cell."""
+        plain, reach = features[:, self.column], _MOST_SHIFT * np.sqrt(variance)
         chances, mean, variance = self.parts(features, variance)
         values = np.column_stack([np.tile(self.ends, (len(mean), 1)), mean])
-        mean = (chances * values).sum(axis=1)
+        mean = (chances * values).sum(axis=1).clip(plain - reach, plain + reach)
+        mean = mean.clip(values.min(axis=1), values.max(axis=1))
         between = (chances * (values - mean[:, None]) ** 2).sum(axis=1)
         return mean, between + chances[:, -1] * variance
 

@@ -42,9 +42,9 @@ from skgprn._search.priors import (
     RIVAL_TEMPERATURE,
     RIVAL_WINDOW,
     SECOND_RIVAL_GAIN,
-    SHIFTED_WARP_ODDS,
     TAIL_ODDS,
     TRIAL_WINDOW,
+    UNUSUAL_WARP_ODDS,
     WARP_ODDS_A_ROW,
 )
 from skgprn._search.terms import WANDERING, TermSearch, parts_of
@@ -79,13 +79,15 @@ class _Rival:
     def score(self) -> float:
         """The log posterior of the model: its evidence, less the prior odds against it."""
         has_tail = type(self.fit.model.likelihood) is not type(self.search.whole.likelihood)
-        return self.fit.score - SHIFTED_WARP_ODDS * self.is_shifted - TAIL_ODDS * has_tail
+        return self.fit.score - UNUSUAL_WARP_ODDS * self.is_unusual - TAIL_ODDS * has_tail
 
     @property
-    def is_shifted(self) -> bool:
-        """Whether the scale is the logarithm of an output that has no zero of its own."""
-        warp = self.fit.model.outputs.warps.get(0)
-        return isinstance(warp, Asinh) and warp.centre is None and warp._low <= 0
+    def is_unusual(self) -> bool:
+        """Whether the scale is a logarithm with a linear top, or of an output that has no zero."""
+        outputs = self.search.whole.outputs
+        if not isinstance(warp := outputs.warps.get(0), Asinh) or warp.centre is not None:
+            return False
+        return warp._low <= 0 or (warp.linear_above or np.inf) < outputs.y.max()
 
     def holds(self, *roles: str) -> bool:
         return self.search.holds(self.fit.model, *roles)
@@ -306,7 +308,7 @@ def fit_rivals(
             for first in firsts if averaged else [leader]:
                 if brief:
                     rivals.append(replace(first, fit=first.search.prune(first.fit, solvers)))
-                elif first.score >= leader.score - window * (not first.is_shifted):
+                elif first.score >= leader.score - window * (not first.is_unusual):
                     rivals += _on_one_scale(first, first is leader, solvers, stage_limits)
             # Only the leading scale got further terms; drop another that they left far behind.
             least = max(rival.score for rival in rivals) - 2 * RIVAL_WINDOW * averaged

@@ -116,3 +116,16 @@ def test_a_lone_error_is_listed_in_silence(gappy):
     gappy[0, 1] = 1e6
     outliers = GaussianImputer().fit(pd.DataFrame(gappy, columns=list("abcde"))).outliers_
     assert outliers == {"a": [], "b": [1e6], "c": [], "d": [], "e": []}
+
+
+def test_a_row_that_contradicts_its_label_still_gets_a_usual_fill():
+    rng = np.random.default_rng(0)
+    site = np.repeat(np.arange(60), 6)
+    table = pd.DataFrame(
+        {"site": [f"s{i}" for i in site], "coast": np.where(site % 5, "no", "yes")}
+    )
+    table[["year", "depth"]] = rng.normal([2000, 50], [8, 5], (360, 2))
+    wrong = table[:30].assign(coast=np.where(site[:30] % 5, "yes", "no"), year=np.nan)
+    imputer = GaussianImputer().fit(table)
+    assert_allclose(imputer.transform(wrong)["year"], 2000, atol=4 * 8)
+    assert_allclose(imputer.sample(wrong, random_state=0)[0]["year"], 2000, atol=7 * 8)

@@ -70,3 +70,9 @@ def test_a_shifted_mixture_has_the_derivatives_of_its_mass(high):
     found = truncated_mixture(0.7 - means, high - means, np.array(0.2), weights, shifts, widths)
     expected = mass[1], (mass[2] - mass[0]) / 2e-3, np.diff(mass, 2)[0] / 1e-6
     assert_allclose(np.array(found)[:, 1], expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("unit", [1e-3, 1.0, 7.7])
+def test_a_lattice_needs_no_two_values_a_step_apart(unit):
+    y = unit * np.repeat([0.0, 10, 90, 365, 540], 8)
+    assert read_support(y).step == pytest.approx(5 * unit)

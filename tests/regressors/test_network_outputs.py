@@ -103,3 +103,11 @@ def test_the_chains_keep_the_volatility_and_free_the_warp():
     sizes = np.log(model.output_covariance(X)[:, 1, 1])
     assert np.corrcoef(sizes, np.sin(X[:, 0] / 12))[0, 1] > 0.8
     assert model.draws_["warp"].std() > 0
+
+
+def test_a_flag_that_an_input_decides_stays_sharp_beside_related_outputs():
+    rng = np.random.default_rng(2)
+    flag = rng.integers(0, 2, 120)
+    X, shared = np.column_stack([flag, rng.normal(size=120)]), rng.normal(size=(120, 1))
+    Y = np.column_stack([flag, shared + rng.normal(0, 0.3, (120, 2))])
+    assert_allclose(GPRNRegressor().fit(X, Y).predict(X)[:, 0], flag, atol=0.06)

@@ -191,7 +191,11 @@ def test_rounded_replicates_all_count_and_their_copies_do_not(seed, noise, size)
 def test_an_exact_lookup_is_no_copy():
     X = pd.DataFrame({"plan": list("abcd") * 10})
     y = X.plan.map({"a": 5.0, "b": -2.0, "c": 9.0, "d": 0.0})
-    assert_allclose(GPRegressor().fit(X, y).predict(X), y, atol=1e-3)
+    assert_allclose(GPRegressor(likelihood="gaussian").fit(X, y).predict(X), y, atol=1e-3)
+    # By default the four values are a bounded scale, whose ends keep a small chance of error.
+    model = GPRegressor().fit(X, y)
+    assert_allclose(model.predict_quantiles(X, [0.05, 0.95]).T, [y, y])
+    assert_allclose(model.predict(X), y, atol=0.02)
 
 
 def test_rounded_readings_are_no_recording_errors(rng):

@@ -1,0 +1,79 @@
+"""Kinds of table on which a default fit can go far wrong: each must stay near its known truth."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+from skgprn import GPRegressor
+
+few_seeds = given(seed=st.integers(0, 1000))
+
+
+@settings(max_examples=4)
+@few_seeds
+def test_a_flag_that_a_label_decides_is_nearly_certain(seed):
+    rng = np.random.default_rng(seed)
+    X = pd.DataFrame({"arm": rng.choice(["drug", "placebo"], 200), "age": rng.normal(40, 9, 200)})
+    y = 1.0 * (X.arm == "drug")
+    assert_allclose(GPRegressor().fit(X, y).predict(X), y, atol=0.02)
+
+
+@settings(max_examples=4)
+@few_seeds
+def test_an_exact_sum_of_whole_numbers_is_predicted_exactly(seed):
+    X = np.random.default_rng(seed).integers(0, 11, (350, 3))
+    model = GPRegressor().fit(X[:300], X[:300] @ [1, 2, -1])
+    assert_allclose(model.predict(X[300:]), X[300:] @ [1, 2, -1], atol=0.1)
+
+
+@settings(max_examples=4)
+@few_seeds
+def test_the_small_difference_of_two_large_columns_is_found(seed):
+    rng = np.random.default_rng(seed)
+    cost, profit, idle = rng.normal([500, 0, 0], [60, 2, 1], (90, 3)).T
+    X = np.column_stack([cost + profit, cost, idle, rng.normal(size=90)])
+    model = GPRegressor().fit(X[:60], rng.normal(profit[:60], 0.1))
+    assert_allclose(model.predict(X[60:]), profit[60:], atol=0.3)
+
+
+@pytest.mark.parametrize("shape", [0.1, 0.3])
+def test_values_near_zero_do_not_inflate_the_mean(shape):
+    rng = np.random.default_rng(1)
+    X = rng.uniform(size=(300, 2))
+    y = rng.gamma(shape, 1 + X[:, 0])
+    assert GPRegressor().fit(X, y).predict(X).mean() == pytest.approx(y.mean(), rel=0.4)
+
+
+@pytest.mark.parametrize(
+    "levels", [[0, 2, 4, 6, 11], [0, 10, 90, 365, 540], [0, 1, np.e, np.pi**2]]
+)
+def test_a_few_uneven_levels_keep_their_mean(levels):
+    rng = np.random.default_rng(0)
+    X, y = rng.uniform(size=(120, 2)), rng.choice(levels, 120)
+    assert_allclose(GPRegressor().fit(X, y).predict(X), y.mean(), atol=0.4 * y.std())
+
+
+def test_a_column_that_is_mostly_zero_is_compressed_too():
+    rng = np.random.default_rng(0)
+    size = (np.arange(200) % 9 == 0) * rng.lognormal(0, 1, 200)
+    X = np.column_stack([size, rng.normal(size=200)])
+    model = GPRegressor().fit(X, rng.normal(3 * np.log1p(size), 0.5))
+    assert model.predict([[500, 0]])[0] == pytest.approx(3 * np.log1p(500), rel=0.5)
+
+
+def test_an_output_in_proportion_to_an_amount_stays_so_beyond_the_data():
+    rng = np.random.default_rng(0)
+    X = np.column_stack([rng.uniform(5, 100, 80), rng.normal(size=80)])
+    model = GPRegressor().fit(X, 3 * X[:, 0] * rng.lognormal(0, 0.2, 80))
+    assert model.predict([[180, 0]])[0] == pytest.approx(540, rel=0.15)
+
+
+def test_series_without_noise_can_be_factored():
+    days = pd.date_range("2020-01-01", periods=60)
+    X = pd.concat([pd.DataFrame({"day": days, "item": name}) for name in "abcde"])
+    t, size = np.tile(np.arange(60), 5), np.repeat([1e5, 1e3, 10, 1, 1], 60)
+    y = size * (1 + t / 100) + (size == 1) * np.random.default_rng(0).normal(0, 0.1, 300)
+    assert_allclose(GPRegressor().fit(X, y).predict(X), y, rtol=0.01, atol=0.5)
