@@ -84,6 +84,7 @@ class TermSearch:
         self.layout, self.binder, self.table = layout, binder, binder.table
         self.whole, self.tail, self.noise = whole, tail, [whole.kernel] * whole.additive
         self._roles = {_amplitude(whole.kernel): "noise"}
+        self._axis = layout.time  # along which the level may shift
         self._values = whole.row_sites(self.table.start).values
         self._bounded = bool(whole.outputs.warps) or not whole.additive  # y may be an exponential
         nested = nested_terms(layout, self._values, self._bounded)
@@ -116,6 +117,8 @@ class TermSearch:
         if not 0 < len(found) <= len(layout.numbers) / 2:
             return False
         columns = [layout.numbers[place] for place in sorted(found)]
+        if self._axis is None and len(columns) == 1 and not layout.dates:
+            (self._axis,) = columns
         kernels = layout.smooth(columns), layout.linear(columns, self._values, self._bounded)
         self.terms["screened"] = self._bind("screened", *kernels)
         self._screened_lengths = np.log([found[place] for place in sorted(found)])
@@ -212,11 +215,7 @@ class TermSearch:
 
     def _with_shifts_and_days(self, fit: Fit, choice: SolverChoice, limits: Limits) -> Fit:
         """Add shifts of the level and special days, while they gain more than their prior odds."""
-        if (
-            not fit.model.additive
-            or self.layout.time is None
-            or len(fit.model.X) < len(self.whole.X)
-        ):
+        if not fit.model.additive or self._axis is None or len(fit.model.X) < len(self.whole.X):
             return fit
         for role, propose in ("shifts", self._more_shifts), ("days", self._more_days):
             while True:
@@ -252,8 +251,8 @@ class TermSearch:
     def _more_shifts(self, fit: Fit, old: Any) -> "_Proposal | None":
         """Propose the `old` term of shifts with one more, if the series shows one."""
         layout, model = self.layout, fit.model
-        assert layout.time is not None
-        times, values = model.X[:, layout.time], model.measurements(fit.x).values
+        assert self._axis is not None
+        times, values = model.X[:, self._axis], model.measurements(fit.x).values
         if old:  # subtract what the known shifts explain
             (part,) = (part for part in parts_of(model) if self.role(part) == "shifts")
             ramps = cast(ShiftFactor, part.terms[0].factors[0]).parts(model.X)[0]
@@ -268,7 +267,7 @@ class TermSearch:
         spans = [*(old.spans if old else []), (as_time(found[0]), as_time(found[1]))]
         every = np.ptp(times) / len(spans)
         kernel = Shifts(
-            spans, after=as_time(times.max()), columns=layout.names([layout.time]),
+            spans, after=as_time(times.max()), columns=layout.names([self._axis]),
             every=days(every).item() if layout.dates else float(every),
         )  # fmt: skip
         return _Proposal(kernel, found[2], SHIFT_ODDS)

@@ -77,3 +77,11 @@ def test_series_without_noise_can_be_factored():
     t, size = np.tile(np.arange(60), 5), np.repeat([1e5, 1e3, 10, 1, 1], 60)
     y = size * (1 + t / 100) + (size == 1) * np.random.default_rng(0).normal(0, 0.1, 300)
     assert_allclose(GPRegressor().fit(X, y).predict(X), y, rtol=0.01, atol=0.5)
+
+
+def test_a_step_in_the_one_column_that_matters_is_sharp():
+    rng = np.random.default_rng(0)
+    X = np.column_stack([np.linspace(0, 1, 300), rng.uniform(size=300)])
+    f = np.sin(9 * X[:, 0]) + 10 * (X[:, 0] > 0.85)
+    model = GPRegressor().fit(X, rng.normal(f, 0.2))
+    assert_allclose(model.predict(X * [1, 0.5]), f, atol=0.3)
