@@ -18,7 +18,7 @@ LINK_ODDS = 0.5  # each off-diagonal entry of a square network's inverse weights
 CHANCE_GAIN = 2.0  # any few further hyperparameters, which gain about this much by chance
 
 # Which parts are worth trying.
-SHIFT_SCORE = 7.0  # usual changes of a level, from which a jump is tried as a shift
+SHIFT_SCORE = 5.0  # usual changes of a level, from which a jump is tried as a shift
 WILD_SCORE = 3.0  # noise deviations that make an outlier; a code is as many times further out
 PRIVATE_SCORE = 3.0  # z-score of the structure left in an output, from which it gets a private GP
 VOLATILITY_SCORE = 2.5  # z-score of the autocorrelation in the noise's size, to try volatility
