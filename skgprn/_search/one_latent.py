@@ -67,8 +67,9 @@ def _build_model(
     slots, means = likelihood._parameters(table), table.add([0.0], spread=THRESHOLD_MEAN_SD)
     if spec.additive:
         # If y is bounded or censored, its mean is not the latent's, which must then be learned.
-        open_ended = support.is_bounded or data.censored is not None
-        model = model.changed(likelihood=Gaussian(spec.support), means=means[: int(open_ended)])
+        # The sampler of latent values, which rounded ones need, always moves a mean.
+        has_mean = support.is_bounded or data.censored is not None or (spec.sampled and support)
+        model = model.changed(likelihood=Gaussian(spec.support), means=means[: bool(has_mean)])
         (zero,) = table.add([0.0], free=False)
         tail = Tail(likelihood, slots, means, zero, required=spec.likelihood is not None)
         return binder, model, None if type(likelihood) is Gaussian else tail

@@ -111,3 +111,12 @@ def test_a_flag_that_an_input_decides_stays_sharp_beside_related_outputs():
     X, shared = np.column_stack([flag, rng.normal(size=120)]), rng.normal(size=(120, 1))
     Y = np.column_stack([flag, shared + rng.normal(0, 0.3, (120, 2))])
     assert_allclose(GPRNRegressor().fit(X, Y).predict(X)[:, 0], flag, atol=0.06)
+
+
+def test_a_network_on_a_panel_is_stored_whole():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"t": rng.uniform(0, 10, 120), "site": rng.choice(list("abc"), 120)})
+    Y = np.sin(X[["t"]].to_numpy() * [0.1, 1, 3]) + rng.normal(0, 0.2, (120, 3)) @ np.tri(3)
+    model = GPRNRegressor().fit(X, Y)
+    assert model.n_nodes_ == 3
+    assert_allclose(pickle.loads(pickle.dumps(model)).predict(X), model.predict(X), atol=1e-6)

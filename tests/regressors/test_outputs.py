@@ -15,6 +15,7 @@ from skgprn._search.outliers import find_codes
 from skgprn.kernels import RBF, Constant, Linear, White
 from skgprn.likelihoods import Contaminated, Gaussian, Support
 from skgprn.warps import Asinh
+from tests.models import SHORT, short_chains
 
 KINDS = {
     "flag": lambda z: 1.0 * (z > 0.8),
@@ -253,3 +254,12 @@ def test_a_power_law_is_predicted_nearly_as_by_a_regression_on_logarithms():
     f = X[:, 0] ** 0.3 * X[:, 1] ** -0.5
     model = GPRegressor().fit(X[:150], (f * rng.lognormal(0, 0.2, 450))[:150])
     assert np.std(np.log(model.predict_quantiles(X[150:], [0.5])[:, 0] / f[150:])) < 0.05
+
+
+@short_chains
+def test_whole_numbers_with_no_bound_can_be_sampled():
+    rng = np.random.default_rng(0)
+    X = rng.uniform(size=(60, 1))
+    model = GPRegressor(inference="mcmc", **SHORT).fit(X, np.round(rng.normal(6 * X[:, 0] + 9, 1)))
+    assert model.likelihood_.support == Support(step=1)
+    assert_allclose(model.predict([[0.2], [0.8]]), [10.2, 13.8], atol=0.6)

@@ -125,7 +125,7 @@ def own_kernel(gp: LatentPredictor, binder: Binder, others: list[Kernel]) -> Bou
     """Bind the GP's kernel with other terms and noise, to start at its standardised values."""
     old, table = gp.model.kernels[0], binder.table
     binder.measured = gp.model.X, gp.model.outputs.y
-    new = binder.bind(with_noise(total([as_kernel(old.settled()), *others])))
+    new = binder.bind(with_noise(as_kernel(total([old.settled(), *others]))))
     leaves = dict(zip(map(id, old.kernel._leaves()), map(id, new.kernel._leaves()), strict=False))
     places = {(id(slot.kernel), slot.name): slot.positions for slot in new.slots}
     for slot in old.slots:
