@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import BaseEstimator
 
-from skgprn._inputs.settings import AUTO, NONE, NOT_ZERO, NUMBER, POSITIVE
+from skgprn._inputs.settings import AUTO, NONE, NOT_ZERO, POSITIVE
 from skgprn._parameters import Parameters
 from skgprn._quadrature.gaussian_sum import GaussianSum, latents_at, lattice, linearised, single
 from skgprn._runtime import Array, log_sum_exp
@@ -187,9 +187,6 @@ class LogSumExp(Link):
         With `relative`, an event's latent that lies this far on the other side of zero makes an
         event of the other sign: ``η log(1 + Σ exp(-F_k / η - gap / |η|))`` is subtracted. None
         keeps to one sign.
-    linear_above : float, default=None
-        For counts: the log rate beyond which an event raises the rate linearly, so that its mean
-        stays finite in practice. An event may always double the background before that.
 
     Examples
     --------
@@ -203,47 +200,31 @@ class LogSumExp(Link):
 
     _default_latents, _max_latents = 2, 10
     _first_scale = 0.5  # of the data's spread: about as soft as an event's flank is high
-    gap: float | None = None  # for links that were stored without these
-    linear_above: float | None = None
+    gap: float | None = None  # for links that were stored without one
 
     def __init__(
-        self,
-        scale: float | str = "auto",
-        *,
-        relative: bool = False,
-        gap: float | None = None,
-        linear_above: float | None = None,
+        self, scale: float | str = "auto", *, relative: bool = False, gap: float | None = None
     ) -> None:
         self.scale = scale
         self.relative = relative
         self.gap = gap
-        self.linear_above = linear_above
 
     def __call__(self, *latents: Array) -> Array:
         scale = 1.0 if self.scale == "auto" else float(self.scale)
         return scale * self._soft_maximum(np.array(latents, float) / scale, abs(scale))
 
-    def _soft_maximum(self, latents: Array, scale: float, origin: float = 0.0) -> Array:
-        """Return the link's value for latents (K, ...), both from `origin` and over η.
-
-        The latents are overwritten.
-        """
-        dips: Array | float = 0.0
-        if self.gap is not None:
-            mirrored = -self.gap / scale - latents
-            mirrored[0] = 0.0
-            dips = log_sum_exp(mirrored)
-        if self.linear_above is None:
-            return log_sum_exp(self._components(latents)) - dips
-        limit = np.maximum((self.linear_above - origin) / scale, latents[0] + np.log(2))
-        total = log_sum_exp(self._components(latents)) - dips
-        return np.minimum(total, limit) + np.log1p(np.maximum(total - limit, 0))
+    def _soft_maximum(self, latents: Array, scale: float) -> Array:
+        """Return the link's value for latents (K, ...), both over η; they are overwritten."""
+        if self.gap is None:
+            return log_sum_exp(self._components(latents))
+        mirrored = -self.gap / scale - latents
+        mirrored[0] = 0.0
+        return log_sum_exp(self._components(latents)) - log_sum_exp(mirrored)
 
     def _locate(self, n_latents: int) -> tuple[Array, Array]:
         """A soft minimum is the soft maximum of latents that point downwards."""
         (AUTO | NOT_ZERO).check("scale", self.scale)
         (NONE | POSITIVE).check("gap", self.gap)
-        (NONE | NUMBER).check("linear_above", self.linear_above)
         if self.gap and not self.relative:
             raise ValueError(
                 "A gap needs events that are relative. Set relative=True, or gap=None."
@@ -275,7 +256,7 @@ class LogSumExp(Link):
     def _standardised(self, latents: Array, theta: Array) -> Array:
         scale = np.exp(theta[0])
         latents *= 1 / scale
-        return self._sign * scale * self._soft_maximum(latents, scale * self.unit_, self.centre_)
+        return self._sign * scale * self._soft_maximum(latents, scale * self.unit_)
 
     def _shares(self, latents: Array, theta: Array) -> Array:
         """Return each standardised latent's share (K, ...) in a count; a dip's is negative."""

@@ -79,6 +79,8 @@ def settle(model: ProcessModel, x: Array, solver: Solver, roughly: bool = False)
         tilted = Tilted(log_z, mean + variance * slope, variance * (1 + variance * curvature))
         values, noise = sites = RowSites(*(part[rows] for part in model.row_sites(x)))
         wanted = np.maximum(_precision(variance, slope, curvature), kept / noise)
+        if model.counts:  # a probability cannot exceed 1, so no site may promise more than that
+            wanted = np.maximum(wanted, slope**2 / (2 * np.abs(log_z) + _WEAKEST))
         precision, linear = matched(mean, variance, tilted, wanted)
         marginal = 1 / variance + 1 / noise
         change = (tilted.mean - mean - (values - mean) / (noise * marginal)) * np.sqrt(marginal)

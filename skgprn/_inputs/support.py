@@ -176,7 +176,7 @@ def _floor(values: Array, X: Array | None, step: float, strays: int) -> float:
         cut_short = count >= _PILED_SHARE * len(values)
         if len(values) - beyond[k] - count - counts[k + 1] <= strays:  # a flag
             return levels[k]
-        if count**2 >= _TOWERS * inner * (1 + beyond[k]):
+        if count**2 >= _TOWERS * inner * (1 + _FEWEST_PILED * beyond[k]):
             if towers or (cut_short and not (step and _is_still_moving(values == levels[k], X))):
                 return levels[k]
     return -np.inf

@@ -53,6 +53,7 @@ class LatentModel(ModelOnRows):
 
     is_exact = False  # whether its rows are their own Gaussian sites
     series_noise: SeriesNoise | None = None
+    headroom = np.inf  # times the largest rate seen, beyond which a predicted one grows linearly
 
     def __init__(
         self,

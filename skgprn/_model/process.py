@@ -129,7 +129,12 @@ class ProcessModel(Model, LatentModel):
         if white > _AMPLE_NOISE * sum(term.variance(x) for term in self.kernel.terms):
             return white, partial(self.kernel.pullback_noise, x)
         rows = thinned(self.X, 16)
-        share = _ROUNDING * min(len(self.X), MAX_DENSE) * (self.floor > 0) / len(rows)
+        share = (
+            _ROUNDING
+            * min(len(self.X), MAX_DENSE)
+            * (self.floor > 0 or not self.additive)
+            / len(rows)
+        )
         signal, signal_pullback = diagonal(self.kernel.terms, x, rows)
 
         def adjoint(by_noise: float, grad: Array) -> None:

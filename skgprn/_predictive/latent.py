@@ -19,6 +19,7 @@ from skgprn._model.outputs import Scale
 from skgprn._predictive.base import Conditioned, Detail, Predictor, resample_states
 from skgprn._predictive.covariances import total_covariance, with_deviations
 from skgprn._predictive.mixtures import ExpectedMixture, GaussianMixture, Mixture
+from skgprn._predictive.rates import mixture_with_linear_top, with_linear_top
 from skgprn._predictive.rounding import ExpectedOutput, expected_outputs
 from skgprn._predictive.tabulated import TabulatedMixture, pooled
 from skgprn._quadrature.mehler import correlation_of, hermite_rule
@@ -212,9 +213,30 @@ class LatentPredictor(Caching, Predictor):
             self.scale.repeated(count),
         )
 
+    @cached_property
+    def _rate_limit(self) -> float:
+        """The log rate beyond which a predicted rate grows linearly."""
+        model = self.model
+        rates = (model.outputs.y + 0.5) / np.exp(model.log_exposure(model.X))
+        return np.log(model.headroom * np.nanmax(rates, initial=0.0) or np.inf)
+
+    def _limited(self, z: Linked) -> Linked:
+        """Give a default model's log rate its linear top."""
+        if self.model.headroom == np.inf:
+            return z
+        centre, unit = self.model.outputs.centre[0], self.model.outputs.unit[0]
+        weights, mean, variance = mixture_with_linear_top(
+            z.weights, centre + unit * z.mean, unit**2 * z.variance, self._rate_limit,
+            split=z.mean.shape[1] <= len(self.states),
+        )  # fmt: skip
+        count = mean.shape[1] // z.mean.shape[1]
+        values = {name: np.repeat(each, count, axis=-1) for name, each in z.values.items()}
+        return Linked(weights, (mean - centre) / unit, variance / unit**2, values, z.scale)
+
     def mixture(self, X: Array, z: Linked, noise: bool, detail: Detail) -> Mixture:
         """Return the distribution of y, or without `noise` that of the link's value or the rate."""
-        likelihood, z = self.model.likelihood, z._replace(values=self.model.by_series(z.values, X))
+        likelihood, z = self.model.likelihood, self._limited(z)
+        z = z._replace(values=self.model.by_series(z.values, X))
         if isinstance(likelihood, _ScaleMixture):
             if noise or not z.scale.supports:
                 return _with_noise(likelihood, z, detail) if noise else _gaussians(z, detail)
@@ -244,7 +266,7 @@ class LatentPredictor(Caching, Predictor):
         model, out = self.model, np.zeros(len(X))
         measured = np.flatnonzero(~np.isnan(y[:, 0]))
         for some, *latents in self.marginals(X[measured], True, cost=_DENSITY_COST):
-            z, rows = self.linked(*latents), measured[some]
+            z, rows = self._limited(self.linked(*latents)), measured[some]
             z = z._replace(values=model.by_series(z.values, X[rows]))
             values, side = y[rows], None if censored is None else censored[rows]
             log_weights = np.log(z.weights + 1e-300)
@@ -339,7 +361,10 @@ class LatentPredictor(Caching, Predictor):
             elif scale.supports:
                 scale = self._expected_scale(X)
             return scale.rounded(scale.inverse(z[:, :, None]))[:, :, 0]
-        f = scale.inverse(z[:, :, None])[:, :, 0] + model.log_exposure(X).T
+        f = scale.inverse(z[:, :, None])[:, :, 0]
+        if model.headroom < np.inf:
+            f = with_linear_top(f, self._rate_limit)
+        f = f + model.log_exposure(X).T
         if rng:
             values = model.likelihood._noisier(model.values(x), model.noise_factors(X))
             return model.likelihood._sample(f, rng, values)

@@ -18,10 +18,10 @@ from skgprn._search.priors import (
     EVENT_GAP,
     EVENT_RATE_AMPLITUDE,
     ISOLATED_EVENT_PROBABILITY,
-    LOG_HEADROOM,
     OVERDISPERSION,
 )
 from skgprn._search.spec import Spec
+from skgprn._search.warps import headroom
 from skgprn._search.working_data import WorkingData, outputs_for
 from skgprn.kernels import Kernel, White
 from skgprn.kernels._base import as_kernel
@@ -57,8 +57,6 @@ def build_model(
         link.isolated_ = ISOLATED_EVENT_PROBABILITY
         if link.scale == "auto" and link.gap is None:
             link.gap = float(EVENT_GAP * height)
-        if spec.counts and link.linear_above is None:
-            link.linear_above = float(working.data.y.max() + np.log(LOG_HEADROOM))
         background = background_kernel(layout, outputs.unit[0], spread, spec.counts, spec.wanders)
         given = [total([background, *calendar]), *event_kernels(layout, spec.n_latents - 1, height)]
     link = link._bind(spec.n_latents, outputs.centre[0], outputs.unit[0])
@@ -86,10 +84,13 @@ def build_model(
     elif isinstance(spec.likelihood, NegativeBinomial) and not spec.kernels:
         table.start_at(slots, -2 * np.log([OVERDISPERSION * link.unit_]), False)
     outputs = outputs.with_values(data.y, data.y_err, data.censored)
-    return LatentModel(
+    model = LatentModel(
         table, data.X, outputs, kernels, means, link, link_slots, spec.likelihood, slots, noise,
         spec.exposure,
     )  # fmt: skip
+    if spec.counts and not spec.kernels:
+        model.headroom = headroom(working.data.y[:, 0], layout)
+    return model
 
 
 def _standardise_robustly(

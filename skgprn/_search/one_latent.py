@@ -13,9 +13,10 @@ from skgprn._search.layout import Layout
 from skgprn._search.optimum import fit_process, on_all_rows
 from skgprn._search.outliers import Tail
 from skgprn._search.priors import THRESHOLD_MEAN_SD
-from skgprn._search.rivals import WeightedFit, fit_rivals, rival_warps
+from skgprn._search.rivals import WeightedFit, fit_rivals
 from skgprn._search.spec import Spec
 from skgprn._search.terms import TermSearch
+from skgprn._search.warps import headroom, rival_warps
 from skgprn._search.working_data import WorkingData, outputs_for, working_data
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels._base import as_kernel
@@ -32,12 +33,14 @@ def fit_one_latent(
     working = working_data(spec, data)
     if not spec.kernels:
         layout, warps = Layout(data.schema, data.X, spec.exposure), [spec.warp]
-        warps += rival_warps(data, layout, spec.support) if spec.open_warp else []
+        warps += rival_warps(data.y[:, 0], layout, spec.support) if spec.open_warp else []
         searches = []
         for warp in warps:
             binder, model, tail = _build_model(spec, data, working, warp)
             if spec.series_noise and layout.groups and layout.time is not None:
                 model.series_noise = SeriesNoise(np.array(layout.groups))
+            if spec.counts:
+                model.headroom = headroom(working.data.y[:, 0], layout)
             searches.append(TermSearch(layout, binder, model, tail))
         return fit_rivals(searches, choice, limits, not spec.is_start, spec.is_brief)
     _, model, tail = _build_model(spec, data, working, spec.warp)

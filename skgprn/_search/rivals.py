@@ -12,18 +12,15 @@ So however long it is, a trend, a random walk and a level that stops rising all 
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from skgprn._inference.optimise import Limits
 from skgprn._inference.sites import fit_with_sites, left_out_densities
-from skgprn._inputs.data import Data
-from skgprn._inputs.support import Support
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
-from skgprn._search.layout import Layout
 from skgprn._search.optimum import (
     Fit,
     explore_noise,
@@ -33,10 +30,7 @@ from skgprn._search.optimum import (
     stages,
 )
 from skgprn._search.priors import (
-    LEAST_LOG_RATIO,
     LEAST_WEIGHT,
-    LINEAR_TOP_GAIN,
-    LOG_HEADROOM,
     RIVAL_ROWS,
     RIVAL_SHARE,
     RIVAL_TEMPERATURE,
@@ -50,7 +44,7 @@ from skgprn._search.priors import (
 from skgprn._search.terms import WANDERING, TermSearch, parts_of
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels._bound import BoundKernel
-from skgprn.warps import Asinh, Warp
+from skgprn.warps import Asinh
 
 # The roles of the terms in which the rivals of a series differ.
 _SMOOTH_LEVEL, _ROUGH_LEVEL = ["long", "scales", "quick", "trend"], ["walk", "quick"]
@@ -97,36 +91,6 @@ class _Rival:
         """The log densities of the rows, each left out."""
         x = self.search.table.extended(self.fit.x)
         return left_out_densities(self.fit.model, x, self.fit.solver)
-
-
-def rival_warps(data: Data, layout: Layout, support: Support | None) -> list[Warp | None]:
-    """Return a shifted logarithm that turns linear beyond the data, or none if it cannot matter.
-
-    If a series has tripled, the logarithm holds up to three times its largest value.
-
-    Logarithms may have a long lower tail, as those of p-values do, which a Gaussian would mirror
-    above the data. Then a second warp turns linear sooner.
-    """
-    y = data.y[:, 0]
-    low, distance = Asinh._first_distance(y)
-    above = np.maximum(y - low, 0) + distance
-    if above.max() < LEAST_LOG_RATIO * distance or (support and len(np.unique(y)) == 2):
-        return []
-    growth = 0.0
-    if layout.time is not None:
-        times = data.X[:, layout.time] - data.X[:, layout.time].min()
-        growth = np.polyfit(times / times.max(), np.log(above), 1)[0]
-    centre, reach = low - distance, max(LOG_HEADROOM, np.exp(growth)) * above.max()
-    sooner = min(np.quantile(above, [0.5, 0.75, 0.9]), key=partial(_misfit, above))
-    gain = min(_misfit(above, reach), _misfit(above, above.min())) - _misfit(above, sooner)
-    ends, below = [reach, sooner] if gain > LINEAR_TOP_GAIN else [reach], min(centre, y.min())
-    return [Asinh(linear_below=float(below), linear_above=float(centre + end)) for end in ends]
-
-
-def _misfit(values: Array, reach: float) -> float:
-    """Return the nats a row that a Gaussian loses on a logarithm that turns linear at `reach`."""
-    curved = np.minimum(values, reach)
-    return np.log(np.std(np.log(curved) + (values - curved) / reach)) + np.log(curved).mean()
 
 
 def stack(densities: list[Array], counts: Any) -> tuple[Array, float]:

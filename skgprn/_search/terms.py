@@ -13,7 +13,7 @@ import operator
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.stats import rankdata
@@ -24,7 +24,7 @@ from skgprn._inputs import is_map
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array, thinned
 from skgprn._search.default_kernels import nested_terms
-from skgprn._search.layout import DAY, EPOCH, Layout, days
+from skgprn._search.layout import Layout
 from skgprn._search.optimum import (
     MOST_SEARCH_ROWS,
     Fit,
@@ -33,26 +33,23 @@ from skgprn._search.optimum import (
     explore_smoothness,
     on_rows,
 )
-from skgprn._search.outliers import MAD, Tail, left_out_scores
+from skgprn._search.outliers import Tail
 from skgprn._search.priors import (
     COSTLY_TERM_ODDS_A_ROW,
     RIVAL_WINDOW,
-    SHIFT_ODDS,
     TERM_ODDS,
     TERM_ODDS_A_ROW,
 )
+from skgprn._search.proposals import more_days, more_shifts
 from skgprn._search.screening import screen_columns
-from skgprn._search.shifts import largest_shift
-from skgprn._search.special_days import special_days
 from skgprn._solvers import Solver
 from skgprn._solvers.markov.solver import MarkovSolver
 from skgprn._solvers.selection import Budget, SolverChoice
-from skgprn.kernels import Calendar, Kernel, Shifts
+from skgprn.kernels import Kernel
 from skgprn.kernels._base import as_kernel
 from skgprn.kernels._binding import Binder
 from skgprn.kernels._bound import BoundKernel
 from skgprn.kernels._maps import RotatedFactor, planes
-from skgprn.kernels._shifts import ShiftFactor
 
 WANDERING = ("long", "scales", "quick", "walk")  # the roles of the terms that move a level
 _SLOW = ("long", "trend", "linear")  # roles that may be large, yet barely show in residuals
@@ -217,11 +214,12 @@ class TermSearch:
         """Add shifts of the level and special days, while they gain more than their prior odds."""
         if not fit.model.additive or self._axis is None or len(fit.model.X) < len(self.whole.X):
             return fit
-        for role, propose in ("shifts", self._more_shifts), ("days", self._more_days):
+        shifts = functools.partial(more_shifts, axis=self._axis)
+        for role, propose in ("shifts", shifts), ("days", more_days):
             while True:
                 parts, x = parts_of(fit.model), self.table.extended(fit.x)
                 old = next((part for part in parts if self.role(part) == role), None)
-                if not (proposal := propose(replace(fit, x=x), old and old.kernel)):
+                if not (proposal := propose(replace(fit, x=x), self.layout, old)):
                     break
                 (new,), x = self._bind(role, proposal.kernel), self.table.extended(x)
                 size = np.log(abs(proposal.size) * self.binder.unit)
@@ -233,44 +231,6 @@ class TermSearch:
                     break
                 fit = richer
         return fit
-
-    def _more_days(self, fit: Fit, old: Any) -> "_Proposal | None":
-        """Propose the `old` calendar term with further special days, if the residuals show any."""
-        layout, known = self.layout, old.days if old else []
-        if not layout.dates or not DAY / 2 < layout.scales(layout.dates[0])[1] <= DAY:
-            return None
-        scores, deviations = left_out_scores(fit.model, fit.x, fit.solver)
-        unit = MAD * np.median(np.abs(scores)) + 1e-12
-        found = special_days(layout.schema.wall_times(fit.model.X, layout.dates[0]), scores / unit)
-        if not (new := [day for day in found if day not in known]):
-            return None
-        size = np.std([*found.values()], mean=0) * unit * np.median(deviations)
-        kernel = Calendar([*known, *new], columns=layout.names(layout.dates))
-        return _Proposal(kernel, size, TERM_ODDS * len(new))
-
-    def _more_shifts(self, fit: Fit, old: Any) -> "_Proposal | None":
-        """Propose the `old` term of shifts with one more, if the series shows one."""
-        layout, model = self.layout, fit.model
-        assert self._axis is not None
-        times, values = model.X[:, self._axis], model.measurements(fit.x).values
-        if old:  # subtract what the known shifts explain
-            (part,) = (part for part in parts_of(model) if self.role(part) == "shifts")
-            ramps = cast(ShiftFactor, part.terms[0].factors[0]).parts(model.X)[0]
-            values = values - ramps @ np.linalg.lstsq(ramps, values)[0]
-        if layout.groups or not (found := largest_shift(times, values)):
-            return None
-        as_time = (
-            (lambda t: (EPOCH + np.timedelta64(round(t * 86_400e6), "us")).item())
-            if layout.dates
-            else float
-        )
-        spans = [*(old.spans if old else []), (as_time(found[0]), as_time(found[1]))]
-        every = np.ptp(times) / len(spans)
-        kernel = Shifts(
-            spans, after=as_time(times.max()), columns=layout.names([self._axis]),
-            every=days(every).item() if layout.dates else float(every),
-        )  # fmt: skip
-        return _Proposal(kernel, found[2], SHIFT_ODDS)
 
     def _penalty(self, with_it: Solver | None, without: Solver | None, n_rows: int) -> float:
         """Return the nats that a term must gain, given the solvers with it and without."""
@@ -383,14 +343,6 @@ def _anisotropic_starts(x: Array, factor: RotatedFactor) -> Iterator[Array]:
             start = x.copy()
             start[pair], start[angle_at] = x[pair].mean() + np.array([stretch, -stretch]), angle
             yield start
-
-
-class _Proposal(NamedTuple):
-    """A term, the standardised size of its effects, and the prior odds against it."""
-
-    kernel: Kernel
-    size: float
-    odds: float
 
 
 class _Profile(NamedTuple):

@@ -130,6 +130,7 @@ def _describe_latent(predictor: LatentPredictor) -> Record:
     ]
     record["means"], record["exposure"] = model.means, model.exposure
     record["likelihood"] = model.likelihood, model.likelihood_slots
+    record["headroom"] = model.headroom
     if isinstance(model, ProcessModel):
         record["series_noise"] = None if model.series_noise is None else tuple(model.series_noise)
         return record | {"kind": "process", "held": model.held and tuple(model.held)}
@@ -165,6 +166,7 @@ def _restore_latent(record: Record, schema: Schema) -> LatentPredictor:
             kernels[noise] if isinstance(noise, int) else noise and parts.kernel(noise),
             record["exposure"],
         )  # fmt: skip
+    model.headroom = record.get("headroom", model.headroom)  # formats 1 and 2 had none
     states, components = parts.states(), []
     for k, latent in enumerate(record["latents"]):
         solver = parts.solver(latent["solver"], [kernels[k].terms])

@@ -76,3 +76,8 @@ def test_a_shifted_mixture_has_the_derivatives_of_its_mass(high):
 def test_a_lattice_needs_no_two_values_a_step_apart(unit):
     y = unit * np.repeat([0.0, 10, 90, 365, 540], 8)
     assert read_support(y).step == pytest.approx(5 * unit)
+
+
+def test_the_thin_tail_of_a_small_sample_is_no_stray():
+    y = np.repeat([7.0, 9, 10, 11, 12, 13, 14, 15, 16], [1, 8, 6, 5, 12, 12, 9, 5, 2])
+    assert read_support(y) == Support(1)

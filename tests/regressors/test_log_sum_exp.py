@@ -172,12 +172,6 @@ def test_noise_free_data_do_not_break_the_fit():
     assert_allclose(LogSumExpGPRegressor(tol=30.0).fit(X, X[:, 0]).predict(X), X[:, 0], atol=1e-3)
 
 
-def test_a_link_with_a_linear_top_is_its_formula():
-    link, events = LogSumExp(1.0, relative=True, linear_above=np.log(50)), np.log([1, 4, 99])
-    assert_allclose(np.exp(link([np.log(10)] * 3, events)), [20, 50, 50 * (1 + np.log(20))])
-    assert_allclose(np.exp(link(np.log([400]), np.log([1]))), 800)  # any background may double
-
-
 def test_the_rare_tail_of_events_does_not_inflate_the_mean_of_a_forecast():
     rng, t = np.random.default_rng(9), np.arange(300.0)[:, None]
     weather = np.convolve(rng.normal(size=304), np.ones(5), "valid")

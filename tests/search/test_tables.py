@@ -85,3 +85,24 @@ def test_a_step_in_the_one_column_that_matters_is_sharp():
     f = np.sin(9 * X[:, 0]) + 10 * (X[:, 0] > 0.85)
     model = GPRegressor().fit(X, rng.normal(f, 0.2))
     assert_allclose(model.predict(X * [1, 0.5]), f, atol=0.3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_counts_that_are_mostly_zero_and_otherwise_large_stay_near_their_mean(seed):
+    rng = np.random.default_rng(seed)
+    X = pd.DataFrame({"size": rng.lognormal(0, 1, 200), "kind": rng.choice(list("abcd"), 200)})
+    y = (rng.random(200) < 0.25) * rng.integers(1, 4000, 200)
+    model = GPRegressor(likelihood="poisson").fit(X[:140], y[:140])
+    assert 0.5 < model.predict(X[140:]).mean() / y.mean() < 2.5
+
+
+def test_the_rate_of_a_new_label_is_bounded_and_its_draws_agree():
+    X = pd.DataFrame({"shop": np.repeat(list("abcdef"), 25)})
+    y = np.random.default_rng(0).poisson(np.repeat([0, 0, 0, 40, 60, 300], 25))
+    model, new = GPRegressor(likelihood="poisson").fit(X, y), pd.DataFrame({"shop": ["new", "d"]})
+    mean, draws = model.predict(new), model.sample_y(new, 40_000, random_state=0)
+    assert mean[0] < 2 * y.max() and mean[1] == pytest.approx(model.predict(new[1:])[0])
+    assert_allclose(draws.mean(axis=1), mean, rtol=0.06)
+    assert_allclose(
+        np.quantile(draws, 0.95, axis=1), model.predict_quantiles(new, [0.95])[:, 0], 0.1
+    )
