@@ -17,10 +17,11 @@ from skgprn._quadrature.support import ANY_F
 from skgprn._runtime import Array
 from skgprn._search.spec import Spec
 from skgprn.likelihoods import Gaussian, Likelihood
-from skgprn.warps import Warp
+from skgprn.warps import Asinh, Warp
 
 _LEAST_SPREAD = 0.05  # of a log rate: counts that show no change still leave this much room for it
 _WILD = 20.0  # interquartile ranges of the distinct values, beyond which y is clipped for its unit
+_PILE = 3  # equal values that are more than chance
 _ROWS = 500  # on which the constant is fitted
 _WEAKEST = 0.05  # a row's least information, as a share of the prior's
 
@@ -97,6 +98,9 @@ def outputs_for(
         y = y.clip(low - _WILD * (high - low), high + _WILD * (high - low))
     outputs = Outputs(y, y_err, [warp or spec.warp], table).with_values(working.data.y, y_err)
     outputs.supports = {0: spec.support} if spec.support else {}
+    # Tied values that count as densities would draw the logarithm's pole to them, without limit.
+    if isinstance(own := outputs.warps.get(0), Asinh) and own.centre is None and not spec.support:
+        table.free[outputs.positions] = np.sum(y[working.data.measured] == own._low) < _PILE
     if not spec.additive:
         outputs.centre[:], outputs.unit[:] = working.centre, working.unit
     return outputs

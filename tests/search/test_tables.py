@@ -106,3 +106,13 @@ def test_the_rate_of_a_new_label_is_bounded_and_its_draws_agree():
     assert_allclose(
         np.quantile(draws, 0.95, axis=1), model.predict_quantiles(new, [0.95])[:, 0], 0.1
     )
+
+
+@pytest.mark.parametrize("likelihood", ["gaussian", "student_t"])
+def test_tied_low_values_do_not_capture_the_warp(likelihood):
+    rng = np.random.default_rng(0)
+    X = rng.uniform(size=(200, 2))
+    y = rng.poisson(0.5 + 2 * X[:, 0])
+    assert_allclose(
+        GPRegressor(likelihood=likelihood).fit(X, y).predict(X), 0.5 + 2 * X[:, 0], 0, 0.6
+    )
