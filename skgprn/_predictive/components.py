@@ -6,6 +6,7 @@ from scipy.special import softmax
 from skgprn._predictive.base import Detail, resample_states
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._predictive.mixtures import total_moments
+from skgprn._predictive.rates import with_linear_top
 from skgprn._quadrature.gaussian_sum import latents_at, lattice
 from skgprn._runtime import Array
 from skgprn.links import LogSumExp
@@ -25,6 +26,7 @@ def _in_user_units(predictor: LatentPredictor, state: int, X: Array, latents: Ar
     theta = predictor.states[state, model.link_slots]
     shares = link._shares(latents, theta) if isinstance(link, LogSumExp) else np.ones(latents.shape)
     log_rate = link.centre_ + link.unit_ * link._standardised(latents.copy(), theta)
+    log_rate = with_linear_top(log_rate, predictor.rate_limit)
     return shares * np.exp((log_rate + model.log_exposure(X)[:, 0]).clip(max=200))
 
 

@@ -214,11 +214,14 @@ class LatentPredictor(Caching, Predictor):
         )
 
     @cached_property
-    def _rate_limit(self) -> float:
+    def rate_limit(self) -> float:
         """The log rate beyond which a predicted rate grows linearly."""
         model = self.model
-        rates = (model.outputs.y + 0.5) / np.exp(model.log_exposure(model.X))
-        return np.log(model.headroom * np.nanmax(rates, initial=0.0) or np.inf)
+        if model.headroom == np.inf:
+            return np.inf
+        return np.log(model.headroom) + np.max(
+            np.log(model.outputs.y + 0.5) - model.log_exposure(model.X)
+        )
 
     def _limited(self, z: Linked) -> Linked:
         """Give a default model's log rate its linear top."""
@@ -226,8 +229,8 @@ class LatentPredictor(Caching, Predictor):
             return z
         centre, unit = self.model.outputs.centre[0], self.model.outputs.unit[0]
         weights, mean, variance = mixture_with_linear_top(
-            z.weights, centre + unit * z.mean, unit**2 * z.variance, self._rate_limit,
-            split=z.mean.shape[1] <= len(self.states),
+            z.weights, centre + unit * z.mean, unit**2 * z.variance, self.rate_limit,
+            split=isinstance(self.model.link, Sum),
         )  # fmt: skip
         count = mean.shape[1] // z.mean.shape[1]
         values = {name: np.repeat(each, count, axis=-1) for name, each in z.values.items()}
@@ -256,7 +259,8 @@ class LatentPredictor(Caching, Predictor):
         model, linear = self.model, self._has_linear_mean
         closed_form = detail < Detail.SHAPE and (linear or model.counts)
         cheap = closed_form or isinstance(model.likelihood, Gaussian)
-        cost = _GAUSSIAN_COST if cheap else _TABLE_COST
+        may_split = model.headroom < np.inf and isinstance(model.link, Sum)
+        cost = _GAUSSIAN_COST if cheap and not may_split else _TABLE_COST
         for rows, *latents in self.marginals(X, noise, detail > Detail.MEAN or not linear, cost):
             yield self.mixture(X[rows], self.linked(*latents), noise, detail)
 
@@ -362,9 +366,7 @@ class LatentPredictor(Caching, Predictor):
                 scale = self._expected_scale(X)
             return scale.rounded(scale.inverse(z[:, :, None]))[:, :, 0]
         f = scale.inverse(z[:, :, None])[:, :, 0]
-        if model.headroom < np.inf:
-            f = with_linear_top(f, self._rate_limit)
-        f = f + model.log_exposure(X).T
+        f = with_linear_top(f, self.rate_limit) + model.log_exposure(X).T
         if rng:
             values = model.likelihood._noisier(model.values(x), model.noise_factors(X))
             return model.likelihood._sample(f, rng, values)

@@ -22,16 +22,26 @@ def mixture_with_linear_top(
 ) -> tuple[Array, Array, Array]:
     """Do the same for a mixture of Gaussian log rates (n, J); return its weights and moments.
 
-    With `split`, Gaussians are first cut into consecutive narrow pieces, if any reaches the limit.
+    With `split`, each Gaussian of a row that reaches the limit is first cut into narrow pieces. The
+    other rows get as many, but all their weight stays on the first.
     """
-    reaches = (mean + _REACH * np.sqrt(variance) > limit).any(axis=1, keepdims=True)
-    if not reaches.any():
+    cut = _reaches(mean, variance, limit)[:, :, None].any(axis=1, keepdims=True)
+    if not cut.any():
         return weights, mean, variance
     if split:
         grid = lattice(1)
-        centres = np.expand_dims(reaches, 2) * grid.points[: len(grid.log_weights), 0]
-        weights = (weights[..., None] * np.exp(grid.log_weights)).reshape(*weights.shape[:-1], -1)
-        mean = (mean[:, :, None] + np.sqrt(variance)[:, :, None] * centres).reshape(len(mean), -1)
-        variance = variance.repeat(centres.shape[2], 1) * np.where(reaches, grid.spacing**2 / 3, 1)
+        centres, shares = grid.points[: len(grid.log_weights), 0], np.exp(grid.log_weights)
+        pieces = np.broadcast_arrays(
+            weights[..., None] * np.where(cut, shares, np.arange(len(shares)) == 0),
+            mean[..., None] + cut * np.sqrt(variance)[..., None] * centres,
+            variance[..., None] * np.where(cut, grid.spacing**2 / 3, 1.0),
+        )
+        weights, mean, variance = (part.reshape(len(mean), -1) for part in pieces)
     narrowed = np.minimum(variance / (1 + np.maximum(mean - limit, 0)) ** 2, _WIDEST)
-    return weights, with_linear_top(mean, limit), np.where(reaches, narrowed, variance)
+    variance = np.where(_reaches(mean, variance, limit), narrowed, variance)
+    return weights, with_linear_top(mean, limit), variance
+
+
+def _reaches(mean: Array, variance: Array, limit: float) -> Array:
+    """Say whether rates beyond the limit are likely, or would decide the mean."""
+    return mean + np.maximum(_REACH * np.sqrt(variance), variance) > limit

@@ -16,6 +16,7 @@ from skgprn._jit import jit
 from skgprn._predictive.mixtures import Mixture, total_moments
 from skgprn._quadrature import support
 from skgprn._runtime import Array
+from skgprn._solvers.labels import group_rows
 from skgprn.likelihoods import Likelihood, Values, _Counts
 
 # The cumulative probability at the upper edge of each stratum; strata are narrow in the tails.
@@ -53,6 +54,15 @@ def pooled(weights: Array, mean: Array, variance: Array) -> Array:
     return _pool(weights, mean, variance, np.argsort(mean), _EDGES)
 
 
+def _joined(batches: list[Array]) -> Array:
+    """Join the rows of batches (·, n, J), padding the narrower with components of no weight."""
+    width = max(batch.shape[2] for batch in batches)
+    padded = [np.pad(b, [(0, 0), (0, 0), (0, width - b.shape[2])], "edge") for b in batches]
+    for batch, wide in zip(batches, padded, strict=True):
+        wide[0, :, batch.shape[2] :] = 0.0
+    return np.hstack(padded)
+
+
 class _Table(NamedTuple):
     """Values (n, m) of y, with the mass of the interval that ends at each.
 
@@ -84,7 +94,7 @@ class TabulatedMixture(Mixture):
         cls, rivals: list[list["TabulatedMixture"]], weights: Array
     ) -> "TabulatedMixture":
         """Join the rivals' batches of rows into one mixture; `weights` are (rivals, n)."""
-        joined = [np.hstack([b._columns() for b in batches]) for batches in rivals]
+        joined = [_joined([np.array(b._columns()) for b in batches]) for batches in rivals]
         for own, weight in zip(joined, weights, strict=True):
             own[0] *= weight[:, None]
         first, (shares, mean, variance, *values) = rivals[0][0], np.concatenate(joined, axis=2)
@@ -118,6 +128,19 @@ class TabulatedMixture(Mixture):
         return mean[:, None], deviation[:, None]
 
     def quantiles(self, levels: Array) -> Array:
+        columns, out = np.array(self._columns()), np.empty((len(levels), self.n_rows, 1))
+        # Components of no weight only pad a row, and must not change how it is tabulated.
+        used = columns[0] > 0
+        for rows in group_rows(used.sum(axis=1)):
+            weights, mean, variance, *values = columns[:, rows][:, used[rows]].reshape(
+                len(columns), len(rows), -1
+            )
+            named = dict(zip(self.values, values, strict=True))
+            own = TabulatedMixture(self.likelihood, weights, mean, variance, named)
+            out[:, rows] = own._quantiles(levels)
+        return out
+
+    def _quantiles(self, levels: Array) -> Array:
         y, mass, rise, redrawn = self._table()
         below, rows = mass.cumsum(axis=1), np.arange(len(y))
         interval = (below[:, :-1] < levels[:, None, None]).sum(axis=2)

@@ -115,3 +115,13 @@ def test_tied_low_values_do_not_capture_the_warp(likelihood):
     y = rng.poisson(0.5 + 2 * X[:, 0])
     mean = GPRegressor(likelihood=likelihood).fit(X, y).predict(X).mean()
     assert mean == pytest.approx(y.mean(), rel=0.35)
+
+
+def test_quantiles_of_counts_do_not_depend_on_a_far_row_among_the_others():
+    t = np.arange(60.0)[:, None]
+    y = np.random.default_rng(0).poisson(np.exp(2 + np.sin(t[:, 0] / 6) / 2))
+    model = GPRegressor(likelihood="poisson").fit(t, y)
+    many = np.vstack([np.tile(t[:20], (300, 1)), [[900.0]]])  # several batches
+    together = model.predict_quantiles(many, [0.05, 0.95])
+    assert_allclose(together[:20], model.predict_quantiles(t[:20], [0.05, 0.95]))
+    assert_allclose(together[-1:], model.predict_quantiles([[900.0]], [0.05, 0.95]))

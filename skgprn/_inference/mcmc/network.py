@@ -111,7 +111,8 @@ def _set_free(model: NetworkModel, x: Array) -> NetworkModel:
     """Free the warps that the fit held, unless an output's fixed sites depend on its warp."""
     sited = model.cells.site_variance.max(axis=0) > _SLIGHT * model.row_noise(x)
     for j, slots in model.outputs.slots.items():
-        model.table.free[slots] = not sited[j]
+        # A value that the output's own fit held has no prior, and stays held.
+        model.table.free[slots] = np.isfinite(model.table.spread[slots]) & ~sited[j]
     if model.is_square:  # a node's size is confounded with its weights, so fix its largest term
         largest = (max(n.terms + n.noise, key=lambda term: term.variance(x)) for n in model.nodes)
         model.table.hold(np.array([term.amplitudes[0] for term in largest]), x)

@@ -105,8 +105,9 @@ def _outputs(
             slots, prior = own.slots[0], gp.model.table
             outputs.warps[j] = own.warps[0]
             outputs.slots[j] = table.add(
-                gp.x[slots], centre=prior.centre[slots], spread=prior.spread[slots]
-            )
+                gp.x[slots], centre=prior.centre[slots], spread=prior.spread[slots],
+                free=prior.free[slots],
+            )  # fmt: skip
             table.free[outputs.slots[j]] = False
     outputs.positions = np.concatenate([outputs.positions, *outputs.slots.values()])
     return outputs.with_values(data.y, data.y_err, data.censored)
