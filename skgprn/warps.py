@@ -175,7 +175,12 @@ class Asinh(Warp):
         """Return a low value that no stray cell decides, and the first centre's distance below."""
         low, quartile = np.quantile(y, 0.02, method="higher"), np.quantile(np.unique(y), 0.25)
         above = y[y > low].min() if (y > low).any() else low + 1
-        return float(low), float(low if low > 0 else max(quartile, above) - low)
+        if low > 0:
+            return float(low), float(low)
+        # The centre stays below the ordinary values, which it would turn into wild ones.
+        centre = 2 * low - max(quartile, above)
+        low = y[y >= (low + centre) / 2].min()
+        return float(low), float(low - centre)
 
     def _bind(self, y: Array, table: Parameters) -> Array:
         for name in "centre", "linear_below", "linear_above":

@@ -125,3 +125,13 @@ def test_quantiles_of_counts_do_not_depend_on_a_far_row_among_the_others():
     together = model.predict_quantiles(many, [0.05, 0.95])
     assert_allclose(together[:20], model.predict_quantiles(t[:20], [0.05, 0.95]))
     assert_allclose(together[-1:], model.predict_quantiles([[900.0]], [0.05, 0.95]))
+
+
+@pytest.mark.parametrize("seed", [33, 35])
+def test_the_centre_of_the_warp_stays_below_the_ordinary_values(seed):
+    rng = np.random.default_rng(seed)
+    X, _, _ = rng.uniform(size=(800, 1)), rng.random(800), rng.exponential(size=800)
+    y = rng.lognormal(size=800) - 1
+    model = GPRegressor().fit(X, y)
+    assert model.warp_.centre < y.min()
+    assert model.predict(X).mean() == pytest.approx(y.mean(), rel=0.1)
