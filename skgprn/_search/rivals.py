@@ -128,6 +128,8 @@ def _first_fits(
     """Maximise from the first start on each scale."""
     rivals: list[_Rival] = []
     for search in searches:
+        if rivals[1:] and rivals[1].score < rivals[0].score:
+            break  # a second warp only mends a logarithm that would win
         parts = search.of_roles(*_starts(search, len(rows))[0])
         model = search.with_parts(search.whole.on_rows(rows), parts)
         if rivals:  # reuse the first optimum: only the priors' centres differ, by the unit of y

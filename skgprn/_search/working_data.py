@@ -21,7 +21,7 @@ from skgprn.warps import Asinh, Warp
 
 _LEAST_SPREAD = 0.05  # of a log rate: counts that show no change still leave this much room for it
 _WILD = 20.0  # interquartile ranges of the distinct values, beyond which y is clipped for its unit
-_PILE = 3  # equal values that are more than chance
+_PILE = 0.04  # of the rows; fewer that repeat the lowest value lose more at the pole than they gain
 _ROWS = 500  # on which the constant is fitted
 _WEAKEST = 0.05  # a row's least information, as a share of the prior's
 
@@ -100,7 +100,8 @@ def outputs_for(
     outputs.supports = {0: spec.support} if spec.support else {}
     # Tied values that count as densities would draw the logarithm's pole to them, without limit.
     if isinstance(own := outputs.warps.get(0), Asinh) and own.centre is None and not spec.support:
-        table.free[outputs.positions] = np.sum(y[working.data.measured] == own._low) < _PILE
+        ties = np.sum(working.data.measured & (y == own._low)) - 1
+        table.free[outputs.positions] = ties < _PILE * len(y)
     if not spec.additive:
         outputs.centre[:], outputs.unit[:] = working.centre, working.unit
     return outputs
