@@ -13,13 +13,13 @@ import numpy as np
 
 from skgprn._model.base import ModelOnRows
 from skgprn._model.outputs import Outputs, Scale
-from skgprn._model.series_noise import SeriesNoise
 from skgprn._parameters import Parameters
 from skgprn._quadrature.convolution import Convolved, normalised
 from skgprn._quadrature.gaussian_sum import GaussianSum, tilted_moments
 from skgprn._runtime import Array, chunks
 from skgprn._solvers import Sites
 from skgprn.kernels._bound import BoundKernel
+from skgprn.kernels._series import SeriesFactors
 from skgprn.likelihoods import Likelihood, Values, _Counts, _ScaleMixture
 from skgprn.links import Link
 
@@ -52,7 +52,7 @@ class LatentModel(ModelOnRows):
     """
 
     is_exact = False  # whether its rows are their own Gaussian sites
-    series_noise: SeriesNoise | None = None
+    series_noise: SeriesFactors | None = None
     headroom = np.inf  # times the largest rate seen, beyond which a predicted one grows linearly
 
     def __init__(

@@ -248,8 +248,7 @@ class ProcessModel(Model, LatentModel):
             noise = noise + share * data.variances
         correction = self._correction(x)
         factors = self.noise_factors(self.X)[:, None] if self.additive else np.ones((1, 1))
-        if self.series_noise:
-            constant += self.series_noise.log_occam
+        constant += sum(own.log_occam for own in (self.series_noise, self.kernel.signal) if own)
 
         def adjoint(evidence: Evidence, grad: Array) -> None:
             assert evidence.noise_gradient is not None

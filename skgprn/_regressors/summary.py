@@ -103,9 +103,10 @@ def _latent(estimator: Any, output: int, predictor: Any) -> Iterator[str]:
     model, x, likelihood = gp.model, gp.x, gp.fitted_likelihood
     values = (f"{name}={format_value(value)}" for name, value in likelihood.values_.items())
     yield f"Likelihood: {type(likelihood).__name__}({', '.join(values)})"
-    if model.series_noise:
-        least, most = np.sqrt(np.percentile(model.series_noise.factors, [0, 100]))
-        yield f"Noise of each series: {least:.2g} to {most:.2g} times that"
+    for name, own in ("Noise", model.series_noise), ("Signal", model.kernels[0].signal):
+        if own:
+            least, most = np.sqrt([own.factors.min(), own.factors.max()])
+            yield f"{name} of each series: {least:.2g} to {most:.2g} times the common one"
     yield from (f"Support: {support}" for support in model.outputs.supports.values())
     if gp is predictor:
         yield f"Warp: {_warp(model)}"

@@ -10,10 +10,10 @@ import numpy as np
 from skgprn._runtime import Array
 from skgprn._search.layout import CYCLES, DAY, WEEK, Layout, days
 from skgprn._search.priors import (
+    CYCLE_REPEATS,
     CYCLE_SHAPE,
     DRIFT_CYCLES,
     DRIFT_SHAPE,
-    SPARSE_CYCLE_REPEATS,
     VAGUE_LOG_SD,
     VOLATILITY_GAPS,
 )
@@ -89,14 +89,17 @@ def nested_terms(
 
 def _calendar(layout: Layout, column: int) -> Iterator[tuple[str, Kernel]]:
     """Yield a date's cycles, as "steady" plus "drifting" or as "rare", and its kinds of day."""
-    periods, times = layout.periods(column), layout.schema.wall_times(layout.X, column)
+    periods, times = (
+        layout.periods(column, CYCLE_REPEATS),
+        layout.schema.wall_times(layout.X, column),
+    )
     for period in CYCLES:
         if period in periods:
             life = LogNormal(days(DRIFT_CYCLES * max(period, WEEK)), VAGUE_LOG_SD)
             drift = OrnsteinUhlenbeck(life, columns=layout.names([column]))
             yield "steady", layout.cycle(column, period, _SHAPE)
             yield "drifting", layout.cycle(column, period, DRIFT_SHAPE) * drift
-        elif np.ptp(times) > SPARSE_CYCLE_REPEATS * period:
+        elif np.ptp(times) > CYCLE_REPEATS * period:
             phases = np.unique(np.round(12 * times / period) % 12)  # in twelfths of the cycle
             if len(phases) > 2:
                 yield "rare", layout.cycle(column, period, _SHAPE)

@@ -7,7 +7,7 @@ import numpy as np
 from skgprn._inputs import Schema
 from skgprn._runtime import Array
 from skgprn._search.compression import linear_relations, linear_tails
-from skgprn._search.priors import CYCLE_REPEATS, CYCLE_SAMPLES, VAGUE_LOG_SD
+from skgprn._search.priors import CYCLE_SAMPLES, EVENT_CYCLE_REPEATS, VAGUE_LOG_SD
 from skgprn.kernels import (
     Categorical,
     Kernel,
@@ -58,15 +58,15 @@ class Layout:
         values = np.unique(self.X[:, column])
         return float(np.ptp(values)), float(np.median(np.diff(values)))
 
-    def periods(self, column: int) -> list[float]:
-        """Return the periods of the calendar cycles that are well sampled about twice or more."""
+    def periods(self, column: int, repeats: float = EVENT_CYCLE_REPEATS) -> list[float]:
+        """Return the periods of the calendar cycles that are well sampled this many times."""
         if column not in self.dates:
             return []
         gaps = np.diff(np.unique(self.X[:, column]))
         return [
             period
             for period in CYCLES
-            if gaps[gaps <= period / CYCLE_SAMPLES].sum() >= CYCLE_REPEATS * period
+            if gaps[gaps <= period / CYCLE_SAMPLES].sum() >= repeats * period
         ]
 
     def cycle(self, column: int, period: float, shape: Any, amplitude: Any = None) -> Kernel:

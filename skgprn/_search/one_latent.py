@@ -6,7 +6,6 @@ from skgprn._inference.optimise import Limits
 from skgprn._inputs.data import Data
 from skgprn._inputs.support import Support
 from skgprn._model.process import HeldSites, ProcessModel
-from skgprn._model.series_noise import SeriesNoise
 from skgprn._parameters import Parameters
 from skgprn._runtime import Array
 from skgprn._search.layout import Layout
@@ -22,6 +21,7 @@ from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels._base import as_kernel
 from skgprn.kernels._binding import Binder
 from skgprn.kernels._library import White, with_noise
+from skgprn.kernels._series import SeriesFactors
 from skgprn.likelihoods import Contaminated, Gaussian, NegativeBinomial
 from skgprn.warps import Warp
 
@@ -38,7 +38,7 @@ def fit_one_latent(
         for warp in warps:
             binder, model, tail = _build_model(spec, data, working, warp)
             if spec.series_noise and layout.groups and layout.time is not None:
-                model.series_noise = SeriesNoise(np.array(layout.groups))
+                model.series_noise = SeriesFactors(np.array(layout.groups))
             if spec.counts:
                 model.headroom = headroom(working.data.y[:, 0], layout)
             searches.append(TermSearch(layout, binder, model, tail))

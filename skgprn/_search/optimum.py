@@ -16,7 +16,7 @@ from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
 from skgprn._search.outliers import Tail, with_tail
 from skgprn._search.priors import CHANCE_GAIN, RAW_COLUMN_ODDS
-from skgprn._search.series_noise import with_series_noise
+from skgprn._search.series_scales import with_series_scales
 from skgprn._search.subsets import subset, subset_sizes
 from skgprn._solvers.selection import SMALL, Budget, SolverChoice
 from skgprn.kernels._bound import SMOOTHNESSES
@@ -25,7 +25,7 @@ _FIRST_ROWS = 250  # on which the dense solver takes about a millisecond a step
 ENOUGH_ROWS = 6000  # beyond which only the cheap solvers, for series and maps, go on learning
 MOST_SEARCH_ROWS = 30_000  # from which the kernel's terms stay, and only hyperparameters move
 _WARP_SLACK = 300  # times the tolerance: a warp has flat directions, along which little changes
-_ROUNDS, _GAIN_A_ROW = 3, 0.05  # of estimating the series' noise, and the nats that earn another
+_ROUNDS, _GAIN_A_ROW = 3, 0.05  # of estimating the series' scales, and the nats that earn another
 
 Fit: TypeAlias = Optimum[ProcessModel]
 
@@ -67,7 +67,7 @@ def on_rows(
         return model, x
     solver = model.solver(x, choice.for_learning())
     model, x = with_tail(model, x, solver, tail)
-    return with_series_noise(model, x, solver, tail, choice)
+    return with_series_scales(model, x, solver, tail, choice)
 
 
 def on_all_rows(
@@ -84,17 +84,20 @@ def on_all_rows(
 
 
 def explore_noise(fit: Fit, tail: Tail | None, choice: SolverChoice, limits: Limits) -> Fit:
-    """Refit with heavy-tailed noise, and each series' own noise, if the residuals call for it."""
+    """Refit with heavy-tailed noise, and each series' own scales, if the residuals call for it."""
+    fit = _refine_series_scales(fit, tail, choice, limits)
     model, x = with_tail(fit.model, fit.x, fit.solver, tail)
-    if model is not fit.model:  # from a new start, as outliers may have misled the fit
-        fit = fit_with_sites(model, best_start(model, x, choice), choice, limits)
-    return _refine_series_noise(fit, tail, choice, limits)
+    if model is fit.model:
+        return fit
+    # From a new start, as outliers may have misled the fit.
+    fit = fit_with_sites(model, best_start(model, x, choice), choice, limits)
+    return _refine_series_scales(fit, tail, choice, limits)
 
 
-def _refine_series_noise(fit: Fit, tail: Tail | None, choice: SolverChoice, limits: Limits) -> Fit:
-    """Estimate the series' noise and the other hyperparameters in turn, while that gains much."""
+def _refine_series_scales(fit: Fit, tail: Tail | None, choice: SolverChoice, limits: Limits) -> Fit:
+    """Estimate the series' scales and the other hyperparameters in turn, while that gains much."""
     for _ in range(_ROUNDS):
-        model, x = with_series_noise(fit.model, fit.x, fit.solver, tail, choice)
+        model, x = with_series_scales(fit.model, fit.x, fit.solver, tail, choice)
         if model is fit.model:
             break
         before = fit.score

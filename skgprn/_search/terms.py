@@ -104,6 +104,8 @@ class TermSearch:
 
     def with_parts(self, model: ProcessModel, parts: list[BoundKernel]) -> ProcessModel:
         kernel = functools.reduce(operator.add, parts + self.noise)
+        if signal := model.kernel.signal:
+            kernel = kernel.with_signal(signal, self.table.start)
         return model.changed(kernel=kernel.with_smoothness(kernel.smoothness))
 
     def screen(self) -> bool:

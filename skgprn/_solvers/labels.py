@@ -31,7 +31,8 @@ def group_rows(keys: Array) -> list[Array]:
 
 def distinct_rows(terms: Terms, X: Array) -> tuple[Array, Array]:
     """Return the rows that differ in the columns that these terms read, and each row's place."""
-    columns = sorted({int(c) for term in terms for factor in term.factors for c in factor.columns})
+    readers = [each for term in terms for each in (*term.factors, term.signal) if each]
+    columns = sorted({int(column) for reader in readers for column in reader.columns})
     order = np.lexsort(X[:, columns].T) if columns else np.arange(len(X))
     ordered, places = X[:, columns][order], np.empty(len(X), int)
     firsts = np.append(True, (ordered[1:] != ordered[:-1]).any(axis=1))

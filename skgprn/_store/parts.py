@@ -24,6 +24,7 @@ from skgprn._solvers.neighbors.solver import NeighborSolver
 from skgprn._store.record import Record
 from skgprn.kernels._binding import Binder, Default
 from skgprn.kernels._bound import BoundKernel, Slot
+from skgprn.kernels._series import SeriesFactors
 
 _FEW_STATES = 9  # a sampled model has far more, whose coefficients would outweigh its data
 _NEIGHBOURS = "block", "n_neighbors", "has_exact_mean", "n_jobs"
@@ -57,6 +58,7 @@ def describe_kernel(bound: BoundKernel) -> Record:
         "values": [(places[id(s.kernel)], s.name, s.positions.tolist()) for s in bound.slots],
         "origins": [factor.origin.tolist() for term in bound.terms for factor in term.factors],
         "lengths": bound.lengths.tolist(),
+        "signal": bound.signal and tuple(bound.signal),
     }
 
 
@@ -106,7 +108,9 @@ class Restorer:
         )
         positions = np.concatenate([*(slot.positions for slot in bound.slots), bound.positions])
         lengths = np.array(record.get("lengths", []), int)
-        return replace(bound, terms=terms, noise=noise, positions=positions, lengths=lengths)
+        bound = replace(bound, terms=terms, noise=noise, positions=positions, lengths=lengths)
+        signal = record.get("signal")
+        return bound.with_signal(signal and SeriesFactors(*signal), self.table.start)
 
     def outputs(self) -> Outputs:
         """The warps come as they were adapted to the data, so they are not bound again."""

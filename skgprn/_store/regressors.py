@@ -12,7 +12,6 @@ from skgprn._inputs.clocks import without_pandas
 from skgprn._inputs.data import Data, stacked
 from skgprn._model.latent import LatentModel, RowSites
 from skgprn._model.process import HeldSites, ProcessModel
-from skgprn._model.series_noise import SeriesNoise
 from skgprn._predictive.base import Predictor
 from skgprn._predictive.constant import ConstantPredictor
 from skgprn._predictive.latent import Component, LatentPredictor
@@ -30,6 +29,7 @@ from skgprn._store.parts import (
     recall_means,
 )
 from skgprn._store.record import Record
+from skgprn.kernels._series import SeriesFactors
 
 # The private attributes that are plain already, by their keys. Not every regressor has them all.
 _PLAIN = {
@@ -156,7 +156,7 @@ def _restore_latent(record: Record, schema: Schema) -> LatentPredictor:
             model.likelihood, model.likelihood_slots = record["likelihood"]
             model.means, model.exposure = record["means"], record["exposure"]
             model.held = record["held"] and HeldSites(*record["held"])
-            model.series_noise = record["series_noise"] and SeriesNoise(*record["series_noise"])
+            model.series_noise = record["series_noise"] and SeriesFactors(*record["series_noise"])
     else:
         (link, by_link), (likelihood, by_likelihood) = record["link"], record["likelihood"]
         noise = record["noise"]

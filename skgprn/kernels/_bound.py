@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from skgprn._runtime import Array
-from skgprn.kernels._factors import Factor, MaternFactor, RadialFactor
+from skgprn.kernels._factors import CategoryFactor, Factor, MaternFactor, RadialFactor
+from skgprn.kernels._series import SeriesFactors
 from skgprn.kernels._terms import Term
 
 OFF = 650.0  # a log length scale that switches a column off
@@ -76,6 +77,21 @@ class BoundKernel:
         return self._with_factors(
             lambda f: replace(f, nu=nu, open_nu=not settled) if _is_open(f) else f
         )
+
+    @property
+    def signal(self) -> SeriesFactors | None:
+        """The factors on the variance of each series' own terms."""
+        return next((term.signal for term in self.terms if term.signal), None)
+
+    def with_signal(self, signal: SeriesFactors | None, x: Array) -> "BoundKernel":
+        """Put these factors on the terms that vary within a series, and independently in each."""
+
+        def is_own(term: Term) -> bool:
+            labels = term.factors[-1] if term.factors[1:] else None
+            return isinstance(labels, CategoryFactor) and bool((x[labels.lengths] <= -OFF).all())
+
+        terms = [replace(t, signal=signal if signal and is_own(t) else None) for t in self.terms]
+        return replace(self, terms=terms)
 
     def scaled_by(self, position: int) -> "BoundKernel":
         """Return this kernel times the square of one more amplitude."""

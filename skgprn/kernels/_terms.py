@@ -11,7 +11,8 @@ from typing import TypeAlias
 import numpy as np
 
 from skgprn._runtime import Array
-from skgprn.kernels._factors import Factor, Pullback
+from skgprn.kernels._factors import Factor, Pullback, no_values
+from skgprn.kernels._series import SeriesFactors
 
 # Adds Σ G ∘ ∂values/∂x to the second argument, given G as the first.
 Adjoint: TypeAlias = Callable[[Array, Array], None]
@@ -19,12 +20,16 @@ Adjoint: TypeAlias = Callable[[Array, Array], None]
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """`amplitudes` are positions in `x` of log standard deviations, whose product counts."""
+    """`amplitudes` are positions in `x` of log standard deviations, whose product counts.
+
+    `signal` multiplies the variance in each series of a panel.
+    """
 
     amplitudes: tuple[int, ...]
     factors: tuple[Factor, ...] = ()
     white: bool = False
     log_unit: float = 0.0
+    signal: SeriesFactors | None = None
 
     @property
     def positions(self) -> Array:
@@ -74,6 +79,11 @@ def gram(terms: Terms, x: Array, A: Array, B: Array) -> tuple[Array, Adjoint]:
     if not batched:
         A, B = (A[None],) * 2 if A is B else (A[None], B[None])
     parts = [[factor.gram(x, A, B) for factor in term.factors] for term in terms]
+    for term, part in zip(terms, parts, strict=True):
+        if term.signal:
+            part.append(
+                (np.sqrt(term.signal.at(A)[:, :, None] * term.signal.at(B)[:, None]), no_values)
+            )
     value, adjoint = _combine(terms, x, parts, (*A.shape[:2], B.shape[1]))
     return value if batched else value[0], adjoint
 
@@ -81,6 +91,9 @@ def gram(terms: Terms, x: Array, A: Array, B: Array) -> tuple[Array, Adjoint]:
 def diagonal(terms: Terms, x: Array, X: Array) -> tuple[Array, Adjoint]:
     """Return the variance at each row of X, and its adjoint."""
     parts = [[part for f in term.factors if (part := f.diagonal(x, X))] for term in terms]
+    for term, own in zip(terms, parts, strict=True):
+        if term.signal:
+            own.append((term.signal.at(X), no_values))
     return _combine(terms, x, parts, (len(X),))
 
 

@@ -83,8 +83,12 @@ class FiniteBasis:
         factor, scale = self.factor, math.sqrt(self.term.variance(self.x))
         if isinstance(factor, PeriodicFactor):
             phases = factor.phases(self.x, X)[:, 0]
-            return _waves(np.cos(phases), np.sin(phases), scale * self._series(factor)[0])
-        return factor._scaled(self.x, X, scale) if factor else np.full((len(X), 1), scale)
+            values = _waves(np.cos(phases), np.sin(phases), scale * self._series(factor)[0])
+        else:
+            values = factor._scaled(self.x, X, scale) if factor else np.full((len(X), 1), scale)
+        if self.term.signal:
+            values *= np.sqrt(self.term.signal.at(X))[:, None]
+        return values
 
     def _series(self, cycle: PeriodicFactor) -> tuple[Array, Array]:
         return _harmonics(self.x[cycle.lengths[0]], self.width // 2 + 1)

@@ -99,7 +99,7 @@ class StateSpace:
                 starts = range(self.size, self.size + order * width * len(keys), order)
                 self.processes.append(_Process(latent, term, *parts, order, starts, labels, keys))
                 self.size = starts.stop
-        self.varies = any(process.others or process.labels for process in self.processes)
+        self.varies = any(own.others or own.labels or own.term.signal for own in self.processes)
 
     def unseen(self, X: Array) -> Iterator[tuple[int, Term, Array]]:
         """Yield a latent, a term, and the rows whose labels have no states, so keep their prior."""

@@ -1,4 +1,4 @@
-"""How much noisier than usual each series of a panel is."""
+"""How much more variable than usual each series of a panel is."""
 
 from typing import NamedTuple
 
@@ -7,8 +7,8 @@ import numpy as np
 from skgprn._runtime import Array
 
 
-class SeriesNoise(NamedTuple):
-    """A factor on the variance of each series' noise, or on the dispersion of its counts.
+class SeriesFactors(NamedTuple):
+    """A factor on a variance for each series: that of its noise, or of its own signal.
 
     A series is one combination of the labels in `columns`. `labels` (series, columns) has their
     codes in sorted order, and `factors` one more entry, for a series that was not seen.
@@ -24,13 +24,13 @@ class SeriesNoise(NamedTuple):
         return len(self.labels) > 0
 
     def at(self, X: Array) -> Array:
-        """Return each row's factor (n,)."""
+        """Return the factors (...) of the rows X (..., d)."""
         if not self:
-            return np.ones(len(X))
+            return np.ones(X.shape[:-1])
         sizes = self.labels.max(axis=0).astype(int) + 3
         known, asked = (
-            np.ravel_multi_index(tuple(np.nan_to_num(codes.T + 1).astype(int)), sizes, "clip")
-            for codes in (self.labels, X[:, self.columns])
+            np.ravel_multi_index(tuple(np.nan_to_num(codes.T + 1).astype(int)), sizes, "clip").T
+            for codes in (self.labels, X[..., self.columns])
         )
         place = np.searchsorted(known, asked).clip(max=len(known) - 1)
         return self.factors[np.where(known[place] == asked, place, -1)]

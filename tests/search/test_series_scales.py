@@ -1,4 +1,4 @@
-"""Each series of a panel has its own noise, pooled where it has few rows."""
+"""Each series of a panel has its own size of noise and of signal, pooled where it has few rows."""
 
 import pickle
 
@@ -55,3 +55,17 @@ def test_steady_and_lumpy_counts_keep_their_means_and_spreads(likelihood, rng):
     assert_allclose(model.predict_quantiles(last, [0.95])[:2, 0], 28, rtol=0.12)
     low, high = model.predict_quantiles(last, [0.001, 0.999], noise=False).T
     assert ((low < mean) & (mean < high)).all()
+
+
+@pytest.mark.parametrize(("n_days", "unit"), [(35, 1e3), (120, 1e-2)])
+def test_a_calm_series_beside_volatile_ones_keeps_its_narrow_forecasts(n_days, unit, rng):
+    X, steps = panel(n_days + 9, list("abcd")), np.array([0.03, 0.1, 1.0, 3.0])
+    walks = (steps[:, None] * rng.normal(size=(4, n_days + 9))).cumsum(axis=1).ravel()
+    past = (X.day < X.day[n_days]).to_numpy()
+    fitted = GPRegressor().fit(X[past], unit * walks[past])
+    model, last = pickle.loads(pickle.dumps(fitted)), X[n_days + 8 :: n_days + 9]
+    std = model.predict(last, return_std=True)[1]
+    assert_allclose(np.log(std / unit), np.log(3 * steps), atol=0.8)  # a walk of nine steps
+    assert_allclose(std, fitted.predict(last, return_std=True)[1])
+    assert_allclose(np.diag(model.predict(last, return_cov=True)[1]), std**2, rtol=0.05)
+    assert_allclose(model.sample_y(last, 3000, random_state=0).std(axis=1), std, rtol=0.2)
