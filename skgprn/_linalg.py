@@ -1,5 +1,6 @@
 """Cholesky factors of large matrices, and inverses of many small ones."""
 
+import math
 from functools import cached_property
 
 import numpy as np
@@ -17,7 +18,7 @@ _MAX_INVERTED = 3000  # rows; beyond that an inverse takes longer than many pred
 def cholesky(matrix: Array) -> Array:
     """Overwrite a C-ordered matrix, read from its lower triangle, with its lower factor."""
     upper, info = lapack.dpotrf(matrix.T, lower=False, overwrite_a=True)
-    if info or not np.isfinite(upper.trace()):
+    if info or not math.isfinite(upper.trace()):
         raise np.linalg.LinAlgError("the matrix is not positive definite")
     return upper.T
 
@@ -47,6 +48,8 @@ def solve_inverted(inverse: Array, vector: Array) -> Array:
 
 def solve_factored(lower: Array, rows: Array) -> Array:
     """Apply (L Lᵀ)⁻¹ to each row of `rows`."""
+    if len(rows) == 1:
+        return blas.dtrsv(lower.T, blas.dtrsv(lower.T, rows[0], trans=True))[None]
     return solve_lower(lower, solve_lower(lower, rows), transpose=True)
 
 

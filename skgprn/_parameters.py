@@ -5,6 +5,8 @@ A model is a function of one vector `x`. Its parts keep the positions that `add`
 stored as logarithms.
 """
 
+import math
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -38,23 +40,18 @@ class Parameters:
         The prior is normal around `centre` (by default the start). `step` is a guess at the
         posterior standard deviation.
         """
-        shape = np.shape(start)
-        positions = len(self.start) + np.arange(np.size(start)).reshape(shape)
-        columns = {
-            "start": start,
-            "centre": start if centre is None else centre,
-            "spread": np.where(free, spread, np.inf),
-            "step": step,
-            "free": free,
-        }
-        for name, values in columns.items():
-            known = getattr(self, name)
-            setattr(self, name, np.concatenate([known, np.full(shape, values, known.dtype).flat]))
-        return positions
+        start, first = np.asarray(start), len(self.start)
+        new = np.empty((5, *start.shape))
+        new[0], new[1] = start, start if centre is None else centre
+        new[2], new[3], new[4] = np.where(free, spread, np.inf), step, free
+        old = [self.start, self.centre, self.spread, self.step, self.free]
+        *numbers, flags = np.concatenate([old, new.reshape(5, -1)], axis=1)
+        (self.start, self.centre, self.spread, self.step), self.free = numbers, flags > 0
+        return np.arange(first, len(self.start)).reshape(start.shape)
 
     def extended(self, x: Array) -> Array:
         """Return `x` followed by the starts of the entries added since it was made."""
-        return np.append(x, self.start[len(x) :])
+        return np.concatenate([x, self.start[len(x) :]])
 
     def pool(self, positions: Array, spread: float, strength: float = 1.0) -> None:
         """Give these entries one prior: a common offset of this spread, and heavy-tailed others.
@@ -76,16 +73,31 @@ class Parameters:
         """Stop learning these entries, which stay as they are in `x`."""
         self.free[positions], self.centre[positions] = False, x[positions]
 
-    def log_prior(self, x: Array, grad: Array) -> float:
+
+class Prior:
+    """The log prior of the entries at `positions`; the table may hold those of other models too."""
+
+    def __init__(self, table: Parameters, positions: Array) -> None:
+        self.is_own = np.zeros(len(table.start), bool)
+        self.is_own[positions] = True
+        self.centre, self.precision = table.centre, table.spread**-2.0
+        self.groups = [group for group in table._groups if self.is_own[group[0]].any()]
+
+    def __call__(self, x: Array, grad: Array | None = None) -> float:
         """Return the log prior up to a constant, and add its gradient."""
-        offset = x - self.centre
-        steepness = offset / self.spread**2
+        size = len(x)  # the table may have outgrown x
+        offset = (x - self.centre[:size]) * self.is_own[:size]
+        steepness = offset * self.precision[:size]
         value = -0.5 * float(steepness @ offset)
-        for positions, spread, strength in self._groups:
-            common = offset[positions].sum() / len(positions)
-            apart = offset[positions] - common
-            value -= 0.5 * (common / spread) ** 2 + strength * np.log1p((apart / _CORE) ** 2).sum()
-            slopes = 2 * strength * apart / (_CORE**2 + apart**2)
-            steepness[positions] += slopes + (common / spread**2 - slopes.sum()) / len(positions)
-        grad -= steepness
+        for positions, spread, strength in self.groups:
+            pooled = offset[positions].tolist()  # so few that plain floats are quicker
+            common, slopes = sum(pooled) / len(pooled), []
+            value -= 0.5 * (common / spread) ** 2
+            for apart in (each - common for each in pooled):
+                value -= strength * math.log1p(apart * apart / _CORE**2)
+                slopes.append(2 * strength * apart / (_CORE**2 + apart * apart))
+            shared = (common / spread**2 - sum(slopes)) / len(pooled)
+            steepness[positions] += [slope + shared for slope in slopes]
+        if grad is not None:
+            grad -= steepness
         return value

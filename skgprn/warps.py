@@ -199,7 +199,9 @@ class Asinh(Warp):
         """Return the centre and the width."""
         if self.centre is not None:
             return self.centre, self.width
-        distance = self._distance * np.exp(np.clip(self._pull * np.sinh(theta[0]), -30, 30))
+        distance = self._distance * np.exp(
+            np.fmin(np.fmax(self._pull * np.sinh(theta[0]), -30), 30)
+        )
         return self._low - distance, distance / self._sharpness
 
     def _curved(self, y: Array) -> Array:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from skgprn._inference.isolated import tilt
-from skgprn._inference.optimise import Limits, log_prior
+from skgprn._inference.optimise import Limits
 from skgprn._inference.rprop import rprop_step
 from skgprn._linalg import BREAKDOWNS
 from skgprn._model.latent import NOISE_FLOOR, LatentModel, RowSites, Tilted
@@ -81,7 +81,7 @@ def sweep(
     tilted = tilt(model, x, mean, variance, perturbed)
     rows = tilted.log_z[0]
     grad[positions] += (tilted.log_z[1:] - rows) / _DIFFERENCE
-    score = evidence + rows + log_prior(model, x, grad)
+    score = evidence + rows + model.prior(x, grad)
     return Sweep(evidence + rows, score, grad, mean, variance, tilted)
 
 

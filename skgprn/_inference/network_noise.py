@@ -24,7 +24,7 @@ from scipy.special import gammaln
 from skgprn._inference.optimise import Limits, maximise
 from skgprn._model.network.model import FIRST_DOF, NetworkModel, Residuals, Volatility
 from skgprn._model.network.observers import Observer
-from skgprn._parameters import Parameters
+from skgprn._parameters import Parameters, Prior
 from skgprn._quadrature.convolution import gaussian
 from skgprn._runtime import Array
 from skgprn._solvers import Solver
@@ -118,19 +118,19 @@ def with_cell_sites(
 ) -> tuple[NetworkModel, float]:
     """Take a damped EP step in the cells' sites; return the same as `with_new_sites`."""
     shifts, variances = model.cells.site_shift.copy(), model.cells.site_variance.copy()
-    outputs, observers, total = model.outputs, dict(model.noise.observers), 0.0
+    data, observers, total = model.outputs.standardise(x), dict(model.noise.observers), 0.0
     for j in model.inexact_outputs:
         rows, mean, variance = cavity = Cavity.of(model, x, residuals, j)
         error, spread = residuals.error[rows, j], residuals.variance[rows, j]
         if learn and j in observers:
             observers[j] = _relearned(observers[j], partial(cavity.tilted, model, x, j))
         log_z, slope, curvature = cavity.tilted(model, x, j, observers.get(j))
-        total += (log_z - outputs.log_slopes(x)[rows, j] - gaussian(error, spread).log_z).sum()
+        total += (log_z - data.log_slopes[rows, j] - gaussian(error, spread).log_z).sum()
         # Cavity and site together have the precision -curvature, and the mean that gives the slope.
         precision = (-curvature).clip(_WEAKEST / np.maximum(variance, 1.0), 1 / variance)
         precision = _DAMPING * precision + (1 - _DAMPING) / spread
         slope = _DAMPING * slope + (1 - _DAMPING) * error / spread
-        shifts[rows, j] = outputs.standardise(x).values[rows, j] - mean - slope / precision
+        shifts[rows, j] = data.values[rows, j] - mean - slope / precision
         variances[rows, j] = (1 / precision - variance).clip(0)
     cells = model.cells._replace(site_shift=shifts, site_variance=variances)
     return model.changed(cells=cells, noise=model.noise._replace(observers=observers)), total
@@ -144,6 +144,7 @@ def _relearned(observer: Observer, tilted: Callable[[Observer], Array]) -> Obser
     likelihood, table = observer.likelihood, Parameters()
     count = len(likelihood._parameters(table))
     table.add(observer.theta[count:], spread=1.0)
+    prior = Prior(table, np.arange(len(table.start)))
 
     def at(theta: Array) -> Observer:
         values = observer.values | likelihood._values(theta[:count])
@@ -152,7 +153,7 @@ def _relearned(observer: Observer, tilted: Callable[[Observer], Array]) -> Obser
         )
 
     def loss(theta: Array) -> float:
-        return -tilted(at(theta))[0].sum() - table.log_prior(theta, np.zeros(len(theta)))
+        return -tilted(at(theta))[0].sum() - prior(theta)
 
     if not len(observer.theta):
         return observer

@@ -4,6 +4,7 @@ The optimiser moves a `step`, with `x = start + metric @ step`. The metric is a 
 inverse Hessian, so that one step is about one posterior deviation in every direction.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
@@ -13,7 +14,6 @@ from scipy.optimize import minimize
 
 from skgprn._linalg import BREAKDOWNS
 from skgprn._model.base import Model
-from skgprn._model.latent import LatentModel
 from skgprn._runtime import Array
 from skgprn._solvers import Solver
 from skgprn._solvers.selection import SolverChoice
@@ -99,14 +99,14 @@ def _inverse_hessian_root(model: Model, x: Array, solver: Solver, growth: float 
 
     `growth` multiplies the data's share of the curvature.
     """
-    free = model.free
+    free, prior = model.free, model.prior
 
     def gradient(move: Array) -> Array:
         moved, grad = x.copy(), np.zeros(len(x))
         moved[free] += move
         safely(model.objective, moved, solver, grad)
         grad = growth * np.nan_to_num(grad)
-        log_prior(model, moved, grad)
+        prior(moved, grad)
         return grad[free]
 
     return curvature_root(gradient, square_metric(model, x))
@@ -126,21 +126,11 @@ def safely(function: Callable[..., float], *arguments: Any) -> float:
             value = function(*arguments)
     except BREAKDOWNS:
         return -np.inf
-    return value if np.isfinite(value) else -np.inf
-
-
-def log_prior(model: Model | LatentModel, x: Array, grad: Array) -> float:
-    """Return the log prior of the model's own entries of `x`, which the table may have outgrown."""
-    padded, positions = model.table.centre.copy(), model.positions
-    padded[positions] = x[positions]
-    whole = np.zeros(len(padded))
-    value = model.table.log_prior(padded, whole)
-    grad += whole[: len(grad)]
-    return value
+    return value if math.isfinite(value) else -np.inf
 
 
 def score(model: Model, x: Array, solver: Solver) -> float:
-    return safely(model.objective, x, solver) + log_prior(model, x, np.zeros(len(x)))
+    return safely(model.objective, x, solver) + model.prior(x)
 
 
 def maximise(
@@ -178,7 +168,7 @@ class _Loss:
 
     def __init__(self, model: Model, start: Array, solver: Solver, metric: Any) -> None:
         self.model, self.start, self.solver, self.metric = model, start, solver, metric
-        self.free, self._transpose = model.free, metric.T
+        self.free, self._prior, self._transpose = model.free, model.prior, metric.T
         self._reach = _REACH * np.maximum(1.0, model.table.step[self.free])
         self.x, self.step = start, np.zeros(metric.shape[1])
         self.score = self.value = -np.inf
@@ -188,13 +178,13 @@ class _Loss:
         free, x, grad = self.free, self.start.copy(), np.zeros(len(self.start))
         x[free] += self.metric @ step
         value = -np.inf
-        if (np.abs(x - self.x)[free] < self._reach).all():
+        if not np.count_nonzero(np.abs(x - self.x)[free] >= self._reach):
             value = safely(self.model.objective, x, self.solver, grad if len(free) else None)
-        if value == -np.inf or not np.isfinite(grad).all():
+        if not math.isfinite(value + sum(grad.tolist())):
             if not self.history:
                 raise np.linalg.LinAlgError(_SINGULAR)
             return self.history[0] - self.score + 1e3, 0 * step  # sends the line search back
-        total = value + log_prior(self.model, x, grad)
+        total = value + self._prior(x, grad)
         if total > self.score:
             self.score, self.value, self.x, self.step = total, value, x, step.copy()
         self.history = self.history or [total]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from skgprn._inference.ep import matched
-from skgprn._inference.optimise import Limits, Optimum, log_prior, maximise, safely
+from skgprn._inference.optimise import Limits, Optimum, maximise, safely
 from skgprn._model.latent import RowSites, Tilted
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
@@ -161,5 +161,5 @@ def resettled(fit: Optimum[ProcessModel], precise: bool = False) -> Optimum[Proc
     """Return the fit with sites that suit its hyperparameters, and its score under them."""
     model = settle(fit.model, fit.x, fit.solver, roughly=not precise)
     value = safely(model.objective, fit.x, fit.solver)
-    score = value + log_prior(model, fit.x, np.zeros(len(fit.x)))
+    score = value + model.prior(fit.x)
     return replace(fit, model=model, value=value, score=score)

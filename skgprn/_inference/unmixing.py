@@ -23,7 +23,7 @@ from typing import NamedTuple
 import numpy as np
 
 from skgprn._inference.network_noise import with_new_sites
-from skgprn._inference.optimise import Limits, log_prior
+from skgprn._inference.optimise import Limits
 from skgprn._inference.rprop import rprop_step
 from skgprn._linalg import (
     cholesky,
@@ -264,7 +264,7 @@ class Unmixing:
         grad = np.zeros(len(self.x))
         for stretch in self.stretches:
             stretch.add_gradient(self.model.nodes, self.x, self.A, grad)
-        log_prior(self.model, self.x, grad)
+        self.model.prior(self.x, grad)
         return grad
 
     def _update_kernels(self, grad: Array) -> None:

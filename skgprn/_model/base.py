@@ -1,6 +1,5 @@
 """What the optimiser, the sampler and prediction need of a model whose latents integrate out."""
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -9,7 +8,7 @@ import numpy as np
 
 from skgprn._model.network.weights import Weights
 from skgprn._model.outputs import Outputs, Scale
-from skgprn._parameters import Parameters
+from skgprn._parameters import Parameters, Prior
 from skgprn._runtime import Array
 from skgprn._solvers import Evidence, Latents, Sites, Solver
 from skgprn._solvers.selection import SolverChoice
@@ -49,9 +48,13 @@ class ModelOnRows(ABC):
         positions = self.positions
         return positions[self.table.free[positions]]
 
+    @property
+    def prior(self) -> Prior:
+        return Prior(self.table, self.positions)
+
     def changed(self, **attributes: Any) -> Self:
-        other = copy.copy(self)
-        vars(other).update(attributes)
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), **attributes)
         return other
 
     def on_rows(self, rows: Array) -> Self:

@@ -115,7 +115,7 @@ class LatentModel(ModelOnRows):
 
     def noise_factors(self, X: Array) -> Array:
         """Return what multiplies the variance of each row's noise, or its dispersion (n or 1,)."""
-        return self.series_noise.at(X) if self.series_noise else np.ones(1)
+        return self.series_noise.at(X) if self.series_noise else np.array([1.0])
 
     def by_series(self, values: Values, X: Array) -> Values:
         """Turn the likelihood's values (J,) into each row's (n, J), if the series differ."""

@@ -60,6 +60,14 @@ def moments(values: Array, errors: Array | float = 0.0) -> tuple[Array, Array]:
     return centre, np.where(spread > 0, spread, 1.0)
 
 
+def _warped(warp: Warp, theta: Array, y: Array) -> tuple[Array, Array]:
+    """Return the warp's curve and slope, which are -inf and 0 outside its domain."""
+    if not (isinstance(warp, Log) and (outside := y <= 0).any()):
+        return warp._curve(theta, y)
+    curve, slope = warp._curve(theta, np.where(outside, 1.0, y))
+    return np.where(outside, -np.inf, curve), np.where(outside, 0.0, slope)
+
+
 class Intervals(NamedTuple):
     """Where cells lie on the standardised scale; a continuous value has `low == high`.
 
@@ -116,14 +124,14 @@ class Scale(Caching):
 
     def forward(self, y: Array) -> tuple[Array, Array]:
         """Return z and its slope. Outside a warp's domain they are -inf and 0."""
-        shape = np.broadcast_shapes(y.shape, self.shift.shape)
-        curve, slope = np.broadcast_to(y, shape).copy(), np.ones(shape)
+        z = (y - self.shift) / self.spread
+        slope = np.empty(z.shape)
+        slope[:] = 1 / self.spread
         for j, (warp, theta) in self.curves.items():
-            outside = (curve[..., j] <= 0) & isinstance(warp, Log)
-            value, steepness = warp._curve(theta, np.where(outside, 1.0, curve[..., j]))
-            curve[..., j] = np.where(outside, -np.inf, value)
-            slope[..., j] = np.where(outside, 0.0, steepness)
-        return (curve - self.shift) / self.spread, slope / self.spread
+            curve, steepness = _warped(warp, theta, y[..., j])
+            z[..., j] = (curve - self.shift[..., j]) / self.spread[..., j]
+            slope[..., j] *= steepness
+        return z, slope
 
     def inverse(self, z: Array, *, exact: bool = True) -> Array:
         """Return y. Unless `exact`, a costly inverse is read from a table, made on first use."""
@@ -169,9 +177,10 @@ class Standardised(NamedTuple):
     log_jacobian: float
     scale: Scale
     adjoint: Callable[[Array, Array, Array], None]
+    log_slopes: Array  # each cell's term of the log Jacobian
 
 
-class Outputs:
+class Outputs(Caching):
     """The measured outputs, their known errors, their warps and their supports.
 
     `centre` and `unit` are the mean and spread on the warped scale that users see. `censored` is
@@ -192,7 +201,10 @@ class Outputs:
             shown[:, j], slopes = warp._shown(y[:, j])
             errors[:, j] *= slopes
         self.centre, self.unit = moments(shown, errors)
-        self._known: dict[tuple[str, bytes], Any] = {}
+
+    @cached_property
+    def _known(self) -> dict[tuple[str, bytes], Any]:
+        return {}
 
     def on_rows(self, rows: Array) -> "Outputs":
         censored = None if self.censored is None else self.censored[rows]
@@ -201,7 +213,7 @@ class Outputs:
     def with_values(self, y: Array, y_err: Array, censored: Array | None = None) -> "Outputs":
         """Return other values under the same warps, centre and unit."""
         other = copy.copy(self)
-        other.y, other.y_err, other.censored, other._known = y, y_err, censored, {}
+        other.y, other.y_err, other.censored = y, y_err, censored
         return other
 
     @property
@@ -225,42 +237,41 @@ class Outputs:
 
         return self._cached("intervals", x, evaluate)
 
-    def log_slopes(self, x: Array) -> Array:
-        """Return each cell's term (n, p) of the log Jacobian."""
-        return self._cached("values", x, self._evaluate)[-1]
-
     def standardise(self, x: Array) -> Standardised:
-        values, variances, scale, log_slopes = self._cached("values", x, self._evaluate)
+        return self._cached("values", x, self._evaluate)
+
+    def _evaluate(self, x: Array) -> Standardised:
+        shift, spread, seen = self.centre.copy(), self.unit.copy(), ~np.isnan(self.y)
+        curve, slope, curves = self.y.copy(), seen * 1.0, {}
+        for j, warp in self.warps.items():
+            theta, rows = x[self.slots[j]], seen[:, j]
+            curves[j] = warp, theta.reshape(-1, 1, 1)
+            own, slope[rows, j] = _warped(warp, theta, self.y[rows, j])
+            curve[rows, j] = own
+            if warp._keeps_spread:
+                if self.anchor is not None:
+                    own = warp._curve(theta, self.anchor[~np.isnan(self.anchor[:, j]), j])[0]
+                shift[j] = own.sum() / len(own)
+                spread[j] = np.linalg.norm(own - shift[j]) / len(own) ** 0.5 or 1.0
+        values, measured = (curve - shift) / spread, self.measured
+        variances = np.where(seen, self.y_err * slope / spread, 0.0) ** 2
+        log_slopes = np.log(np.where(measured, slope / spread, 1.0))
+        warps = [(j, self.warps[j], x[slot], slot) for j, slot in self.slots.items() if len(slot)]
+        y = self.y  # the adjoint must not refer to self, which caches it
 
         def adjoint(by_values: Array, by_variances: Array, grad: Array) -> None:
-            for j, slot in self.slots.items():
-                if len(slot):
-                    seen = ~np.isnan(values[:, j])
-                    warp, y, z = self.warps[j], self.y[seen, j], values[seen, j]
-                    by_z = by_values[seen, j]
-                    by_log_slope = (self.measured + 2 * by_variances * variances)[seen, j]
-                    # The mean and spread of the warped values move with the parameters too.
-                    by_curve = by_z - by_z.mean() - z * (by_z @ z + by_log_slope.sum()) / len(z)
-                    curve_rates, slope_rates = warp._derivatives(x[slot], y)
-                    grad[slot] += curve_rates @ by_curve / scale.spread[0, 0, j]
-                    grad[slot] += slope_rates @ (by_log_slope / warp._curve(x[slot], y)[1])
+            for j, warp, theta, slot in warps:
+                rows = seen[:, j]
+                z, by_z = values[rows, j], by_values[rows, j]
+                by_log_slope = (measured + 2 * by_variances * variances)[rows, j]
+                # The mean and spread of the warped values move with the parameters too.
+                by_curve = by_z - (by_z.sum() + z * (by_z @ z + by_log_slope.sum())) / len(z)
+                curve_rates, slope_rates = warp._derivatives(theta, y[rows, j])
+                grad[slot] += curve_rates @ by_curve / spread[j]
+                grad[slot] += slope_rates @ (by_log_slope / slope[rows, j])
 
-        return Standardised(values, variances, float(log_slopes.sum()), scale, adjoint)
-
-    def _evaluate(self, x: Array) -> tuple[Array, Array, Scale, Array]:
-        shift, spread, curves = self.centre.copy(), self.unit.copy(), {}
-        for j, warp in self.warps.items():
-            theta = x[self.slots[j]]
-            curves[j] = warp, theta.reshape(-1, 1, 1)
-            if warp._keeps_spread:
-                y = (self.y if self.anchor is None else self.anchor)[:, j]
-                curve = warp._curve(theta, y[~np.isnan(y)])[0]
-                shift[j], spread[j] = curve.mean(), curve.std() or 1.0
         scale = Scale(shift[None, None], spread[None, None], curves, self.supports)
-        (values,), (slopes,) = scale.forward(self.y)
-        seen = ~np.isnan(self.y)
-        variances = np.where(seen, self.y_err * slopes, 0.0) ** 2
-        return values, variances, scale, np.log(np.where(self.measured, slopes, 1.0))
+        return Standardised(values, variances, float(log_slopes.sum()), scale, adjoint, log_slopes)
 
     def named_draws(self, draws: Array) -> dict[str, Array]:
         return {"warp": draws[..., self.positions]} if len(self.positions) else {}

@@ -62,6 +62,9 @@ class HeldSites(NamedTuple):
         return cls(np.zeros(n), np.ones(n), *np.zeros((5, n)))
 
 
+_NO_SITES = HeldSites.plain(1)  # which broadcast to any rows
+
+
 class ProcessModel(Model, LatentModel):
     """Its prior mean is the mean of the output, unless `means` has the position of a learned one.
 
@@ -119,29 +122,24 @@ class ProcessModel(Model, LatentModel):
     def noise_variance(self, x: Array) -> float:
         return self.kernel.noise_variance(x) + self.floor if self.held else self._noise(x)[0]
 
-    def _noise(self, x: Array) -> tuple[float, Callable[[float, Array], None]]:
-        """Return the variance of the White terms, and its adjoint.
+    def _noise(self, x: Array) -> tuple[float, float, Callable[[float, Array], None]]:
+        """Return the noise variance, the part of it that covers rounding errors, and its adjoint.
 
         Learned noise stays above the rounding error of the Gram matrix, which noise-free data would
         otherwise drive it below, by way of a huge amplitude.
         """
         white = self.kernel.noise_variance(x) + self.floor
-        if white > _AMPLE_NOISE * sum(term.variance(x) for term in self.kernel.terms):
-            return white, partial(self.kernel.pullback_noise, x)
-        rows = thinned(self.X, 16)
-        share = (
-            _ROUNDING
-            * min(len(self.X), MAX_DENSE)
-            * (self.floor > 0 or not self.additive)
-            / len(rows)
-        )
+        if white > _AMPLE_NOISE * sum([term.variance(x) for term in self.kernel.terms]):
+            return white, 0.0, partial(self.kernel.pullback_noise, x)
+        rows, is_learned = thinned(self.X, 16), self.floor > 0 or not self.additive
+        share = is_learned * _ROUNDING * min(len(self.X), MAX_DENSE) / len(rows)
         signal, signal_pullback = diagonal(self.kernel.terms, x, rows)
 
         def adjoint(by_noise: float, grad: Array) -> None:
             self.kernel.pullback_noise(x, by_noise, grad)
             signal_pullback(np.full(len(rows), share * by_noise), grad)
 
-        return white + share * signal.sum(), adjoint
+        return white + share * signal.sum(), share * signal.sum(), adjoint
 
     def inexact_rows(self, x: Array) -> Array:
         """Return the rows that are not, or not nearly, Gaussian measurements."""
@@ -167,9 +165,9 @@ class ProcessModel(Model, LatentModel):
 
         The likelihood of a value beyond a bound depends on its distance in noise deviations alone.
         """
-        held = self.held or HeldSites.plain(1)
-        if type(self.likelihood) is not Gaussian or not held.variance.any():
-            return held
+        held = self.held
+        if held is None or type(self.likelihood) is not Gaussian or not held.variance.any():
+            return held or _NO_SITES
         now, then = held.variance + self.measurements(x).noise, held.variance + held.noise
         ratio = np.divide(now, then, out=np.ones(len(then)), where=held.variance > 0)
         return held._replace(
@@ -233,46 +231,47 @@ class ProcessModel(Model, LatentModel):
         sites = gaussian(residual + held.shift[rows], variance + noise).log_z
         total = true.sum() + self.log_slopes(x)[rows].sum() - sites.sum()
         if self.additive:  # the Gaussian part has counted the warp's slope at these rows
-            total -= self.outputs.log_slopes(x)[rows].sum()
+            total -= self.outputs.standardise(x).log_slopes[rows].sum()
         return float(total)
 
     def collapse(self, x: Array) -> Collapsed:
-        (white, noise_pullback), held = self._noise(x), self._held_at(x)
-        values, noise, constant = held.shift[:, None], held.extra[:, None], 0.0
-        share = held.share[:, None] if self.additive else np.ones((1, 1))
-        if not self.additive:
-            noise = self.row_sites(x).noise[:, None]
+        (white, rounding, noise_pullback), held = self._noise(x), self._held_at(x)
+        correction = constant = self._correction(x)
+        constant += sum([own.log_occam for own in (self.series_noise, self.kernel.signal) if own])
+        if self.additive:
+            data, factors = self.outputs.standardise(x), self.noise_factors(self.X)
+            values, noise = data.values[:, 0], data.variances[:, 0] + factors * white
+            constant, share = constant + data.log_jacobian, held.share
+            if self.held:
+                values, noise = values + held.shift, share * noise + held.extra
         else:
-            data = self.outputs.standardise(x)
-            values, constant = values + data.values, data.log_jacobian
-            noise = noise + share * data.variances
-        correction = self._correction(x)
-        factors = self.noise_factors(self.X)[:, None] if self.additive else np.ones((1, 1))
-        constant += sum(own.log_occam for own in (self.series_noise, self.kernel.signal) if own)
+            values, share, factors = held.shift, _NO_SITES.share, _NO_SITES.share
+            own_noise = self.row_sites(x).noise
+            noise = own_noise + white
 
         def adjoint(evidence: Evidence, grad: Array) -> None:
             assert evidence.noise_gradient is not None
-            by_noise = share * evidence.noise_gradient[:, 0]
+            by_values, by_sites = -evidence.alpha, evidence.noise_gradient[:, 0, 0]
+            by_noise = share * by_sites
             noise_pullback((factors * by_noise).sum(), grad)
-            grad[self.means] += evidence.alpha.sum()
-            if len(self.outputs.positions):
-                data.adjoint(-evidence.alpha, by_noise, grad)
+            if len(self.means):
+                grad[self.means] -= by_values.sum()
+            if np.count_nonzero(self.table.free[self.outputs.positions]):
+                data.adjoint(by_values, by_noise[:, None], grad)
             for position in self.row_positions if self.held else ():
                 if self.table.free[position]:
                     moved = x + _DIFFERENCE * (np.arange(len(x)) == position)
                     change: Any = self._correction(moved) - correction
                     if self.additive:
                         stretched = self._held_at(moved)
-                        change += evidence.noise_gradient[:, 0, 0] @ (stretched.extra - held.extra)
-                        change -= evidence.alpha[:, 0] @ (stretched.shift - held.shift)
+                        change += by_sites @ (stretched.extra - held.extra)
+                        change += by_values[:, 0] @ (stretched.shift - held.shift)
                     else:
-                        change += by_noise[:, 0] @ (self.row_sites(moved).noise - noise[:, 0])
+                        change += by_sites @ (self.row_sites(moved).noise - own_noise)
                     grad[position] += change / _DIFFERENCE
 
-        rounding = white - self.kernel.noise_variance(x) - self.floor  # which no row may go below
-        total = np.maximum(noise + share * factors * white, rounding)
-        sites = Sites(values - self.latent_means(x), total[:, :, None])
-        return Collapsed(sites, constant + correction, adjoint)
+        values, noise = values - self.latent_means(x), np.maximum(noise, rounding)
+        return Collapsed(Sites(values[:, None], noise[:, None, None]), constant, adjoint)
 
     def observation(self, x: Array) -> Observation:
         noise = np.array([self._noise(x)[0]])

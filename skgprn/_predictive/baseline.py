@@ -64,7 +64,7 @@ class EventFreeBackground(Component):
         # The method of moments, on the products of two series' residuals at one time.
         probes = draw_prior(shared, x, X, _N_PROBES, np.random.default_rng(0))
         residuals = _solve(self, np.hstack([self.sites(0).values, probes]).T)
-        times = distinct_rows(shared, X)[1]
+        times = distinct_rows(shared, x, X)[1]
         found, *probed = (r @ (np.bincount(times, r)[times] - r) for r in residuals)
         return [_scaled(t, found / np.mean(probed)) for t in shared if min(found, sum(probed)) > 0]
 

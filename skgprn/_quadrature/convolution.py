@@ -44,7 +44,7 @@ def gaussian(residual: Array, variance: Array, side: Array | None = None) -> Con
     precision = 1 / variance
     slope = residual * precision
     log_z = 0.5 * (np.log(precision / (2 * np.pi)) - slope * residual)
-    result = Convolved(log_z, slope, np.broadcast_to(-precision, slope.shape).copy())
+    result = Convolved(log_z, slope, np.zeros(slope.shape) - precision)
     if side is not None and side.any():
         rows = np.broadcast_to(side != 0, slope.shape)
         rate = np.broadcast_to(side * np.sqrt(precision), slope.shape)[rows]

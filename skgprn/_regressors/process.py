@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skgprn._inference.ep import ExpectationPropagation, sweep
-from skgprn._inference.optimise import Limits, log_prior
+from skgprn._inference.optimise import Limits
 from skgprn._inference.sites import settle
 from skgprn._inputs.data import Data
 from skgprn._inputs.settings import AUTO, FLAG, one_of
@@ -244,5 +244,5 @@ def _evidence(gp: LatentPredictor, eval_gradient: bool) -> tuple[float, Array]:
         Limits(500, 0.0)
     )
     last = sweep(model, run.solvers, x, run.sites)
-    log_prior(model, x, grad)
+    model.prior(x, grad)
     return last.evidence, last.grad - grad

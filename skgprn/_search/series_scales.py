@@ -55,7 +55,7 @@ def _with_ratios(model: ProcessModel, x: Array, choice: SolverChoice) -> Process
     assert model.series_noise is not None
     columns = model.series_noise.columns
     labels = np.unique(model.X[:, columns], axis=0)
-    scales = model.series_noise.factors ** model.additive + np.zeros(len(labels) + 1)
+    scales = model.series_noise.factors**model.additive + np.zeros(len(labels) + 1)
 
     def with_ratios(ratios: Array | float, log_occam: float = 0.0) -> ProcessModel:
         signal = SeriesFactors(columns, labels, scales * ratios, log_occam)

@@ -31,7 +31,7 @@ def special_days(times: Array, scores: Array) -> dict[str, float]:
     """Return each recurring day's name and effect, given the rows' times and normal scores."""
     days, day = np.unique(day_numbers(times), return_inverse=True)
     rest = np.bincount(day, scores) / np.bincount(day)
-    fields = Fields(*fields_of(days).T.astype(int))._asdict()
+    fields = dict(zip(Fields._fields, fields_of(days).T.astype(int), strict=False))
     names, members = [], []
     for family in _FAMILIES:
         key = np.ravel_multi_index([fields[name] for name in family], [64] * len(family), "wrap")

@@ -12,17 +12,17 @@ import functools
 import operator
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.stats import rankdata
 
-from skgprn._inference.optimise import Limits, Optimum, log_prior, safely, score
+from skgprn._inference.optimise import Limits, Optimum, safely, score
 from skgprn._inference.sites import fit_with_sites, resettled
 from skgprn._inputs import is_map
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array, thinned
+from skgprn._search.anisotropy import best_shear
 from skgprn._search.default_kernels import nested_terms
 from skgprn._search.layout import Layout
 from skgprn._search.optimum import (
@@ -49,7 +49,6 @@ from skgprn.kernels import Kernel
 from skgprn.kernels._base import as_kernel
 from skgprn.kernels._binding import Binder
 from skgprn.kernels._bound import BoundKernel
-from skgprn.kernels._maps import RotatedFactor, planes
 
 WANDERING = ("long", "scales", "quick", "walk")  # the roles of the terms that move a level
 _SLOW = ("long", "trend", "linear")  # roles that may be large, yet barely show in residuals
@@ -289,7 +288,7 @@ class TermSearch:
                 starts[1][_amplitude(self.noise[0])] += 0.5 * np.log1p(ratio)
             values = [safely(model.objective, x, solver) for x in starts]
             x, value = starts[np.argmax(values)], max(values)
-            total = value + log_prior(model, x, np.zeros(len(x)))
+            total = value + model.prior(x)
             least = fit.score - self._penalty(fit.solver, solver, len(model.X))
             if total <= least:
                 continue
@@ -327,24 +326,13 @@ class TermSearch:
         others = [part for part in parts if part not in plain]
         model = self.with_parts(fit.model, [anisotropic.with_smoothness(old.nu), *others])
         solver = model.solver(x, choice.for_learning())
-        start = max(
-            _anisotropic_starts(x, factor), key=lambda x: safely(model.objective, x, solver)
-        )
-        target = fit.score + max(TERM_ODDS * len(numbers), TERM_ODDS_A_ROW * len(model.X))
+        gain, start = best_shear(lambda x: safely(model.objective, x, solver), x, factor)
+        odds = max(TERM_ODDS * len(numbers), TERM_ODDS_A_ROW * len(model.X))
+        if gain < odds / 2:  # the other hyperparameters have yet to follow
+            return fit
+        target = fit.score + odds
         rotated = self.resume(fit, model, start, choice, limits, target)
         return rotated if rotated.score > target else fit
-
-
-def _anisotropic_starts(x: Array, factor: RotatedFactor) -> Iterator[Array]:
-    """Yield x and several anisotropies, since at equal length scales an angle has no gradient."""
-    yield x
-    for angle_at, plane in zip(factor.angles, planes(len(factor.columns)), strict=True):
-        pair = factor.lengths[list(plane)]
-        # Angles stay within ±45°, with either axis the longer, so the prior favours no column.
-        for angle, stretch in product(np.pi / 16 * np.array([-3, -1, 1, 3]), [-0.4, 0.4]):
-            start = x.copy()
-            start[pair], start[angle_at] = x[pair].mean() + np.array([stretch, -stretch]), angle
-            yield start
 
 
 class _Profile(NamedTuple):

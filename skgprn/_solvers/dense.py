@@ -34,6 +34,7 @@ from skgprn._solvers.contract import (
     prior_blocks,
     prior_covariance,
 )
+from skgprn._solvers.lags import tiled_gram
 from skgprn._threads import threaded_if_large
 from skgprn.kernels._terms import Adjoint, Latents, Terms, gram
 
@@ -64,8 +65,9 @@ def lower_gram(
 ) -> tuple[Array, list[tuple[slice, Adjoint]]]:
     """Return the lower triangle of a Gram matrix, and perhaps the adjoints of its tiles of rows."""
     out, tiles = np.zeros((len(X), len(X))) if out is None else out, []
-    for rows in chunks(len(X), min(max(_TILE // len(X), 48), 128)):
-        out[rows, : rows.stop], adjoint = gram(terms, x, X[rows], X[: rows.stop])
+    tile = tiled_gram(terms, x, X)
+    for rows in chunks(len(X), max(_TILE // len(X), 48)):
+        out[rows, : rows.stop], adjoint = tile(rows)
         tiles += [(rows, adjoint)] * differentiable
     return out, tiles
 

@@ -29,12 +29,13 @@ def group_rows(keys: Array) -> list[Array]:
     return np.split(order, np.flatnonzero(keys[order[1:]] != keys[order[:-1]]) + 1)
 
 
-def distinct_rows(terms: Terms, X: Array) -> tuple[Array, Array]:
-    """Return the rows that differ in the columns that these terms read, and each row's place."""
-    readers = [each for term in terms for each in (*term.factors, term.signal) if each]
-    columns = sorted({int(column) for reader in readers for column in reader.columns})
-    order = np.lexsort(X[:, columns].T) if columns else np.arange(len(X))
-    ordered, places = X[:, columns][order], np.empty(len(X), int)
+def distinct_rows(terms: Terms, x: Array, X: Array) -> tuple[Array, Array]:
+    """Return the rows that these terms can tell apart, and each row's place among them."""
+    keys = [factor.keys(x, X) for term in terms for factor in term.factors]
+    keys += [X[:, term.signal.columns] for term in terms if term.signal]
+    table = np.hstack(keys or [np.zeros((len(X), 1))])
+    order = np.lexsort(table.T)
+    ordered, places = table[order], np.empty(len(X), int)
     firsts = np.append(True, (ordered[1:] != ordered[:-1]).any(axis=1))
     places[order] = np.cumsum(firsts) - 1
     return X[order[firsts]], places

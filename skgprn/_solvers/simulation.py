@@ -57,7 +57,7 @@ def draw_prior(terms: Terms, x: Array, X: Array, count: int, rng: np.random.Gene
                 for some in chunks(len(rows), _BATCH):
                     out[rows[some]] += basis.features(X[rows[some]]) @ weights
             else:
-                distinct, places = distinct_rows([term], X[rows])
+                distinct, places = distinct_rows([term], x, X[rows])
                 drawn = _draw(term, x, distinct, count, rng)
                 for some in chunks(len(rows), _BATCH):
                     out[rows[some]] += drawn[places[some]]

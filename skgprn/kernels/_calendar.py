@@ -36,7 +36,12 @@ def _cycle() -> Array:
     first, after = ((months + k).astype("datetime64[D]").astype(int) for k in (0, 1))
     forward, back = days - first, after - 1 - days
     counted = forward + 1, -back - 1, forward // 7 + 1, -(back // 7) - 1
-    return np.array([months.astype(int) % 12, (days + 3) % 7, *counted], np.int8).T.copy()
+    return _padded(np.transpose([months.astype(int) % 12, (days + 3) % 7, *counted]))
+
+
+def _padded(fields: Array) -> Array:
+    """Return the fields (n, 6) as the eight bytes of each row."""
+    return np.ascontiguousarray(np.pad(fields, [(0, 0), (0, 2)]), np.int8)
 
 
 def day_numbers(times: Array) -> Array:
@@ -45,8 +50,8 @@ def day_numbers(times: Array) -> Array:
 
 
 def fields_of(days: Array) -> Array:
-    """Return the `Fields` on a new last axis."""
-    return _cycle()[days % _CYCLE]
+    """Return the `Fields` on a new last axis, and two zeros."""
+    return _cycle().take(days % _CYCLE, axis=0)
 
 
 def kind_name(kind: dict[str, int]) -> str:
@@ -76,7 +81,8 @@ def _read_kind(name: Any) -> dict[str, int]:
 class CalendarFactor(Factor):
     """The number of listed kinds that two days share.
 
-    `kinds` (m, fields) has each kind's `Fields`, of which only those that are `read` count.
+    `kinds` (m,) has each kind's `Fields` as the bytes of one integer, and `read` masks the bytes
+    that count.
     """
 
     kinds: Array
@@ -85,11 +91,16 @@ class CalendarFactor(Factor):
 
     def _indicators(self, X: Array) -> Array:
         times = X[..., self.columns[0]]
-        fields = fields_of(day_numbers(self.clock.read(times) if self.clock else times))
-        return 1.0 * ((fields[..., None, :] == self.kinds) | ~self.read).all(axis=-1)
+        days = day_numbers(self.clock.read(times) if self.clock else times)
+        fields = fields_of(days).view(np.uint64)  # all the fields are compared at once
+        return (fields & self.read == self.kinds).astype(float)
+
+    def keys(self, x: Array, X: Array) -> Array:
+        return self._indicators(X)
 
     def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
-        return self._indicators(A) @ self._indicators(B).mT, no_values
+        a = self._indicators(A)
+        return a @ (a.copy() if A is B else self._indicators(B)).mT, no_values
 
     def diagonal(self, x: Array, X: Array) -> tuple[Array, Pullback]:
         return self._indicators(X).sum(axis=1), no_values
@@ -143,6 +154,9 @@ class Calendar(Kernel):
             raise ValueError(f"Calendar reads one date column; got {len(columns)}. Name it.")
         kinds = [_read_kind(name) for name in np.ravel(self.days)]
         table = np.array([[kind.get(key, np.nan) for key in Fields._fields] for kind in kinds])
-        read, clock = ~np.isnan(table), binder.schema.clocks.get(columns[0])
-        values = np.where(read, table, 0).astype(np.int8)
+        values, read = (
+            _padded(part).view(np.uint64)[:, 0]
+            for part in (np.nan_to_num(table), -1 * ~np.isnan(table))
+        )
+        clock = binder.schema.clocks.get(columns[0])
         return (CalendarFactor(columns, np.empty(0, int), np.zeros(1), values, read, clock),)

@@ -17,6 +17,7 @@ from skgprn.kernels._tails import Tails
 
 Pullback = Callable[[Array, float, Array], None]
 _FLOOR = -100.0  # on exponents; it keeps denormal numbers, which are slow, out of factorisations
+_PHASE_STEPS = 2**30  # in a cycle; phases that differ by less do so by rounding
 _LOG_2, _TAYLOR = math.log(2), tuple(1 / math.factorial(k) for k in range(14))
 
 
@@ -153,6 +154,15 @@ class Factor:
     def positions(self) -> Array:
         return self.lengths
 
+    @property
+    def is_stationary(self) -> bool:
+        """Whether it depends on the differences of its columns alone."""
+        return False
+
+    def keys(self, x: Array, X: Array) -> Array:
+        """Return values (n, k) that are equal for rows which it cannot tell apart."""
+        return X[:, self.columns]
+
     def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
         raise NotImplementedError
 
@@ -210,6 +220,10 @@ class MaternFactor(RadialFactor):
     tails: Tails | None = None
     open_tails: bool = False  # the fit may do without them
 
+    @property
+    def is_stationary(self) -> bool:
+        return not self.tails
+
     def inverse_lengths(self, x: Array) -> Array:
         inverse = super().inverse_lengths(x)
         if self.tails:
@@ -232,6 +246,10 @@ class RationalFactor(Factor):
     @property
     def positions(self) -> Array:
         return np.append(self.lengths, self.alpha)
+
+    @property
+    def is_stationary(self) -> bool:
+        return True
 
     def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
         alpha = np.exp(x[self.alpha[0]])
@@ -266,13 +284,28 @@ class PeriodicFactor(Factor):
             centred[..., place] = clock.read(X[..., self.columns[place]]) - self.origin[place]
         return centred
 
+    @property
+    def is_stationary(self) -> bool:
+        return not self.clocks
+
+    def keys(self, x: Array, X: Array) -> Array:
+        if self.learns_period:
+            return super().keys(x, X)
+        return np.rint(self.phases(x, X) * (_PHASE_STEPS / (2 * np.pi))) % _PHASE_STEPS
+
     def phases(self, x: Array, X: Array) -> Array:
         return self._centred(X) * (2 * np.pi * np.exp(-x[self.periods]))
 
     def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
         lengths = np.concatenate([self.lengths, self.lengths])
-        radius, phase_a, phase_b = np.exp(-x[lengths]), self.phases(x, A), self.phases(x, B)
-        a, b = (np.concatenate([np.cos(p), np.sin(p)], -1) * radius for p in (phase_a, phase_b))
+        radius = np.exp(-x[lengths])
+
+        def on_circle(X: Array) -> tuple[Array, Array]:
+            phases = self.phases(x, X)
+            return phases, np.concatenate([np.cos(phases), np.sin(phases)], -1) * radius
+
+        phase_a, a = on_circle(A)
+        phase_b, b = (phase_a, a) if A is B else on_circle(B)
         distances = Distances(a, b)
         value = _exp(distances.exponents(root=False))
 
@@ -316,7 +349,8 @@ class LinearFactor(Factor):
         return np.concatenate([values - excess, excess], axis=-1)
 
     def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
-        a, b = self._scaled(x, A), self._scaled(x, B)
+        a = self._scaled(x, A)
+        b = a.copy() if A is B else self._scaled(x, B)  # NumPy's symmetric product is slower
 
         def pullback(G: Array, scale: float, grad: Array) -> None:
             np.add.at(grad, self.lengths, -2 * scale * (a * (G @ b)).sum(axis=(0, 1)))

@@ -25,6 +25,9 @@ class ShiftFactor(Factor):
         ramps = ((times - starts) / (ends - starts)).clip(0, 1) - self.origin
         return ramps, self.rate * (times - self.after).clip(0)
 
+    def keys(self, x: Array, X: Array) -> Array:
+        return np.hstack(self.parts(X))
+
     def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
         (a, walk_a), (b, walk_b) = self.parts(A), self.parts(B)
         return a @ b.mT + np.minimum(walk_a, walk_b.mT), no_values

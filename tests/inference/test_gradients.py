@@ -10,7 +10,6 @@ from skgprn import GPRegressor, GPRNRegressor
 from skgprn._inference.mcmc import latent, trajectory
 from skgprn._inference.mcmc.hmc import Path
 from skgprn._inference.mcmc.network import with_sampled_weights
-from skgprn._inference.optimise import log_prior
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels import RBF, Categorical, Matern, Periodic, White
 from skgprn.links import LogSumExp, Product, Sum
@@ -19,9 +18,7 @@ from tests.reference import latent_target, numerical_gradient
 
 def assert_gradient(model, solver, x):
     def total(x, grad=None):
-        return model.objective(x, solver, grad) + log_prior(
-            model, x, np.zeros(len(x)) if grad is None else grad
-        )
+        return model.objective(x, solver, grad) + model.prior(x, grad)
 
     x, grad, free = x.copy(), np.zeros(len(x)), np.isin(np.arange(len(x)), model.free)
     x[free] += np.random.default_rng(1).normal(0, 0.1, free.sum())

@@ -9,7 +9,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from skgprn import GPRegressor
 from skgprn._inference import optimise
-from skgprn._parameters import Parameters
+from skgprn._parameters import Parameters, Prior
 from skgprn.kernels import RBF, LogNormal, White
 from tests.models import sine
 
@@ -57,7 +57,7 @@ def test_a_leap_to_where_rounding_passes_for_a_gain_is_refused():
         return 1e6 if x[0] > 20.5 else -np.log(np.cosh(x[0] - 12))
 
     model = SimpleNamespace(
-        table=table, free=positions, positions=positions, objective=objective,
+        table=table, free=positions, prior=Prior(table, positions), objective=objective,
         outputs=SimpleNamespace(y=np.zeros(1)),
     )  # fmt: skip
     found = optimise._run(model, table.start, None, optimise.Limits(200, 1e-6), np.eye(1), -np.inf)

@@ -8,7 +8,7 @@ from scipy import stats
 
 from skgprn._inference import unmixing
 from skgprn._inference.mcmc.square import SquareTarget
-from skgprn._inference.optimise import Limits, log_prior
+from skgprn._inference.optimise import Limits
 from skgprn._inputs import Schema
 from skgprn._model.network.model import NOISE_FLOOR, NetworkModel
 from skgprn._model.network.weights import Weights
@@ -87,7 +87,7 @@ def test_the_chains_see_the_exact_posterior_of_the_inverse_weights(seed, jointly
     def log_posterior(hyper):
         moved = target.expand(hyper)
         prior = stats.norm.logpdf(np.linalg.inv(moved[target.slots]), 0, target.variances**0.5)
-        return log_density(model, moved) + log_prior(model, moved, 0 * x) + prior.sum()
+        return log_density(model, moved) + model.prior(moved) + prior.sum()
 
     start = target.x[target.free]
     moved, steps = start + np.linspace(-0.05, 0.05, len(start)), 1e-5 * np.eye(len(start))

@@ -7,7 +7,7 @@ import numpy as np
 
 from skgprn._inference.mcmc.diagnostics import N_FITTED, monitored_rows
 from skgprn._inference.mcmc.hmc import Density, Target
-from skgprn._inference.optimise import log_prior, square_metric
+from skgprn._inference.optimise import square_metric
 from skgprn._model.base import Model
 from skgprn._runtime import Array
 from skgprn._solvers import Solver
@@ -30,7 +30,7 @@ class CollapsedTarget(Target):
         sites, constant, adjoint = self.model.collapse(x)
         evidence = self.solver.evidence(x, sites, grad)
         adjoint(evidence, grad)
-        value = constant + evidence.value + log_prior(self.model, x, grad)
+        value = constant + evidence.value + self.model.prior(x, grad)
         assert evidence.precision is not None
         noise = sites.noise[self.rows]
         means = sites.values[self.rows, :, None] - noise @ evidence.alpha[self.rows, :, None]

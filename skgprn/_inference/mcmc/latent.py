@@ -17,7 +17,7 @@ from skgprn._inference.mcmc.rows import DIFFERENCE, RowTerms
 from skgprn._inference.mcmc.sites import MovingSites, fit_sites, perturbed, with_anchor
 from skgprn._inference.mcmc.trajectory import ScaleMove, System, integrate
 from skgprn._inference.mcmc.whitening import Whitening, WithMean
-from skgprn._inference.optimise import log_prior, safely
+from skgprn._inference.optimise import safely
 from skgprn._model.latent import LatentModel, RowSites
 from skgprn._runtime import Array
 from skgprn._solvers.markov.plan import time_column, unlabelled
@@ -106,7 +106,7 @@ class LatentTarget(Target):
             change = self._values(moved, other) - values
             change[last] -= gain * (other.link(with_anchor(F, last, anchor))[0] - anchored)
             grad[position] += (other.total(F)[0] - fit + np.vdot(by_values, change)) / DIFFERENCE
-        value = fit + sum(draw.correction for draw in drawn.values()) + log_prior(model, x, grad)
+        value = fit + sum(draw.correction for draw in drawn.values()) + model.prior(x, grad)
         return Density(value, grad[self.free], np.array([F, slopes]), fit)
 
     def move_latents(

@@ -9,7 +9,6 @@ import numpy as np
 
 from skgprn._inference.mcmc.collapsed import CollapsedTarget
 from skgprn._inference.mcmc.hmc import Density
-from skgprn._inference.optimise import log_prior
 from skgprn._inference.unmixing import Stretch
 from skgprn._model.network.model import NOISE_FLOOR, NetworkModel
 from skgprn._runtime import Array
@@ -76,5 +75,5 @@ class SquareTarget(CollapsedTarget):
         noise = noise * stretch.scales
         means = (whole @ stretch.filled.T - noise * alphas).T[self.rows, :, None]
         spreads = (noise - noise**2 * np.einsum("kii->ki", stretch.P)).T[self.rows, :, None]
-        value = stretch.bound(whole) + data.log_jacobian + log_prior(model, x, grad)
+        value = stretch.bound(whole) + data.log_jacobian + model.prior(x, grad)
         return value, np.concatenate([means, spreads * np.eye(len(A))], axis=2)

@@ -38,11 +38,19 @@ class FeatureSet(Caching):
         return slice(self.rank - width, self.rank)
 
     @cached_property
-    def distinct(self) -> dict[int, tuple[Array, Array, sparse.csr_array]]:
-        """In a panel the dates repeat, so each is worked out once. The matrix sums over repeats."""
-        found = {k: distinct_rows(self.spanned[k], self.X) for k in self.inducing}
-        ones, own = np.ones(len(self.X)), np.arange(len(self.X))
-        return {k: (*pair, sparse.csr_array((ones, (pair[1], own)))) for k, pair in found.items()}
+    def _distinct(self) -> dict[int, tuple[Array, Array, sparse.csr_array]]:
+        return {}
+
+    def distinct(self, latent: int, x: Array) -> tuple[Array, Array, sparse.csr_array]:
+        """Return the rows that differ, each row's place, and a matrix that sums over repeats.
+
+        Dates repeat in a panel, and hours in a week, so each is worked out once.
+        """
+        if latent not in self._distinct:
+            (rows, places), n = distinct_rows(self.spanned[latent], x, self.X), len(self.X)
+            total = sparse.csr_array((np.ones(n), (places, np.arange(n))))
+            self._distinct[latent] = rows, places, total
+        return self._distinct[latent]
 
 
 class Features:
@@ -76,21 +84,23 @@ class Features:
 
     @cached_property
     def _once(self) -> dict[int, tuple[Array, Array]]:
-        return {k: basis.features(self.set.distinct[k][0]) for k, basis in self.bases.items()}
+        return {
+            k: basis.features(self.set.distinct(k, self.x)[0]) for k, basis in self.bases.items()
+        }
 
     @cached_property
     def rest(self) -> Array:
         """The variance (n, K) that is missed at the training rows."""
         rest = np.zeros(self.shape[:2])
         for k, (_, missed) in self._once.items():
-            rest[:, k] = missed[self.set.distinct[k][1]]
+            rest[:, k] = missed[self.set.distinct(k, self.x)[1]]
         return rest
 
     def __getitem__(self, rows: slice) -> Array:
         """Return the values at these training rows."""
         values = self._exact(self.set.X[rows])
         for k, (features, _) in self._once.items():
-            values[:, k, self.set.slots[k]] = features[self.set.distinct[k][1][rows]]
+            values[:, k, self.set.slots[k]] = features[self.set.distinct(k, self.x)[1][rows]]
         return values
 
     def pullback(
@@ -103,7 +113,7 @@ class Features:
                 exact.pullback(self.set.X[rows], own[:, k, slot], by_values[rows, k, slot], grad)
         for k, basis in self.bases.items():
             assert by_rest is not None
-            distinct, _, total = self.set.distinct[k]
+            distinct, _, total = self.set.distinct(k, self.x)
             by_features = (total @ by_values[:, k])[:, self.set.slots[k]]
             basis.pullback(distinct, self._once[k][0], by_features, total @ by_rest[:, k], grad)
 

@@ -100,6 +100,8 @@ class FiniteBasis:
         if isinstance(factor, PeriodicFactor):
             slopes = self._series(factor)[1]
             grad[factor.lengths[0]] += by_log_scales @ np.concatenate([slopes, slopes[1:]])
-            grad[factor.periods[0]] += _turn(features, by_features, factor.phases(self.x, X)[:, 0])
+            if factor.learns_period:
+                phases = factor.phases(self.x, X)[:, 0]
+                grad[factor.periods[0]] += _turn(features, by_features, phases)
         elif factor:
             np.subtract.at(grad, factor.lengths, by_log_scales)

@@ -39,7 +39,7 @@ def build_markov(
     Unless they are to be `exact`, features need only be good beside the sites' `noise` (K,).
     """
     shorter, problem = shortened(latents, x), NO_STATES
-    plans = assign_roles(latents, x, shorter)
+    plans = assign_roles(latents, x, shorter if exact or sampling else x)
     for plan in [plan for plan in plans[:-1] if _can_stack(plan, latents, X)] + plans[-1:]:
         max_rank = min(_MAX_FEATURES, MAX_FEATURE_CELLS // (len(X) * len(latents) ** 2))
         if plan.labels:
@@ -74,7 +74,7 @@ def _span(plan: Plan, latents: Latents, X: Array, x: Array, max_rank: int, noise
     for role, inducing in ("shared", plan.inducing), ("private", plan.private_inducing):
         for k, terms in enumerate(spanned_terms(plan.terms(latents, role))):
             if terms:
-                rows = distinct_rows(terms, X)[0] if noise[k] else X
+                rows = distinct_rows(terms, x, X)[0] if noise[k] else X
                 tolerance = max(  # repeated rows see a value through all their noises at once
                     _TOLERANCE * diagonal(terms, x, rows)[0].mean(),
                     ENOUGH * noise[k] * len(rows) / len(X),
