@@ -206,11 +206,12 @@ class ProcessModel(Model, LatentModel):
         values = self.by_series(self.values(x), self.X[rows])
         rate, shift, scale = (values[f"error_{name}"] for name in ("rate", "shift", "scale"))
         plain = self.changed(likelihood=Gaussian(), likelihood_slots=rows[:0])
-        usual = np.array(plain.convolve_rows(x, rows, mean, variance))
-        tail = np.array(plain.convolve_rows(x, rows, mean + shift, variance + scale**2))
-        usual[0], tail[0] = usual[0] + np.log1p(-rate), tail[0] + np.log(rate)
-        wild = expit(tail[0] - usual[0])[:, 0] if wild is None else wild
-        bound = (1 - wild) * usual[:, :, 0] + wild * tail[:, :, 0]
+        both = np.hstack([mean, mean + shift]), np.hstack([variance, variance + scale**2])
+        usual, tail = np.array(plain.convolve_rows(x, rows, *both)).transpose(2, 0, 1)
+        usual[0] += np.log1p(-rate).ravel()
+        tail[0] += np.log(rate).ravel()
+        wild = expit(tail[0] - usual[0]) if wild is None else wild
+        bound = (1 - wild) * usual + wild * tail
         bound[0] += entr(wild) + entr(1 - wild)
         return bound, wild
 

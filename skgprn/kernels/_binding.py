@@ -13,7 +13,7 @@ from skgprn._inputs.clocks import without_pandas
 from skgprn._parameters import Parameters
 from skgprn._runtime import Array
 from skgprn.kernels._bound import OFF, BoundKernel, Slot
-from skgprn.kernels._tails import bulk_spreads
+from skgprn.kernels._tails import Tails, bulk_spreads, long_tails
 
 DURATIONS = datetime.timedelta, np.timedelta64
 _FLAT = 30.0  # the prior spread of a plain starting value: it only stops a drift to infinity
@@ -82,6 +82,7 @@ class Binder:
         self.unit, self.hold, self.sampled, self.reserved = unit, hold, sampled, reserved
         self._lengths: list[int] = []
         self._slots: list[Slot] = []
+        self._tails: dict[tuple[int, ...], Tails | None] = {}
         self._seen: Counter[tuple[int, ...]] = Counter()
 
     def bind(self, kernel: Any, *, normalised: bool = False, afresh: bool = True) -> BoundKernel:
@@ -125,6 +126,12 @@ class Binder:
     def spreads(self, columns: Array) -> Array:
         """Return the columns' standard deviations, exactly 0 for a constant one."""
         return self._spreads[columns]
+
+    def long_tails(self, columns: Array) -> Tails | None:
+        """Return the compression of those of the columns that have long tails."""
+        if (key := tuple(columns)) not in self._tails:
+            self._tails[key] = long_tails(self.X[:, columns])
+        return self._tails[key]
 
     @cached_property
     def _spreads(self) -> Array:

@@ -21,7 +21,7 @@ from skgprn.kernels._factors import (
 )
 from skgprn.kernels._maps import bind_rotated, bind_sphere
 from skgprn.kernels._period import strongest_period
-from skgprn.kernels._tails import Tails, long_tails
+from skgprn.kernels._tails import Tails
 from skgprn.kernels._terms import Term
 
 _CONTINUOUS = ("number", "date")
@@ -54,7 +54,7 @@ _documented = documented(
 
 def _read_tails(kernel: Any, binder: Binder, columns: Array) -> Tails | None:
     if kernel.tails == "auto":
-        return None if binder.direct else long_tails(binder.X[:, columns])
+        return None if binder.direct else binder.long_tails(columns)
     if not kernel.tails:
         return None
     try:
