@@ -11,6 +11,8 @@ from sklearn.utils import check_random_state
 Array: TypeAlias = NDArray[Any]
 Seed: TypeAlias = int | np.random.RandomState | np.random.Generator | None
 
+TINY = 1e-300  # added to a divisor or the argument of a logarithm that may be zero
+
 
 class Caching:
     """Leaves its cached properties out of pickles and copies, which make them again on demand."""

@@ -18,7 +18,7 @@ from skgprn._parameters import Parameters
 from skgprn._quadrature import convolution, support
 from skgprn._quadrature.convolution import Convolved
 from skgprn._quadrature.truncated import truncated_mixture
-from skgprn._runtime import Array, thinned
+from skgprn._runtime import TINY, Array, thinned
 
 __all__ = [
     "Contaminated",
@@ -382,7 +382,7 @@ class _Counts(Likelihood):
         count, f = y + (side < 0), f.clip(-300, 300)
         tail = np.where(count > 0, self._tail(np.maximum(count, 1), np.exp(f), side > 0, values), 1)
         # Where the sum underflows, its first term is nearly all of it.
-        return np.where(tail > 1e-300, np.log(tail + 1e-300), self.log_density(y, f, **values))
+        return np.where(tail > TINY, np.log(tail + TINY), self.log_density(y, f, **values))
 
     def _convolve(
         self, y: Array, mean: Array, variance: Array, values: Values, side: Array | None = None
@@ -447,4 +447,4 @@ class NegativeBinomial(_Counts):
 
     def sample(self, f: Array, rng: np.random.Generator, **values: Any) -> Array:
         frailty = rng.gamma(values["size"], 1 / values["size"], np.shape(f))
-        return Poisson().sample(f + np.log(frailty + 1e-300), rng)
+        return Poisson().sample(f + np.log(frailty + TINY), rng)

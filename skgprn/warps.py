@@ -18,7 +18,7 @@ from skgprn._inputs.settings import NONE, NUMBER, POSITIVE, integer
 from skgprn._parameters import Parameters
 from skgprn._quadrature.interpolation import Table
 from skgprn._quadrature.roots import solve_increasing
-from skgprn._runtime import Array
+from skgprn._runtime import TINY, Array
 
 __all__ = ["Asinh", "BoxCox", "Log", "Tanh", "Warp"]
 
@@ -273,14 +273,14 @@ class BoxCox(Warp):
         return super()._finish(theta, offset, factor)
 
     def _curve(self, theta: Array, y: Array) -> tuple[Array, Array]:
-        power, size = np.exp(theta[0]), np.maximum(np.abs(y) / self._typical, 1e-300)
+        power, size = np.exp(theta[0]), np.maximum(np.abs(y) / self._typical, TINY)
         raised = size**power
         return (np.sign(y) * raised - 1) / power, raised / size / self._typical
 
     def _invert(self, theta: Array, z: Array) -> Array:
         power = np.exp(theta[0])
         raised = 1 + power * z
-        log_size = np.log(np.maximum(np.abs(raised), 1e-300)) / power
+        log_size = np.log(np.maximum(np.abs(raised), TINY)) / power
         return self._typical * np.sign(raised) * np.exp(np.minimum(log_size, 300.0))
 
     def _derivatives(self, theta: Array, y: Array) -> tuple[Array, Array]:

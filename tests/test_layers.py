@@ -15,6 +15,7 @@ LAYERS = [
     "_inference",
     "_predictive",
     "_search",
+    "_streams",
     "_store",
     "_regressors",
 ]

@@ -131,7 +131,7 @@ def fit_model(
     return replace(model, candidates=tuple(candidates)), plain, last
 
 
-@np.errstate(over="ignore", invalid="ignore")  # a gap of 1e-300 is tried as a step
+@np.errstate(over="ignore", invalid="ignore")  # a gap of TINY is tried as a step
 def _read_numbers(X: Array, layout: Layout, bounds: Array) -> tuple[Summary, dict[int, Support]]:
     """Return each column's bulk, with any real pile beyond it, and the supports."""
     summary = Summary.of(X)

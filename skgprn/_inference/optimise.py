@@ -14,7 +14,7 @@ from scipy.optimize import minimize
 
 from skgprn._linalg import BREAKDOWNS
 from skgprn._model.base import Model
-from skgprn._runtime import Array
+from skgprn._runtime import TINY, Array
 from skgprn._solvers import Solver
 from skgprn._solvers.selection import SolverChoice
 
@@ -238,12 +238,12 @@ def _is_lost_in_rounding(
     That is how fits to noise-free data end. The gain is that of a parabola along the gradient.
     """
     value, gradient = loss(step)
-    slope = float(np.linalg.norm(gradient)) + 1e-300
+    slope = float(np.linalg.norm(gradient)) + TINY
     ahead, *nearby = (loss(step - t * gradient / slope) for t in (1, 1e-8, -1e-8, 1e-7))
     rounding = np.ptp([value, *(probe[0] for probe in nearby)])
     # Where the arithmetic breaks down there is no gradient, and the metric's curvature stands in.
     curvature = 2 * (ahead[0] - value + slope) if ahead[1].any() else 1.0
-    gain = slope**2 / (2 * max(curvature, 1e-300))
+    gain = slope**2 / (2 * max(curvature, TINY))
     return bool(gain < max(tol, _ROUNDINGS * rounding) and rounding < _COARSEST)
 
 

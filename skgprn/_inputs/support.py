@@ -16,7 +16,7 @@ _ROUNDING = 1e-6  # of the largest value: what float32 does to it
 OFF_LATTICE = 0.02  # steps, beyond which no rounding error excuses a value
 _MOST_GAPS, _EUCLID = 20, 100  # gaps to divide, and rounding errors in a remainder that is none
 _FEWEST_PILED = 4  # values on a bound, and as many more for each value beyond it
-_PILED_SHARE = 0.04  # of the values, which an end must hold unless it towers over its neighbours
+PILED_SHARE = 0.04  # of the values, which an end must hold unless it towers over its neighbours
 _TOWERS = 3.0  # the ratio of counts that is more than chance
 
 
@@ -173,7 +173,7 @@ def _floor(values: Array, X: Array | None, step: float, strays: int) -> float:
     for k in np.flatnonzero(is_pile[:-1]):
         count, inner = counts[k], counts[k + 1 : k + 4].mean()
         towers = count >= _TOWERS * inner
-        cut_short = count >= _PILED_SHARE * len(values)
+        cut_short = count >= PILED_SHARE * len(values)
         if len(values) - beyond[k] - count - counts[k + 1] <= strays:  # a flag
             return levels[k]
         if count**2 >= _TOWERS * inner * (1 + _FEWEST_PILED * beyond[k]):

@@ -26,7 +26,7 @@ from skgprn._model.network.weights import Weights
 from skgprn._model.outputs import Outputs
 from skgprn._parameters import Parameters
 from skgprn._quadrature.convolution import gaussian
-from skgprn._runtime import Array, thinned
+from skgprn._runtime import TINY, Array, thinned
 from skgprn._solvers import Evidence, Latents, Sites
 from skgprn._solvers.selection import MAX_DENSE
 from skgprn.kernels._bound import BoundKernel
@@ -188,7 +188,7 @@ class ProcessModel(Model, LatentModel):
         """Hold these rows' sites and cavities. The other rows are Gaussian measurements."""
         values, noise = (part[rows] for part in self.measurements(x))
         held, kept = HeldSites.plain(len(self.X)), np.minimum(sites.noise, noise)
-        held.shift[rows], held.share[rows] = sites.values - values, kept / (noise + 1e-300)
+        held.shift[rows], held.share[rows] = sites.values - values, kept / (noise + TINY)
         held.extra[rows], held.noise[rows], held.wild[rows] = sites.noise - kept, noise, wild
         held.residual[rows], held.variance[rows] = values - cavities.values, cavities.noise
         return self.changed(held=held)

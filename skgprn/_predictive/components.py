@@ -8,7 +8,7 @@ from skgprn._predictive.latent import LatentPredictor
 from skgprn._predictive.mixtures import total_moments
 from skgprn._predictive.rates import with_linear_top
 from skgprn._quadrature.gaussian_sum import latents_at, lattice
-from skgprn._runtime import Array
+from skgprn._runtime import TINY, Array
 from skgprn.links import LogSumExp
 
 
@@ -63,7 +63,7 @@ def _counts(
     inflation = np.exp(np.minimum(link.unit_**2 * shared, 100.0))
     first, second = (weights * counts).sum(axis=1), (weights * counts**2).sum(axis=1)
     deviation = np.sqrt((second * inflation - first**2).clip(0) * inflation)
-    return np.array([first * np.sqrt(inflation) + 1e-300, deviation]).mT
+    return np.array([first * np.sqrt(inflation) + TINY, deviation]).mT
 
 
 def sample_components(

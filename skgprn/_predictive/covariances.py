@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from skgprn._runtime import Array
+from skgprn._runtime import TINY, Array
 
 
 def total_covariance(parts: Iterable[tuple[Array, Array]], weights: Array) -> tuple[Array, Array]:
@@ -22,7 +22,7 @@ def total_covariance(parts: Iterable[tuple[Array, Array]], weights: Array) -> tu
 
 
 def as_correlation(covariance: Array) -> Array:
-    deviation = np.sqrt(np.maximum(np.einsum("...ii->...i", covariance), 1e-300))
+    deviation = np.sqrt(np.maximum(np.einsum("...ii->...i", covariance), TINY))
     correlation = (covariance / deviation[..., None] / deviation[..., None, :]).clip(-1, 1)
     np.einsum("...ii->...i", correlation)[...] = 1.0
     return correlation

@@ -23,7 +23,7 @@ from skgprn._predictive.rates import mixture_with_linear_top, with_linear_top
 from skgprn._predictive.rounding import ExpectedOutput, expected_outputs
 from skgprn._predictive.tabulated import TabulatedMixture, pooled
 from skgprn._quadrature.mehler import correlation_of, hermite_rule
-from skgprn._runtime import Array, Caching, log_sum_exp
+from skgprn._runtime import TINY, Array, Caching, log_sum_exp
 from skgprn._solvers import Sites, Solver
 from skgprn.likelihoods import Gaussian, Likelihood, StudentT, Values, _ScaleMixture
 from skgprn.links import Sum
@@ -219,9 +219,8 @@ class LatentPredictor(Caching, Predictor):
         model = self.model
         if model.headroom == np.inf:
             return np.inf
-        return np.log(model.headroom) + np.max(
-            np.log(model.outputs.y + 0.5) - model.log_exposure(model.X)
-        )
+        log_rates = np.log(model.outputs.y + 0.5) - model.log_exposure(model.X)
+        return np.log(model.headroom) + log_rates.max()
 
     def _limited(self, z: Linked) -> Linked:
         """Give a default model's log rate its linear top."""
@@ -273,7 +272,7 @@ class LatentPredictor(Caching, Predictor):
             z, rows = self._limited(self.linked(*latents)), measured[some]
             z = z._replace(values=model.by_series(z.values, X[rows]))
             values, side = y[rows], None if censored is None else censored[rows]
-            log_weights = np.log(z.weights + 1e-300)
+            log_weights = np.log(z.weights + TINY)
             with np.errstate(over="ignore", invalid="ignore"):  # derivatives overflow in the tails
                 if isinstance(model.likelihood, _ScaleMixture):
                     *ends, log_slope = (part[:, :, 0].T for part in z.scale.intervals(values, side))

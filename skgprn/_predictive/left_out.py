@@ -13,7 +13,7 @@ from skgprn._predictive.base import Detail
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._predictive.mixtures import Mixture, total_moments
 from skgprn._predictive.rivals import MixtureOfRivals, Rivals
-from skgprn._runtime import Array
+from skgprn._runtime import TINY, Array
 from skgprn.links import Sum
 
 
@@ -52,7 +52,7 @@ def left_out_mixture(predictor: Any, detail: Detail) -> Mixture:
                 log_density[state] = model.convolution_at(x)(slice(None), z_state).log_z
         # Importance weights 1 / p(y_i | other rows, x) leave the row out of the hyperparameters'
         # posterior too.
-        log_weights = np.log(predictor.weights + 1e-300)[:, None] - log_density[:, :, 0]
+        log_weights = np.log(predictor.weights + TINY)[:, None] - log_density[:, :, 0]
         z = z._replace(weights=softmax(log_weights, axis=0).T)
     return predictor.mixture(model.X, z, True, detail)
 

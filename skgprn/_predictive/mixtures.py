@@ -16,7 +16,7 @@ from skgprn._predictive.rounding import rounded_moments
 from skgprn._quadrature.interpolation import mixed_normal
 from skgprn._quadrature.mehler import hermite_rule, hermite_terms, mehler_series
 from skgprn._quadrature.roots import solve_increasing
-from skgprn._runtime import Array, chunks
+from skgprn._runtime import TINY, Array, chunks
 from skgprn.warps import Log
 
 _IDENTITY = Scale(np.zeros(1), np.ones(1), {})
@@ -63,7 +63,7 @@ def total_moments(means: Array, deviations: Array, weights: Array | None) -> tup
     mean = average(means, weights)
     # Rescale first, as squares in the units of y may overflow.
     apart = means - mean
-    unit = np.minimum(np.abs(apart).max(axis=0) + deviations.max(axis=0) + 1e-300, 1e300)
+    unit = np.minimum(np.abs(apart).max(axis=0) + deviations.max(axis=0) + TINY, 1e300)
     apart, within = apart * (1 / unit), deviations * (1 / unit)
     return mean, unit * np.sqrt(average(np.square(apart, out=apart) + within * within, weights))
 
@@ -83,7 +83,7 @@ def solve_quantiles(
 
     def misfit(y: Array) -> tuple[Array, Array]:
         below, density = distribution(y)
-        reached = ndtri(below.clip(1e-300, 1 - 1e-16))
+        reached = ndtri(below.clip(TINY, 1 - 1e-16))
         return reached - scores, density * np.sqrt(2 * np.pi) * np.exp(0.5 * reached**2)
 
     return solve_increasing(misfit, low + 0 * guess, high + 0 * guess, guess, near=1e-5)
@@ -107,7 +107,7 @@ class GaussianMixture(Mixture):
 
     @property
     def _deviation(self) -> Array:
-        return np.sqrt(np.maximum(self.variance, 1e-300))
+        return np.sqrt(np.maximum(self.variance, TINY))
 
     def expectation(self) -> Array:
         if not self.scale.is_linear:
@@ -154,7 +154,7 @@ class GaussianMixture(Mixture):
             return mean, mean * np.sqrt(np.expm1(variance))
         (nodes,), weights, _ = hermite_rule(1)
         reach = nodes.max() * deviation  # offsets over this range cannot overflow when squared
-        unit = np.abs(inverse(self.mean + reach) - inverse(self.mean - reach)) + 1e-300
+        unit = np.abs(inverse(self.mean + reach) - inverse(self.mean - reach)) + TINY
         first, second = np.zeros((2, *median.shape))
         for some in chunks(len(nodes), 2**14 // median.size):
             offsets = inverse(self.mean + nodes[some, None, None, None] * deviation)
@@ -221,7 +221,7 @@ class GaussianMixture(Mixture):
         latents = mean + hermite_rule(1)[0][0, :, None, None, None] * deviation
         y = self.scale.rounded(self.scale.inverse(latents, exact=False))
         (terms,), _ = hermite_terms(y.mean(axis=1), 1)
-        return mehler_series(terms / (np.linalg.norm(terms, axis=0) + 1e-300), correlation, paired)
+        return mehler_series(terms / (np.linalg.norm(terms, axis=0) + TINY), correlation, paired)
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ from skgprn._predictive.base import CELLS, Conditioned, Detail, Predictor, resam
 from skgprn._predictive.covariances import total_covariance
 from skgprn._predictive.mixtures import Mixture, solve_quantiles, total_moments
 from skgprn._predictive.tabulated import TabulatedMixture
-from skgprn._runtime import Array, chunks, log_sum_exp
+from skgprn._runtime import TINY, Array, chunks, log_sum_exp
 
 _COMPONENTS = 64  # the mixture components assumed for each cell and rival, to size the batches
 
@@ -100,7 +100,7 @@ class Rivals(Predictor):
         self, X: Array, y: Array, given: Array | None = None, censored: Array | None = None
     ) -> Array:
         densities = [member.log_density(X, y, given, censored) for member in self.members]
-        total = log_sum_exp(np.log(self._weights_given(X, given) + 1e-300) + densities)
+        total = log_sum_exp(np.log(self._weights_given(X, given) + TINY) + densities)
         return np.where(np.isnan(y).all(axis=1), 0.0, total)
 
     def covariance(self, X: Array, noise: bool) -> tuple[Array, Array]:

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from skgprn._model.outputs import Scale
-from skgprn._runtime import Array
+from skgprn._runtime import TINY, Array
 from skgprn.warps import Warp
 
 _REACH = 7.0  # deviations of z on either side of its mean, beyond which the mass is negligible
@@ -36,7 +36,7 @@ def rounded_moments(mean: Array, deviation: Array, scale: Scale) -> tuple[Array,
     median, lowest, above = (
         scale.inverse(mean + k * deviation, exact=False) for k in (0, -_REACH, 1)
     )
-    unit, median = np.abs(above - median) + step + 1e-300, support.nearest(median)
+    unit, median = np.abs(above - median) + step + TINY, support.nearest(median)
     counted = np.arange(_N_LEVELS if step else 1).reshape(-1, 1, 1, 1)
     levels = support.nearest(support.nearest(lowest) + step * counted)
     edges, top = (

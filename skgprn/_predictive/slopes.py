@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from skgprn._predictive.base import CELLS, Predictor
-from skgprn._runtime import Array, chunks, thinned
+from skgprn._runtime import TINY, Array, chunks, thinned
 
 _STEP = 1e-4  # the step for the mean of a slope, in length scales
 # The step for its deviation, by the Matérn smoothness ν. Second differences of a covariance lose
@@ -37,7 +37,7 @@ def _steps(predictor: Predictor, width: int) -> _Steps:
         for terms in process.solver.latents:
             for factor in (f for term in terms if term.variance(x) > _FADED for f in term.factors):
                 columns, nu = factor.columns, getattr(factor, "nu", np.inf)
-                own = 1 / np.maximum(factor.inverse_lengths(x), 1e-300)
+                own = 1 / np.maximum(factor.inverse_lengths(x), TINY)
                 read = own < _OFF * spreads[columns]
                 columns, own = columns[read], np.minimum(own, spreads[columns])[read]
                 lengths[columns] = np.minimum(lengths[columns], own)

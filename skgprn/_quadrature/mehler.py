@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 from numpy.polynomial.hermite_e import hermegauss, hermevander
 
-from skgprn._runtime import Array
+from skgprn._runtime import TINY, Array
 
 _MOST_POINTS = 1024  # evaluations of g for each row
 _MOST_NODES = 40  # on one axis: enough for an exponential over five deviations
@@ -32,8 +32,8 @@ def hermite_terms(values: Array, n_latents: int) -> tuple[Array, Array]:
     """Return a (K, m, ...) for g at unit variance, and g's deviations, from its values (G, ...)."""
     _, weights, basis = hermite_rule(n_latents)
     values = values - np.tensordot(weights, values, 1)
-    unit = np.abs(values).max(axis=0) + 1e-300  # squares of y's units may overflow
-    deviation = unit * np.sqrt(np.tensordot(weights, (values / unit) ** 2, 1)) + 1e-300
+    unit = np.abs(values).max(axis=0) + TINY  # squares of y's units may overflow
+    deviation = unit * np.sqrt(np.tensordot(weights, (values / unit) ** 2, 1)) + TINY
     return np.tensordot((basis * weights[:, None]).mT, values / deviation, 1), deviation
 
 

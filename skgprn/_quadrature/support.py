@@ -13,7 +13,7 @@ import numpy as np
 from scipy.interpolate import RegularGridInterpolator
 from scipy.special import exprel, ndtr, ndtri
 
-from skgprn._runtime import Array
+from skgprn._runtime import TINY, Array
 
 ANY_F = np.sinh(np.linspace(-12, 12, 97))  # values of the link to try, as its unit is unknown
 LOG_LARGEST_COUNT = 36.0  # floats hold whole numbers exactly up to about here
@@ -90,7 +90,7 @@ def masses(support: Array, log_density: Array) -> tuple[Array, Array, Array]:
     whole = is_whole(support)[:, 0]
     mass[whole] /= exprel(-rise[whole] / np.maximum(width[whole], 1))
     mass[whole, 0] = np.exp(log_density[whole, 0])
-    total = mass.sum(axis=1, keepdims=True) + 1e-300
+    total = mass.sum(axis=1, keepdims=True) + TINY
     return mass / total, rise, (top + np.log(total))[:, 0]
 
 
@@ -112,7 +112,7 @@ def log_tail(
     if is_whole(support[:1]):
         above += np.exp(densities)
     places = np.searchsorted(support[0], limits)
-    table = np.log(np.hstack([below[:, places], above[:, places]]) + 1e-300)
+    table = np.log(np.hstack([below[:, places], above[:, places]]) + TINY)
     column = column.reshape(y.shape) + len(limits) * (side > 0)
     read = RegularGridInterpolator((grid, np.arange(table.shape[1])), table)
     return read((f, np.broadcast_to(column, f.shape)))

@@ -23,8 +23,8 @@ from skgprn._regressors.docstrings import call_docstring
 from skgprn._regressors.fitting import Fitting
 from skgprn._regressors.summary import summarise
 from skgprn._runtime import Array, Seed, as_generator
-from skgprn._search.stream import Groups
 from skgprn._solvers.contract import check_joint_size
+from skgprn._streams.stream import Groups
 from skgprn._threads import single_threaded_blas
 
 

@@ -33,10 +33,10 @@ from skgprn._regressors.docstrings import call_docstring
 from skgprn._runtime import Array
 from skgprn._search.fit import Fitted
 from skgprn._search.spec import Options
-from skgprn._search.stream import Groups, Past, Stream, surprise_at
 from skgprn._solvers.selection import SOLVERS
 from skgprn._store import regressors as recorder
 from skgprn._store.record import Stored
+from skgprn._streams.stream import Groups, Past, Stream, surprise_at
 from skgprn._threads import single_threaded_blas
 from skgprn.kernels import Kernel
 

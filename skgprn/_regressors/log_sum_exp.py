@@ -18,9 +18,9 @@ from skgprn._regressors.base import read_levels
 from skgprn._regressors.docstrings import estimator_docstring
 from skgprn._regressors.fitting import Fits
 from skgprn._regressors.latent import ComponentRegressor
-from skgprn._runtime import Array, Seed, as_generator
-from skgprn._search.event_kernels import series_of
+from skgprn._runtime import TINY, Array, Seed, as_generator
 from skgprn._search.layout import Layout
+from skgprn._solvers.labels import series_of
 from skgprn._threads import single_threaded_blas
 from skgprn.links import Link, LogSumExp
 
@@ -243,7 +243,7 @@ class LogSumExpGPRegressor(ComponentRegressor):
                 out[rows.rows] = baseline_of(predictor).exceedance(rows.X, rows.y, rows.y_err)
             else:
                 mean, deviation = predictor.moments(rows.X, True)
-                spread = np.hypot(deviation, rows.y_err).clip(1e-300)
+                spread = np.hypot(deviation, rows.y_err).clip(TINY)
                 out[rows.rows] = np.where(mean == rows.y, 1.0, ndtr((mean - rows.y) / spread))[:, 0]
         return out
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from skgprn._inputs.copies import without_copies
 from skgprn._inputs.data import Data
 from skgprn._inputs.settings import AUTO, integer, one_of
 from skgprn._model.network.observers import Observer
@@ -23,11 +24,10 @@ from skgprn._regressors.docstrings import call_docstring, estimator_docstring
 from skgprn._regressors.fitting import Fits
 from skgprn._regressors.network_summary import network_lines
 from skgprn._runtime import Array, Seed, as_generator
-from skgprn._search.copies import without_copies
 from skgprn._search.network.fit import NetworkSpec, fit_network
-from skgprn._search.resume import relearned
 from skgprn._search.spec import Options, Spec, as_likelihood
-from skgprn._search.stream import Groups
+from skgprn._streams.resume import relearned
+from skgprn._streams.stream import Groups
 from skgprn._threads import single_threaded_blas
 from skgprn.kernels import Constant, Kernel, White
 from skgprn.kernels._base import as_kernel, as_kernels

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 from sklearn.utils import Tags
 
+from skgprn._inputs.copies import without_copies
 from skgprn._inputs.data import Data
 from skgprn._parallel import parallel_map
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._regressors.base import Regressor
 from skgprn._regressors.fitting import Fits
 from skgprn._runtime import Array, as_generator
-from skgprn._search.copies import without_copies
 from skgprn._search.fit import fit_output
-from skgprn._search.resume import relearned
 from skgprn._search.spec import LIKELIHOODS, Options, Spec
-from skgprn._search.stream import Groups
+from skgprn._streams.resume import relearned
+from skgprn._streams.stream import Groups
 from skgprn.likelihoods import Likelihood, NegativeBinomial, Poisson, _Counts, _ScaleMixture
 
 

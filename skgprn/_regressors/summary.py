@@ -11,7 +11,7 @@ from skgprn._predictive.base import Detail
 from skgprn._predictive.constant import ConstantPredictor
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._predictive.left_out import left_out_mixture
-from skgprn._runtime import Array, thinned
+from skgprn._runtime import TINY, Array, thinned
 from skgprn._search.layout import CYCLES
 from skgprn.kernels import Custom, Kernel, Linear, White
 from skgprn.kernels._base import format_value
@@ -87,7 +87,7 @@ def _ignored(estimator: Any, predictor: Any, X: Array) -> list[Any]:
     schema, rng = estimator._schema, np.random.default_rng(0)
     rows = X[rng.permutation(len(X))[: min(_ROWS, 30_000 // X.shape[1] + 30)]]
     centre, deviation = predictor.moments(rows, False)
-    unit, names = np.abs(centre).max(axis=0) + deviation.max(axis=0) + 1e-300, []
+    unit, names = np.abs(centre).max(axis=0) + deviation.max(axis=0) + TINY, []
     limit = _IDLE * ((centre / unit).var(axis=0) + ((deviation / unit) ** 2).mean(axis=0))
     for j, name in enumerate(schema.names):
         shuffled = rows.copy()

@@ -2,13 +2,17 @@
 
 import numpy as np
 
-from skgprn._runtime import Array, thinned
-from skgprn._search.priors import COLLINEAR_VARIANCE, RAW_COLUMN_ODDS, WILD_SCORE
+from skgprn._runtime import TINY, Array, thinned
+from skgprn._search.effort import SCREENED_ROWS
+from skgprn._search.priors import (
+    COLLINEAR_VARIANCE,
+    LEAST_AMOUNT_RATIO,
+    RAW_COLUMN_ODDS,
+    WILD_SCORE,
+)
 from skgprn.kernels._tails import Tails, long_tails
 
 _LOGARITHM = 4.0  # a compression this much narrower is a logarithm for all but the lowest values
-_AMOUNT = 3.0  # times its least value that a column must reach, for its logarithm to bend
-_ROWS = 2000
 
 
 def linear_relations(X: Array) -> list | None:
@@ -18,8 +22,8 @@ def linear_relations(X: Array) -> list | None:
     would get an absurd prediction. So the part of a score beyond its usual range is treated as
     mostly measurement error, and shrunk in proportion to the component's variance.
     """
-    X = thinned(X, _ROWS)
-    spreads = X.std(axis=0) + 1e-300
+    X = thinned(X, SCREENED_ROWS)
+    spreads = X.std(axis=0) + TINY
     _, singular, axes = np.linalg.svd((X - X.mean(axis=0)) / spreads, full_matrices=False)
     variances = (singular**2 + X.shape[1]) / len(X)  # the smallest are biased low
     thin = variances < COLLINEAR_VARIANCE
@@ -39,7 +43,7 @@ def linear_tails(X: Array, values: Array, bounded: bool) -> Tails | None:
     If `bounded`, y may be an exponential of the term. Then a skewed column cannot stay raw, and any
     other amount may be compressed, which makes y proportional to it.
     """
-    amounts = bounded & (X.min(axis=0) >= 0) & (X.max(axis=0) > _AMOUNT * X.min(axis=0))
+    amounts = bounded & (X.min(axis=0) >= 0) & (X.max(axis=0) > LEAST_AMOUNT_RATIO * X.min(axis=0))
     amounts &= ((X > X.min(axis=0)) & (X < X.max(axis=0))).any(axis=0)
     if (usual := long_tails(X, amounts)) is None:
         return None
@@ -49,14 +53,14 @@ def linear_tails(X: Array, values: Array, bounded: bool) -> Tails | None:
     narrow = Tails.of(X, usual.places, np.where(least > 0, 0.0, usual.centres), widths)
     odds = np.tile([RAW_COLUMN_ODDS, RAW_COLUMN_ODDS, 0.0], (X.shape[1], 1))
     odds[skewed] = 0.0, 0.0, np.inf if bounded else RAW_COLUMN_ODDS
-    X, values = thinned(X, _ROWS), thinned(values, _ROWS)
+    X, values = thinned(X, SCREENED_ROWS), thinned(values, SCREENED_ROWS)
     forms = np.array([usual.applied(X), narrow.applied(X), X])
     forms -= forms.mean(axis=1, keepdims=True)
-    forms /= np.linalg.norm(forms, axis=1, keepdims=True) + 1e-300
+    forms /= np.linalg.norm(forms, axis=1, keepdims=True) + TINY
     values = values - values.mean()
 
     def costs(misfits: Array) -> Array:
-        return len(X) / 2 * np.log(misfits.clip(1e-300))
+        return len(X) / 2 * np.log(misfits.clip(TINY))
 
     ridge = np.eye(X.shape[1]) * X.shape[1] / len(X) / 10
     slopes = np.linalg.solve(forms.mT @ forms + ridge, forms.mT @ values[:, None])[:, :, 0]
@@ -71,7 +75,7 @@ def linear_tails(X: Array, values: Array, bounded: bool) -> Tails | None:
         # Leave out the farthest row, whose leverage could make any form look linear.
         others = np.arange(len(X)) != np.abs(forms[2, :, j]).argmax()
         near = forms[:, others, j] - forms[:, others, j].mean(axis=1, keepdims=True)
-        explained = (near @ partial[others]) ** 2 / ((near**2).sum(axis=1) + 1e-300)
+        explained = (near @ partial[others]) ** 2 / ((near**2).sum(axis=1) + TINY)
         misfits = partial[others].var() * others.sum() - explained
         chosen.append(form := (costs(misfits) + odds[j]).argmin())
         residual = partial - own[form] * forms[form, :, j]

@@ -14,8 +14,11 @@ from skgprn._search.priors import (
     CYCLE_SHAPE,
     DRIFT_CYCLES,
     DRIFT_SHAPE,
+    QUICK_GAPS,
     VAGUE_LOG_SD,
+    VOLATILITY_AMPLITUDE,
     VOLATILITY_GAPS,
+    WEIGHT_LENGTH,
 )
 from skgprn.kernels._base import Kernel
 from skgprn.kernels._binding import LogNormal
@@ -76,7 +79,7 @@ def nested_terms(
         span, gap = layout.scales(layout.time)
         terms["long"] = layout.by_series([layout.on_time(1.5, span, 1.0)])
         terms["scales"] = layout.by_series([layout.on_time(2.5, np.sqrt(span * gap), VAGUE_LOG_SD)])
-        terms["quick"] = layout.by_series([layout.on_time(0.5, 3 * gap, 1.0)])
+        terms["quick"] = layout.by_series([layout.on_time(0.5, QUICK_GAPS * gap, 1.0)])
         terms["walk"] = layout.by_series([layout.on_time(0.5, span, VAGUE_LOG_SD)])
         terms["trend"] = layout.by_series([layout.linear([layout.time], None if dated else values)])
     for column in layout.dates:
@@ -124,7 +127,7 @@ def default_kernel(layout: Layout) -> Kernel:
 def weight_kernel(layout: Layout) -> Kernel:
     """Return the kernel of a network's weights, which turn a few times over the inputs' range."""
     spreads = layout.X[:, layout.continuous].std(axis=0)
-    typical = spreads * (0.6 * np.count_nonzero(spreads))
+    typical = spreads * (WEIGHT_LENGTH * np.count_nonzero(spreads))
     lengths = [LogNormal(float(length), 1.0) if length > 0 else None for length in typical]
     return layout.joint(Matern(lengths or None, nu=2.5, columns=layout.names(layout.continuous)))
 
@@ -132,4 +135,4 @@ def weight_kernel(layout: Layout) -> Kernel:
 def volatility_kernel(layout: Layout, column: int) -> Kernel:
     """The kernel of the noise's log variance along this column."""
     length, names = LogNormal(VOLATILITY_GAPS * layout.scales(column)[1]), layout.names([column])
-    return OrnsteinUhlenbeck(length, amplitude=LogNormal(0.7, 1.0), columns=names)
+    return OrnsteinUhlenbeck(length, amplitude=LogNormal(VOLATILITY_AMPLITUDE), columns=names)

@@ -6,7 +6,6 @@ its own level, trend, cycles and events, beside a trend and cycles that all have
 
 import numpy as np
 
-from skgprn._runtime import Array
 from skgprn._search.default_kernels import total
 from skgprn._search.layout import DAY, WEEK, Layout
 from skgprn._search.priors import (
@@ -29,11 +28,6 @@ from skgprn.kernels import (
     OrnsteinUhlenbeck,
 )
 from skgprn.kernels._calendar import WEEKDAYS
-
-
-def series_of(X: Array, labels: list[int]) -> Array:
-    """Number the rows by their combination of labels."""
-    return np.unique(X[:, labels], axis=0, return_inverse=True)[1]
 
 
 def _levels(layout: Layout, spread: float) -> list[Kernel]:

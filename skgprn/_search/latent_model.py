@@ -9,7 +9,7 @@ from skgprn._model.outputs import Outputs, moments
 from skgprn._parameters import Parameters
 from skgprn._runtime import Array
 from skgprn._search.default_kernels import default_kernel, total
-from skgprn._search.event_kernels import background_kernel, event_kernels, series_of
+from skgprn._search.event_kernels import background_kernel, event_kernels
 from skgprn._search.layout import Layout
 from skgprn._search.priors import (
     EVENT_AMPLITUDE,
@@ -23,6 +23,7 @@ from skgprn._search.priors import (
 from skgprn._search.spec import Spec
 from skgprn._search.warps import headroom
 from skgprn._search.working_data import WorkingData, outputs_for
+from skgprn._solvers.labels import series_of
 from skgprn.kernels import Kernel, White
 from skgprn.kernels._base import as_kernel
 from skgprn.kernels._binding import Binder

@@ -19,7 +19,6 @@ from skgprn.kernels import (
 )
 
 CYCLES = {365.2425: "Yearly", 7.0: "Weekly", 1.0: "Daily"}  # by their periods in days
-EPOCH = np.datetime64(0, "us")
 YEAR, WEEK, DAY = CYCLES
 
 
@@ -132,4 +131,13 @@ class Layout:
 
 def days(value: float) -> np.timedelta64:
     """Return a positive number of days as a duration."""
-    return np.timedelta64(max(round(value * 86_400e6), 1), "us")
+    return max(_duration(value), np.timedelta64(1, "us"))
+
+
+def as_datetime(time: float) -> Any:
+    """Return a time in days since 1970 as a `datetime`."""
+    return (np.datetime64(0, "us") + _duration(time)).item()
+
+
+def _duration(days: float) -> np.timedelta64:
+    return np.timedelta64(round(days * 86_400e6), "us")

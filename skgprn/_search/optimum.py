@@ -5,27 +5,24 @@ Each subset starts from the last one's optimum and curvature, so the large ones 
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from skgprn._inference.optimise import Limits, Optimum, score
 from skgprn._inference.sites import fit_with_sites, settle, settled
-from skgprn._inputs import is_map
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
+from skgprn._search.effort import ENOUGH_ROWS, FEW_ROUNDS, MOST_SEARCH_ROWS
 from skgprn._search.outliers import Tail, with_tail
 from skgprn._search.priors import CHANCE_GAIN, RAW_COLUMN_ODDS
 from skgprn._search.series_scales import with_series_scales
+from skgprn._search.smoothness import climb, log_lengthening, smoothnesses
 from skgprn._search.subsets import subset, subset_sizes
 from skgprn._solvers.selection import SMALL, Budget, SolverChoice
-from skgprn.kernels._bound import SMOOTHNESSES
 
-_FIRST_ROWS = 250  # on which the dense solver takes about a millisecond a step
-ENOUGH_ROWS = 6000  # beyond which only the cheap solvers, for series and maps, go on learning
-MOST_SEARCH_ROWS = 30_000  # from which the kernel's terms stay, and only hyperparameters move
 _WARP_SLACK = 300  # times the tolerance: a warp has flat directions, along which little changes
-_ROUNDS, _GAIN_A_ROW = 3, 0.05  # of estimating the series' scales, and the nats that earn another
+_GAIN_A_ROW = 0.05  # nats that earn another round of estimating the series' scales
 
 Fit: TypeAlias = Optimum[ProcessModel]
 
@@ -96,7 +93,7 @@ def explore_noise(fit: Fit, tail: Tail | None, choice: SolverChoice, limits: Lim
 
 def _refine_series_scales(fit: Fit, tail: Tail | None, choice: SolverChoice, limits: Limits) -> Fit:
     """Estimate the series' scales and the other hyperparameters in turn, while that gains much."""
-    for _ in range(_ROUNDS):
+    for _ in range(FEW_ROUNDS):
         model, x = with_series_scales(fit.model, fit.x, fit.solver, tail, choice)
         if model is fit.model:
             break
@@ -112,7 +109,7 @@ def stages(
     model: ProcessModel, choice: SolverChoice, limits: Limits, tol: float, in_time: bool = False
 ) -> Iterator[tuple[Array, SolverChoice, Limits]]:
     """Yield each subset's rows, with its solvers and its limits; `tol` serves all but the last."""
-    sizes = subset_sizes(len(model.X), _FIRST_ROWS, in_time)
+    sizes = subset_sizes(len(model.X), in_time)
     for size in sizes:
         last = size == sizes[-1]
         solvers = _solver_for(size, choice, first=size == sizes[0], last=last)
@@ -203,26 +200,19 @@ def choose_compression(fit: Fit, choice: SolverChoice, limits: Limits) -> Fit:
 
 
 def explore_smoothness(fits: list[Fit], choice: SolverChoice, limits: Limits) -> list[Fit]:
-    """Walk from the best fit to rougher and to smoother kernels while the evidence rises."""
+    """Return these fits and those of any other smoothness worth trying, the best first."""
     if fits[0].model.kernel.smoothness is None:
         return fits
-    options: tuple[float, ...] = (
-        SMOOTHNESSES[:-1] if choice.name == "markov" or choice.states_only else SMOOTHNESSES
-    )
-    tried = {fit.model.kernel.smoothness: fit for fit in fits}
-    # In a table, so few rows are close that the roughest only mimics noise.
-    if not is_map(fits[0].model.X) and options[0] not in tried:
-        options = options[1:]
-    while True:
-        best = max(tried.values(), key=lambda fit: fit.score)
-        index = options.index(best.model.kernel.smoothness)
-        untried = [nu for nu in options[max(index - 1, 0) : index + 2] if nu not in tried]
-        if not untried:
-            return list(tried.values())
-        kernel, x = best.model.kernel.with_smoothness(untried[0]), best.x.copy()
-        # A rougher kernel needs a longer length scale to describe the same function.
-        x[kernel.lengths] += 0.4 if untried[0] < options[index] else -0.5
-        model, metric = best.model.changed(kernel=kernel), best.curvature(len(best.model.X))
-        tried[untried[0]] = fit_with_sites(
-            model, x, choice, limits, metric, best.score - CHANCE_GAIN
+
+    def refit(fit: Fit, nu: float) -> Fit:
+        old, x = fit.model.kernel, fit.x.copy()
+        x[old.lengths] += log_lengthening(old.smoothness or nu, nu)
+        model, metric = (
+            fit.model.changed(kernel=old.with_smoothness(nu)),
+            fit.curvature(len(fit.model.X)),
         )
+        return fit_with_sites(model, x, choice, limits, metric, fit.score - CHANCE_GAIN)
+
+    options = smoothnesses(fits[0].model.X, choice.name == "markov" or choice.states_only)
+    tried: dict[Any, Fit] = {fit.model.kernel.smoothness: fit for fit in fits}
+    return climb(tried, options, refit, lambda fit: fit.score)

@@ -11,13 +11,13 @@ from scipy.special import expit, log_ndtr, ndtri_exp
 
 from skgprn._inference.sites import cavities, settle
 from skgprn._model.process import ProcessModel
-from skgprn._runtime import Array
+from skgprn._runtime import TINY, Array
+from skgprn._search.effort import EM_STEPS
 from skgprn._search.priors import SHIFTED_TAIL_ODDS, TAIL_ODDS, WILD_SCORE
 from skgprn._solvers import Solver
 from skgprn.likelihoods import Contaminated, Gaussian, Likelihood
 
 MAD = 1.4826  # Gaussian deviations in a median absolute deviation
-_EM_STEPS = 15
 
 
 class Tail(NamedTuple):
@@ -61,11 +61,11 @@ def left_out_scores(model: ProcessModel, x: Array, solver: Solver) -> tuple[Arra
 
 def screen(scores: Array) -> Screen:
     """Fit the two Gaussians, and say which scores more likely come from the wide one."""
-    centre, total = np.median(scores), scores.var() + 1e-300
+    centre, total = np.median(scores), scores.var() + TINY
     least = np.finfo(float).eps * total
     narrow = max((MAD * np.median(np.abs(scores - centre))) ** 2, least)
     rate, shift, wide = Contaminated._highest_rate / 2, 0.0, np.ptp(scores) ** 2 / 2
-    for _ in range(_EM_STEPS):
+    for _ in range(EM_STEPS):
         offsets, wide = scores - centre, max(wide, WILD_SCORE**2 * narrow)
         usual = np.log((1 - rate) / np.sqrt(narrow)) - offsets**2 / (2 * narrow)
         wild = np.log(rate / np.sqrt(wide)) - (offsets - shift) ** 2 / (2 * wide)

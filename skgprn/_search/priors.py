@@ -19,14 +19,18 @@ CHANCE_GAIN = 2.0  # any few further hyperparameters, which gain about this much
 
 # Which parts are worth trying.
 SHIFT_SCORE = 5.0  # usual changes of a level, from which a jump is tried as a shift
+SHIFT_WIDTHS = 7, 21, 63, 168  # rows on either side: whole weeks of days, and the last of hours
 WILD_SCORE = 3.0  # noise deviations that make an outlier; a code is as many times further out
 PRIVATE_SCORE = 3.0  # z-score of the structure left in an output, from which it gets a private GP
 VOLATILITY_SCORE = 2.5  # z-score of the autocorrelation in the noise's size, to try volatility
+VOLATILITY_LAGS = 5  # neighbouring rows that this autocorrelation sums over
 SCREENING_GAIN = 3.0  # nats beyond log(columns) that a column's effect must gain; noise seldom does
+MOST_EFFECTS = 10, 3  # that screening may find: among the columns, and at a time in the residuals
 CYCLE_SAMPLES = 3.5  # rows in each cycle; fewer cannot show its shape
 CYCLE_REPEATS = 1.2  # cycles from which one is tried, as a part of it has been seen to recur
 EVENT_CYCLE_REPEATS = 1.7  # the same in a background, where it could absorb an event seen once
 LEAST_LOG_RATIO = 1.1  # largest value over smallest, below which a logarithm is as good as a line
+LEAST_AMOUNT_RATIO = 3.0  # the same for a column of X that is not skewed, to try its logarithm
 LINEAR_TOP_GAIN = 0.03  # nats a row, judged without X, to try a logarithm with a linear top
 LEAST_WARP_BEND = 0.4  # range of a warp's log slope, below which a network takes it as straight
 COLLINEAR_VARIANCE = 0.25  # of a column's variance; a principal component with less is a relation
@@ -50,18 +54,26 @@ RIVAL_TEMPERATURE = 2.0  # nats for a factor e in that weight, as optima oversta
 NETWORK_TEMPERATURE = 0.2  # the same for networks, times sqrt(cells): the evidence's sampling error
 SECOND_RIVAL_GAIN = 0.01  # nats a row that a second rival must add, to be fitted on more rows
 LEAST_WEIGHT = 0.03  # below which a rival is not worth its predictions
+PLAIN_ROWS = 100  # the unwarped output keeps the weight of one row in this many, or in all if more
+EXACT_ENOUGH = 0.01  # deviations of an output: a square network's smaller error gains no weight
 
 # Priors within the default model. A positive value has a log-normal prior with this median.
 VAGUE_LOG_SD = 1.5  # of a log length scale of which little is known: a factor of 20 either way
+QUICK_GAPS = 3  # typical gaps between times, in the length scale of the fastest changes
 CYCLE_SHAPE = 0.7, 0.7  # median and log deviation of a cycle's length scale: 1 to 12 harmonics
 DRIFT_SHAPE = 1.5  # the length scale of a cycle's drifting part: few harmonics, so few states
 DRIFT_CYCLES = 10  # cycles, or weeks if longer, after which that part has changed altogether
 VOLATILITY_GAPS = 30  # typical gaps between times, over which a shock to the volatility fades
+VOLATILITY_AMPLITUDE = 0.7  # of the log variance of the noise: a factor of 2 either way
 LOG_HEADROOM = 2.0  # times the largest value, up to which a logarithm holds before it turns linear
+LEAST_RATE_SPREAD = 0.05  # of a log rate: counts that show no change still leave room for this much
 THRESHOLD_MEAN_SD = 5.0  # deviations of y, as the latent of a rare value lies far from its limit
 WEIGHT_SD = 3.0  # of a network's constant weights, in standardised units: weakly informative
+WEIGHT_LENGTH = 0.6  # deviations of X, for each column, over which a network's weights change
+OUTPUT_NOISE = 0.2, 2.0  # median and log deviation of an output's own noise in a network
 SPECIAL_DAY_DOF = 4.0  # of the Student-t law of a day's residual, so that no one day decides
 SPECIAL_DAY_VARIATION = 0.25  # of a day's effect, by which it may differ from one time to the next
+SERIES_SPREADS = 0.2, 6.0  # the range of the log deviation of a scale among a panel's series
 
 # Priors of the log-sum-exp model. A spread is the data's standard deviation within a series.
 EVENT_RATE_AMPLITUDE = 2.0  # in a log rate: two deviations up is fifty times the usual size
@@ -77,3 +89,7 @@ WOBBLE_RATE_AMPLITUDE = 0.01  # in a log rate, of the background's fast changes,
 WOBBLE_AMPLITUDE = 0.1  # spreads, in a measurement; more would swallow events
 WOBBLE_ROWS = 2.5  # rows for which such a change lasts
 LEVEL_TURNS = 8  # length scales of a wandering level in the span of the data
+
+# When new rows contradict a fit, which then learns again.
+USUAL_SURPRISE = 2.0  # nats allowed for each value in the cumulative sum: a miss by two deviations
+CONTRADICTION = 15.0  # nats beyond that, which a Gaussian stream reaches once in 1e8 rows

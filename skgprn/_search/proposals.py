@@ -1,10 +1,11 @@
 """Propose terms that list particular times: shifts of the level, and special days."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from skgprn._search.layout import DAY, EPOCH, Layout, days
+from skgprn._search.layout import DAY, Layout, as_datetime, days
 from skgprn._search.optimum import Fit
 from skgprn._search.outliers import MAD, left_out_scores
 from skgprn._search.priors import SHIFT_ODDS, TERM_ODDS
@@ -45,11 +46,7 @@ def more_shifts(fit: Fit, layout: Layout, old: Any, axis: int) -> Proposal | Non
     if layout.groups or not (found := largest_shift(times, values)):
         return None
 
-    def as_time(time: float) -> Any:
-        if not layout.dates:
-            return float(time)
-        return (EPOCH + np.timedelta64(round(time * 86_400e6), "us")).item()
-
+    as_time: Callable[[float], Any] = as_datetime if layout.dates else float
     spans = [*(old.kernel.spans if old else []), (as_time(found[0]), as_time(found[1]))]
     every = np.ptp(times) / len(spans)
     kernel = Shifts(

@@ -21,6 +21,7 @@ from skgprn._inference.optimise import Limits
 from skgprn._inference.sites import fit_with_sites, left_out_densities
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
+from skgprn._search.effort import FEW_ROUNDS
 from skgprn._search.optimum import (
     Fit,
     explore_noise,
@@ -31,6 +32,7 @@ from skgprn._search.optimum import (
 )
 from skgprn._search.priors import (
     LEAST_WEIGHT,
+    PLAIN_ROWS,
     RIVAL_ROWS,
     RIVAL_SHARE,
     RIVAL_TEMPERATURE,
@@ -50,7 +52,6 @@ from skgprn.warps import Asinh
 _SMOOTH_LEVEL, _ROUGH_LEVEL = ["long", "scales", "quick", "trend"], ["walk", "quick"]
 _SLACK = 200  # times the tolerance: weak terms leave flat directions, along which little changes
 _PAIRED = 1200  # rows up to which a second rival may be carried beyond the first subset
-_FEW_STEPS = 5  # for that second rival: with a subset's curvature, these make most of the gain
 
 
 class WeightedFit(NamedTuple):
@@ -248,7 +249,7 @@ def _on_more_rows(
         return [first]
     if gain(second := max(rivals, key=gain)) <= SECOND_RIVAL_GAIN:
         return [first]
-    fit = second.search.on_more_rows(second.fit, rows, choice, limits.loosened(0.0, _FEW_STEPS))
+    fit = second.search.on_more_rows(second.fit, rows, choice, limits.loosened(0.0, FEW_ROUNDS))
     return [first, _Rival(second.search, replace(fit, converged=first.fit.converged))]
 
 
@@ -292,7 +293,7 @@ def fit_rivals(
         rivals += [new for rival in rivals for new in _levelling_off(rival, solvers, stage_limits)]
     kept = {r: w for r, w in zip(rivals, _weights(rivals), strict=True) if w > LEAST_WEIGHT}
     if averaged and all(rival.search is not plain for rival in kept):
-        kept[firsts[0]] = 1 / max(n_rows, 100)
+        kept[firsts[0]] = 1 / max(n_rows, PLAIN_ROWS)
     found: list[WeightedFit] = []
     for rival in sorted(kept, key=lambda rival: -kept[rival]):
         tail = None if found else rival.search.tail  # the first is searched for codes

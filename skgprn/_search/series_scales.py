@@ -15,16 +15,16 @@ from scipy.special import softmax
 from skgprn._inference.sites import cavities, left_out_densities, settled
 from skgprn._model.latent import RowSites
 from skgprn._model.process import ProcessModel
-from skgprn._runtime import Array
+from skgprn._runtime import TINY, Array
 from skgprn._search.outliers import Tail, with_tail, without_tail
-from skgprn._search.priors import SERIES_SCALE_ODDS
+from skgprn._search.priors import SERIES_SCALE_ODDS, SERIES_SPREADS
 from skgprn._solvers import Solver
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels._series import SeriesFactors
 
 _EVALUATED = np.sinh(np.linspace(-3.2, 2.6, 13))  # log factors, closest where most lie
 _LOG_FACTORS = np.linspace(_EVALUATED[0], _EVALUATED[-1], 371)
-_MEANS, _SPREADS = _LOG_FACTORS[::5], np.geomspace(0.2, 6, 10)
+_MEANS, _SPREADS = _LOG_FACTORS[::5], np.geomspace(*SERIES_SPREADS, 10)
 
 
 def with_series_scales(
@@ -80,7 +80,7 @@ def _pooled_factors(model: ProcessModel, densities: Callable[[float], Array]) ->
     totals = [np.bincount(series.ravel(), densities(f).clip(-1e6)) for f in np.exp(_EVALUATED)]
     curves = Akima1DInterpolator(_EVALUATED, totals, method="makima")(_LOG_FACTORS).T
     curves -= curves.max(axis=1, keepdims=True)
-    likelihoods = np.exp(curves) + 1e-300
+    likelihoods = np.exp(curves) + TINY
     priors = softmax(-0.5 * ((_LOG_FACTORS - _MEANS[:, None]) / _SPREADS[:, None, None]) ** 2, -1)
     priors = priors.reshape(-1, len(_LOG_FACTORS))
     evidences = np.log(likelihoods @ priors.T).sum(axis=0) - SERIES_SCALE_ODDS

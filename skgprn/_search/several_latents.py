@@ -4,35 +4,36 @@ The race is successive halving (Jamieson and Talwalkar 2016). No rule picks out 
 latent explains which row.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from skgprn._inference.ep import ExpectationPropagation
 from skgprn._inference.optimise import Limits
-from skgprn._inputs import is_map
 from skgprn._inputs.data import Data
 from skgprn._model.latent import LatentModel
 from skgprn._runtime import Array
+from skgprn._search.effort import FIRST_ROWS
 from skgprn._search.event_kernels import daily_shapes
 from skgprn._search.latent_model import build_model, local_lengths, with_both_signs
 from skgprn._search.layout import Layout
 from skgprn._search.priors import DAILY_SHAPE_ODDS, START_WINDOW_A_ROW, TRIAL_WINDOW
 from skgprn._search.recurring import recurring_days, recurring_weeks
+from skgprn._search.smoothness import climb, log_lengthening, smoothnesses
 from skgprn._search.spec import Spec
 from skgprn._search.subsets import subset
 from skgprn._search.working_data import WorkingData, working_data
 from skgprn._solvers.markov.plan import time_column, unlabelled
 from skgprn._solvers.selection import Budget, SolverChoice
 from skgprn.kernels import Kernel
-from skgprn.kernels._bound import SMOOTHNESSES, BoundKernel
+from skgprn.kernels._bound import BoundKernel
 from skgprn.links import LogSumExp, Product, Sum
 
 _SHORTER = np.log(4)  # between one start's length scales and the next's
 _SMALL_STEP = 0.05  # a first step that takes some fifteen sweeps to grow to the usual size
 _TRIAL_SWEEPS = 12  # after which the starts' evidences are in their final order, as a rule
-_SHORT_SERIES = 500  # rows that the dense solver takes about as quickly as the Markov one
 _LEARNED_ROWS = 1000, 20_000  # for the hyperparameters, with a costly and a cheap solver
 
 
@@ -74,38 +75,30 @@ def _starts(spec: Spec, model: LatentModel) -> Iterator[_Start]:
         yield _Start(model, _moved(shifted, np.concatenate([[], *other_lengths]), -_SHORTER))
 
 
-def _with_smoothness(run: ExpectationPropagation, latent: int, nu: float) -> ExpectationPropagation:
-    """Go on from a run's sites under another smoothness, with length scales that suit it."""
+def _with_smoothness(
+    latent: int, limits: Limits, run: ExpectationPropagation, nu: float
+) -> ExpectationPropagation:
+    """Go on from a run's sites under another smoothness, unless it soon falls far behind."""
     kernels, x = list(run.model.kernels), run.x.copy()
-    factors = [
-        f for term in kernels[latent].terms for f in term.factors if getattr(f, "open_nu", 0)
-    ]
+    old = kernels[latent]
+    factors = [f for term in old.terms for f in term.factors if getattr(f, "open_nu", False)]
     lengths = np.intersect1d(np.concatenate([f.lengths for f in factors]), run.free)
-    # A rougher kernel needs a longer length scale to describe the same function.
-    x[lengths] += np.sqrt(2 / nu) - np.sqrt(2 / np.float64(kernels[latent].smoothness))
-    kernels[latent] = kernels[latent].with_smoothness(nu)
-    return ExpectationPropagation(
-        run.model.changed(kernels=kernels), x, run.choice, run.sites, pace=0.5
-    )
+    x[lengths] += log_lengthening(old.smoothness or nu, nu)
+    kernels[latent] = old.with_smoothness(nu)
+    model = run.model.changed(kernels=kernels)
+    trial = ExpectationPropagation(model, x, run.choice, run.sites, pace=0.5)
+    if trial.run(limits, _TRIAL_SWEEPS // 2).last.score >= run.last.score - TRIAL_WINDOW:
+        trial.run(limits, 2 * _TRIAL_SWEEPS)
+    return trial
 
 
 def _choose_smoothness(run: ExpectationPropagation, limits: Limits) -> ExpectationPropagation:
-    """Step through each latent's smoothness, the events' first, while the evidence rises."""
+    """Choose each latent's smoothness in turn, the events' first."""
     for latent, kernel in reversed(list(enumerate(run.model.kernels))):
-        if kernel.smoothness is None:
-            continue
-        options = _smoothnesses(kernel, run.model.X, run.choice)
-        for direction in (-1, 1):
-            first, index = run, options.index(kernel.smoothness)
-            while 0 <= (index := index + direction) < len(options):
-                trial = _with_smoothness(run, latent, options[index])
-                if trial.run(limits, _TRIAL_SWEEPS // 2).last.score < run.last.score - TRIAL_WINDOW:
-                    break
-                if trial.run(limits, 2 * _TRIAL_SWEEPS).last.score < run.last.score:
-                    break
-                run = trial
-            if run is not first:
-                break
+        if kernel.smoothness is not None:
+            options = _smoothnesses(kernel, run.model.X, run.choice)
+            refit = partial(_with_smoothness, latent, limits)
+            run = climb({kernel.smoothness: run}, options, refit, lambda own: own.last.score)[0]
     return run
 
 
@@ -113,15 +106,9 @@ def _in_time(kernel: BoundKernel) -> bool:
     return time_column(unlabelled([kernel.with_smoothness(1.5).terms])) is not None
 
 
-def _smoothnesses(kernel: BoundKernel, X: Array, choice: SolverChoice) -> list[float]:
-    """Return the values of nu to try.
-
-    A long series gets no RBF, which has no state-space form. A table gets no nu = 1/2, which would
-    only mimic noise there.
-    """
-    if _in_time(kernel) and (choice.name == "markov" or len(X) > _SHORT_SERIES):
-        return list(SMOOTHNESSES[:-1])
-    return list(SMOOTHNESSES[not is_map(X) :])
+def _smoothnesses(kernel: BoundKernel, X: Array, choice: SolverChoice) -> Sequence[float]:
+    is_long = len(X) > 2 * FIRST_ROWS  # so that the Markov solver is the quicker one
+    return smoothnesses(X, _in_time(kernel) and (choice.name == "markov" or is_long))
 
 
 def _first_run(start: _Start, rows: Array, choice: SolverChoice) -> ExpectationPropagation:

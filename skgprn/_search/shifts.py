@@ -9,18 +9,16 @@ import numpy as np
 from scipy.ndimage import median_filter
 
 from skgprn._runtime import Array
+from skgprn._search.effort import FEW_ROUNDS
 from skgprn._search.outliers import MAD
-from skgprn._search.priors import SHIFT_SCORE
-
-_WIDTHS = np.array([7, 21, 63, 168])  # rows: whole weeks of days, and the last also of hours
-_ROUNDS = 5  # in which both ends of a ramp move
+from skgprn._search.priors import SHIFT_SCORE, SHIFT_WIDTHS
 
 
 def largest_shift(times: Array, values: Array) -> tuple[float, float, float] | None:
     """Return the start, the end and the size of the shift that stands out most, if any does."""
     times, row = np.unique(times, return_inverse=True)
     values, best, found = np.bincount(row, values) / np.bincount(row), SHIFT_SCORE, None
-    for width in _WIDTHS[8 * _WIDTHS < len(times)]:
+    for width in (width for width in SHIFT_WIDTHS if 8 * width < len(times)):
         levels = median_filter(values, width, mode="reflect")
         ahead = np.append(levels, np.full(width // 2, levels[-1]))[width:]
         jumps = ahead - levels[: len(ahead)]
@@ -44,7 +42,7 @@ def _ramp(times: Array, values: Array) -> tuple[float, float, float]:
         return starts[index], ends[index], sizes[index]
 
     start, end, size = best(times[:-1], times[1:])
-    for _ in range(_ROUNDS):
+    for _ in range(FEW_ROUNDS):
         start = best(times[times < end], end)[0]
         start, end, size = best(start, times[times > start])
     return start, end, size

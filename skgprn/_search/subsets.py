@@ -3,17 +3,20 @@
 import numpy as np
 
 from skgprn._inputs import is_map
-from skgprn._runtime import Array
+from skgprn._runtime import TINY, Array
+from skgprn._search.effort import FIRST_ROWS
+
+_CLUSTERS = 6  # which together hold half of a map's subset
 
 
-def subset_sizes(n_rows: int, first: int, in_time: bool = False) -> list[int]:
-    """Return subset sizes from about `first` up to all rows."""
-    if n_rows <= 2 * first:
+def subset_sizes(n_rows: int, in_time: bool = False) -> list[int]:
+    """Return subset sizes from about `FIRST_ROWS` up to all rows."""
+    if n_rows <= 2 * FIRST_ROWS:
         return [n_rows]
     # Up to a few thousand rows the cost of a table is cubic, and closer steps pay.
     growth = 4.5 if n_rows < 3000 and not in_time else 9
-    steps = int(np.ceil(np.log(n_rows / first) / np.log(growth)))
-    return [round(size) for size in np.geomspace(first, n_rows, steps + 1)]
+    steps = int(np.ceil(np.log(n_rows / FIRST_ROWS) / np.log(growth)))
+    return [round(size) for size in np.geomspace(FIRST_ROWS, n_rows, steps + 1)]
 
 
 def subset(X: Array, y: Array, size: int) -> Array:
@@ -26,12 +29,13 @@ def subset(X: Array, y: Array, size: int) -> Array:
     rng = np.random.default_rng(0)
     shuffled, chosen = rng.permutation(len(X)), np.zeros(len(X), bool)
     if is_map(X):
-        points = ((X - X[0]) / np.maximum((X - X[0]).std(axis=0), 1e-300)).T.copy()
-        for centre in shuffled[-6:]:
+        points = ((X - X[0]) / np.maximum((X - X[0]).std(axis=0), TINY)).T.copy()
+        cluster = size // (2 * _CLUSTERS)
+        for centre in shuffled[-_CLUSTERS:]:
             distances = ((points - points[:, [centre]]) ** 2).sum(axis=0)
             # Break ties on a grid by row order, so that rounding, and so the units, cannot decide.
             distances *= 1 + 1e-9 * np.arange(len(X)) / len(X)
-            chosen[np.argpartition(distances, size // 12)[: size // 12]] = True
+            chosen[np.argpartition(distances, cluster)[:cluster]] = True
     seen = ~np.isnan(y)
     for column in seen.T[seen.mean(axis=0) < 0.5]:
         chosen[shuffled[column[shuffled]][: size // (2 * y.shape[1]) + 2]] = True

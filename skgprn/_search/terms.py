@@ -24,9 +24,9 @@ from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array, thinned
 from skgprn._search.anisotropy import best_shear
 from skgprn._search.default_kernels import nested_terms
+from skgprn._search.effort import MOST_SEARCH_ROWS, SCREENED_ROWS
 from skgprn._search.layout import Layout
 from skgprn._search.optimum import (
-    MOST_SEARCH_ROWS,
     Fit,
     best_start,
     choose_compression,
@@ -36,6 +36,7 @@ from skgprn._search.optimum import (
 from skgprn._search.outliers import Tail
 from skgprn._search.priors import (
     COSTLY_TERM_ODDS_A_ROW,
+    MOST_EFFECTS,
     RIVAL_WINDOW,
     TERM_ODDS,
     TERM_ODDS_A_ROW,
@@ -54,7 +55,6 @@ WANDERING = ("long", "scales", "quick", "walk")  # the roles of the terms that m
 _SLOW = ("long", "trend", "linear")  # roles that may be large, yet barely show in residuals
 
 _LEAST_REST = 0.01  # deviations of y: a start with less noise is too stiff to leave
-_SCREENED_ROWS = 3000  # rows in which columns are screened
 
 
 def parts_of(model: ProcessModel) -> list[BoundKernel]:
@@ -109,9 +109,9 @@ class TermSearch:
 
     def screen(self) -> bool:
         """If only a few columns show an effect, add terms on those alone; return whether so."""
-        layout, rows = self.layout, thinned(np.arange(len(self._values)), _SCREENED_ROWS)
+        layout, rows = self.layout, thinned(np.arange(len(self._values)), SCREENED_ROWS)
         X, values = layout.X[rows][:, layout.numbers], rankdata(self._values[rows])
-        found = screen_columns(X, values, 10, pairs=True) if layout.numbers[1:] else {}
+        found = screen_columns(X, values, MOST_EFFECTS[0], pairs=True) if layout.numbers[1:] else {}
         if not 0 < len(found) <= len(layout.numbers) / 2:
             return False
         columns = [layout.numbers[place] for place in sorted(found)]
@@ -141,19 +141,21 @@ class TermSearch:
         Where collinear columns act through their difference, small slopes gain nothing.
         """
         model, parts, x = fit.model, parts_of(fit.model), fit.x.copy()
-        for line in (part for part in parts if self.role(part) == "linear"):
-            features = line.terms[0].factors[0]._scaled(x, model.X)
-            features, values = features - features.mean(axis=0), model.row_sites(x).values
-            slopes, _, rank, _ = np.linalg.lstsq(features, values - values.mean(), 1e-4)
-            if 2 * rank < len(values):
-                rest = np.std(values - features @ slopes, ddof=rank + 1) + _LEAST_REST
-                x[[*map(_amplitude, parts + self.noise)]] = np.log(self.binder.unit * rest / 2)
-                x[[*map(_amplitude, self.noise)]] += np.log(2)
-                x[_amplitude(line)] = np.log(self.binder.unit * (np.std(slopes, mean=0) + rest))
-                if score(model, x, model.solver(x, choice.for_learning())) > fit.score:
-                    other = fit_with_sites(model, x, choice, limits)
-                    return other if other.score > fit.score else fit
-        return fit
+        line = next((part for part in parts if self.role(part) == "linear"), None)
+        if line is None:
+            return fit
+        features = line.terms[0].factors[0]._scaled(x, model.X)
+        features, values = features - features.mean(axis=0), model.row_sites(x).values
+        slopes, _, rank, _ = np.linalg.lstsq(features, values - values.mean(), 1e-4)
+        if 2 * rank >= len(values):
+            return fit
+        rest = np.std(values - features @ slopes, ddof=rank + 1) + _LEAST_REST
+        x[[*map(_amplitude, parts)]] = np.log(self.binder.unit * rest / 2)
+        x[[*map(_amplitude, self.noise)]] = np.log(self.binder.unit * rest)
+        x[_amplitude(line)] = np.log(self.binder.unit * (np.std(slopes, mean=0) + rest))
+        if score(model, x, model.solver(x, choice.for_learning())) <= fit.score:
+            return fit
+        return max(fit, fit_with_sites(model, x, choice, limits), key=lambda own: own.score)
 
     def _faster_starts(self, model: ProcessModel, x: Array) -> Iterator[Array]:
         """Yield starts with short time scales and little noise, so that fast signal is not lost."""
@@ -190,7 +192,7 @@ class TermSearch:
             # suit the finest detail, and predict badly across gaps.
             return [fit]
         fit = self.prune(self._rotate(fit, choice, limits), choice)
-        best, *others = sorted(explore_smoothness([fit], choice, limits), key=lambda f: -f.score)
+        best, *others = explore_smoothness([fit], choice, limits)
         return [best if best is fit else self.prune(best, choice), *others]
 
     def on_more_rows(
@@ -251,7 +253,7 @@ class TermSearch:
         base, alpha, solver = _profile(model, self.table.extended(x), choice)
         offered = [part for part in offered if _amplitude(part) not in map(_amplitude, parts)]
         columns = sorted({*self.layout.numbers, *self.layout.dates})
-        for place, length in screen_columns(model.X[:, columns], alpha, 3).items():
+        for place, length in screen_columns(model.X[:, columns], alpha, MOST_EFFECTS[1]).items():
             offered += self._bind("effect", self.layout.effect(columns[place], length))
         x = self.table.extended(x)
         # A new term starts at half the size of the leave-one-out residuals, about 1 / rms(α).

@@ -11,18 +11,18 @@ import numpy as np
 from scipy.optimize import minimize
 
 from skgprn._inputs.data import Data
+from skgprn._inputs.support import PILED_SHARE
 from skgprn._model.outputs import Outputs, moments
 from skgprn._parameters import Parameters
 from skgprn._quadrature.support import ANY_F
 from skgprn._runtime import Array
+from skgprn._search.effort import REGRESSION_ROWS
+from skgprn._search.priors import LEAST_RATE_SPREAD
 from skgprn._search.spec import Spec
 from skgprn.likelihoods import Gaussian, Likelihood
 from skgprn.warps import Asinh, Warp
 
-_LEAST_SPREAD = 0.05  # of a log rate: counts that show no change still leave this much room for it
 _WILD = 20.0  # interquartile ranges of the distinct values, beyond which y is clipped for its unit
-_PILE = 0.04  # of the rows; fewer that repeat the lowest value lose more at the pole than they gain
-_ROWS = 500  # on which the constant is fitted
 _WEAKEST = 0.05  # a row's least information, as a share of the prior's
 
 
@@ -51,7 +51,7 @@ def working_data(spec: Spec, data: Data) -> WorkingData:
         padding = np.minimum(expected, 1.0) / 2  # gives zeros a logarithm
         f = centre + np.log((data.y + padding) / (expected + padding))
         variances = 1 / np.sqrt((data.y + padding) * (expected + padding))
-        least = max(_LEAST_SPREAD**2, min(variances.mean() / 4, 1.0))
+        least = max(LEAST_RATE_SPREAD**2, min(variances.mean() / 4, 1.0))
         unit = float(np.sqrt(max(f.var() - variances.mean(), least)))
     else:
         centre, unit, theta, f, variances = _linearised(spec.likelihood, data.y, np.log(exposure))
@@ -63,7 +63,7 @@ def _linearised(
 ) -> tuple[float, float, Array, Array, Array]:
     """Fit a constant f; return it, its scale, the likelihood's parameters, and the rows' sites."""
     table = Parameters()
-    slots, some = likelihood._parameters(table), slice(None, None, len(y) // _ROWS + 1)
+    slots, some = likelihood._parameters(table), slice(None, None, len(y) // REGRESSION_ROWS + 1)
 
     def loss(f: Any, theta: Array) -> Array:
         with np.errstate(all="ignore"):
@@ -101,7 +101,7 @@ def outputs_for(
     # Tied values that count as densities would draw the logarithm's pole to them, without limit.
     if isinstance(own := outputs.warps.get(0), Asinh) and own.centre is None and not spec.support:
         ties = np.sum(working.data.measured & (y == own._low)) - 1
-        table.free[outputs.positions] = ties < _PILE * len(y)
+        table.free[outputs.positions] = ties < PILED_SHARE * len(y)
     if not spec.additive:
         outputs.centre[:], outputs.unit[:] = working.centre, working.unit
     return outputs

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from skgprn._linalg import Triangle, cholesky_adjoint, jittered_cholesky, solve_lower
-from skgprn._runtime import Array, Caching, chunks
+from skgprn._runtime import TINY, Array, Caching, chunks
 from skgprn.kernels._terms import Latents, Terms, diagonal, gram
 
 MAX_FEATURE_CELLS = 2**27  # rows times latents times features: a gigabyte
@@ -74,7 +74,7 @@ class InducingBasis(Caching):
             features[rows] = self._factor.whiten(cross)
         variance = diagonal(self.terms, self.x, X)[0]
         rest = (1 + _JITTER) * variance - np.einsum("nm,nm->n", features, features)
-        return features, np.maximum(rest, 1e-300)
+        return features, np.maximum(rest, TINY)
 
     def pullback(
         self, X: Array, features: Array, by_features: Array, by_rest: Array, grad: Array

@@ -1,5 +1,6 @@
 """Rows grouped by their labels, and terms that keep those groups independent."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -21,6 +22,11 @@ def find_keys(known: Array, keys: Array) -> Array:
     """Return the place of each key among the sorted known ones; one past the last if it is new."""
     found = np.searchsorted(known, keys).clip(max=len(known) - 1)
     return np.where(known[found] == keys, found, len(known))
+
+
+def series_of(X: Array, labels: Sequence[int]) -> Array:
+    """Number the rows by their combination of labels."""
+    return np.unique(X[:, list(labels)], axis=0, return_inverse=True)[1]
 
 
 def group_rows(keys: Array) -> list[Array]:

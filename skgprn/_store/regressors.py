@@ -17,7 +17,6 @@ from skgprn._predictive.constant import ConstantPredictor
 from skgprn._predictive.latent import Component, LatentPredictor
 from skgprn._predictive.network.predictor import NetworkPredictor
 from skgprn._predictive.rivals import Rivals
-from skgprn._search.stream import Past, Stream
 from skgprn._solvers.selection import SolverChoice
 from skgprn._store.columns import describe_columns, restore_columns
 from skgprn._store.network import describe_network, restore_network
@@ -29,6 +28,7 @@ from skgprn._store.parts import (
     recall_means,
 )
 from skgprn._store.record import Record
+from skgprn._streams.stream import Past, Stream
 from skgprn.kernels._series import SeriesFactors
 
 # The private attributes that are plain already, by their keys. Not every regressor has them all.

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from skgprn import GPRegressor, GPRNRegressor, LogSumExpGPRegressor
-from skgprn._search import stream
 from skgprn._solvers.markov.solver import MarkovSolver
+from skgprn._streams import stream
 from skgprn.datasets import make_peaks
 from skgprn.kernels import Constant, Matern, White
 from tests.models import related_outputs, sine

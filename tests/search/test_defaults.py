@@ -10,7 +10,7 @@ from scipy.optimize import minimize_scalar
 from scipy.stats import norm
 
 from skgprn import GPRegressor, GPRNRegressor, LogSumExpGPRegressor
-from skgprn._search.copies import originals
+from skgprn._inputs.copies import originals
 from skgprn._search.rivals import stack
 from skgprn._search.screening import screen_columns
 from skgprn.kernels import RBF, White

@@ -13,7 +13,7 @@ import numpy as np
 from skgprn._inference.mcmc.rows import DIFFERENCE, RowTerms
 from skgprn._inference.mcmc.whitening import Whitening
 from skgprn._model.latent import LatentModel
-from skgprn._runtime import Array
+from skgprn._runtime import TINY, Array
 from skgprn.kernels._terms import diagonal
 
 _WEAKEST = 1e-4  # a site's least precision, as a share of the prior's
@@ -83,7 +83,7 @@ def fit_sites(
     for k in np.flatnonzero(np.arange(len(centre)) != last):
         changes = shares[:, k] * (latents[:, k] - centre[k])
         absorbed = sum(precision @ v**2 - v @ solve(v) for v in gain * changes)
-        kept = ((information * changes**2).sum() - absorbed) / ((left * changes**2).sum() + 1e-300)
+        kept = ((information * changes**2).sum() - absorbed) / ((left * changes**2).sum() + TINY)
         precisions[k] = np.maximum(precisions[k] * np.clip(kept, _WEAKEST, 1), least[k])
     precisions[last], drift[last] = precision, 0.0
 

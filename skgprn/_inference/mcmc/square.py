@@ -1,8 +1,8 @@
 """Sample a network that has a node for each output, in terms of A, the inverse of its weights.
 
 The likelihood barely changes when similar nodes are rotated into each other. The usual fit settles
-that by a sparse prior on A, and the chains keep it: each entry is normal around zero, with the
-variance that the fit left it (Tipping 2001).
+that by a sparse prior on A, and the chains keep it: each entry is normal around zero (Tipping
+2001). Its variance is its fitted square, plus the largest square in its row of A over n.
 """
 
 import numpy as np
@@ -48,7 +48,7 @@ class SquareTarget(CollapsedTarget):
     def density(self, hyper: Array, white: Array, factors: None = None) -> Density:
         x, A, grad = self.expand(hyper), super().expand(hyper)[self.slots], np.zeros(len(self.x))
         by_entries, W = -A / self.variances, x[self.slots]
-        value, latents = (self._nodewise if self.stretch else self._evidence)(x, grad)
+        value, latents = self._nodewise(x, A, grad) if self.stretch else self._evidence(x, grad)
         grad[self.slots] = by_entries - W.T @ grad[self.slots] @ W.T
         return Density(value + 0.5 * np.vdot(A, by_entries), grad[self.free], latents)
 
@@ -59,12 +59,12 @@ class SquareTarget(CollapsedTarget):
         stretch.expect(A, *self.model.data(x)[:2])
         return A
 
-    def _nodewise(self, x: Array, grad: Array) -> tuple[float, Array]:
+    def _nodewise(self, x: Array, A: Array, grad: Array) -> tuple[float, Array]:
         """Return what `_evidence` does, from one solve for each node."""
         model, stretch, data = self.model, self.stretch, self.model.data(x)
         assert stretch
-        whole = self._expect(stretch, x, np.linalg.inv(x[self.slots]))
-        A, alphas = whole[:, :-1], stretch.alphas(whole)
+        whole = self._expect(stretch, x, A)
+        alphas = stretch.alphas(whole)
         stretch.add_gradient(model.nodes, x, whole, grad)
         by_whole = -np.einsum("kij,kj->ki", stretch.scatter, whole)
         by_entries = by_whole[:, :-1] - np.outer(by_whole[:, -1], x[model.offsets])

@@ -23,7 +23,7 @@ from skgprn._model.network.weights import VariationalWeights, Weights
 from skgprn._model.outputs import Outputs, Standardised
 from skgprn._model.process import ProcessModel
 from skgprn._parameters import Parameters
-from skgprn._runtime import Array, thinned
+from skgprn._runtime import TINY, Array, thinned
 from skgprn._solvers import Evidence, Latents, Solver
 from skgprn._solvers.dense import DenseSolver
 from skgprn._solvers.empty import EmptySolver
@@ -283,7 +283,7 @@ class NetworkModel(Model):
         # The slopes in a value and in its noise are -α and (α² - diag C⁻¹) / 2.
         precision, seen = (by.residual**2 - 2 * by.output_noise).T, ~np.isnan(self.outputs.y)
         variance = np.where(
-            seen, 1 / np.maximum(precision, 1e-9 * rows.precision[:, 0].T + 1e-300), np.nan
+            seen, 1 / np.maximum(precision, 1e-9 * rows.precision[:, 0].T + TINY), np.nan
         )
         (nodes, outputs), scale = self._noise(x), self.cells.noise_scale
         slope = outputs @ by.output_noise + nodes @ by.node_noise[len(self.private) :]

@@ -15,7 +15,7 @@ from skgprn._model.base import Observation
 from skgprn._model.network.observers import Observer
 from skgprn._model.network.rows import apply, diagonal_matrix, dot, observe, times, transposed
 from skgprn._predictive.mixtures import GaussianMixture
-from skgprn._runtime import Array, log_sum_exp
+from skgprn._runtime import TINY, Array, log_sum_exp
 
 _JITTER = 1e-12  # on the nodes' covariance, whose scale is 1
 
@@ -72,7 +72,7 @@ class NodeMixture(NamedTuple):
         sides = np.zeros(y.shape) if censored is None else censored
         inexact = {*self.observers, *scale.supports, *np.flatnonzero(sides.any(axis=0)).tolist()}
         z, slope = (part.transpose(2, 0, 1) for part in scale.forward(y))
-        noise = observed.output_noise + self.own.signal + self.own.noise + 1e-300
+        noise = observed.output_noise + self.own.signal + self.own.noise + TINY
         mean, measured = observed.offsets + self.own.mean + apply(W, self.total), ~np.isnan(y.T)
         measured[[] if exact else list(inexact)] = False
         seen = measured[:, None] & np.isfinite(z)

@@ -24,7 +24,7 @@ from skgprn._predictive.mixtures import GaussianMixture, Mixture
 from skgprn._predictive.network.conditioning import NodeMixture, PerOutput
 from skgprn._predictive.network.observing import Observing
 from skgprn._predictive.network.private import PrivateProcess
-from skgprn._runtime import Array, chunks
+from skgprn._runtime import TINY, Array, chunks
 from skgprn._solvers import Sites, Solver
 from skgprn._solvers.selection import SolverChoice
 from skgprn.likelihoods import StudentT
@@ -272,7 +272,7 @@ class NetworkPredictor(Conditioned, Predictor):
                 cavity = Cavity.of(model, x, residuals, j)
                 each[:, state, :, j][:, cavity.rows] = cavity[1:]
         weights = np.full(each[0].shape, 1 / len(self.states))
-        z = GaussianMixture(each[0], each[1] + 1e-300, self.observed.scale, weights)
+        z = GaussianMixture(each[0], each[1] + TINY, self.observed.scale, weights)
         moments = np.array(self.observing.mixture(z, True, Detail.MOMENTS).moments())
         return [moments[:, ~np.isnan(y), j] for j, y in enumerate(model.outputs.y.T)]
 

@@ -10,14 +10,13 @@ from skgprn._model.network.model import NetworkModel, Residuals, Volatility
 from skgprn._model.outputs import Outputs
 from skgprn._model.process import ProcessModel
 from skgprn._parameters import Parameters
-from skgprn._runtime import Array
+from skgprn._runtime import TINY, Array
 from skgprn._search.default_kernels import volatility_kernel
 from skgprn._search.layout import Layout
-from skgprn._search.priors import CHANCE_GAIN, VOLATILITY_SCORE
+from skgprn._search.priors import CHANCE_GAIN, VOLATILITY_LAGS, VOLATILITY_SCORE
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels._binding import Binder
 
-_LAGS = 5  # the neighbours on one side
 _FIRST_ROUNDS = 12  # of the volatility's sites, from flat ones
 
 
@@ -75,8 +74,8 @@ def clustering_column(X: Array, sizes: Array, layout: Layout) -> int | None:
     def score(column: int) -> float:
         """Return the z-score of the ranks' autocorrelation in this order."""
         ordered = ranks[np.argsort(X[:, column], kind="stable")]
-        products = sum(ordered[lag:] @ ordered[:-lag] for lag in range(1, _LAGS + 1))
-        return products / (ranks.var() * np.sqrt(len(X) * _LAGS) + 1e-300)
+        products = sum(ordered[lag:] @ ordered[:-lag] for lag in range(1, VOLATILITY_LAGS + 1))
+        return products / (ranks.var() * np.sqrt(len(X) * VOLATILITY_LAGS) + TINY)
 
     column = max(layout.dates or layout.numbers, key=score, default=None)
     return column if column is not None and score(column) > VOLATILITY_SCORE else None

@@ -10,7 +10,8 @@ from skgprn._inference.optimise import maximise
 from skgprn._model.network.model import NetworkModel
 from skgprn._model.network.weights import VariationalWeights
 from skgprn._predictive.latent import LatentPredictor
-from skgprn._runtime import Array, thinned
+from skgprn._runtime import TINY, Array, thinned
+from skgprn._search.effort import BETWEEN_SWEEPS, FEW_ROUNDS
 from skgprn._search.layout import Layout
 from skgprn._search.network.candidate import (
     Candidate,
@@ -24,8 +25,6 @@ from skgprn._search.network.start import NODE_ROWS
 from skgprn._search.priors import CHANCE_GAIN, MOST_PRIVATE_GPS, PRIVATE_SCORE, RIVAL_WINDOW
 from skgprn._solvers.selection import Budget
 from skgprn.kernels._terms import gram
-
-_SWEEPS = 5  # of the sites, between which the hyperparameters are learned again
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,9 @@ class FewNodes:
         search, start = self.search, self.search.start(empty)
         needed = best - RIVAL_WINDOW + node_penalty(start) - _site_terms(start, search)
         fit = search.constant(start, start.table.start, needed)
-        shared = _on_all_rows(fit, start, search, max_sweeps=1 if fit.score < needed else _SWEEPS)
+        shared = _on_all_rows(
+            fit, start, search, max_sweeps=1 if fit.score < needed else FEW_ROUNDS
+        )
         if search.must_vary:
             fit, shared = self._with_private_gps(shared) or (fit, shared)
             yield from self._with_changing_weights(fit, shared, -np.inf)
@@ -114,7 +115,7 @@ def _score_test(gp: LatentPredictor, residuals: Array) -> float:
     # Test with the smoother (K + I)⁻¹ K, since K itself is dominated by the longest wavelengths.
     K = np.linalg.solve(K + np.eye(len(K)), K)
     K -= K.mean(axis=0) + K.mean(axis=1)[:, None] - K.mean()
-    return (errors @ K @ errors / errors.var() - K.trace()) / np.sqrt(2 * np.vdot(K, K) + 1e-300)
+    return (errors @ K @ errors / errors.var() - K.trace()) / np.sqrt(2 * np.vdot(K, K) + TINY)
 
 
 def _site_terms(model: NetworkModel, search: NetworkSearch) -> float:
@@ -127,10 +128,10 @@ def _site_terms(model: NetworkModel, search: NetworkSearch) -> float:
 
 
 def _on_all_rows(
-    fit: Fit, whole: NetworkModel, search: NetworkSearch, max_sweeps: int = _SWEEPS
+    fit: Fit, whole: NetworkModel, search: NetworkSearch, max_sweeps: int = FEW_ROUNDS
 ) -> Candidate:
     """Take a fit to all the rows, updating its parameters and the noise's sites in turn."""
-    model, limits = fit.model.on_rows_of(whole), search.limits.loosened(0.1, 10)
+    model, limits = fit.model.on_rows_of(whole), search.limits.loosened(*BETWEEN_SWEEPS)
     rows = quick_rows(model, search.choice)
 
     def learn(model: NetworkModel, x: Array) -> Array:

@@ -14,6 +14,7 @@ from skgprn._inference.optimise import Limits, Optimum, maximise, score
 from skgprn._model.network.model import N_WEIGHT_DRAWS, NetworkModel
 from skgprn._model.network.weights import VariationalWeights
 from skgprn._runtime import Array
+from skgprn._search.effort import TRIAL
 from skgprn._search.network.start import start_network
 from skgprn._search.network.weights import (
     inducing_rows,
@@ -91,7 +92,7 @@ class NetworkSearch:
             return fit
         larger = fit.model.on_rows_of(whole).on_rows(subset(whole.X, whole.outputs.y, size))
         choice = self.quick if larger.private else self.quick.within(Budget.NETWORK_REFINEMENT)
-        return _refine(fit, larger, choice, self.limits.loosened(0.3, 25))
+        return _refine(fit, larger, choice, self.limits.loosened(*TRIAL))
 
 
 def quick_rows(model: NetworkModel, choice: SolverChoice) -> Array:
@@ -129,7 +130,7 @@ def _prune(fit: Fit, choice: SolverChoice, limits: Limits) -> Fit:
     while len(fit.model.nodes) > 1:
         model, x = _without_weakest_node(fit, choice)
         target = fit.score - node_penalty(fit.model)
-        smaller = maximise(model, x, choice, limits.loosened(0.1, 60), target=target)
+        smaller = maximise(model, x, choice, limits.loosened(*TRIAL), target=target)
         if smaller.score < target:
             break
         fit = smaller

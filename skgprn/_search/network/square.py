@@ -28,7 +28,7 @@ from skgprn._search.network.candidate import (
     with_volatility,
 )
 from skgprn._search.network.own import without_tails
-from skgprn._search.priors import CHANCE_GAIN, LINK_ODDS, WEIGHT_SD
+from skgprn._search.priors import CHANCE_GAIN, EXACT_ENOUGH, LINK_ODDS, WEIGHT_SD
 from skgprn._search.subsets import subset
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels import Kernel
@@ -36,7 +36,6 @@ from skgprn.kernels._bound import BoundKernel
 from skgprn.likelihoods import Contaminated
 
 _STEPS = 12  # of EM; more would raise the evidence, but not predict better
-_EXACT_ENOUGH = 0.01  # deviations of an output: a smaller error gains no further weight
 _MOST_ROWS = 4 * STRETCH  # on which the weights and kernels are learned
 
 
@@ -148,4 +147,4 @@ def _left_out_error(run: Unmixing, residuals: Residuals) -> float:
         scale = outputs.standardise(run.x).scale.of_output(j)
         errors = scale.rounded(scale.inverse(mean[None, :, None])).ravel() - outputs.y[rows, j]
         shares.append(np.mean(np.abs(errors / spread), where=outputs.measured[rows, j]))
-    return float(gmean(np.square(shares) + _EXACT_ENOUGH**2))
+    return float(gmean(np.square(shares) + EXACT_ENOUGH**2))

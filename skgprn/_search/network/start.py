@@ -9,9 +9,10 @@ from skgprn._model.network.model import NetworkModel
 from skgprn._model.network.weights import Weights
 from skgprn._model.outputs import Outputs
 from skgprn._model.process import ProcessModel
-from skgprn._runtime import Array
+from skgprn._runtime import TINY, Array
+from skgprn._search.effort import EM_STEPS, REGRESSION_ROWS, TRIAL
 from skgprn._search.optimum import fit_process
-from skgprn._search.priors import NODE_SMOOTHNESS, NOISY_NODE, WEIGHT_SD, WILD_SCORE
+from skgprn._search.priors import NODE_SMOOTHNESS, NOISY_NODE, OUTPUT_NOISE, WEIGHT_SD, WILD_SCORE
 from skgprn._search.subsets import subset
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels import Kernel
@@ -20,7 +21,6 @@ from skgprn.kernels._binding import Binder
 from skgprn.kernels._bound import BoundKernel
 from skgprn.kernels._terms import diagonal, gram
 
-_ROWS = 1000  # for the principal components
 NODE_ROWS = 300  # for one node's first hyperparameters, which the dense solver takes quickly
 
 
@@ -50,7 +50,7 @@ def start_network(
     With `most`, it has up to that many nodes of the one kernel.
     """
     table, p = binder.table, empty.outputs.y.shape[1]
-    rows = subset(empty.X, empty.outputs.y, _ROWS)
+    rows = subset(empty.X, empty.outputs.y, REGRESSION_ROWS)
     X, values = empty.X[rows], without_outliers(empty.on_rows(rows))
     scores, loadings, variances = _principal_components(values)
     if most:
@@ -77,7 +77,9 @@ def start_network(
         nodes=nodes,
         weights=Weights(table.add(W, centre=0.0, spread=WEIGHT_SD)),
         log_noise=table.add(
-            0.5 * np.log(unexplained + 0.3 * least + 1e-8), centre=np.log(0.2), spread=2.0
+            0.5 * np.log(unexplained + 0.3 * least + 1e-8),
+            centre=np.log(OUTPUT_NOISE[0]),
+            spread=OUTPUT_NOISE[1],
         ),
         offsets=table.add(np.zeros(p), spread=MEAN_SPREAD),
     )
@@ -90,10 +92,10 @@ def _principal_components(values: Array) -> tuple[Array, Array, Array]:
     """
     seen = ~np.isnan(values)
     filled = np.where(seen, values, 0.0)
-    for _ in range(1 if seen.all() else 15):
+    for _ in range(1 if seen.all() else EM_STEPS):
         left, singular, right = np.linalg.svd(filled, full_matrices=False)
         noise = singular[len(singular) // 2 :].mean() ** 2
-        shrunk = np.maximum(singular - noise / (singular + 1e-300), 0)
+        shrunk = np.maximum(singular - noise / (singular + TINY), 0)
         filled = np.where(seen, values, (left * shrunk) @ right)
     signs, deviations = _signs(right), singular / np.sqrt(len(values))
     return left * signs * np.sqrt(len(values)), right.T * signs * deviations, deviations**2
@@ -137,7 +139,7 @@ def fit_node(
     (size,) = table.add([-0.5 * np.log(variance or 1.0)], spread=1.0)
     outputs = Outputs(scores[:, None], np.zeros((len(X), 1)), [None], table)
     model = ProcessModel(table, X, outputs, node.scaled_by(size))
-    limits = limits.loosened(0.2, 40)
+    limits = limits.loosened(*TRIAL)
     fit = fit_process(model, table.start.copy(), choice, limits)
     noisy = fit.model.kernel.noise_variance(fit.x) > NOISY_NODE
     if noisy and not is_map(X) and (fit.model.kernel.smoothness or 0) > NODE_SMOOTHNESS:

@@ -8,8 +8,9 @@ from skgprn._inference.optimise import Optimum
 from skgprn._model.network.model import NOISE_FLOOR, NetworkModel
 from skgprn._model.network.weights import VariationalWeights
 from skgprn._runtime import Array, thinned
+from skgprn._search.effort import REGRESSION_ROWS
 from skgprn._search.network.start import fullest_rows
-from skgprn._search.priors import TRADE_MARGIN, TRADE_MISS, WEIGHT_SD
+from skgprn._search.priors import TRADE_MARGIN, TRADE_MISS, VAGUE_LOG_SD, WEIGHT_SD
 from skgprn._solvers.inducing import InducingBasis, choose_inducing, shortened
 from skgprn.kernels import White
 from skgprn.kernels._binding import Binder
@@ -17,7 +18,6 @@ from skgprn.kernels._bound import BoundKernel
 from skgprn.kernels._terms import diagonal
 
 _FIRST_CHANGE = 0.3  # the weights' changes start at this share of their size
-_ROWS = 1000  # for the regressions
 _SLOWER = 1.0  # in log length scales; quick changes could imitate any smooth node
 
 
@@ -54,7 +54,10 @@ def regressed_changes(
     changes = np.zeros((*model.weights.constant.shape, len(inducing)))
     if not (count := len(model.latents) - len(model.private)):
         return changes
-    rows, basis = thinned(np.arange(len(model.X)), _ROWS), InducingBasis(kernel.terms, x, inducing)
+    rows, basis = (
+        thinned(np.arange(len(model.X)), REGRESSION_ROWS),
+        InducingBasis(kernel.terms, x, inducing),
+    )
     latents = fit.model.latent_means(fit.model.table.extended(fit.x), fit.solver, model.X[rows])
     residuals = model.unexplained(x, latents, rows)
     features = _products(latents[:, -count:], basis.features(model.X[rows])[0])
@@ -82,7 +85,7 @@ def with_free_weights(
     size = _first_variances(model, x) + (changes**2).mean(axis=2)
     size /= diagonal(kernel.terms, x, model.X)[0].mean()
     log_scales = table.add(0.5 * np.log(size))
-    table.pool(log_scales.ravel(), 1.5)
+    table.pool(log_scales.ravel(), VAGUE_LOG_SD)
     log_precisions = np.log(len(model.X) / len(inducing) / noise)[:, None, None] + 0 * changes
     weights = VariationalWeights(
         constant, log_scales, kernel, inducing,
@@ -103,7 +106,10 @@ def trading_nodes_for_changes(
         return None
     W, noise, (signal, node_noise) = x[model.weights.constant], model.row_noise(x), model.shares(x)
     # In an output's gap, a node that stands in for its changes is unknown.
-    rows, order = thinned(fullest_rows(model.outputs.y), _ROWS), np.argsort(-signal.sum(axis=0))
+    rows, order = (
+        thinned(fullest_rows(model.outputs.y), REGRESSION_ROWS),
+        np.argsort(-signal.sum(axis=0)),
+    )
     nodes = model.latent_means(x, fit.solver, model.X[rows])
     x = np.where(model.table.free, shortened([kernel.terms], x, by=-_SLOWER), x)
     basis = InducingBasis(kernel.terms, x, inducing)

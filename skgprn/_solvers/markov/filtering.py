@@ -8,7 +8,7 @@ import numpy as np
 from skgprn._linalg import multiply_blocks
 from skgprn._runtime import Array
 from skgprn._solvers.contract import DrawAdjoint
-from skgprn._solvers.labels import row_keys
+from skgprn._solvers.labels import series_of
 from skgprn._solvers.markov import interpolation, kalman
 from skgprn._solvers.markov.panel import Panel
 from skgprn._solvers.markov.state_space import StateSpace
@@ -174,7 +174,7 @@ class Filter(Layer):
     def covariance(self, X: Array) -> Array:
         """In time order, the filter's error at one new row carries over to all later ones."""
         panel = self.panel
-        keys = np.unique(row_keys(X, panel.labels), return_inverse=True)[1]
+        keys = series_of(X, panel.labels)
         order = np.lexsort((X[:, panel.column], keys, panel.series(X)))
         times, (before, sides) = X[order, panel.column], self._sides(X[order])
         gaps = np.where(np.diff(keys[order], prepend=-1), np.inf, np.diff(times, prepend=0))

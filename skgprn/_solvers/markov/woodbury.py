@@ -16,7 +16,7 @@ import numpy as np
 from skgprn._linalg import row_products
 from skgprn._runtime import Array
 from skgprn._solvers.contract import DrawAdjoint, prior_covariance
-from skgprn._solvers.labels import group_rows, row_keys
+from skgprn._solvers.labels import group_rows, series_of
 from skgprn._solvers.markov.features import Columns, Features, FeatureSet
 from skgprn._solvers.markov.panel import Panel, spans
 
@@ -198,6 +198,6 @@ class FeatureLayer(Layer):
             covariance += prior_covariance(self.features.set.spanned, self.features.x, X, X)
             covariance -= (spanned @ spanned.T).reshape(covariance.shape)
         if self.private:
-            keys = np.unique(row_keys(X, self.panel.labels), return_inverse=True)[1]
+            keys = series_of(X, self.panel.labels)
             covariance *= (keys[:, None] == keys)[:, None, :, None]
         return covariance + self.base.covariance(X)

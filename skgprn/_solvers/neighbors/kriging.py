@@ -11,7 +11,7 @@ from scipy.spatial import KDTree
 
 from skgprn._linalg import invert_blocks
 from skgprn._parallel import parallel_map
-from skgprn._runtime import Array, chunks
+from skgprn._runtime import TINY, Array, chunks
 from skgprn._solvers.contract import Means, Posterior, Sites, Solver
 from skgprn._solvers.dense import DenseMeans, DenseSolver
 from skgprn._solvers.labels import group_rows
@@ -95,7 +95,7 @@ class LocalPosterior(Posterior):
         first = np.sort(np.unique(by_rank, return_index=True)[1])
         support = by_rank[first[: max(_JOINT_SUPPORT // len(self.solver.latents), len(X))]]
         joint, blocks = self._exact_on(support).covariance(X), self.marginals(X)[1]
-        ratio = np.einsum("nkk->nk", blocks).clip(0) / np.einsum("nknk->nk", joint).clip(1e-300)
+        ratio = np.einsum("nkk->nk", blocks).clip(0) / np.einsum("nknk->nk", joint).clip(TINY)
         return joint * np.multiply.outer(np.sqrt(ratio), np.sqrt(ratio))
 
 

@@ -9,7 +9,7 @@ from scipy.spatial import KDTree
 
 from skgprn._inputs import is_map
 from skgprn._parallel import parallel_map
-from skgprn._runtime import Array, chunks, thinned
+from skgprn._runtime import TINY, Array, chunks, thinned
 from skgprn.kernels._maps import RotatedFactor, SphereFactor
 from skgprn.kernels._terms import Terms, column_weights
 
@@ -32,7 +32,7 @@ class Nearness:
             plain.append(replace(term, factors=tuple(f for f in term.factors if f not in own)))
         weights = column_weights(plain, x, X.shape[1])
         reach = weights * np.ptp(X, axis=0)
-        self.columns = np.flatnonzero(reach >= max(1e-9 * reach.max(), 1e-300 * bool(self.maps)))
+        self.columns = np.flatnonzero(reach >= max(1e-9 * reach.max(), TINY * bool(self.maps)))
         self.weights, self.origin = weights[self.columns], X[0, self.columns]
         self.is_map = is_map(
             X[:, list({*self.columns, *(c for f, _ in self.maps for c in f.columns)})]
@@ -74,7 +74,7 @@ def _compact_order(points: Array, size: int) -> Array:
         widths = np.maximum.reduceat(inside, starts) - low
         axis = widths.argmax(axis=1)[group]
         place = inside[np.arange(len(order)), axis] - low[group, axis]
-        order = order[np.argsort(group + place / (2 * widths[group, axis] + 1e-300))]
+        order = order[np.argsort(group + place / (2 * widths[group, axis] + TINY))]
         starts = np.union1d(starts, starts + size * (-(-lengths // size) // 2))
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from skgprn._linalg import cholesky, solve_lower
-from skgprn._runtime import Array
+from skgprn._runtime import TINY, Array
 from skgprn.kernels._terms import Latents, gram
 
 _PROBES = 10  # rows, which give the losses to about a third
@@ -38,7 +38,7 @@ def measure_screening(
         rows = X[near[np.argsort(distances[near])]]
         for k, terms in enumerate(latents):
             joint = gram(terms, x, rows, rows)[0]
-            least = _ROUNDING * joint.diagonal().max() + 1e-300
+            least = _ROUNDING * joint.diagonal().max() + TINY
             lower = cholesky(joint[1:, 1:] + (noise[k] + least) * np.eye(counts[-1]))
             explained = np.cumsum(solve_lower(lower, joint[:1, 1:])[0] ** 2)
             out[:, k] = np.maximum(joint[0, 0] - explained[counts - 1], least)

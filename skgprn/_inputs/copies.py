@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from skgprn._inputs.data import Data
-from skgprn._runtime import Array
+from skgprn._runtime import TINY, Array
 
 
 def without_copies(data: Data, look: bool) -> tuple[Data, list[Array]]:
@@ -45,7 +45,7 @@ def originals(X: Array, y: Array, labels: list[int]) -> Array:
     chance = np.maximum(elsewhere, _share_one_step_apart(cell, codes, values)) ** (sizes - 1)
     share = 0.5
     for _ in range(100):
-        copied = agree * share / (share + (1 - share) * chance + 1e-300)
+        copied = agree * share / (share + (1 - share) * chance + TINY)
         share = copied[sizes > 1].mean()
     return np.where(copied[cell] > 0.5, firsts[cell], np.arange(n))
 

@@ -21,14 +21,14 @@ from skgprn._predictive.latent import LatentPredictor
 from skgprn._predictive.network.predictor import NetworkPredictor
 from skgprn._predictive.rivals import Rivals, averaged
 from skgprn._runtime import Array
+from skgprn._search.effort import ENOUGH_ROWS
 from skgprn._search.fit import Fitted
-from skgprn._search.network.resume import resume_network
-from skgprn._search.optimum import ENOUGH_ROWS
 from skgprn._search.spec import Options
 from skgprn._search.subsets import subset
 from skgprn._solvers import Latents, Solver
 from skgprn._solvers.selection import SolverChoice
 from skgprn._solvers.update import UpdateSolver
+from skgprn._streams.network import resume_network
 
 _MAX_SWEEPS = 200  # of EP with the hyperparameters held, which ends far sooner
 _RIVALS_TOL = 0.2  # nats, as in the search that found them

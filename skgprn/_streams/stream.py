@@ -14,15 +14,14 @@ from scipy.special import ndtri
 from skgprn._inputs.data import Data, stacked
 from skgprn._predictive.base import Predictor
 from skgprn._runtime import Array
-from skgprn._search.resume import appended, updated
+from skgprn._search.priors import CONTRADICTION, USUAL_SURPRISE
 from skgprn._solvers.selection import SolverChoice
+from skgprn._streams.resume import appended, updated
 from skgprn._threads import single_threaded_blas
 
 Groups: TypeAlias = list[tuple[list[int], Predictor]]
 
 _QUARTILES = np.array([0.25, 0.75])
-_USUAL = 2.0  # nats allowed for each value in the cumulative sum: a miss by two deviations
-_CONTRADICTS = 15.0  # nats beyond that, which a Gaussian stream reaches once in 1e8 rows
 _LONG = 400  # rows from which solving them all again is slower than an update
 _FEW = 256  # rows to predict, up to which an update is the quicker way to the same answer
 _LEAST_RECENT = 32  # rows, whose update is as quick as that of one
@@ -42,10 +41,10 @@ def surprise_at(groups: Groups, data: Data, total: float = 0.0) -> float:
             spread = np.ptp(np.concatenate(quartiles, axis=1), axis=0) / np.ptp(ndtri(_QUARTILES))
             peaks = np.where(own.measured & (spread > 0), -np.log(spread * np.sqrt(2 * np.pi)), 0.0)
             excess += peaks.sum(axis=1) - predictor.log_density(own.X, own.y, None, own.censored)
-    excess -= _USUAL * (~np.isnan(data.y)).sum(axis=1)
-    sums = np.append(0.0, total + np.nan_to_num(excess, nan=_CONTRADICTS).clip(-1e3, 1e3).cumsum())
+    excess -= USUAL_SURPRISE * (~np.isnan(data.y)).sum(axis=1)
+    sums = np.append(0.0, total + np.nan_to_num(excess, nan=CONTRADICTION).clip(-1e3, 1e3).cumsum())
     sums -= np.minimum.accumulate(sums)
-    return np.inf if sums.max() > _CONTRADICTS else float(sums[-1])
+    return np.inf if sums.max() > CONTRADICTION else float(sums[-1])
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""Carry a fitted network over to other rows. `task` is a `_Task` of `_search.resume`."""
+"""Carry a fitted network over to other rows. `task` is a `_Task` of `_streams.resume`."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ from skgprn._model.network.model import CellSites, NetworkModel, Volatility
 from skgprn._predictive.base import Detail
 from skgprn._predictive.network.predictor import NetworkPredictor
 from skgprn._runtime import Array
+from skgprn._search.effort import BETWEEN_SWEEPS
 from skgprn._search.fit import Fitted
 from skgprn._search.network.nodes import quick_rows
 from skgprn._search.network.square import learning_rows
@@ -37,7 +38,7 @@ def resume_network(task: Any, old: NetworkPredictor, data: Data) -> Fitted:
             return Unmixing(learning_rows(model), x, task.choice).run(FEW_STEPS, limits).x
         budget = Budget.PRIVATE_STEP if model.private else Budget.NETWORK_STEP
         quick = task.choice.within(budget)
-        own = limits if is_gaussian(model) else limits.loosened(0.1, 10)
+        own = limits if is_gaussian(model) else limits.loosened(*BETWEEN_SWEEPS)
         fit = maximise(model.on_rows(quick_rows(model, quick)), x, quick, own)
         converged = fit.converged or own is not limits
         return fit.x

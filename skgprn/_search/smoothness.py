@@ -1,0 +1,46 @@
+"""Choose a Matérn kernel's smoothness ν, by stepping to rougher and smoother ones in turn."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from skgprn._inputs import is_map
+from skgprn._runtime import Array
+from skgprn.kernels._bound import SMOOTHNESSES
+
+Fit = TypeVar("Fit")
+
+
+def smoothnesses(X: Array, needs_states: bool) -> Sequence[float]:
+    """Return the values of ν to try.
+
+    An RBF has no state-space form. In a table, so few rows are close that ν = 1/2 only mimics
+    noise.
+    """
+    return SMOOTHNESSES[:-1] if needs_states else SMOOTHNESSES[not is_map(X) :]
+
+
+def log_lengthening(old: float, new: float) -> float:
+    """Return the change in log length scale that keeps a function much the same under a new ν."""
+    return float(np.sqrt(2 / new) - np.sqrt(2 / old))
+
+
+def climb(
+    fits: dict[float, Fit],
+    options: Sequence[float],
+    refit: Callable[[Fit, float], Fit],
+    score: Callable[[Fit], float],
+) -> list[Fit]:
+    """Try the neighbours of the best of these fits, by ν, until none is left.
+
+    `refit` takes a fit to another ν. Return all the fits, the best first.
+    """
+    fits, options = dict(fits), sorted({*options, *fits})
+    while True:
+        best = max(fits, key=lambda nu: score(fits[nu]))
+        index = options.index(best)
+        untried = [nu for nu in options[max(index - 1, 0) : index + 2] if nu not in fits]
+        if not untried:
+            return sorted(fits.values(), key=lambda fit: -score(fit))
+        fits[untried[0]] = refit(fits[best], untried[0])

@@ -1,0 +1,1 @@
+"""Carry a fitted model over to other rows: `partial_fit` and warm starts."""
