@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-import numpy as np
-
 from skgprn._inputs import is_map
 from skgprn._runtime import Array
 from skgprn.kernels._bound import SMOOTHNESSES
@@ -23,7 +21,7 @@ def smoothnesses(X: Array, needs_states: bool) -> Sequence[float]:
 
 def log_lengthening(old: float, new: float) -> float:
     """Return the change in log length scale that keeps a function much the same under a new ν."""
-    return float(np.sqrt(2 / new) - np.sqrt(2 / old))
+    return 0.5 if new < old else -0.5
 
 
 def climb(
