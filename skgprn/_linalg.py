@@ -73,7 +73,7 @@ def invert_lower(lower: Array) -> Array:
 
     Halving puts the work in `trmm`, which OpenBLAS runs several times faster than its `trtri`.
     """
-    if len(lower) <= 48:
+    if len(lower) <= 64:
         lower[:] = lapack.dtrtri(lower.T)[0].T
         return lower
     half = len(lower) // 2

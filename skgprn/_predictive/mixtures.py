@@ -86,7 +86,7 @@ def solve_quantiles(
         reached = ndtri(below.clip(TINY, 1 - 1e-16))
         return reached - scores, density * np.sqrt(2 * np.pi) * np.exp(0.5 * reached**2)
 
-    return solve_increasing(misfit, low + 0 * guess, high + 0 * guess, guess, near=1e-5)
+    return solve_increasing(misfit, low + 0 * guess, high + 0 * guess, guess, near=1e-4)
 
 
 @dataclass(frozen=True, eq=False)

@@ -177,7 +177,8 @@ class _DensePosterior(DenseMeans, Posterior):
     def marginals(self, X: Array) -> tuple[Array, Array]:
         mean = np.empty((len(self.alpha), len(X), len(self.latents)))
         covariance = prior_blocks(self.latents, self.x, X)
-        for rows in chunks(len(X), max(2**20 // (len(self.X) * len(self.latents) ** 2), 256)):
+        vectors = max(2**20 // self.alpha[0].size, 256)  # to whiten at once: one a row and latent
+        for rows in chunks(len(X), vectors // len(self.latents)):
             explained = self.factor.whiten_parts(self._cross(X[rows], mean[:, rows]))
             covariance[rows] -= row_products(explained)
         return mean, covariance
