@@ -1,4 +1,6 @@
-"""What encoded rows are like, whatever their units and order."""
+"""What encoded rows are like, whatever their units and order, and their groups by label."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -22,3 +24,27 @@ def canonical_order(X: Array, y: Array) -> Array:
         return len(np.unique(values)), float(np.abs(centred).mean().round(5))
 
     return np.lexsort([*y.T, *sorted(X.T, key=richness)])
+
+
+def row_keys(X: Array, columns: Sequence[int]) -> Array:
+    """Return one sortable value for each row, equal where these columns are."""
+    if len(columns) <= 1:
+        return X[:, columns[0]] if columns else np.zeros(len(X))
+    return np.ascontiguousarray(X[:, columns] + 0.0).view(f"V{8 * len(columns)}")[:, 0]
+
+
+def find_keys(known: Array, keys: Array) -> Array:
+    """Return the place of each key among the sorted known ones; one past the last if it is new."""
+    found = np.searchsorted(known, keys).clip(max=len(known) - 1)
+    return np.where(known[found] == keys, found, len(known))
+
+
+def series_of(X: Array, labels: Sequence[int]) -> Array:
+    """Number the rows by their combination of labels."""
+    return np.unique(X[:, list(labels)], axis=0, return_inverse=True)[1]
+
+
+def group_rows(keys: Array) -> list[Array]:
+    """Return the rows of each distinct key."""
+    order = np.argsort(keys, kind="stable")
+    return np.split(order, np.flatnonzero(keys[order[1:]] != keys[order[:-1]]) + 1)

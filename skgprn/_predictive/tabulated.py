@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import ndtr
 
+from skgprn._inputs.rows import group_rows
 from skgprn._jit import jit
 from skgprn._predictive.mixtures import Mixture, total_moments
 from skgprn._quadrature import support
 from skgprn._runtime import Array
-from skgprn._solvers.labels import group_rows
 from skgprn.likelihoods import Likelihood, Values, _Counts
 
 # The cumulative probability at the upper edge of each stratum; strata are narrow in the tails.

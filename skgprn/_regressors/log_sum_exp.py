@@ -10,6 +10,7 @@ from scipy.special import ndtr
 
 from skgprn._inputs import check_pairing
 from skgprn._inputs.data import Data
+from skgprn._inputs.rows import series_of
 from skgprn._inputs.settings import AUTO, NOT_ZERO, integer, one_of
 from skgprn._predictive import events
 from skgprn._predictive.baseline import baseline_of
@@ -20,7 +21,6 @@ from skgprn._regressors.fitting import Fits
 from skgprn._regressors.latent import ComponentRegressor
 from skgprn._runtime import TINY, Array, Seed, as_generator
 from skgprn._search.layout import Layout
-from skgprn._solvers.labels import series_of
 from skgprn._threads import single_threaded_blas
 from skgprn.links import Link, LogSumExp
 

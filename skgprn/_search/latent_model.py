@@ -4,6 +4,7 @@ import numpy as np
 from sklearn.base import clone
 
 from skgprn._inputs.data import Data
+from skgprn._inputs.rows import series_of
 from skgprn._model.latent import MEAN_SPREAD, LatentModel
 from skgprn._model.outputs import Outputs, moments
 from skgprn._parameters import Parameters
@@ -23,7 +24,6 @@ from skgprn._search.priors import (
 from skgprn._search.spec import Spec
 from skgprn._search.warps import headroom
 from skgprn._search.working_data import WorkingData, outputs_for
-from skgprn._solvers.labels import series_of
 from skgprn.kernels import Kernel, White
 from skgprn.kernels._base import as_kernel
 from skgprn.kernels._binding import Binder

@@ -5,9 +5,9 @@ An effect must recur in other months or years, so its strongest day is left out 
 
 import numpy as np
 
+from skgprn._inputs.rows import group_rows
 from skgprn._runtime import Array
 from skgprn._search.priors import SPECIAL_DAY_DOF, SPECIAL_DAY_ODDS, SPECIAL_DAY_VARIATION
-from skgprn._solvers.labels import group_rows
 from skgprn.kernels._calendar import Fields, day_numbers, fields_of, kind_name
 
 _FAMILIES = [

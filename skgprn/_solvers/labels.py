@@ -1,6 +1,5 @@
-"""Rows grouped by their labels, and terms that keep those groups independent."""
+"""Terms that keep the series of a panel independent, and rows that terms cannot tell apart."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,30 +8,6 @@ from skgprn._runtime import Array
 from skgprn.kernels._bound import OFF
 from skgprn.kernels._factors import CategoryFactor
 from skgprn.kernels._terms import Term, Terms
-
-
-def row_keys(X: Array, columns: tuple[int, ...]) -> Array:
-    """Return one sortable value for each row, equal where these columns are."""
-    if len(columns) <= 1:
-        return X[:, columns[0]] if columns else np.zeros(len(X))
-    return np.ascontiguousarray(X[:, columns] + 0.0).view(f"V{8 * len(columns)}")[:, 0]
-
-
-def find_keys(known: Array, keys: Array) -> Array:
-    """Return the place of each key among the sorted known ones; one past the last if it is new."""
-    found = np.searchsorted(known, keys).clip(max=len(known) - 1)
-    return np.where(known[found] == keys, found, len(known))
-
-
-def series_of(X: Array, labels: Sequence[int]) -> Array:
-    """Number the rows by their combination of labels."""
-    return np.unique(X[:, list(labels)], axis=0, return_inverse=True)[1]
-
-
-def group_rows(keys: Array) -> list[Array]:
-    """Return the rows of each distinct key."""
-    order = np.argsort(keys, kind="stable")
-    return np.split(order, np.flatnonzero(keys[order[1:]] != keys[order[:-1]]) + 1)
 
 
 def distinct_rows(terms: Terms, x: Array, X: Array) -> tuple[Array, Array]:

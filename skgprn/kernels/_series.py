@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from skgprn._inputs.rows import find_keys, row_keys
 from skgprn._runtime import Array
 
 
@@ -27,10 +28,10 @@ class SeriesFactors(NamedTuple):
         """Return the factors (...) of the rows X (..., d)."""
         if not self:
             return np.ones(X.shape[:-1])
-        sizes = self.labels.max(axis=0).astype(int) + 3
-        known, asked = (
-            np.ravel_multi_index(tuple(np.nan_to_num(codes.T + 1).astype(int)), sizes, "clip").T
-            for codes in (self.labels, X[..., self.columns])
+        known = row_keys(self.labels, range(len(self.columns)))
+        order, asked = (
+            np.argsort(known),
+            row_keys(X.reshape(-1, X.shape[-1]), self.columns.tolist()),
         )
-        place = np.searchsorted(known, asked).clip(max=len(known) - 1)
-        return self.factors[np.where(known[place] == asked, place, -1)]
+        factors = np.concatenate([self.factors[order], self.factors[-1:]])
+        return factors[find_keys(known[order], asked)].reshape(X.shape[:-1])

@@ -5,10 +5,10 @@ from functools import cache, cached_property
 
 import numpy as np
 
+from skgprn._inputs.rows import series_of
 from skgprn._linalg import multiply_blocks
 from skgprn._runtime import Array
 from skgprn._solvers.contract import DrawAdjoint
-from skgprn._solvers.labels import series_of
 from skgprn._solvers.markov import interpolation, kalman
 from skgprn._solvers.markov.panel import Panel
 from skgprn._solvers.markov.state_space import StateSpace

@@ -4,8 +4,8 @@ from functools import cached_property
 
 import numpy as np
 
+from skgprn._inputs.rows import find_keys, row_keys
 from skgprn._runtime import Array, Caching, chunks
-from skgprn._solvers.labels import find_keys, row_keys
 
 _SPAN = 4096  # rows whose features fit in the cache
 

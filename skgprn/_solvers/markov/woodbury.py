@@ -13,10 +13,10 @@ from functools import cached_property
 
 import numpy as np
 
+from skgprn._inputs.rows import group_rows, series_of
 from skgprn._linalg import row_products
 from skgprn._runtime import Array
 from skgprn._solvers.contract import DrawAdjoint, prior_covariance
-from skgprn._solvers.labels import group_rows, series_of
 from skgprn._solvers.markov.features import Columns, Features, FeatureSet
 from skgprn._solvers.markov.panel import Panel, spans
 

@@ -9,12 +9,12 @@ from typing import ClassVar
 import numpy as np
 from scipy.spatial import KDTree
 
+from skgprn._inputs.rows import group_rows
 from skgprn._linalg import invert_blocks
 from skgprn._parallel import parallel_map
 from skgprn._runtime import TINY, Array, chunks
 from skgprn._solvers.contract import Means, Posterior, Sites, Solver
 from skgprn._solvers.dense import DenseMeans, DenseSolver
-from skgprn._solvers.labels import group_rows
 from skgprn._solvers.neighbors.blocks import factor_rows
 from skgprn._solvers.neighbors.ordering import NeighborSearch, informative_rows, nearest
 
