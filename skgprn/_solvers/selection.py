@@ -50,6 +50,7 @@ class Budget(Enum):
     ONCE = 8000, 2200
     FIT = 8000, 2200, 1500  # in predicting
     LEARNING = 2500, 2200, 600
+    FEW_SWEEPS = 2500, 2200, 1500  # over all rows, for an evidence that decides between networks
     PROCESS_STEP = 1000, 2200  # in sampling one GP's hyperparameters
     SUBSET = 1000, 600, 600
     EACH_DRAW = 500, 800  # in predicting from sampled latents

@@ -137,7 +137,7 @@ def _on_all_rows(
     def learn(model: NetworkModel, x: Array) -> Array:
         return maximise(model.on_rows(rows), x, search.quick, limits).x
 
-    x, choice = whole.table.extended(fit.x), search.choice.for_learning()
+    x, choice = whole.table.extended(fit.x), search.choice.within(Budget.FEW_SWEEPS)
     model, x, value = update_sites(model, x, choice, learn, max_sweeps)
     penalty = node_penalty(model) * len(model.nodes) + CHANCE_GAIN * len(model.private)
     penalty += small_sample_penalty(model, len(model.nodes) + 2)
