@@ -178,7 +178,7 @@ class _Loss:
         free, x, grad = self.free, self.start.copy(), np.zeros(len(self.start))
         x[free] += self.metric @ step
         value = -np.inf
-        if not np.count_nonzero(np.abs(x - self.x)[free] >= self._reach):
+        if (np.abs(x - self.x)[free] < self._reach).all():
             value = safely(self.model.objective, x, self.solver, grad if len(free) else None)
         if not math.isfinite(value + sum(grad.tolist())):
             if not self.history:

@@ -92,10 +92,8 @@ def nested_terms(
 
 def _calendar(layout: Layout, column: int) -> Iterator[tuple[str, Kernel]]:
     """Yield a date's cycles, as "steady" plus "drifting" or as "rare", and its kinds of day."""
-    periods, times = (
-        layout.periods(column, CYCLE_REPEATS),
-        layout.schema.wall_times(layout.X, column),
-    )
+    periods = layout.periods(column, CYCLE_REPEATS)
+    times = layout.schema.wall_times(layout.X, column)
     for period in CYCLES:
         if period in periods:
             life = LogNormal(days(DRIFT_CYCLES * max(period, WEEK)), VAGUE_LOG_SD)

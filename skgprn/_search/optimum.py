@@ -207,10 +207,8 @@ def explore_smoothness(fits: list[Fit], choice: SolverChoice, limits: Limits) ->
     def refit(fit: Fit, nu: float) -> Fit:
         old, x = fit.model.kernel, fit.x.copy()
         x[old.lengths] += log_lengthening(old.smoothness or nu, nu)
-        model, metric = (
-            fit.model.changed(kernel=old.with_smoothness(nu)),
-            fit.curvature(len(fit.model.X)),
-        )
+        model = fit.model.changed(kernel=old.with_smoothness(nu))
+        metric = fit.curvature(len(fit.model.X))
         return fit_with_sites(model, x, choice, limits, metric, fit.score - CHANCE_GAIN)
 
     options = smoothnesses(fits[0].model.X, choice.name == "markov" or choice.states_only)

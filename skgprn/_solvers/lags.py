@@ -13,6 +13,7 @@ from skgprn.kernels._terms import Adjoint, Term, Terms, gram
 
 _LEAST_ROWS = 100  # below which finding the grid takes as long as it saves
 _LAGS_A_ROW = 12  # beyond which the grid is too sparse to pay
+_JITTER = 1e-9  # steps by which a row may miss the grid; more could make the matrix indefinite
 
 
 def tiled_gram(terms: Terms, x: Array, X: Array) -> Callable[[slice], tuple[Array, Adjoint]]:
@@ -29,7 +30,7 @@ def tiled_gram(terms: Terms, x: Array, X: Array) -> Callable[[slice], tuple[Arra
     (places, step), stationary = grid, [own == column for own in columns]
     others = [term for term, is_lagged in zip(terms, stationary, strict=True) if not is_lagged]
     lagged = np.zeros((places.max() + 1, X.shape[1]))
-    lagged[:, column] = step * np.arange(len(lagged))
+    lagged[:, column] = X[:, column].min() + step * np.arange(len(lagged))
     (table,), table_adjoint = gram([t for t in terms if t not in others], x, lagged[:1], lagged)
 
     def looked_up(rows: slice) -> tuple[Array, Adjoint]:
@@ -63,7 +64,7 @@ def _grid(values: Array) -> tuple[Array, float] | None:
     if not span > 0 or span > _LAGS_A_ROW * len(values) * (least := gaps[gaps > 0].min()):
         return None
     step = span / round(span / least)
-    places = np.rint((values - ordered[0]) / step)
-    rounding = 4 * np.spacing(np.abs(ordered[[0, -1]]).max())
-    is_regular = np.abs(ordered[0] + places * step - values).max() <= rounding
+    steps = (values - ordered[0]) / step
+    places = np.rint(steps)
+    is_regular = np.abs(steps - places).max() < _JITTER
     return (places.astype(np.intp), step) if is_regular else None

@@ -51,6 +51,12 @@ def test_values_and_gradients_equal_the_direct_ones(kernel, zone, jitter):
     assert_allclose(grad, wanted, rtol=1e-6, atol=1e-6)
 
 
+@pytest.mark.parametrize(("first", "step"), [(1.7e12, 1000.0), (1.7e9, 0.001), (-3.0, 0.1)])
+def test_times_far_from_zero_lose_no_digits(first, step):
+    terms, x, X = bound(RBF(10 * step, columns="time"), first + step * np.arange(150))
+    assert_allclose(np.tril(lower_gram(terms, x, X)[0]), np.tril(gram(terms, x, X, X)[0]), 0, 1e-12)
+
+
 @pytest.mark.parametrize("zone", [None, "Europe/Berlin"])
 def test_a_weekend_shape_tells_apart_only_the_hours_of_three_kinds_of_day(zone):
     hours = pd.date_range("2024-03-01", periods=1400, freq="h", tz=zone)

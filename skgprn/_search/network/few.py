@@ -45,9 +45,7 @@ class FewNodes:
         search, start = self.search, self.search.start(empty)
         needed = best - RIVAL_WINDOW + node_penalty(start) - _site_terms(start, search)
         fit = search.constant(start, start.table.start, needed)
-        shared = _on_all_rows(
-            fit, start, search, max_sweeps=1 if fit.score < needed else FEW_ROUNDS
-        )
+        shared = _on_all_rows(fit, start, search, 1 if fit.score < needed else FEW_ROUNDS)
         if search.must_vary:
             fit, shared = self._with_private_gps(shared) or (fit, shared)
             yield from self._with_changing_weights(fit, shared, -np.inf)

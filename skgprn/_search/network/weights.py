@@ -54,10 +54,8 @@ def regressed_changes(
     changes = np.zeros((*model.weights.constant.shape, len(inducing)))
     if not (count := len(model.latents) - len(model.private)):
         return changes
-    rows, basis = (
-        thinned(np.arange(len(model.X)), REGRESSION_ROWS),
-        InducingBasis(kernel.terms, x, inducing),
-    )
+    rows = thinned(np.arange(len(model.X)), REGRESSION_ROWS)
+    basis = InducingBasis(kernel.terms, x, inducing)
     latents = fit.model.latent_means(fit.model.table.extended(fit.x), fit.solver, model.X[rows])
     residuals = model.unexplained(x, latents, rows)
     features = _products(latents[:, -count:], basis.features(model.X[rows])[0])
@@ -106,10 +104,8 @@ def trading_nodes_for_changes(
         return None
     W, noise, (signal, node_noise) = x[model.weights.constant], model.row_noise(x), model.shares(x)
     # In an output's gap, a node that stands in for its changes is unknown.
-    rows, order = (
-        thinned(fullest_rows(model.outputs.y), REGRESSION_ROWS),
-        np.argsort(-signal.sum(axis=0)),
-    )
+    rows = thinned(fullest_rows(model.outputs.y), REGRESSION_ROWS)
+    order = np.argsort(-signal.sum(axis=0))
     nodes = model.latent_means(x, fit.solver, model.X[rows])
     x = np.where(model.table.free, shortened([kernel.terms], x, by=-_SLOWER), x)
     basis = InducingBasis(kernel.terms, x, inducing)
