@@ -1,5 +1,7 @@
 """Gram matrices that are looked up by lag, and rows that repeat, against direct evaluation."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,6 +15,7 @@ from skgprn._solvers.lags import _grid
 from skgprn.kernels import RBF, Calendar, Linear, Matern, Periodic, RationalQuadratic
 from skgprn.kernels._base import as_kernel
 from skgprn.kernels._binding import Binder
+from skgprn.kernels._series import SeriesFactors
 from skgprn.kernels._terms import gram
 
 DAILY = Periodic(0.7, period=pd.Timedelta(days=1), columns="time", fixed="period")
@@ -55,6 +58,16 @@ def test_values_and_gradients_equal_the_direct_ones(kernel, zone, jitter):
 def test_times_far_from_zero_lose_no_digits(first, step):
     terms, x, X = bound(RBF(10 * step, columns="time"), first + step * np.arange(150))
     assert_allclose(np.tril(lower_gram(terms, x, X)[0]), np.tril(gram(terms, x, X, X)[0]), 0, 1e-12)
+
+
+def test_compressed_times_and_scaled_series_are_not_stationary():
+    terms, x, X = bound(
+        Matern(9.0, columns=0, tails={0: (0, 20, 20)}) + RBF(5.0, columns=0), np.arange(150)
+    )
+    X[:, 1] = np.arange(150) % 2
+    signal = SeriesFactors(np.array([1]), np.array([[0.0], [1.0]]), np.array([1.0, 9.0, 5.0]))
+    terms[1] = replace(terms[1], signal=signal)
+    assert_allclose(np.tril(lower_gram(terms, x, X)[0]), np.tril(gram(terms, x, X, X)[0]))
 
 
 @pytest.mark.parametrize("zone", [None, "Europe/Berlin"])
