@@ -150,6 +150,9 @@ class Asinh(Warp):
     # The logarithm of that distance lies `pull · sinh(theta)` from its start, for a standard normal
     # theta. So a positive output keeps its plain logarithm, unless the data speak clearly.
     _pulls = 1.0, 0.1
+    # The most ranges of y in that distance. The curve is then straight, and further out it would
+    # lose its digits, which can pass for evidence.
+    _most_ranges = 1e4
 
     def __init__(
         self,
@@ -193,15 +196,15 @@ class Asinh(Warp):
             return np.empty(0, int)
         self._low, self._distance = self._first_distance(y)
         self._pull = self._pulls[self._low > 0]
+        self._furthest = np.log1p(self._most_ranges * np.ptp(y) / self._distance)
         return table.add([0.0], spread=1.0)
 
     def _shape(self, theta: Array) -> tuple[Any, Any]:
         """Return the centre and the width."""
         if self.centre is not None:
             return self.centre, self.width
-        distance = self._distance * np.exp(
-            np.fmin(np.fmax(self._pull * np.sinh(theta[0]), -30), 30)
-        )
+        log_ratio = np.fmin(np.fmax(self._pull * np.sinh(theta[0]), -30), self._furthest)
+        distance = self._distance * np.exp(log_ratio)
         return self._low - distance, distance / self._sharpness
 
     def _curved(self, y: Array) -> Array:

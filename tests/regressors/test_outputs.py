@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, stats
 
 from skgprn import GPRegressor
+from skgprn._parameters import Parameters
 from skgprn._search.outliers import find_codes
 from skgprn.kernels import RBF, Constant, Linear, White
 from skgprn.likelihoods import Contaminated, Gaussian, Support
@@ -263,3 +264,12 @@ def test_whole_numbers_with_no_bound_can_be_sampled():
     model = GPRegressor(inference="mcmc", **SHORT).fit(X, np.round(rng.normal(6 * X[:, 0] + 9, 1)))
     assert model.likelihood_.support == Support(step=1)
     assert_allclose(model.predict([[0.2], [0.8]]), [10.2, 13.8], atol=0.6)
+
+
+@pytest.mark.parametrize("low", [-5.0, 420.0])
+@pytest.mark.parametrize("theta", [4.0, 7.0, 50.0])
+def test_a_nearly_straight_asinh_keeps_the_digits_of_a_rounding_step(low, theta):
+    y, warp = low + np.linspace(0, 75, 7501), Asinh()
+    warp._bind(y, Parameters())
+    curve, slope = warp._curve(np.array([theta]), y)
+    assert_allclose(np.diff(curve), 0.01 * (slope[1:] + slope[:-1]) / 2, rtol=1e-5)
