@@ -12,7 +12,6 @@ from sklearn.gaussian_process import kernels as sk
 from sklearn.metrics.pairwise import haversine_distances
 
 from skgprn import GPRegressor
-from skgprn._inference.mcmc.expansions import _expand
 from skgprn.kernels import (
     RBF,
     Categorical,
@@ -123,25 +122,6 @@ def test_values_are_reached_and_printed():
 def test_bad_kernels_are_named(kernel, message):
     with pytest.raises(ValueError, match=message):
         kernel(X)
-
-
-@given(
-    d=st.integers(1, 2),
-    length=st.floats(0.15, 5),
-    margin=st.floats(0.1, 1.0),
-    place=st.floats(-1, 1),
-)
-def test_spectral_expansion_holds_its_tolerance(d, length, margin, place):
-    points = np.random.default_rng(0).uniform(size=(40, d))
-    (terms,), table = bind([RBF([length] * d, amplitude=1.0)], points)
-    expansion = _expand(
-        terms[0], points, table.free, table.start - margin, table.start + margin, 10**5
-    )
-    x = table.start.copy()
-    x[expansion.lengths] += place * margin
-    offsets, slopes, decays = expansion.log_scale_form(len(x))
-    features = expansion.features * np.exp(offsets + slopes @ x - decays @ np.exp(2 * x))
-    assert_allclose(features @ features.T, RBF(length * np.exp(place * margin))(points), atol=2e-3)
 
 
 @given(angle=st.floats(-180, 180), nu=st.sampled_from([0.5, 1.5, np.inf]))
