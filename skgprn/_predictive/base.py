@@ -37,9 +37,13 @@ class Predictor(ABC):
     """
 
     @property
-    def heaviest(self) -> Any:
+    def most_probable(self) -> Any:
         """The most probable of the averaged models, which the fitted attributes describe."""
         return self
+
+    @property
+    def heaviest(self) -> Any:
+        return self.most_probable
 
     def processes(self, noise: bool = False) -> list["Conditioned"]:
         """Return every GP posterior in the model; with `noise`, also that of the volatility."""
@@ -51,15 +55,20 @@ class Predictor(ABC):
     ) -> Iterator[Mixture]:
         """Yield the distributions of consecutive batches of rows."""
 
-    def mean(self, X: Array) -> Array:
-        """Return the noise-free means (n, p)."""
-        mixtures = self.mixtures(X, False, detail=Detail.MEAN)
+    def mean(self, X: Array, noise: bool = False, given: Array | None = None) -> Array:
+        """Return the means (n, p)."""
+        mixtures = self.mixtures(X, noise, given, Detail.MEAN)
         return np.concatenate([mixture.expectation() for mixture in mixtures])
 
-    def moments(self, X: Array, noise: bool) -> Array:
+    def moments(self, X: Array, noise: bool, given: Array | None = None) -> Array:
         """Return the means and standard deviations (2, n, p)."""
-        mixtures = self.mixtures(X, noise, detail=Detail.MOMENTS)
+        mixtures = self.mixtures(X, noise, given, Detail.MOMENTS)
         return np.concatenate([mixture.moments() for mixture in mixtures], 1)
+
+    def quantiles(self, X: Array, levels: Array, noise: bool, given: Array | None = None) -> Array:
+        """Return the quantiles (len(levels), n, p)."""
+        mixtures = self.mixtures(X, noise, given, Detail.SHAPE)
+        return np.concatenate([mixture.quantiles(levels) for mixture in mixtures], 1)
 
     @abstractmethod
     def covariance(self, X: Array, noise: bool) -> tuple[Array, Array]:

@@ -61,7 +61,7 @@ def leave_one_out(predictor: Any) -> list[Array]:
     """Return, for each output, the means and deviations (2, n) at the rows that measure it."""
     if hasattr(predictor, "leave_one_out"):
         return predictor.leave_one_out()
-    if hasattr(predictor.heaviest, "leave_one_out"):  # rival networks
+    if hasattr(predictor.most_probable, "leave_one_out"):  # rival networks
         each = zip(*(member.leave_one_out() for member in predictor.members), strict=True)
         weights = predictor.weights[:, None]
         stacked = (np.stack(own, axis=1) for own in each)

@@ -74,7 +74,7 @@ class Rivals(Predictor):
         self.members, self.weights = [members[i] for i in order], weights[order] / total
 
     @property
-    def heaviest(self) -> Any:
+    def most_probable(self) -> Any:
         return self.members[0]
 
     def processes(self, noise: bool = False) -> list[Conditioned]:
@@ -90,7 +90,7 @@ class Rivals(Predictor):
     def mixtures(
         self, X: Array, noise: bool, given: Array | None = None, detail: Detail = Detail.SHAPE
     ) -> Iterator[Mixture]:
-        cells_per_row = _COMPONENTS * len(self.members) * len(self.heaviest.model.outputs.unit)
+        cells_per_row = _COMPONENTS * len(self.members) * len(self.most_probable.model.outputs.unit)
         for rows in chunks(len(X), CELLS // cells_per_row):
             known = None if given is None else given[rows]
             batches = [[*member.mixtures(X[rows], noise, known, detail)] for member in self.members]

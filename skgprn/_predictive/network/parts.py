@@ -63,7 +63,7 @@ def private_kernel(network: NetworkPredictor, output: int, x: Array) -> Any:
     """Return an output's private kernel, if any, in its own units and with its noise."""
     model = network.model
     if output in network.separate:
-        gp = network.separate[output].predictor.heaviest
+        gp = network.separate[output].predictor.most_probable
         return gp.model.kernels[0].fitted(gp.x)
     if (kernel := model.private.get(output)) is None:
         return None
@@ -79,7 +79,7 @@ def output_covariance(predictor: Any, X: Array, part: str) -> Array:
     `part` is one of the three above. The signal and the noise are those of the most probable model,
     on its warped scale.
     """
-    top, predictive = predictor.heaviest, part == "predictive"
+    top, predictive = predictor.most_probable, part == "predictive"
     if isinstance(top, ConstantPredictor):
         return (predictive and top.y_err.any()) * top.moments(X, True)[1][:, :, None] ** 2
     if isinstance(top, LatentPredictor):
