@@ -20,6 +20,7 @@ from skgprn._inputs.labels import as_labels
 from skgprn._runtime import Array
 
 Kind = Literal["number", "date", "category", "text"]
+CONTINUOUS, LABELS = ("number", "date"), ("category", "text")
 _MICROSECONDS_PER_DAY = 86_400e6
 
 
@@ -134,6 +135,20 @@ def as_columns(table: Array | list[Column]) -> list[Column]:
     return [_numeric(position, "number", values) for position, values in enumerate(table.T)]
 
 
+def as_days(value: Any) -> Any:
+    """Return a duration or a time of day in days, and `datetime64` as days since 1970.
+
+    Anything else is returned as it is.
+    """
+    if isinstance(value, datetime.time):
+        value = datetime.datetime.combine(datetime.date.min, value, None) - datetime.datetime.min
+    if isinstance(value, datetime.timedelta):
+        return value / datetime.timedelta(days=1)
+    if isinstance(value, np.ndarray | np.generic) and (kind := value.dtype.kind) in "Mm":
+        return value.astype(f"{kind}8[us]").astype("m8[us]") / np.timedelta64(1, "D")
+    return value
+
+
 def as_dates(days: Array) -> Array:
     """Return days since 1970 as `datetime64`."""
     return np.round(days * _MICROSECONDS_PER_DAY).astype("datetime64[us]")
@@ -173,35 +188,19 @@ def _from_series(series: Any, role: str) -> Column:
 
 
 def _from_array(name: Any, values: Array, role: str) -> Column:
-    if values.dtype.kind in "Mm":
-        origin: Any = (
-            np.datetime64(0, "us") if values.dtype.kind == "M" else np.timedelta64(0, "us")
-        )
-        ticks = (values.astype(origin.dtype) - origin) / np.timedelta64(1, "us")
-        kind: Kind = "date" if values.dtype.kind == "M" else "number"
-        return _numeric(name, kind, ticks / _MICROSECONDS_PER_DAY)
-    if values.dtype.kind in "biuf":
-        return _numeric(name, "number", values)
+    if values.dtype.kind in "biufmM":
+        return _numeric(name, "date" if values.dtype.kind == "M" else "number", as_days(values))
     if any(isinstance(value, str | bytes) for value in values):
         return Column(name, "text", as_labels(values), np.array([*map(_is_null, values)]))
     if any(isinstance(v, datetime.date | np.datetime64) or _is_period(v) for v in values):
         return _from_moments(name, values, role)
     try:
-        numbers = [np.nan if _is_null(value) else _as_number(value) for value in values]
+        numbers = [np.nan if _is_null(value) else as_days(value) for value in values]
         return _numeric(name, "number", np.array(numbers, float))
     except TypeError as error:
         raise TypeError(
             f"Column {name!r} of {role} must hold numbers, dates or labels: {error}"
         ) from error
-
-
-def _as_number(value: Any) -> Any:
-    """Return a duration in days, and a time of day as the duration since midnight."""
-    if isinstance(value, datetime.time):
-        value = datetime.datetime.combine(datetime.date.min, value, None) - datetime.datetime.min
-    if isinstance(value, datetime.timedelta | np.timedelta64):
-        return np.timedelta64(value, "us") / np.timedelta64(1, "D")
-    return value
 
 
 def _is_null(value: Any) -> bool:

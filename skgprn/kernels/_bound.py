@@ -1,14 +1,13 @@
 """A kernel whose values have places in a model's vector `x`."""
 
 import datetime
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from skgprn._runtime import Array
-from skgprn.kernels._factors import CategoryFactor, Factor, MaternFactor, RadialFactor
+from skgprn.kernels._factors import CategoryFactor
 from skgprn.kernels._series import SeriesFactors
 from skgprn.kernels._terms import Term
 
@@ -25,16 +24,14 @@ class Slot(NamedTuple):
     dated: list[bool]
 
 
-def _is_open(factor: Factor) -> bool:
-    return isinstance(factor, RadialFactor) and factor.open_nu
-
-
-def _has_open_tails(factor: Any) -> bool:
-    return isinstance(factor, MaternFactor) and factor.open_tails and factor.tails is not None
-
-
 @dataclass(frozen=True, eq=False)
 class BoundKernel:
+    """A public kernel, the terms that evaluate it, and the `slots` that link the two.
+
+    The smoothness (`nu=None`) and the compression (`tails="auto"`) of a Matérn kernel are *open*:
+    the search chooses them, and they are kept in the factors rather than in `x`.
+    """
+
     kernel: Any
     terms: list[Term]
     noise: list[Term]  # the White terms
@@ -42,41 +39,38 @@ class BoundKernel:
     lengths: Array  # the free length scales that have no prior of the user's
     slots: list[Slot]
 
+    def _factors_with(self, flag: str) -> list[Any]:
+        return [f for term in self.terms for f in term.factors if getattr(f, flag, False)]
+
+    def _changed(self, flag: str, **changes: Any) -> "BoundKernel":
+        """Return this kernel with these changes to the factors that have the flag."""
+        new = {factor: replace(factor, **changes) for factor in self._factors_with(flag)}
+        terms = [replace(t, factors=tuple(new.get(f, f) for f in t.factors)) for t in self.terms]
+        return replace(self, terms=terms)
+
     @property
     def smoothness(self) -> float | None:
-        """The current value of the `nu` that were left open, if there are any."""
-        factors: list[Any] = [f for term in self.terms for f in term.factors if _is_open(f)]
-        return factors[0].nu if factors else None
+        """The current value of the open `nu`, if there are any."""
+        return next((factor.nu for factor in self._factors_with("open_nu")), None)
+
+    def with_smoothness(self, nu: float | None) -> "BoundKernel":
+        return self._changed("open_nu", nu=nu)
+
+    def without_open_tails(self) -> "BoundKernel | None":
+        """Return this kernel on the plain columns, or None if it has no open compression."""
+        if not self._factors_with("open_tails"):
+            return None
+        return self._changed("open_tails", tails=None, open_tails=False)
 
     @property
     def kind(self) -> str:
-        """Kernels of one kind differ only in their values, so draws can swap them."""
-        return repr((self.kernel, self.smoothness, bool(self._open_tails())))
-
-    def _open_tails(self) -> list[Any]:
-        return [f for term in self.terms for f in term.factors if _has_open_tails(f)]
-
-    def _with_factors(self, changed: Callable[[Any], Factor]) -> "BoundKernel":
-        terms = [replace(t, factors=tuple(map(changed, t.factors))) for t in self.terms]
-        return replace(self, terms=terms)
-
-    def without_open_tails(self) -> "BoundKernel | None":
-        """Return this kernel on the plain columns, if the fit may choose that instead."""
-        if not self._open_tails():
-            return None
-        return self._with_factors(lambda f: replace(f, tails=None) if _has_open_tails(f) else f)
+        """A key that is equal for kernels which differ only in `x`, so draws can swap them."""
+        return repr((self.kernel, self.smoothness, bool(self._factors_with("open_tails"))))
 
     def shaped_like(self, other: "BoundKernel") -> "BoundKernel":
         """Take over the smoothness and tails that a fit chose for a scaled copy."""
         pairs = zip(self.terms, other.terms, strict=True)
         return replace(self, terms=[replace(own, factors=term.factors) for own, term in pairs])
-
-    def with_smoothness(self, nu: float | None, settled: bool = False) -> "BoundKernel":
-        """Set the open `nu`; `settled` closes them to further choice."""
-
-        return self._with_factors(
-            lambda f: replace(f, nu=nu, open_nu=not settled) if _is_open(f) else f
-        )
 
     @property
     def signal(self) -> SeriesFactors | None:
@@ -87,7 +81,7 @@ class BoundKernel:
         """Put these factors on the terms that vary within a series, and independently in each."""
 
         def is_own(term: Term) -> bool:
-            labels = term.factors[-1] if term.factors[1:] else None
+            labels = term.factors[-1] if len(term.factors) > 1 else None
             return isinstance(labels, CategoryFactor) and bool((x[labels.lengths] <= -OFF).all())
 
         terms = [replace(t, signal=signal if signal and is_own(t) else None) for t in self.terms]
@@ -95,13 +89,9 @@ class BoundKernel:
 
     def scaled_by(self, position: int) -> "BoundKernel":
         """Return this kernel times the square of one more amplitude."""
-        terms, noise = (
-            [replace(term, amplitudes=(*term.amplitudes, position)) for term in part]
-            for part in (self.terms, self.noise)
-        )
-        return replace(
-            self, terms=terms, noise=noise, positions=np.append(self.positions, position)
-        )
+        terms = [replace(term, amplitudes=(*term.amplitudes, position)) for term in self.terms]
+        noise = [replace(term, amplitudes=(*term.amplitudes, position)) for term in self.noise]
+        return replace(self, terms=terms, noise=noise, positions=np.r_[self.positions, position])
 
     @property
     def open_amplitudes(self) -> Array:
@@ -111,11 +101,11 @@ class BoundKernel:
         return np.array([s.positions[0] for s in slots if s.positions[0] in scaled], dtype=int)
 
     def __add__(self, other: "BoundKernel") -> "BoundKernel":
-        return BoundKernel(
-            self.kernel + other.kernel, self.terms + other.terms, self.noise + other.noise,
-            np.append(self.positions, other.positions), np.append(self.lengths, other.lengths),
-            self.slots + other.slots,
-        )  # fmt: skip
+        kernel, slots = self.kernel + other.kernel, self.slots + other.slots
+        terms, noise = self.terms + other.terms, self.noise + other.noise
+        positions = np.append(self.positions, other.positions)
+        lengths = np.append(self.lengths, other.lengths)
+        return BoundKernel(kernel, terms, noise, positions, lengths, slots)
 
     def split(self) -> list["BoundKernel"]:
         """Return the addends of the public kernel, each bound as it is here."""
@@ -124,10 +114,8 @@ class BoundKernel:
             leaves = {id(leaf) for leaf in addend._leaves()}
             slots = [slot for slot in self.slots if id(slot.kernel) in leaves]
             own = {position for slot in slots for position in slot.positions.tolist()}
-            terms, noise = (
-                [term for term in part if term.amplitudes[0] in own]
-                for part in (self.terms, self.noise)
-            )
+            terms = [term for term in self.terms if term.amplitudes[0] in own]
+            noise = [term for term in self.noise if term.amplitudes[0] in own]
             positions = np.unique(np.concatenate([term.positions for term in terms + noise]))
             lengths = np.array([p for p in self.lengths.tolist() if p in own], int)
             parts.append(BoundKernel(addend, terms, noise, positions, lengths, slots))
@@ -145,38 +133,30 @@ class BoundKernel:
             term.pullback_variance(by_variance * term.variance(x), grad)
 
     def settled(self) -> Any:
-        """Return a copy of the public kernel, with what the fit chose for its open shapes."""
+        """Return a copy of the public kernel, with its open `nu` and `tails` as they are now."""
+        result = self.kernel._copy()
+        # A leaf's factor is the one that has its first length scale.
         firsts = {id(s.kernel): s.positions[0] for s in self.slots if s.name == "length_scale"}
-
-        def settle(kernel: Any) -> Any:
-            if hasattr(kernel, "k1"):
-                return type(kernel)(settle(kernel.k1), settle(kernel.k2))
-            leaf = object.__new__(type(kernel))
-            vars(leaf).update(vars(kernel))
+        compressed = {factor.lengths[0]: factor for factor in self._factors_with("open_tails")}
+        for leaf, copy in zip(self.kernel._leaves(), result._leaves(), strict=True):
             if getattr(leaf, "tails", None) == "auto":
-                leaf.tails = self._chosen_tails(firsts.get(id(kernel), -1))
+                factor = compressed.get(firsts.get(id(leaf)))
+                copy.tails = factor.tails.by_column(factor.columns) if factor else None
             if getattr(leaf, "nu", 0) is None:
-                leaf.nu = self.smoothness
-            return leaf
-
-        return settle(self.kernel)
+                copy.nu = self.smoothness
+        return result
 
     def fitted(self, x: Array) -> Any:
         """Return a copy of the public kernel with the values in `x`."""
         result = self.settled()
         copies = dict(zip(map(id, self.kernel._leaves()), result._leaves(), strict=True))
         for leaf, name, positions, dated in self.slots:
-            values = [_as_value(*pair) for pair in zip(x[positions], dated, strict=True)]
             if _is_angle(leaf, name):
                 values = np.degrees(x[positions]).tolist()
-            setattr(copies[id(leaf)], name, values if values[1:] else values[0])
+            else:
+                values = list(map(_as_value, x[positions], dated))
+            setattr(copies[id(leaf)], name, values if len(values) > 1 else values[0])
         return result
-
-    def _chosen_tails(self, first_length: int) -> dict[int, tuple[float, ...]] | None:
-        for factor in self._open_tails():
-            if factor.lengths[0] == first_length:
-                return factor.tails.by_column(factor.columns)
-        return None
 
     def named_draws(self, prefix: str, draws: Array, free: Array) -> dict[str, Array]:
         """Return the sampled values (chain, draw, ...) under their `get_params` names."""
@@ -197,6 +177,7 @@ def _is_angle(leaf: Any, name: str) -> bool:
 
 
 def _as_value(log_value: float, dated: bool) -> Any:
+    """Return a value as a user would give it: a duration on a date, if `timedelta` can hold it."""
     if abs(log_value) >= OFF:
         return np.inf if log_value > 0 else 0.0
     value = float(np.exp(log_value))

@@ -8,7 +8,7 @@ import numpy as np
 
 from skgprn._inputs.clocks import Clock
 from skgprn._runtime import Array
-from skgprn.kernels._base import Kernel
+from skgprn.kernels._base import ColumnKernel, kernel_class
 from skgprn.kernels._binding import Binder
 from skgprn.kernels._factors import Factor, Pullback, no_values
 
@@ -17,10 +17,12 @@ WEEKDAYS = "Mon Tue Wed Thu Fri Sat Sun".split()
 _CYCLE = 146_097  # days in 400 years, after which dates and weekdays repeat
 _MIDNIGHT = 1e-9  # days, by which rounding may leave a midnight in the day before
 
+# What a calendar says of a day. Days and weeks count from 1 at the start of the month, and back
+# from -1 at its end.
+FIELDS = "month", "weekday", "day", "day_back", "week", "week_back"
+
 
 class Fields(NamedTuple):
-    """What a calendar says of some days. The last two pairs count from either end of the month."""
-
     month: Array
     weekday: Array
     day: Array
@@ -29,19 +31,8 @@ class Fields(NamedTuple):
     week_back: Array
 
 
-@cache
-def _cycle() -> Array:
-    days = np.arange(_CYCLE)
-    months = days.astype("datetime64[D]").astype("datetime64[M]")
-    first, after = ((months + k).astype("datetime64[D]").astype(int) for k in (0, 1))
-    forward, back = days - first, after - 1 - days
-    counted = forward + 1, -back - 1, forward // 7 + 1, -(back // 7) - 1
-    return _padded(np.transpose([months.astype(int) % 12, (days + 3) % 7, *counted]))
-
-
-def _padded(fields: Array) -> Array:
-    """Return the fields (n, 6) as the eight bytes of each row."""
-    return np.ascontiguousarray(np.pad(fields, [(0, 0), (0, 2)]), np.int8)
+def fields_of(days: Array) -> Array:
+    return np.stack(list(calendar_fields(days).values()), axis=-1)
 
 
 def day_numbers(times: Array) -> Array:
@@ -49,18 +40,33 @@ def day_numbers(times: Array) -> Array:
     return np.floor(times + _MIDNIGHT).astype(int)
 
 
-def fields_of(days: Array) -> Array:
-    """Return the `Fields` on a new last axis, and two zeros."""
-    return _cycle().take(days % _CYCLE, axis=0)
+def calendar_fields(days: Array) -> dict[str, Array]:
+    """Return the `FIELDS` of these days since 1970, by name."""
+    months = days.astype("datetime64[D]").astype("datetime64[M]")
+    first, after = ((months + k).astype("datetime64[D]").astype(int) for k in (0, 1))
+    forward, back = days - first, after - 1 - days
+    counts = forward + 1, -back - 1, forward // 7 + 1, -(back // 7) - 1
+    return dict(zip(FIELDS, [months.astype(int) % 12, (days + 3) % 7, *counts], strict=True))
+
+
+def _packed(fields: dict[str, Any]) -> Any:
+    """Return the fields as the bytes of one integer, so that one comparison tests them all."""
+    return sum((value % 256) << (8 * FIELDS.index(name)) for name, value in fields.items())
+
+
+@cache
+def _packed_cycle() -> Array:
+    return _packed(calendar_fields(np.arange(_CYCLE)))
 
 
 def kind_name(kind: dict[str, int]) -> str:
-    """Spell a kind of day, which is given by the values of some `Fields`."""
+    """Spell a kind of day, which is given by the values of some `FIELDS`."""
     names = {"month": MONTHS, "weekday": WEEKDAYS}
     return " ".join(names[key][v] if key in names else str(v) for key, v in kind.items())
 
 
 def _read_kind(name: Any) -> dict[str, int]:
+    """The inverse of `kind_name`."""
     words, kind = str(name).split(), {}
     for key, names in ("month", MONTHS), ("weekday", WEEKDAYS):
         if words and words[0] in names:
@@ -68,7 +74,7 @@ def _read_kind(name: Any) -> dict[str, int]:
     unit, most = ("week", 5) if "weekday" in kind else ("day", 31)
     if words and words[0].removeprefix("-").isdigit() and 0 < abs(int(words[0])) <= most:
         count = int(words.pop(0))
-        kind[unit + "_back" * (count < 0)] = count
+        kind[unit if count > 0 else f"{unit}_back"] = count
     if words or not kind:
         raise ValueError(
             f'Calendar cannot read the day {name!r}. Write it as "Sat", "Dec 25", "1" or "-1" for '
@@ -81,19 +87,17 @@ def _read_kind(name: Any) -> dict[str, int]:
 class CalendarFactor(Factor):
     """The number of listed kinds that two days share.
 
-    `kinds` (m,) has each kind's `Fields` as the bytes of one integer, and `read` masks the bytes
-    that count.
+    `kinds` (m,) has each kind's packed fields, and `masks` the bytes of the fields that it gives.
     """
 
     kinds: Array
-    read: Array
+    masks: Array
     clock: Clock | None
 
     def _indicators(self, X: Array) -> Array:
-        times = X[..., self.columns[0]]
+        times = X[..., self.columns]
         days = day_numbers(self.clock.read(times) if self.clock else times)
-        fields = fields_of(days).view(np.uint64)  # all the fields are compared at once
-        return (fields & self.read == self.kinds).astype(float)
+        return ((_packed_cycle().take(days % _CYCLE) & self.masks) == self.kinds).astype(float)
 
     def keys(self, x: Array, X: Array) -> Array:
         return self._indicators(X)
@@ -109,7 +113,8 @@ class CalendarFactor(Factor):
         return np.zeros(1)
 
 
-class Calendar(Kernel):
+@kernel_class
+class Calendar(ColumnKernel):
     """Kernel on a date: each listed kind of day has an effect of its own, and other days none.
 
     Times a daily :class:`Periodic`, it gives each kind a daily shape of its own.
@@ -123,8 +128,7 @@ class Calendar(Kernel):
         The standard deviation of the effects, in the units of y.
     columns : str, int or None, default=None
         The date column; None if there is only one.
-    fixed : str or list of str, default=()
-        Names of the values not to learn.
+    $fixed
 
     Examples
     --------
@@ -135,28 +139,14 @@ class Calendar(Kernel):
     array([1., 1., 0.])
     """
 
-    def __init__(
-        self,
-        days: Any = ("Sat", "Sun"),
-        *,
-        amplitude: Any = None,
-        columns: Any = None,
-        fixed: Any = (),
-    ) -> None:
-        self.days = days
-        self.amplitude = amplitude
-        self.columns = columns
-        self.fixed = fixed
+    days: Any = ("Sat", "Sun")
 
     def _factors(self, binder: Binder) -> tuple[Factor, ...]:
         columns = binder.columns(self, ("date",))
         if len(columns) != 1:
             raise ValueError(f"Calendar reads one date column; got {len(columns)}. Name it.")
         kinds = [_read_kind(name) for name in np.ravel(self.days)]
-        table = np.array([[kind.get(key, np.nan) for key in Fields._fields] for kind in kinds])
-        values, read = (
-            _padded(part).view(np.uint64)[:, 0]
-            for part in (np.nan_to_num(table), -1 * ~np.isnan(table))
-        )
+        packed = np.array([_packed(kind) for kind in kinds], int)
+        masks = np.array([_packed(dict.fromkeys(kind, 255)) for kind in kinds], int)
         clock = binder.schema.clocks.get(columns[0])
-        return (CalendarFactor(columns, np.empty(0, int), np.zeros(1), values, read, clock),)
+        return (CalendarFactor(columns, np.empty(0, int), np.zeros(1), packed, masks, clock),)

@@ -1,5 +1,6 @@
 """Read scikit-learn's kernels as ours."""
 
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,6 @@ from skgprn.kernels._library import (
     White,
 )
 
-_OUR_NAMES = {
-    "constant_value": "amplitude",
-    "noise_level": "amplitude",
-    "sigma_0": "amplitude",
-    "periodicity": "period",
-}
-
 
 @as_kernel.register(theirs.Kernel)
 def convert(kernel: Any, scaled: bool = False) -> Kernel:
@@ -35,22 +29,22 @@ def convert(kernel: Any, scaled: bool = False) -> Kernel:
     if kind is theirs.Sum:
         return Sum(convert(kernel.k1, scaled), convert(kernel.k2, scaled))
     if kind is theirs.Product:
-        scaled = scaled or _has_constant(kernel)
+        scaled = scaled or theirs.ConstantKernel in map(type, kernel.get_params(deep=True).values())
         return Product(convert(kernel.k1, scaled), convert(kernel.k2, scaled))
     if kind is theirs.Exponentiation and kernel.exponent in range(1, 5):
-        power = convert(kernel.kernel, scaled)
-        for _ in range(int(kernel.exponent) - 1):
-            power = power * convert(kernel.kernel, scaled)
-        return power
-    fixed = [_OUR_NAMES.get(h.name, h.name) for h in kernel.hyperparameters if _is_fixed(h)]
+        copies = [convert(kernel.kernel, scaled) for _ in range(int(kernel.exponent))]
+        return reduce(Product, copies)
+    fixed = [h.name for h in kernel.hyperparameters if h.fixed or not np.ptp(h.bounds, 1).any()]
+    fixed_level = ["amplitude"] if fixed else ()  # for the kernels whose one value is their size
     if kind is theirs.ConstantKernel:
-        return Constant(np.sqrt(kernel.constant_value), fixed=fixed or ())
+        return Constant(np.sqrt(kernel.constant_value), fixed=fixed_level)
     if kind is theirs.WhiteKernel:
-        return White(np.sqrt(kernel.noise_level), fixed=fixed or ())
+        return White(np.sqrt(kernel.noise_level), fixed=fixed_level)
     held = ["amplitude"] if scaled else []
     if kind is theirs.DotProduct:
         slope = Linear(1.0, origin=0.0, amplitude=1.0, fixed=held or ())
-        return slope + Constant(kernel.sigma_0, fixed=fixed or ()) if kernel.sigma_0 else slope
+        return slope + Constant(kernel.sigma_0, fixed=fixed_level) if kernel.sigma_0 else slope
+    fixed = [name.replace("periodicity", "period") for name in fixed]
     shared: dict[str, Any] = {"amplitude": 1.0, "fixed": fixed + held or ()}
     if kind is theirs.RBF:
         return RBF(kernel.length_scale, **shared)
@@ -64,15 +58,3 @@ def convert(kernel: Any, scaled: bool = False) -> Kernel:
         f"The scikit-learn kernel {kind.__name__}, {kernel!r}, has no equal in skgprn.kernels. "
         "Build it from those; Matern takes nu = 0.5, 1.5, 2.5 or inf."
     )
-
-
-def _is_fixed(hyperparameter: Any) -> bool:
-    return hyperparameter.fixed or not np.ptp(hyperparameter.bounds, axis=1).any()
-
-
-def _has_constant(kernel: Any) -> bool:
-    if type(kernel) is theirs.Exponentiation:
-        return _has_constant(kernel.kernel)
-    if type(kernel) in (theirs.Product, theirs.Sum):
-        return _has_constant(kernel.k1) or _has_constant(kernel.k2)
-    return type(kernel) is theirs.ConstantKernel

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from skgprn._inputs.columns import CONTINUOUS, LABELS, as_days
 from skgprn._runtime import Array, chunks, thinned
 from skgprn.kernels._base import Kernel, Role, format_value
-from skgprn.kernels._binding import DURATIONS, Binder, Default, LogNormal, as_days
+from skgprn.kernels._binding import DURATIONS, Binder, Default, LogNormal
 from skgprn.kernels._factors import Factor, Pullback
 from skgprn.kernels._terms import Term
 
@@ -32,14 +33,11 @@ class CustomFactor(Factor):
 
     def _call(self, x: Array, A: Array, B: Array) -> Array:
         values = {name: np.exp(x[positions]) for name, positions in self.values.items()}
+        A, B = A[:, self.columns], B[:, self.columns]
         try:
-            result = np.asarray(
-                self.function(A[:, self.columns], B[:, self.columns], **values), float
-            )
+            result = np.asarray(self.function(A, B, **values), float)
         except ValueError as error:
-            error.add_note(
-                f"Custom passed {len(self.columns)} column(s). Name others in `columns`."
-            )
+            error.add_note(f"Custom passed {A.shape[1]} column(s). Name others in `columns`.")
             raise
         if result.shape != (len(A), len(B)):
             raise ValueError(
@@ -49,6 +47,8 @@ class CustomFactor(Factor):
         return result / values.get("amplitude", 1.0) ** 2  # which the term applies again
 
     def _differentiable(self, at: Callable[[Array], Array], x: Array) -> tuple[Array, Pullback]:
+        """Return `at(x)`, and its pullback by central differences."""
+
         def pullback(G: Array, scale: float, grad: Array) -> None:
             for position in self.positions:
                 step = _STEP * (np.arange(len(x)) == position)
@@ -58,7 +58,7 @@ class CustomFactor(Factor):
 
     def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
         pairs = list(zip(A, B, strict=True))
-        return self._differentiable(lambda x: np.array([self._call(x, *p) for p in pairs]), x)
+        return self._differentiable(lambda x: np.array([self._call(x, a, b) for a, b in pairs]), x)
 
     def diagonal(self, x: Array, X: Array) -> tuple[Array, Pullback]:
         blocks = [X[rows] for rows in chunks(len(X), _BLOCK)]
@@ -140,13 +140,11 @@ class Custom(Kernel):
     def __repr__(self, N_CHAR_MAX: int = 700) -> str:
         usual = {"amplitude": "1", "columns": "None", "fixed": "[]"}
         shown = {name: format_value(getattr(self, name)) for name in [*usual, *self._values()]}
-        changed = "".join(
-            f", {name}={text}" for name, text in shown.items() if text != usual.get(name)
-        )
-        return f"Custom({getattr(self.function, '__name__', self.function)}{changed})"
+        changed = [f", {name}={text}" for name, text in shown.items() if text != usual.get(name)]
+        return f"Custom({getattr(self.function, '__name__', self.function)}{''.join(changed)})"
 
     def _bind(self, binder: Binder, role: Role) -> list[Term]:
-        amplitude, own = self._bind_amplitude(binder, role, 1.0), {}
+        amplitude, own = self._bind_amplitude(binder, role), {}
         try:
             signature = inspect.signature(self.function)
             if "amplitude" in signature.parameters:
@@ -160,10 +158,10 @@ class Custom(Kernel):
         return [Term((amplitude,), (self._factor(binder, own),))]
 
     def _factor(self, binder: Binder, values: dict[str, Array]) -> Factor:
-        labels = () if self.columns is None else ("category", "text")
-        columns = binder.columns(self, ("number", "date", *labels))
+        """Register the function's values beside those in `values`, and try it on some rows."""
+        columns = binder.columns(self, CONTINUOUS if self.columns is None else CONTINUOUS + LABELS)
         for name, given in self._values().items():
-            # Nothing but the user's own start says what size a value has.
+            # The units of a value are unknown, so its prior is centred on the user's start.
             starts = [e.median if isinstance(e, LogNormal) else e for e in np.ravel([given])]
             dated = [isinstance(start, DURATIONS) for start in starts]
             typical = [as_days(s) if isinstance(s, (Real, *DURATIONS)) else 1.0 for s in starts]

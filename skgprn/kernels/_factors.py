@@ -59,7 +59,7 @@ def _exponents(A: Array, Bt: Array, root: bool, floor: float, out: Array) -> Non
 
 @jit
 def _matern(order: int, exponent: Array, decay: Array) -> None:
-    """Turn -r and exp(-r) into the slope -2 ∂k/∂r² and the value k, in place."""
+    """Turn -r and exp(-r) into the slope -2 ∂k/∂r² and the value k, for nu = order + 1/2."""
     if order == 0:
         for i in range(len(decay)):
             exponent[i] = decay[i] / max(-exponent[i], 1e-100)
@@ -74,8 +74,8 @@ def _matern(order: int, exponent: Array, decay: Array) -> None:
 
 
 @jit
-def _contract(A: Array, Bt: Array, G: Array, slope: Array, out: Array) -> None:
-    """Add Σ G ∘ slope ∘ (a - b)² for each column."""
+def _contract(A: Array, Bt: Array, G: Array, slope: Array, labels: bool, out: Array) -> None:
+    """Add Σ G ∘ slope ∘ (a - b)² for each column. Labels that differ are 1 apart."""
     weight = np.empty(Bt.shape[2])
     for batch in range(A.shape[0]):
         for i in range(A.shape[1]):
@@ -83,8 +83,12 @@ def _contract(A: Array, Bt: Array, G: Array, slope: Array, out: Array) -> None:
                 weight[j] = G[batch, i, j] * slope[batch, i, j]
             for column in range(A.shape[2]):
                 here, others, total = A[batch, i, column], Bt[batch, column], 0.0
-                for j in range(len(weight)):
-                    total += weight[j] * (here - others[j]) ** 2
+                if labels:
+                    for j in range(len(weight)):
+                        total += weight[j] * (here != others[j])
+                else:
+                    for j in range(len(weight)):
+                        total += weight[j] * (here - others[j]) ** 2
                 out[column] += total
 
 
@@ -101,20 +105,6 @@ def _match(A: Array, Bt: Array, correlations: Array) -> Array:
     return out
 
 
-@jit
-def _contract_labels(A: Array, Bt: Array, G: Array, value: Array) -> Array:
-    """Return Σ G ∘ value over the pairs whose labels differ, for each column."""
-    out = np.zeros(A.shape[2])
-    for batch in range(A.shape[0]):
-        for i in range(A.shape[1]):
-            for column in range(A.shape[2]):
-                here, others, total = A[batch, i, column], Bt[batch, column], 0.0
-                for j in range(len(others)):
-                    total += G[batch, i, j] * value[batch, i, j] * (here != others[j])
-                out[column] += total
-    return out
-
-
 class Distances:
     """Distances between two sets of scaled coordinates."""
 
@@ -122,13 +112,15 @@ class Distances:
         self.A, self.Bt = np.ascontiguousarray(A), np.ascontiguousarray(B.transpose(0, 2, 1))
 
     def exponents(self, root: bool, floor: float = _FLOOR) -> Array:
+        """Return -r if `root`, and else -r²/2, but no less than `floor`."""
         out = np.empty((*self.A.shape[:2], self.Bt.shape[2]))
         _exponents(self.A, self.Bt, root, floor, out)
         return out
 
-    def contract(self, G: Array, slope: Array) -> Array:
+    def contract(self, G: Array, slope: Array, labels: bool = False) -> Array:
+        """Return Σ G ∘ slope ∘ distance² for each column: the derivative in its log length."""
         out = np.zeros(self.A.shape[2])
-        _contract(self.A, self.Bt, G, slope, out)
+        _contract(self.A, self.Bt, G, slope, labels, out)
         return out
 
 
@@ -144,7 +136,10 @@ def _exp(exponent: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Factor:
-    """A function of some columns; `lengths` are the positions in `x` of their log length scales."""
+    """A function of some columns; `lengths` are the positions in `x` of their log length scales.
+
+    `origin` is subtracted from the columns first, which keeps the digits of dates.
+    """
 
     columns: Array
     lengths: Array
@@ -190,6 +185,7 @@ class RadialFactor(Factor):
 
     @property
     def _stretch(self) -> float:
+        """The factor √(2 nu) on distances in the Matérn formula."""
         return (2 * self.nu) ** 0.5 if self.nu < np.inf else 1.0
 
     def _profile(self, distances: Distances) -> tuple[Array, Array]:
@@ -268,7 +264,7 @@ class RationalFactor(Factor):
 
 @dataclass(frozen=True, eq=False)
 class PeriodicFactor(Factor):
-    """A squared exponential on the circle of each column."""
+    """A squared exponential of the points `(cos φ, sin φ)`, where φ is each column's phase."""
 
     periods: Array
     clocks: tuple[tuple[int, Clock], ...] = ()  # by place in `columns`, for those with a time zone
@@ -372,13 +368,14 @@ class CategoryFactor(Factor):
 
     def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
         rates = np.exp(-x[self.lengths])
-        labels = Distances(A.take(self.columns, -1), B.take(self.columns, -1))
-        value = _match(labels.A, labels.Bt, np.exp(-rates) * (rates < -_FLOOR))
+        related = rates < -_FLOOR  # in the other columns, labels that differ are independent
+        distances = Distances(A.take(self.columns, -1), B.take(self.columns, -1))
+        value = _match(distances.A, distances.Bt, np.exp(-rates) * related)
 
         def pullback(G: Array, scale: float, grad: Array) -> None:
-            if (rates < -_FLOOR).any():  # labels that are kept apart have nothing to learn
-                sums = _contract_labels(labels.A, labels.Bt, G, value)
-                np.add.at(grad, self.lengths, scale * rates * sums * (rates < -_FLOOR))
+            if related.any():
+                sums = distances.contract(G, value, labels=True)
+                np.add.at(grad, self.lengths, scale * rates * sums * related)
 
         return value, pullback
 

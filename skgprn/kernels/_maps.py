@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from skgprn._inputs.columns import CONTINUOUS
 from skgprn._runtime import Array
 from skgprn.kernels._binding import Binder, Default
 from skgprn.kernels._factors import Distances, Pullback, RadialFactor
@@ -41,39 +42,34 @@ class RotatedFactor(RadialFactor):
             step[np.ix_(plane, plane)] = [[cos, -sin], [sin, cos]]
         return functools.reduce(np.matmul, steps)
 
-    def _centred(self, X: Array) -> Array:
-        return super()._centred(X) / self.units
+    def _map(self, x: Array, stretch: float = 1.0) -> Array:
+        """Return the matrix that takes centred rows to the scaled principal axes."""
+        rates = stretch * np.exp(-x[self.lengths])
+        return self._rotation(x[self.angles]) * rates / self.units[:, None]
 
     def _scaled(self, x: Array, X: Array, stretch: float = 1.0) -> Array:
-        turned = self._centred(X) @ self._rotation(x[self.angles])
-        return turned * (stretch * np.exp(-x[self.lengths]))
+        return self._centred(X) @ self._map(x, stretch)
 
     def gram(self, x: Array, A: Array, B: Array) -> tuple[Array, Pullback]:
-        rates = self._stretch * np.exp(-x[self.lengths])
-        linear = self._rotation(x[self.angles]) * rates
-        a, b = self._centred(A), self._centred(B)
+        a, b, linear = self._centred(A), self._centred(B), self._map(x, self._stretch)
         distances = Distances(a @ linear, b @ linear)
         value, slope = self._profile(distances)
 
         def pullback(G: Array, scale: float, grad: Array) -> None:
             np.add.at(grad, self.lengths, scale * distances.contract(G, slope))
-            perturbed = x[self.angles] + 1e-30j * np.eye(
-                len(self.angles)
-            )  # complex-step derivatives
-            for position, angles in zip(self.angles, perturbed, strict=True):
-                turn = self._rotation(angles).imag * 1e30 * rates
+            for position in self.angles:
+                # The derivative of the map, by a complex step.
+                nudged = x + 1e-30j * (np.arange(len(x)) == position)
+                turn = self._map(nudged, self._stretch).imag * 1e30
                 # 4 u·du = |u + du|² - |u - du|², which are sums that `contract` can form.
-                more, less = (
-                    Distances(a @ m, b @ m).contract(G, slope).sum()
-                    for m in (linear + turn, linear - turn)
-                )
+                maps = linear + turn, linear - turn
+                more, less = (Distances(a @ m, b @ m).contract(G, slope).sum() for m in maps)
                 grad[position] -= scale * (more - less) / 4
 
         return value, pullback
 
     def inverse_lengths(self, x: Array) -> Array:
-        linear = self._rotation(x[self.angles]) * np.exp(-x[self.lengths])
-        return np.linalg.norm(linear, axis=1) / self.units
+        return np.linalg.norm(self._map(x), axis=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +91,8 @@ class SphereFactor(RadialFactor):
 
 
 def bind_rotated(kernel: Any, binder: Binder, nu: float, open_nu: bool) -> RotatedFactor:
-    name, columns = type(kernel).__name__, binder.columns(kernel, ("number", "date"))
+    """Register the length scales and the angles of a kernel on rotated axes."""
+    name, columns = type(kernel).__name__, binder.columns(kernel, CONTINUOUS)
     if len(columns) not in (2, 3):
         raise ValueError(
             f"{name}(rotate=True) needs two or three columns; got {len(columns)}. Name them in "
@@ -103,9 +100,7 @@ def bind_rotated(kernel: Any, binder: Binder, nu: float, open_nu: bool) -> Rotat
         )
     units = np.ones(len(columns)) if kernel.units is None else np.asarray(kernel.units)
     if units.shape != columns.shape or units.dtype.kind not in "if" or not (units > 0).all():
-        raise ValueError(
-            f"units of {name} must be {len(columns)} positive numbers; got {kernel.units!r}."
-        )
+        raise kernel._invalid("units", f"be {len(columns)} positive numbers")
     typical = np.linalg.norm(binder.spreads(columns) / units)
     default = Default(np.full(len(columns), typical), 2.0, 2.0)
     lengths = binder.value(kernel, "length_scale", default)
@@ -114,18 +109,17 @@ def bind_rotated(kernel: Any, binder: Binder, nu: float, open_nu: bool) -> Rotat
 
 
 def bind_sphere(kernel: Any, binder: Binder, nu: float, open_nu: bool) -> SphereFactor:
-    columns = binder.columns(kernel, ("number",))
+    """Register the one length scale of a kernel on latitude and longitude."""
+    name, columns = type(kernel).__name__, binder.columns(kernel, ("number",))
     degrees = binder.X[:, columns]
     if len(columns) != 2 or (np.abs(degrees) > [90, 360]).any():
         raise ValueError(
-            f'{type(kernel).__name__}(metric="haversine") reads two columns: latitude from -90 to '
-            "90, then longitude, in degrees. The columns "
-            f"{[binder.schema.names[j] for j in columns]} are not that; name them in `columns`."
+            f'{name}(metric="haversine") reads two columns: latitude from -90 to 90, then '
+            f"longitude, in degrees. The columns {[binder.schema.names[j] for j in columns]} are "
+            "not that; name them in `columns`."
         )
     if np.size(kernel.length_scale) != 1:
-        raise ValueError(
-            f'{type(kernel).__name__}(metric="haversine") has one length_scale, in km.'
-        )
+        raise ValueError(f'{name}(metric="haversine") has one length_scale, in km.')
     factor = SphereFactor(columns, np.empty(0, int), degrees.mean(axis=0), nu, open_nu)
     points = factor._centred(binder.X)
     typical = np.linalg.norm((points - points[0]).std(axis=0))

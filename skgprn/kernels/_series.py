@@ -29,9 +29,7 @@ class SeriesFactors(NamedTuple):
         if not self:
             return np.ones(X.shape[:-1])
         known = row_keys(self.labels, range(len(self.columns)))
-        order, asked = (
-            np.argsort(known),
-            row_keys(X.reshape(-1, X.shape[-1]), self.columns.tolist()),
-        )
+        asked = row_keys(X.reshape(-1, X.shape[-1]), self.columns.tolist())
+        order = np.argsort(known, kind="stable")  # the keys of several columns sort as bytes
         factors = np.concatenate([self.factors[order], self.factors[-1:]])
         return factors[find_keys(known[order], asked)].reshape(X.shape[:-1])

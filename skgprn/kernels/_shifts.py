@@ -1,14 +1,15 @@
 """Levels that shift at known times, and may shift again."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 
+from skgprn._inputs.columns import CONTINUOUS, as_days
 from skgprn._inputs.settings import POSITIVE
 from skgprn._runtime import Array
-from skgprn.kernels._base import Kernel
-from skgprn.kernels._binding import Binder, as_days
+from skgprn.kernels._base import ColumnKernel, kernel_class
+from skgprn.kernels._binding import Binder
 from skgprn.kernels._factors import Factor, Pullback, no_values
 
 
@@ -21,6 +22,7 @@ class ShiftFactor(Factor):
     rate: float
 
     def parts(self, X: Array) -> tuple[Array, Array]:
+        """Return the centred ramps (..., n, m), and the variance (..., n, 1) of the walk."""
         times, (starts, ends) = X[..., self.columns], self.spans.T
         ramps = ((times - starts) / (ends - starts)).clip(0, 1) - self.origin
         return ramps, self.rate * (times - self.after).clip(0)
@@ -40,7 +42,8 @@ class ShiftFactor(Factor):
         return np.array([1 / np.diff(self.spans).min()])
 
 
-class Shifts(Kernel):
+@kernel_class
+class Shifts(ColumnKernel):
     """Kernel on a time: the level moves in each listed span, and then stays where it is.
 
     Parameters
@@ -57,8 +60,7 @@ class Shifts(Kernel):
         The standard deviation of a shift, in the units of y.
     columns : str, int or None, default=None
         The column of the time; None if there is only one number or date.
-    fixed : str or list of str, default=()
-        Names of the values not to learn.
+    $fixed
 
     Examples
     --------
@@ -67,41 +69,24 @@ class Shifts(Kernel):
     array([0. , 0.5, 1. ])
     """
 
-    def __init__(
-        self,
-        spans: Any = ((0, 1),),
-        *,
-        after: Any = None,
-        every: Any = 1.0,
-        amplitude: Any = None,
-        columns: Any = None,
-        fixed: Any = (),
-    ) -> None:
-        self.spans = spans
-        self.after = after
-        self.every = every
-        self.amplitude = amplitude
-        self.columns = columns
-        self.fixed = fixed
+    spans: Any = ((0, 1),)
+    _: KW_ONLY
+    after: Any = None
+    every: Any = 1.0
 
     def _factors(self, binder: Binder) -> tuple[Factor, ...]:
-        columns = binder.columns(self, ("number", "date"))
+        columns = binder.columns(self, CONTINUOUS)
         if len(columns) != 1:
             raise ValueError(f"Shifts reads one column; got {len(columns)}. Name it in `columns`.")
-
-        def encoded(times: Any) -> Array:
-            if not binder.dated(columns)[0]:
-                return np.asarray(times, float)
-            return as_days(np.asarray(times, "datetime64[us]") - np.datetime64(0, "us"))
-
-        spans = encoded(self.spans)
+        dtype = "datetime64[us]" if binder.dated(columns)[0] else float
+        spans, every = as_days(np.asarray(self.spans, dtype)), as_days(self.every)
         if spans.ndim != 2 or spans.shape[1] != 2 or not (np.diff(spans) > 0).all():
-            raise ValueError(
-                f"spans of Shifts must list starts and later ends; got {self.spans!r}."
-            )
-        POSITIVE.check("every of Shifts", every := as_days(self.every))
-        future = (0.0, 0.0) if self.after is None else (float(encoded(self.after)), 1 / every)
-        factor = ShiftFactor(columns, np.empty(0, int), np.zeros(len(spans)), spans, *future)
+            raise self._invalid("spans", "list starts and later ends")
+        POSITIVE.check("every of Shifts", every)
+        after, rate = 0.0, 0.0
+        if self.after is not None:
+            after, rate = float(as_days(np.asarray(self.after, dtype))), 1 / every
+        factor = ShiftFactor(columns, np.empty(0, int), np.zeros(len(spans)), spans, after, rate)
         if not binder.direct:
             factor.origin[:] = factor.parts(binder.X)[0].mean(axis=0)
         return (factor,)

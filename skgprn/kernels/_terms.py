@@ -20,9 +20,11 @@ Adjoint: TypeAlias = Callable[[Array, Array], None]
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """`amplitudes` are positions in `x` of log standard deviations, whose product counts.
+    """A variance times a product of factors, or white noise of that variance.
 
-    `signal` multiplies the variance in each series of a panel.
+    The standard deviation is the product of the amplitudes, whose logarithms stand in `x` at the
+    positions `amplitudes`, divided by the unit of y. `signal` multiplies the variance in each
+    series of a panel.
     """
 
     amplitudes: tuple[int, ...]
@@ -51,6 +53,7 @@ Latents: TypeAlias = Sequence[Terms]
 def _combine(
     terms: Terms, x: Array, parts: list[list[tuple[Array, Pullback]]], shape: tuple[int, ...]
 ) -> tuple[Array, Adjoint]:
+    """Sum the terms, given the values and pullbacks of their factors, by the product rule."""
     variances = [term.variance(x) for term in terms]
     total = None
     for variance, factors in zip(variances, parts, strict=True):
@@ -81,9 +84,9 @@ def gram(terms: Terms, x: Array, A: Array, B: Array) -> tuple[Array, Adjoint]:
     parts = [[factor.gram(x, A, B) for factor in term.factors] for term in terms]
     for term, part in zip(terms, parts, strict=True):
         if term.signal:
-            part.append(
-                (np.sqrt(term.signal.at(A)[:, :, None] * term.signal.at(B)[:, None]), no_values)
-            )
+            a = np.sqrt(term.signal.at(A))
+            b = a if A is B else np.sqrt(term.signal.at(B))
+            part.append((a[:, :, None] * b[:, None], no_values))
     value, adjoint = _combine(terms, x, parts, (*A.shape[:2], B.shape[1]))
     return value if batched else value[0], adjoint
 

@@ -193,6 +193,15 @@ def test_a_grain_is_learned():
     assert 4 < max(fitted.length_scale) / min(fitted.length_scale) < 10
 
 
+def test_the_values_of_a_custom_kernel_may_be_named_like_the_parts_of_a_sum():
+    def line(A, B, k1, k2):
+        return k1 + k2 * A @ B.T
+
+    kernel = Custom(line, k1=2.0, k2=3.0)
+    fitted = GPRegressor(kernel, optimize=False).fit(X, Z[:, 0]).kernel_.k1
+    assert_allclose(fitted(X), 2 + 3 * X @ X.T)
+
+
 def decay(A, B, life):
     return np.exp(-np.abs(A - B.T) / life)
 
