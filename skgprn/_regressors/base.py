@@ -301,9 +301,6 @@ class Regressor(RegressorMixin, Fitting):
                 total += predictor.log_density(inputs, values[:, outputs], *own)
         return total
 
-    def _check_outputs(self, y: Array) -> None:
-        """Refuse values that the likelihood cannot have produced."""
-
     @call_docstring
     def sample_y(
         self, X: ArrayLike, n_samples: int = 1, random_state: Seed = None, *, noise: bool = True

@@ -30,15 +30,16 @@ from skgprn._inputs.settings import (
 from skgprn._model.outputs import check_domain
 from skgprn._predictive.constant import ConstantPredictor
 from skgprn._regressors.docstrings import call_docstring
-from skgprn._runtime import Array
+from skgprn._runtime import Array, as_generator
 from skgprn._search.fit import Fitted
-from skgprn._search.spec import Options
+from skgprn._search.spec import Options, Spec
 from skgprn._solvers.selection import SOLVERS
 from skgprn._store import regressors as recorder
 from skgprn._store.record import Stored
 from skgprn._streams.stream import Groups, Past, Stream, surprise_at
 from skgprn._threads import single_threaded_blas
 from skgprn.kernels import Kernel
+from skgprn.likelihoods import Likelihood, _ScaleMixture
 
 Fits: TypeAlias = list[tuple[list[int], Fitted]]  # each with the positions of its outputs
 
@@ -77,6 +78,7 @@ class Fitting(Stored, BaseEstimator):
     _copies: Sequence[Array] = ()  # for each output, as `without_copies` returns them
     _codes: Sequence[Array] = ()  # for each output, the rows whose values were set aside
     _flat: bool  # y was 1-D
+    _likelihoods: list[Likelihood | None]  # as the user gave them
     _output_names: list[Any]
     _schema: Schema
     _stream: Stream
@@ -94,8 +96,29 @@ class Fitting(Stored, BaseEstimator):
         """Set the fitted attributes that are this estimator's own."""
         raise NotImplementedError
 
+    def _take_specs(self, specs: list[Spec], data: Data) -> None:
+        """Keep each output's warp and likelihood, against which all data are checked."""
+        self._warps = [spec.warp for spec in specs]
+        self._likelihoods = [spec.likelihood for spec in specs]
+        self._check_data(data)
+
     def _check_data(self, data: Data) -> None:
         """Refuse training data that the model cannot have produced."""
+        self._check_outputs(data.y)
+        for j, likelihood in enumerate(self._likelihoods):
+            additive = likelihood is None or isinstance(likelihood, _ScaleMixture)
+            if not additive and (data.y_err[:, j].any() or self._warps[j]):
+                raise ValueError(
+                    f"Output {data.names[j]!r} has {'a warp' if self._warps[j] else 'y_err'}, "
+                    f"which does not apply to the likelihood {type(likelihood).__name__}. "
+                    'Leave it out for this output, or use likelihood="gaussian".'
+                )
+
+    def _check_outputs(self, y: Array) -> None:
+        """Refuse values that the likelihoods cannot have produced."""
+        for j, likelihood in enumerate(self._likelihoods):
+            if likelihood is not None:
+                likelihood._check(y[~np.isnan(y[:, j]), j], self._output_names[j])
 
     @call_docstring
     def fit(
@@ -190,6 +213,10 @@ class Fitting(Stored, BaseEstimator):
         else:
             self.__dict__ = vars(self) | {"_stream": stream, "_schema": schema}
         return self
+
+    def _generator(self) -> np.random.Generator | None:
+        """Return the chains' generator. Other fits leave NumPy's global stream untouched."""
+        return as_generator(self.random_state) if self.inference == "mcmc" else None
 
     def _unfitted(self) -> Self:
         fresh = copy.copy(self)

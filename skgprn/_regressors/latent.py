@@ -14,8 +14,9 @@ from skgprn._predictive.latent import LatentPredictor
 from skgprn._regressors.docstrings import call_docstring, estimator_docstring
 from skgprn._regressors.fitting import Fits
 from skgprn._regressors.per_output import PerOutputRegressor
+from skgprn._regressors.specs import as_likelihood, as_link
 from skgprn._runtime import Array, Seed, as_generator
-from skgprn._search.spec import Spec, as_likelihood, as_link
+from skgprn._search.spec import Spec
 from skgprn._threads import single_threaded_blas
 from skgprn.kernels import Kernel, White
 from skgprn.kernels._base import as_kernels
@@ -56,10 +57,9 @@ class ComponentRegressor(PerOutputRegressor):
             link = Sum()
         kernels = self._given_kernels()
         kernels *= count // max(len(kernels), 1)
-        likelihood = as_likelihood(self.likelihood)
+        likelihood = as_likelihood(self.likelihood, kernels)
         wanders = getattr(self, "background", None) == "wandering"
-        spec = Spec(link, count, kernels or None, likelihood, has_components=True, wanders=wanders)
-        return [spec]
+        return [Spec(link, count, kernels, likelihood, has_components=True, wanders=wanders)]
 
     def _describe(self, fits: Fits) -> None:
         super()._describe(fits)

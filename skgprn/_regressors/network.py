@@ -1,6 +1,6 @@
 """Gaussian process regression networks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,7 +12,6 @@ from skgprn._inputs.data import Data
 from skgprn._inputs.settings import AUTO, integer, one_of
 from skgprn._model.network.observers import Observer
 from skgprn._model.network.weights import VaryingWeights
-from skgprn._model.outputs import resolve_warps
 from skgprn._predictive.base import Detail
 from skgprn._predictive.constant import ConstantPredictor
 from skgprn._predictive.covariances import as_correlation
@@ -23,9 +22,10 @@ from skgprn._regressors.base import Regressor
 from skgprn._regressors.docstrings import call_docstring, estimator_docstring
 from skgprn._regressors.fitting import Fits
 from skgprn._regressors.network_summary import network_lines
-from skgprn._runtime import Array, Seed, as_generator
+from skgprn._regressors.specs import for_each_output, single_gp_specs
+from skgprn._runtime import Array, Seed
 from skgprn._search.network.fit import NetworkSpec, fit_network
-from skgprn._search.spec import Options, Spec, as_likelihood
+from skgprn._search.spec import Options
 from skgprn._streams.resume import relearned
 from skgprn._streams.stream import Groups
 from skgprn._threads import single_threaded_blas
@@ -35,12 +35,8 @@ from skgprn.kernels._library import check_signal
 from skgprn.likelihoods import (
     Gaussian,
     Likelihood,
-    NegativeBinomial,
-    Poisson,
     StudentT,
-    _ScaleMixture,
 )
-from skgprn.links import Sum
 from skgprn.warps import Warp
 
 
@@ -126,7 +122,6 @@ class GPRNRegressor(Regressor):
     """
 
     _joint_outputs = True
-    _likelihood: Sequence[Likelihood | None] | None = None  # which old records lack
     _rules = Regressor._rules | {"n_nodes": AUTO | integer(1), "inference": one_of("vb", "mcmc")}
 
     def __init__(
@@ -193,7 +188,12 @@ class GPRNRegressor(Regressor):
         if weights and weights._has(White):
             raise ValueError("weight_kernel cannot have a White term. Put it in node_kernel.")
         private = self._private_kernel()
-        outputs = self._output_specs(data, [private] if private else nodes[:1] or None)
+        kernels = [private] if private else nodes[:1]
+        likelihoods = for_each_output(self.likelihood, data.names, "likelihood")
+        outputs = [
+            replace(spec, open_warp=False) if isinstance(spec.likelihood, StudentT) else spec
+            for spec in single_gp_specs(data, kernels, likelihoods, self.warp, not kernels)
+        ]
         for_each = isinstance(self.likelihood, list | tuple | dict)
         return NetworkSpec(
             n_nodes=n_nodes,
@@ -206,54 +206,16 @@ class GPRNRegressor(Regressor):
             sampled=self.inference == "mcmc",
         )
 
-    def _output_specs(self, data: Data, kernels: list[Kernel] | None) -> list[Spec]:
-        """Return each output's model by itself. "auto" reads y only under the default kernels."""
-        wanted = _for_each(self.warp, data.names, "warp")
-        warps = resolve_warps([None if AUTO.accepts(w) else w for w in wanted], data.y, data.names)
-        specs = []
-        for j, entry in enumerate(_for_each(self.likelihood, data.names, "likelihood")):
-            read = None if kernels is None else Gaussian()
-            likelihood = read if AUTO.accepts(entry) else as_likelihood(entry)
-            if type(likelihood) is Poisson and not kernels:  # its spread may vanish
-                likelihood = NegativeBinomial()
-            spec = Spec(Sum(), 1, kernels, likelihood, warps[j])
-            open_warp = AUTO.accepts(wanted[j]) and spec.additive and not kernels
-            specs.append(
-                replace(spec, open_warp=open_warp and not isinstance(likelihood, StudentT))
-            )
-        return specs
-
-    def _check_data(self, data: Data) -> None:
-        self._check_outputs(data.y)
-        for j, likelihood in enumerate(self._likelihood or ()):
-            additive = likelihood is None or isinstance(likelihood, _ScaleMixture)
-            if not additive and (data.y_err[:, j].any() or self._warps[j]):
-                raise ValueError(
-                    f"Output {data.names[j]!r} has {'a warp' if self._warps[j] else 'y_err'}, "
-                    f"which does not apply to the likelihood {type(likelihood).__name__}. "
-                    'Leave it out for this output, or use "gaussian".'
-                )
-
-    def _check_outputs(self, y: Array) -> None:
-        for likelihood, values, name in zip(
-            self._likelihood or (), y.T, self._output_names, strict=False
-        ):
-            if likelihood is not None:
-                likelihood._check(values[~np.isnan(values)], name)
-
     def _fit(self, data: Data, options: Options, previous: Groups | None) -> tuple[Fits, list]:
         spec = self._spec(data)
-        self._warps = [own.warp for own in spec.outputs]
-        self._likelihood = [own.likelihood for own in spec.outputs]
-        self._check_data(data)
+        self._take_specs(spec.outputs, data)
         look = not spec.node_kernels and all(own.additive for own in spec.outputs)
         data, self._copies = without_copies(data.of_outputs([*range(len(data.names))]), look)
         if previous:
             fits = [(j, relearned(old, data.of_columns(j), options, True)) for j, old in previous]
             codes = np.zeros(data.y.shape, bool)
         else:
-            rng = as_generator(self.random_state) if spec.sampled else None
-            fits, codes = fit_network(spec, data, options, rng)
+            fits, codes = fit_network(spec, data, options, self._generator())
         rows = np.asarray(data.rows)
         self._codes = [rows[column] for column in codes.T]
         return fits, [rows[column] for column in (~np.isnan(data.y) & ~codes).T]
@@ -391,17 +353,6 @@ class GPRNRegressor(Regressor):
             for outputs, network in self._networks(inputs):
                 out[:, :, outputs] = parts.weight_moments(network, inputs)
         return self._with_std(out, return_std)
-
-
-def _for_each(setting: Any, names: list[Any], role: str) -> list[Any]:
-    """Return a setting for each output, from one for all, a list, or a dict by name."""
-    if isinstance(setting, dict):
-        for name in (name for name in setting if name not in names):
-            raise ValueError(f"{role} names {name!r}, which is none of the outputs {names}.")
-        return [setting.get(name, "auto") for name in names]
-    if isinstance(setting, list | tuple) and len(setting) != len(names):
-        raise ValueError(f"{role} lists {len(setting)} {role}s for {len(names)} outputs.")
-    return list(setting) if isinstance(setting, list | tuple) else [setting] * len(names)
 
 
 class _Output(NamedTuple):

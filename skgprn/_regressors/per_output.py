@@ -13,17 +13,17 @@ from skgprn._parallel import parallel_map
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._regressors.base import Regressor
 from skgprn._regressors.fitting import Fits
-from skgprn._runtime import Array, as_generator
-from skgprn._search.fit import fit_output
-from skgprn._search.spec import LIKELIHOODS, Options, Spec
+from skgprn._regressors.specs import LIKELIHOODS
+from skgprn._runtime import Array
+from skgprn._search.fit import fit_outputs
+from skgprn._search.spec import Options, Spec
 from skgprn._streams.resume import relearned
 from skgprn._streams.stream import Groups
-from skgprn.likelihoods import Likelihood, NegativeBinomial, Poisson, _Counts, _ScaleMixture
+from skgprn.likelihoods import _Counts
 
 
 class PerOutputRegressor(Regressor):
     _exposure: int | None
-    _likelihood: Likelihood | None
 
     def __sklearn_tags__(self) -> Tags:
         tags, named = super().__sklearn_tags__(), isinstance(self.likelihood, str)
@@ -37,50 +37,33 @@ class PerOutputRegressor(Regressor):
 
     def _fit(self, data: Data, options: Options, previous: Groups | None) -> tuple[Fits, list]:
         specs, sampled = self._specs(data), self.inference == "mcmc"
-        if type(specs[0].likelihood) is Poisson and not specs[0].kernels:  # its spread may vanish
-            specs = [replace(spec, likelihood=NegativeBinomial()) for spec in specs]
         self._exposure = self._locate_exposure(specs[0], data)
-        self._warps, self._likelihood = [spec.warp for spec in specs], specs[0].likelihood
-        self._check_data(data)
+        self._check_exposure(data.X)
+        self._take_specs(specs, data)
         columns, self._copies = [data.of_outputs([j]) for j in range(len(specs))], []
         for j, spec in enumerate(specs):
             columns[j], copies = without_copies(columns[j], spec.additive and not spec.kernels)
             self._copies += copies
-        if specs[1:]:  # the jobs go to the outputs
-            options = replace(options, n_jobs=1)
         if previous:
-            tasks: list[tuple] = [(old, columns[j], options, False) for (j,), old in previous]
+            each = replace(options, n_jobs=1) if specs[1:] else options
+            tasks = [(old, columns[j], each, False) for (j,), old in previous]
             fits = list(parallel_map(relearned, tasks, self.n_jobs))
         else:
-            p = len(specs)
-            streams = as_generator(self.random_state).spawn(p) if sampled else [None] * p
             specs = [replace(spec, exposure=self._exposure, sampled=sampled) for spec in specs]
-            tasks = list(zip(specs, columns, [options] * p, streams, strict=True))
-            fits = list(parallel_map(fit_output, tasks, self.n_jobs))
-        rows = [np.asarray(column.rows) for column in columns]
-        self._codes = [own[fit.codes] for own, fit in zip(rows, fits, strict=True)]
-        rows = [np.delete(own, fit.codes) for own, fit in zip(rows, fits, strict=True)]
+            fits = fit_outputs(specs, columns, options, self._generator())
+        self._codes, rows = [fit.codes for fit in fits], [np.asarray(own.rows) for own in columns]
+        rows = [own[~np.isin(own, codes)] for own, codes in zip(rows, self._codes, strict=True)]
         return [([j], fit) for j, fit in enumerate(fits)], rows
 
     def _describe(self, fits: Fits) -> None:
         self.log_marginal_likelihood_ = sum(fit.evidence for _, fit in fits)
-        self.likelihood_ = self._each(fits, lambda gp: gp.fitted_likelihood, self._likelihood)
+        self.likelihood_ = self._each(fits, lambda gp: gp.fitted_likelihood, self._likelihoods[0])
 
     def _each(self, fits: Fits, read: Callable[[LatentPredictor], Any], constant: Any) -> Any:
         """Read something from each output's heaviest model; a constant output has none."""
         gps = [fit.predictor.heaviest for _, fit in fits]
         values = [read(gp) if isinstance(gp, LatentPredictor) else constant for gp in gps]
         return values[0] if self._flat else values
-
-    def _check_data(self, data: Data) -> None:
-        self._check_exposure(data.X)
-        self._check_outputs(data.y)
-        additive = self._likelihood is None or isinstance(self._likelihood, _ScaleMixture)
-        if not additive and (data.y_err.any() or any(self._warps)):
-            raise ValueError(
-                f"{'y_err' if data.y_err.any() else 'warp'} applies to Gaussian and Student-t "
-                'noise, not to counts or the like. Leave it out, or use likelihood="gaussian".'
-            )
 
     def _locate_exposure(self, spec: Spec, data: Data) -> int | None:
         if self.exposure is None:
@@ -102,8 +85,3 @@ class PerOutputRegressor(Regressor):
         inputs = super()._encode(X)
         self._check_exposure(inputs)
         return inputs
-
-    def _check_outputs(self, y: Array) -> None:
-        if self._likelihood is not None:
-            for values, name in zip(y.T, self._output_names, strict=True):
-                self._likelihood._check(values[~np.isnan(values)], name)

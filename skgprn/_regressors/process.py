@@ -10,24 +10,22 @@ from skgprn._inference.ep import ExpectationPropagation, sweep
 from skgprn._inference.optimise import Limits
 from skgprn._inference.sites import settle
 from skgprn._inputs.data import Data
-from skgprn._inputs.settings import AUTO, FLAG, one_of
-from skgprn._model.outputs import resolve_warps
+from skgprn._inputs.settings import FLAG, one_of
 from skgprn._model.process import ProcessModel
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._predictive.parts import part_moments
 from skgprn._regressors.docstrings import call_docstring, estimator_docstring
 from skgprn._regressors.fitting import Fits
 from skgprn._regressors.per_output import PerOutputRegressor
+from skgprn._regressors.specs import single_gp_specs
 from skgprn._regressors.summary import term_names
 from skgprn._runtime import Array, Seed
-from skgprn._search.spec import Spec, as_likelihood
+from skgprn._search.spec import Spec
 from skgprn._solvers.selection import SolverChoice
 from skgprn._threads import single_threaded_blas
 from skgprn.kernels import Kernel, White
 from skgprn.kernels._base import as_kernel
 from skgprn.kernels._library import check_signal
-from skgprn.likelihoods import Gaussian, Likelihood
-from skgprn.links import Sum
 
 
 @estimator_docstring
@@ -50,7 +48,7 @@ class GPRegressor(PerOutputRegressor):
         :ref:`outputs`.
     exposure : str or int, default=None
         The column of `X` that multiplies an expected count. It is no input to the kernel.
-    warp : {"auto", "log", "asinh", "boxcox", "tanh"}, Warp, list or None, default="auto"
+    warp : {"auto", "log", "asinh", "boxcox", "tanh"}, Warp, list, dict or None, default="auto"
         Model this transformation of the output, or one for each output. With the default kernel,
         "auto" weighs the output against a shifted logarithm of it; otherwise it is None.
     inference : {"map", "mcmc"}, default="map"
@@ -139,20 +137,10 @@ class GPRegressor(PerOutputRegressor):
         return [] if self.kernel is None else [check_signal(as_kernel(self.kernel), "kernel")]
 
     def _specs(self, data: Data) -> list[Spec]:
-        kernels, specs = self._given_kernels() or None, []
-        wanted = self.warp if isinstance(self.warp, list | tuple) else [self.warp] * len(data.names)
-        given = resolve_warps([None if AUTO.accepts(w) else w for w in wanted], data.y, data.names)
-        hold = not self.optimize and bool(kernels)
-        searched = not kernels and self.optimize
-        likelihood: Likelihood | None = None if searched else Gaussian()
-        if not AUTO.accepts(self.likelihood):
-            likelihood = as_likelihood(self.likelihood)
-        for entry, warp in zip(wanted, given, strict=True):
-            spec = Spec(Sum(), 1, kernels, likelihood, warp, hold=hold, series_noise=True)
-            specs.append(
-                replace(spec, open_warp=AUTO.accepts(entry) and searched and spec.additive)
-            )
-        return specs
+        kernels, likelihoods = self._given_kernels(), [self.likelihood] * len(data.names)
+        searches, hold = self.optimize and not kernels, bool(kernels) and not self.optimize
+        specs = single_gp_specs(data, kernels, likelihoods, self.warp, searches)
+        return [replace(spec, hold=hold, series_noise=True) for spec in specs]
 
     def _describe(self, fits: Fits) -> None:
         super()._describe(fits)

@@ -13,6 +13,7 @@ from skgprn._inference.ridge import ridge_states
 from skgprn._inputs.data import Data
 from skgprn._inputs.support import read_support
 from skgprn._model.latent import RowSites
+from skgprn._parallel import parallel_map
 from skgprn._predictive.constant import ConstantPredictor
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._predictive.rivals import averaged
@@ -30,8 +31,8 @@ from skgprn.links import Sum
 class Fitted(NamedTuple):
     """The result of a fit. `evidence` is that of the rival with the most weight.
 
-    Only sampling leaves `draws` and a `report`. `codes` are the rows that were set aside because
-    they hold a missing-value code, such as -999.
+    Only sampling leaves `draws` and a `report`. `codes` are the user's rows that were set aside
+    because they hold a missing-value code, such as -999.
     """
 
     predictor: Any
@@ -43,7 +44,15 @@ class Fitted(NamedTuple):
     codes: Array = np.empty(0, int)
 
 
-def fit_output(spec: Spec, data: Data, options: Options, rng: Any = None) -> Fitted:
+def fit_outputs(specs: list[Spec], columns: list[Data], options: Options, rng: Any) -> list[Fitted]:
+    """Fit each output by itself. The parallel jobs go to the outputs, if there are several."""
+    streams = rng.spawn(len(specs)) if specs[0].sampled else [None] * len(specs)
+    each = replace(options, n_jobs=1) if specs[1:] else options
+    tasks = list(zip(specs, columns, [each] * len(specs), streams, strict=True))
+    return list(parallel_map(fit_output, tasks, options.n_jobs))
+
+
+def fit_output(spec: Spec, data: Data, options: Options, rng: Any) -> Fitted:
     """Find the optimum or rival optima, then hyperparameter states around them to average over."""
     if spec.additive and not (data.varies[0] or spec.holds_signal) and data.censored is None:
         return Fitted(ConstantPredictor(data.y[0], data.y_err))
@@ -91,7 +100,7 @@ def _without_codes(codes: Array, spec: Spec, data: Data, options: Options, rng: 
     """Fit the other rows afresh, so that no code affects the support, the warp or the unit."""
     kept = np.delete(np.arange(len(data.X)), codes)
     fitted = fit_output(replace(spec, found_support=None), data.on_rows(kept), options, rng)
-    return fitted._replace(codes=np.union1d(codes, kept[fitted.codes]))
+    return fitted._replace(codes=np.union1d(np.asarray(data.rows)[codes], fitted.codes))
 
 
 def _sites_of(found: WeightedFit) -> RowSites | None:

@@ -4,40 +4,26 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
-
-from sklearn.base import clone
 
 from skgprn._inference.mcmc.chains import Schedule
 from skgprn._inference.optimise import Limits
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels import Kernel
 from skgprn.likelihoods import (
-    Gaussian,
     Likelihood,
-    NegativeBinomial,
-    Poisson,
-    StudentT,
     Support,
     _Counts,
     _ScaleMixture,
 )
-from skgprn.links import Function, Link, Sum
+from skgprn.links import Link
 from skgprn.warps import Warp
-
-LIKELIHOODS = {
-    "gaussian": Gaussian,
-    "student_t": StudentT,
-    "poisson": Poisson,
-    "negative_binomial": NegativeBinomial,
-}
 
 
 @dataclass(frozen=True)
 class Spec:
     """The model of one output.
 
-    `kernels` is None for the defaults, and `likelihood` None to choose the noise from y. `hold`
+    `kernels` is empty for the defaults, and `likelihood` None to choose the noise from y. `hold`
     fixes the hyperparameters that were given, and `sampled` asks for proper priors. `open_warp`
     adds rivals under a learned warp. A model that `has_components`, which users can ask for, is not
     averaged with rivals.
@@ -45,7 +31,7 @@ class Spec:
 
     link: Link
     n_latents: int
-    kernels: list[Kernel] | None
+    kernels: list[Kernel]
     likelihood: Likelihood | None
     warp: Warp | None = None
     exposure: int | None = None
@@ -71,7 +57,7 @@ class Spec:
     @property
     def holds_signal(self) -> bool:
         """Whether the user set an amplitude, so that even equal readings may hide a signal."""
-        addends = (addend for kernel in self.kernels or () for addend in kernel._addends())
+        addends = (addend for kernel in self.kernels for addend in kernel._addends())
         return self.hold or not all(addend._learns_amplitude() for addend in addends)
 
     @property
@@ -112,24 +98,3 @@ class Options:
 
     def schedule(self, limits: Limits) -> Schedule:
         return Schedule(self.n_chains, self.n_warmup, self.n_draws, self.n_jobs, limits.report)
-
-
-def as_likelihood(likelihood: Any) -> Likelihood:
-    """Return a private likelihood for an object or a name."""
-    if isinstance(likelihood, str) and likelihood in LIKELIHOODS:
-        return LIKELIHOODS[likelihood]()
-    if not isinstance(likelihood, Likelihood):
-        raise ValueError(
-            f"likelihood must be one of {', '.join(map(repr, LIKELIHOODS))}, or an instance of "
-            f"skgprn.likelihoods.Likelihood; got {likelihood!r}."
-        )
-    return clone(likelihood)
-
-
-def as_link(link: Any) -> Link:
-    """Return a private link for an object, a function or None."""
-    if isinstance(link, type) or not (link is None or callable(link)):
-        raise ValueError(
-            f"link must be an instance of skgprn.links.Link or a function of arrays; got {link!r}."
-        )
-    return Sum() if link is None else clone(link) if isinstance(link, Link) else Function(link)

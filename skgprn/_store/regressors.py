@@ -38,7 +38,7 @@ _PLAIN = {
     "copies": "_copies",
     "codes": "_codes",
     "warps": "_warps",
-    "likelihood": "_likelihood",
+    "likelihood": "_likelihoods",
     "exposure": "_exposure",
 }
 
@@ -60,6 +60,8 @@ def restore(fit: Record) -> dict[str, Any]:
     schema = restore_columns(fit["columns"])
     groups = [(outputs, _restore(record, schema)) for outputs, record in fit["groups"]]
     attributes = {name: fit[key] for key, name in _PLAIN.items() if key in fit}
+    if not isinstance(fit.get("likelihood"), list):  # formats 1 and 2 had one for all outputs
+        attributes["_likelihoods"] = [fit.get("likelihood")] * len(fit["outputs"])
     return attributes | {"_schema": schema, "_stream": _restore_stream(fit, schema, groups)}
 
 

@@ -1,6 +1,5 @@
 """Each output's own GP, from which a network takes its observation model and its first kernel."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,12 +9,11 @@ from skgprn._model.network.model import FIRST_DOF, NOISE_FLOOR, NetworkModel, No
 from skgprn._model.network.observers import Observer
 from skgprn._model.network.weights import Weights
 from skgprn._model.outputs import Outputs
-from skgprn._parallel import parallel_map
 from skgprn._parameters import Parameters
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._runtime import Array
 from skgprn._search.default_kernels import total
-from skgprn._search.fit import Fitted, fit_output
+from skgprn._search.fit import Fitted, fit_outputs
 from skgprn._search.priors import NODE_SMOOTHNESS
 from skgprn._search.spec import Options, Spec
 from skgprn.kernels import Kernel
@@ -30,16 +28,11 @@ def fit_alone(
     specs: list[Spec], data: Data, options: Options, rng: Any = None
 ) -> tuple[list[Fitted], Array]:
     """Return each output's fit by itself, and which cells (n, p) it set aside as codes."""
-    rows = [np.flatnonzero(~np.isnan(y)) for y in data.y.T]
-    streams = rng.spawn(len(specs)) if rng else [None] * len(specs)
-    tasks = [
-        (specs[j], data.of_columns([j]).on_rows(own), replace(options, n_jobs=1), streams[j])
-        for j, own in enumerate(rows)
+    columns = [
+        data.of_columns([j]).on_rows(np.flatnonzero(~np.isnan(y))) for j, y in enumerate(data.y.T)
     ]
-    fits, codes = [*parallel_map(fit_output, tasks, options.n_jobs)], np.zeros(data.y.shape, bool)
-    for j, fit in enumerate(fits):
-        codes[rows[j][fit.codes], j] = True
-    return fits, codes
+    fits = fit_outputs(specs, columns, options, rng)
+    return fits, np.column_stack([np.isin(np.asarray(data.rows), fit.codes) for fit in fits])
 
 
 def comparable_evidence(fit: Fitted) -> float:
