@@ -7,7 +7,7 @@ import numpy as np
 from scipy.linalg import blas, lapack
 
 from skgprn._jit import jit
-from skgprn._runtime import Array
+from skgprn._runtime import TINY, Array
 from skgprn._threads import threaded_if_large
 
 BREAKDOWNS = (np.linalg.LinAlgError, OverflowError)  # raised far from any sensible values
@@ -120,6 +120,11 @@ class Triangle:
         return out if many else self.whiten(out.reshape(-1, out.shape[2])).reshape(out.shape)
 
 
+def diagonal_blocks(diagonals: Array) -> Array:
+    """Turn (n, K) into diagonal matrices (n, K, K)."""
+    return diagonals[:, :, None] * np.eye(diagonals.shape[1])
+
+
 def row_products(roots: Array) -> Array:
     """Return R Rᵀ for each row's R, given as (n, K, m)."""
     return np.vecdot(roots[:, :, None], roots[:, None])
@@ -139,7 +144,7 @@ def log_determinant(lower: Array) -> float:
 @threaded_if_large
 def symmetric_root(covariance: Array) -> Array:
     """Return R with R Rᵀ = covariance, which may be singular; R has one column per rank."""
-    scale = np.sqrt(np.maximum(covariance.diagonal(), 1e-300))
+    scale = np.sqrt(np.maximum(covariance.diagonal(), TINY))
     upper, pivots, rank, _ = lapack.dpstrf(covariance / np.outer(scale, scale), tol=1e-10)
     root = np.empty((len(covariance), rank))
     root[pivots - 1] = np.triu(upper[:rank]).T

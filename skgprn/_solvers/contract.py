@@ -14,11 +14,12 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.random import Generator
 
 from skgprn._linalg import multiply_blocks, symmetric_root
 from skgprn._runtime import Array, chunks
 from skgprn._solvers.simulation import draw_prior
-from skgprn.kernels._terms import Latents, diagonal, gram
+from skgprn.kernels._terms import Latents
 
 # Given the adjoint of a prior draw, returns that of its white noise, and adds to `grad` if given.
 DrawAdjoint: TypeAlias = Callable[[Array, Array | None], Array]
@@ -37,6 +38,11 @@ class Evidence(NamedTuple):
     alpha: Array  # C⁻¹ values, which is minus the gradient in the values
     precision: Array | None = None  # the rows' diagonal blocks of C⁻¹
     noise_gradient: Array | None = None
+
+    @classmethod
+    def with_blocks(cls, value: float, alpha: Array, precision: Array) -> "Evidence":
+        """Fill in the gradient in the noise, which is the rows' blocks of `½ (α αᵀ - C⁻¹)`."""
+        return cls(value, alpha, precision, 0.5 * (alpha[:, :, None] * alpha[:, None] - precision))
 
 
 class Means(ABC):
@@ -57,12 +63,11 @@ class Posterior(Means):
         """Return the means, and the covariances (n, K, K) at each row."""
 
     @abstractmethod
-    def covariance(self, X: Array) -> Array:
-        """Return the joint covariance (n, K, n, K)."""
-
     def joint(self, X: Array) -> tuple[Array, Array]:
-        """Return the means and the joint covariance."""
-        return self.means(X), self.covariance(X)
+        """Return the means, and the joint covariance (n, K, n, K)."""
+
+    def covariance(self, X: Array) -> Array:
+        return self.joint(X)[1]
 
     def for_means(self) -> Means | None:
         """Return something far smaller that gives the same means, if there is any."""
@@ -82,9 +87,9 @@ class Solver(ABC):
         self.latents, self.X = latents, X
 
     @property
-    @abstractmethod
     def footprint(self) -> int:
-        """Roughly how many numbers a posterior holds."""
+        """Roughly how many numbers a posterior holds; by default, as many as the dense one."""
+        return 2 * (len(self.X) * len(self.latents)) ** 2
 
     @abstractmethod
     def evidence(self, x: Array, sites: Sites, grad: Array | None = None) -> Evidence:
@@ -102,7 +107,7 @@ class Solver(ABC):
         return alpha[:, 0] / precision[:, 0, 0], 1 / precision[:, 0, 0]
 
     def _inverted(self, x: Array, sites: Sites) -> tuple[Array, Any]:
-        """Return C⁻¹ times the sites' values, and its diagonal blocks."""
+        """Return C⁻¹ times the sites' values, and the diagonal blocks of C⁻¹."""
         return self.evidence(x, sites, np.zeros(len(x)))[1:3]
 
     def leaving_out(self, x: Array) -> Callable[[Sites], tuple[Array, Array]]:
@@ -114,20 +119,14 @@ class Solver(ABC):
         """Condition on the sites."""
 
     def draws(
-        self,
-        x: Array,
-        sites: Sites,
-        posterior: Posterior,
-        X: Array,
-        count: int,
-        rng: np.random.Generator,
+        self, x: Array, sites: Sites, posterior: Posterior, X: Array, count: int, rng: Generator
     ) -> Array:
-        """Return joint posterior draws (count, n, K)."""
+        """Return joint posterior draws (count, n, K), by the quicker of two methods."""
         n, n_latents = sites.values.shape
         size = len(X) * n_latents
-        jointly = size**2 * (size / 60 + count / 25 + 30)  # in rough nanoseconds
-        pathwise = 100 * count * (size + sites.values.size)
-        if size <= self.few_drawn or (size <= self.most_drawn and jointly < pathwise):
+        joint_cost = size**2 * (size / 60 + count / 25 + 30)  # in rough nanoseconds
+        pathwise_cost = 100 * count * (size + sites.values.size)
+        if size <= self.few_drawn or (size <= self.most_drawn and joint_cost < pathwise_cost):
             mean, covariance = posterior.joint(X)
             root = symmetric_root(covariance.reshape(size, size))
             spread = rng.standard_normal((count, root.shape[1])) @ root.T
@@ -142,9 +141,9 @@ class Solver(ABC):
             out[some] -= self.smooth(x, sites.noise, seen, X)
         return out
 
-    @abstractmethod
     def smooth(self, x: Array, noise: Array, vectors: Array, X: Array) -> Array:
         """Return the posterior means (c, n, K) at new rows for c sets of site values."""
+        return np.vstack([self.posterior(x, Sites(values, noise)).means(X) for values in vectors])
 
 
 class Factorisation(ABC):
@@ -161,7 +160,7 @@ class Factorisation(ABC):
     def gradient(self, vectors: Array, signs: Array, grad: Array) -> Array:
         """Add the gradient of `½ Σ sign vᵀ C v - ½ log |C|`; return the blocks of C⁻¹.
 
-        This may use the factorisation up, so it comes last.
+        This may overwrite the factors, so call it last.
         """
 
     @abstractmethod
@@ -190,9 +189,7 @@ class FactoringSolver(Solver):
         value = log_normal(np.vdot(alpha, sites.values), factors.log_det, alpha.size)
         if grad is None:
             return Evidence(value, alpha)
-        precision = factors.gradient(alpha[None], np.ones(1), grad)
-        outer = alpha[:, :, None] * alpha[:, None, :]
-        return Evidence(value, alpha, precision, 0.5 * (outer - precision))
+        return Evidence.with_blocks(value, alpha, factors.gradient(alpha[None], np.ones(1), grad))
 
     def posterior(self, x: Array, sites: Sites) -> Posterior:
         factors = self.factor(x, sites.noise, differentiable=False)
@@ -205,25 +202,8 @@ class FactoringSolver(Solver):
 
 
 def log_normal(quadratic: float, log_det: float, size: int) -> float:
+    """Return `log N(v | 0, C)`, given `vᵀ C⁻¹ v`, `log |C|` and the length of v."""
     return -0.5 * float(quadratic + log_det + size * np.log(2 * np.pi))
-
-
-def prior_blocks(latents: Latents, x: Array, X: Array) -> Array:
-    """Return the prior covariances (n, K, K) of single rows."""
-    blocks = np.zeros((len(X), len(latents), len(latents)))
-    for k, terms in enumerate(latents):
-        blocks[:, k, k] = diagonal(terms, x, X)[0]
-    return blocks
-
-
-def prior_covariance(latents: Latents, x: Array, A: Array, B: Array) -> Array:
-    """Return the prior covariance (n, K, m, K) of two sets of rows."""
-    if len(latents) == 1:
-        return gram(latents[0], x, A, B)[0][:, None, :, None]
-    covariance = np.zeros((len(A), len(latents), len(B), len(latents)))
-    for k, terms in enumerate(latents):
-        covariance[:, k, :, k] = gram(terms, x, A, B)[0]
-    return covariance
 
 
 def check_joint_size(n_rows: int, n_latents: int) -> None:

@@ -14,6 +14,7 @@ from skgprn._linalg import (
     Triangle,
     cholesky,
     cholesky_adjoint,
+    diagonal_blocks,
     invert_factored,
     invert_lower,
     jittered_cholesky,
@@ -31,45 +32,36 @@ from skgprn._solvers.contract import (
     Means,
     Posterior,
     Sites,
-    prior_blocks,
-    prior_covariance,
 )
-from skgprn._solvers.lags import tiled_gram
+from skgprn._solvers.lags import TILE, LowerGram
 from skgprn._threads import threaded_if_large
-from skgprn.kernels._terms import Adjoint, Latents, Terms, gram
+from skgprn.kernels._terms import Adjoint, Latents, Terms, diagonal, gram
 
 _JITTER = 1e-9  # of the variance, which lets a smooth prior be factored for the sampler
-_TILE = 2**15  # Gram entries built at once, so that the temporaries stay in the cache
 
 
 class DenseSolver(FactoringSolver):
     name = "dense"
 
-    @property
-    def footprint(self) -> int:
-        return 2 * (len(self.X) * len(self.latents)) ** 2
+    @cached_property
+    def grams(self) -> list[LowerGram]:
+        return [LowerGram(terms, self.X) for terms in self.latents]
 
     def factor(self, x: Array, noise: Array, *, differentiable: bool = True) -> "_Cholesky":
         return _Cholesky(self, x, noise, differentiable)
 
     def _inverted(self, x: Array, sites: Sites) -> tuple[Array, Array]:
-        return _invert(lower_gram(self.latents[0], x, self.X)[0], sites)
+        return _invert(self.grams[0](x)[0], sites)
 
     def leaving_out(self, x: Array) -> Callable[[Sites], tuple[Array, Array]]:
-        prior = lower_gram(self.latents[0], x, self.X)[0]
+        prior = self.grams[0](x)[0]
         return lambda sites: self.left_out(x, sites, Evidence(0.0, *_invert(prior.copy(), sites)))
 
 
 def lower_gram(
-    terms: Terms, x: Array, X: Array, out: Array | None = None, differentiable: bool = False
+    terms: Terms, x: Array, X: Array, differentiable: bool = False
 ) -> tuple[Array, list[tuple[slice, Adjoint]]]:
-    """Return the lower triangle of a Gram matrix, and perhaps the adjoints of its tiles of rows."""
-    out, tiles = np.zeros((len(X), len(X))) if out is None else out, []
-    tile = tiled_gram(terms, x, X)
-    for rows in chunks(len(X), max(_TILE // len(X), 48)):
-        out[rows, : rows.stop], adjoint = tile(rows)
-        tiles += [(rows, adjoint)] * differentiable
-    return out, tiles
+    return LowerGram(terms, X)(x, differentiable=differentiable)
 
 
 def _invert(prior: Array, sites: Sites) -> tuple[Array, Array]:
@@ -82,11 +74,8 @@ def _invert(prior: Array, sites: Sites) -> tuple[Array, Array]:
 
 @cache
 def _lower_half(size: int) -> Array:
+    """Return the weights under which a lower triangle sums to half of its symmetric matrix."""
     return np.tri(size) - 0.5 * np.eye(size)
-
-
-def _flatten(vectors: Array) -> Array:
-    return vectors.transpose(0, 2, 1).reshape(len(vectors), -1)
 
 
 class _Cholesky(Factorisation):
@@ -96,32 +85,32 @@ class _Cholesky(Factorisation):
         self.white_size = n * n_latents
         matrix = np.zeros((n_latents, n, n_latents, n))
         self._tiles = [
-            (k, *tile)
-            for k, terms in enumerate(self.latents)
-            for tile in lower_gram(terms, x, self.X, matrix[k, :, k], differentiable)[1]
+            prior(x, matrix[k, :, k], differentiable)[1] for k, prior in enumerate(solver.grams)
         ]
         np.einsum("kili->ikl", matrix)[...] += noise
         self.lower = cholesky(matrix.reshape(self.white_size, -1))
         self.log_det = log_determinant(self.lower)
 
     def solve(self, vectors: Array) -> Array:
-        solved = solve_factored(self.lower, _flatten(vectors))
-        return np.ascontiguousarray(solved.reshape(-1, *self.shape[::-1]).transpose(0, 2, 1))
+        by_latent = solve_factored(self.lower, vectors.mT.reshape(len(vectors), -1))
+        return np.ascontiguousarray(by_latent.reshape(vectors.mT.shape).mT)
 
     def gradient(self, vectors: Array, signs: Array, grad: Array) -> Array:
         inverse = invert_factored(self.lower).reshape(self.shape[::-1] * 2)
         plain = np.ascontiguousarray(vectors.transpose(2, 0, 1))
         signed = plain * signs[:, None]
-        for k, rows, adjoint in self._tiles:
-            weight = np.dot(signed[k, :, rows].T, plain[k, :, : rows.stop])
-            weight -= inverse[k, rows, k, : rows.stop]
-            weight[:, rows] *= _lower_half(len(weight))
-            adjoint(weight, grad)
+        for k, tiles in enumerate(self._tiles):
+            for rows, adjoint in tiles:
+                weight = np.dot(signed[k, :, rows].T, plain[k, :, : rows.stop])
+                weight -= inverse[k, rows, k, : rows.stop]
+                weight[:, rows] *= _lower_half(len(weight))
+                adjoint(weight, grad)
         blocks = np.einsum("kili->ikl", inverse) * _lower_half(self.shape[1])
         return blocks + blocks.transpose(0, 2, 1)
 
     @cached_property
     def _prior(self) -> tuple[list[tuple[Array, Adjoint]], list[Array]]:
+        """Each latent's whole Gram matrix with its adjoint, and their Cholesky factors."""
         grams = [gram(terms, self.x, self.X, self.X) for terms in self.latents]
         return grams, [jittered_cholesky(values, _JITTER) for values, _ in grams]
 
@@ -131,10 +120,10 @@ class _Cholesky(Factorisation):
 
         def adjoint(by_draw: Array, grad: Array | None) -> Array:
             by_white = np.array([g @ root for g, root in zip(by_draw.T, roots, strict=True)])
-            if grad is None:
-                return by_white.ravel()
-            for k, root in enumerate(roots):
-                grams[k][1](cholesky_adjoint(root, np.outer(by_white[k], white[k]), _JITTER), grad)
+            if grad is not None:
+                for k, (_, gram_adjoint) in enumerate(grams):
+                    product = np.outer(by_white[k], white[k])
+                    gram_adjoint(cholesky_adjoint(roots[k], product, _JITTER), grad)
             return by_white.ravel()
 
         return np.column_stack([root @ w for root, w in zip(roots, white, strict=True)]), adjoint
@@ -145,20 +134,20 @@ class _Cholesky(Factorisation):
 
 
 class DenseMeans(Means):
-    """`alpha` (c, n, K) is C⁻¹ times the site values at the rows X."""
+    """The means `K(·, X) α`, where `alpha` (c, n, K) is C⁻¹ times the site values at the rows X."""
 
     def __init__(self, latents: Latents, X: Array, x: Array, alpha: Array) -> None:
         self.latents, self.X, self.x, self.alpha = latents, X, x, alpha
 
     def means(self, X: Array) -> Array:
         mean = np.empty((len(self.alpha), len(X), len(self.latents)))
-        for rows in chunks(len(X), max(2 * _TILE // len(self.X), 32)):
+        for rows in chunks(len(X), max(2 * TILE // len(self.X), 32)):
             self._cross(X[rows], mean[:, rows])
         return mean
 
     def _cross(self, X: Array, mean: Array) -> list[Array]:
         """Return each latent's covariances with the training rows, and fill in the means."""
-        crosses, tiles = [], chunks(len(X), max(2 * _TILE // len(self.X), 32))
+        crosses, tiles = [], chunks(len(X), max(2 * TILE // len(self.X), 32))
         for k, terms in enumerate(self.latents):
             parts = [gram(terms, self.x, X[rows], self.X)[0] for rows in tiles]
             crosses.append(np.concatenate(parts) if parts[1:] else parts[0])
@@ -176,19 +165,19 @@ class _DensePosterior(DenseMeans, Posterior):
 
     def marginals(self, X: Array) -> tuple[Array, Array]:
         mean = np.empty((len(self.alpha), len(X), len(self.latents)))
-        covariance = prior_blocks(self.latents, self.x, X)
+        variances = [diagonal(terms, self.x, X)[0] for terms in self.latents]
+        covariance = diagonal_blocks(np.array(variances).T)
         vectors = max(2**20 // self.alpha[0].size, 256)  # to whiten at once: one a row and latent
         for rows in chunks(len(X), vectors // len(self.latents)):
             explained = self.factor.whiten_parts(self._cross(X[rows], mean[:, rows]))
             covariance[rows] -= row_products(explained)
         return mean, covariance
 
-    def covariance(self, X: Array) -> Array:
-        return self.joint(X)[1]
-
     def joint(self, X: Array) -> tuple[Array, Array]:
         mean = np.empty((len(self.alpha), len(X), len(self.latents)))
         explained = self.factor.whiten_parts(self._cross(X, mean)).reshape(-1, self.alpha[0].size)
-        prior = prior_covariance(self.latents, self.x, X, X)
-        prior -= (explained @ explained.T).reshape(prior.shape)
-        return mean, prior
+        covariance = (explained @ explained.T).reshape(mean.shape[1:] * 2)
+        covariance *= -1
+        for k, terms in enumerate(self.latents):
+            covariance[:, k, :, k] += gram(terms, self.x, X, X)[0]
+        return mean, covariance

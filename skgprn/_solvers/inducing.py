@@ -1,12 +1,10 @@
 """The Nyström approximation `K ≈ K(X, Z) K(Z, Z)⁻¹ K(Z, X)`, and the choice of its rows Z."""
 
-from functools import cached_property
-
 import numpy as np
 from scipy.linalg import lapack
 
 from skgprn._linalg import Triangle, cholesky_adjoint, jittered_cholesky, solve_lower
-from skgprn._runtime import TINY, Array, Caching, chunks
+from skgprn._runtime import TINY, Array, chunks
 from skgprn.kernels._terms import Latents, Terms, diagonal, gram
 
 MAX_FEATURE_CELLS = 2**27  # rows times latents times features: a gigabyte
@@ -30,6 +28,7 @@ def choose_inducing(
     tolerance = max(tolerance, 1e-9 * residual.mean())
     chosen, features = np.empty(0, int), np.empty((0, len(X)))
     while not len(chosen) or (len(chosen) < max_rank and residual.mean() > tolerance):
+        # Sorting exponential waiting times samples rows in proportion to their residuals.
         race = rng.exponential(size=len(X)) / np.maximum(residual, 1e-200)
         rows = np.argsort(race)[:_BATCH]
         block = gram(terms, x, X[rows], X[rows])[0] - features[:, rows].T @ features[:, rows]
@@ -46,35 +45,33 @@ def choose_inducing(
         earlier = residual.mean()
         residual = np.maximum(residual - np.einsum("mn,mn->n", added, added), 0)
         chosen, features = np.append(chosen, rows), np.vstack([features, added])
-        if (
-            residual.mean()
-            * (residual.mean() / (earlier or 1.0)) ** ((max_rank - len(chosen)) / rank)
-            > give_up_below
-        ):
+        decay = residual.mean() / (earlier or 1.0)  # in this round
+        if residual.mean() * decay ** ((max_rank - len(chosen)) / rank) > give_up_below:
             break
     return X[chosen if len(chosen) else [0]], float(residual.mean())
 
 
-class InducingBasis(Caching):
+class InducingBasis:
     """The features `K(X, Z) L⁻ᵀ`, where `L Lᵀ = K(Z, Z)`, at one `x`."""
 
     def __init__(self, terms: Terms, x: Array, inducing: Array) -> None:
-        self.terms, self.x, self.inducing = terms, x, inducing
+        self.terms, self.x, self.inducing, self.width = terms, x, inducing, len(inducing)
         self.lower = jittered_cholesky(gram(terms, x, inducing, inducing)[0], _JITTER)
-
-    @cached_property
-    def _factor(self) -> Triangle:
-        return Triangle(self.lower)
+        self._factor = Triangle(self.lower)
 
     def features(self, X: Array) -> tuple[Array, Array]:
         """Return the features (n, m) and the variance (n,) that they leave unexplained."""
-        features = np.empty((len(X), len(self.inducing)))
+        features = np.empty((len(X), self.width))
         for rows in self._batches(X):
             cross = gram(self.terms, self.x, X[rows], self.inducing)[0]
             features[rows] = self._factor.whiten(cross)
         variance = diagonal(self.terms, self.x, X)[0]
         rest = (1 + _JITTER) * variance - np.einsum("nm,nm->n", features, features)
         return features, np.maximum(rest, TINY)
+
+    def missed_covariance(self, X: Array, features: Array) -> Array:
+        """Return the covariance (n, n) that these rows' features leave unexplained."""
+        return gram(self.terms, self.x, X, X)[0] - features @ features.T
 
     def pullback(
         self, X: Array, features: Array, by_features: Array, by_rest: Array, grad: Array
@@ -91,7 +88,7 @@ class InducingBasis(Caching):
         adjoint(cholesky_adjoint(self.lower, product, _JITTER), grad)
 
     def _batches(self, X: Array) -> list[slice]:
-        return chunks(len(X), max(2**16 // len(self.inducing), 512))
+        return chunks(len(X), max(2**16 // self.width, 512))
 
 
 def shortened(latents: Latents, x: Array, by: float = 0.3) -> Array:

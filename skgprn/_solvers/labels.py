@@ -1,6 +1,7 @@
 """Terms that keep the series of a panel independent, and rows that terms cannot tell apart."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -8,6 +9,18 @@ from skgprn._runtime import Array
 from skgprn.kernels._bound import OFF
 from skgprn.kernels._factors import CategoryFactor
 from skgprn.kernels._terms import Term, Terms
+
+Runs = list[tuple[int, slice]]  # short runs of consecutive rows, each with the number of its group
+_RUN = 4096  # rows whose features fit in the cache
+
+
+def split_into_runs(bounds: list[int]) -> Runs:
+    """Cut up groups of rows, where group g has the rows from `bounds[g]` to `bounds[g + 1]`."""
+    return [
+        (group, slice(first, min(first + _RUN, stop)))
+        for group, (start, stop) in enumerate(pairwise(bounds))
+        for first in range(start, stop, _RUN)
+    ]
 
 
 def distinct_rows(terms: Terms, x: Array, X: Array) -> tuple[Array, Array]:

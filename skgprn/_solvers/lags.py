@@ -1,53 +1,67 @@
-"""Gram matrices on a regular grid, where a stationary term depends only on the lag between rows.
+"""The lower triangle of a Gram matrix, built in tiles of rows that fit in the cache.
 
-Such terms are evaluated once for each lag and then looked up, however many they are. The grid may
-have gaps and repeats.
+On a regular grid a stationary term depends only on the lag between rows. Such terms are evaluated
+once for each lag and then looked up, however many they are. The grid may have gaps and repeats.
 """
-
-from collections.abc import Callable
 
 import numpy as np
 
-from skgprn._runtime import Array
+from skgprn._runtime import Array, chunks
 from skgprn.kernels._terms import Adjoint, Term, Terms, gram
 
+TILE = 2**15  # Gram entries built at once
 _LEAST_ROWS = 100  # below which finding the grid takes as long as it saves
 _LAGS_A_ROW = 12  # beyond which the grid is too sparse to pay
 _JITTER = 1e-9  # steps by which a row may miss the grid; more could make the matrix indefinite
 
 
-def tiled_gram(terms: Terms, x: Array, X: Array) -> Callable[[slice], tuple[Array, Adjoint]]:
-    """Return a function that gives some consecutive rows of the Gram matrix, up to the diagonal."""
+class LowerGram:
+    """The Gram matrix of these terms at the rows X, as a function of `x`."""
 
-    def direct(terms: Terms, rows: slice) -> tuple[Array, Adjoint]:
-        tile = X[rows]  # `gram` is quicker if it is given the same array twice
-        return gram(terms, x, tile, X[: rows.stop] if rows.start else tile)
+    def __init__(self, terms: Terms, X: Array) -> None:
+        self.X, self.lagged = X, []
+        columns = [_stationary_column(term) for term in terms] if len(X) >= _LEAST_ROWS else []
+        column = max({*columns} - {None}, key=columns.count, default=None)
+        if column is not None and (grid := _grid(X[:, column])):
+            self.lagged = [term for term, own in zip(terms, columns, strict=True) if own == column]
+            self.places, step = grid
+            self.grid = np.zeros((self.places.max() + 1, X.shape[1]))
+            self.grid[:, column] = X[:, column].min() + step * np.arange(len(self.grid))
+        self.direct = [term for term in terms if term not in self.lagged]
 
-    columns = [_stationary_column(term) for term in terms] if len(X) >= _LEAST_ROWS else []
-    column = max({*columns} - {None}, key=columns.count, default=None)
-    if column is None or (grid := _grid(X[:, column])) is None:
-        return lambda rows: direct(terms, rows)
-    (places, step), stationary = grid, [own == column for own in columns]
-    others = [term for term, is_lagged in zip(terms, stationary, strict=True) if not is_lagged]
-    lagged = np.zeros((places.max() + 1, X.shape[1]))
-    lagged[:, column] = X[:, column].min() + step * np.arange(len(lagged))
-    (table,), table_adjoint = gram([t for t in terms if t not in others], x, lagged[:1], lagged)
+    def __call__(
+        self, x: Array, out: Array | None = None, differentiable: bool = False
+    ) -> tuple[Array, list[tuple[slice, Adjoint]]]:
+        """Return the lower triangle, and if `differentiable` each tile's rows and adjoint."""
+        n, tiles = len(self.X), []
+        out = np.zeros((n, n)) if out is None else out
+        by_lag = gram(self.lagged, x, self.grid[:1], self.grid) if self.lagged else None
+        for rows in chunks(n, max(TILE // n, 48)):
+            tile = self._look_up(x, rows, *by_lag) if by_lag else self._evaluate(x, rows)
+            out[rows, : rows.stop], adjoint = tile
+            if differentiable:
+                tiles.append((rows, adjoint))
+        return out, tiles
 
-    def looked_up(rows: slice) -> tuple[Array, Adjoint]:
-        lags = np.abs(places[rows, None] - places[: rows.stop])
+    def _evaluate(self, x: Array, rows: slice) -> tuple[Array, Adjoint]:
+        tile = self.X[rows]  # `gram` is quicker if it is given the same array twice
+        return gram(self.direct, x, tile, self.X[: rows.stop] if rows.start else tile)
+
+    def _look_up(
+        self, x: Array, rows: slice, table: Array, table_adjoint: Adjoint
+    ) -> tuple[Array, Adjoint]:
+        lags = np.abs(self.places[rows, None] - self.places[: rows.stop])
         values = table.take(lags, mode="clip")  # which skips the check of bounds
-        if others:
-            rest, rest_adjoint = direct(others, rows)
+        if self.direct:
+            rest, rest_adjoint = self._evaluate(x, rows)
             values += rest
 
         def adjoint(G: Array, grad: Array) -> None:
-            table_adjoint(np.bincount(lags.ravel(), G.ravel(), len(table)), grad)
-            if others:
+            table_adjoint(np.bincount(lags.ravel(), G.ravel(), table.size), grad)
+            if self.direct:
                 rest_adjoint(G, grad)
 
         return values, adjoint
-
-    return looked_up
 
 
 def _stationary_column(term: Term) -> int | None:
@@ -59,12 +73,12 @@ def _stationary_column(term: Term) -> int | None:
 
 def _grid(values: Array) -> tuple[Array, float] | None:
     """Return each value's place on a regular grid and its step, if they lie on a dense one."""
-    ordered = np.sort(values)
-    span, gaps = ordered[-1] - ordered[0], np.diff(ordered)
-    if not span > 0 or span > _LAGS_A_ROW * len(values) * (least := gaps[gaps > 0].min()):
+    gaps, span = np.diff(np.sort(values)), np.ptp(values)
+    least = gaps[gaps > 0].min(initial=np.inf)
+    if not 0 < span <= _LAGS_A_ROW * len(values) * least:
         return None
     step = span / round(span / least)
-    steps = (values - ordered[0]) / step
+    steps = (values - values.min()) / step
     places = np.rint(steps)
     is_regular = np.abs(steps - places).max() < _JITTER
     return (places.astype(np.intp), step) if is_regular else None

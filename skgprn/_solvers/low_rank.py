@@ -1,16 +1,18 @@
 """The FITC approximation: inducing-point features, joined to the noise by Woodbury's identity.
 
-`C = C₀ + Φ Φᵀ`, where C₀ is the sites' noise.
-The variance that the features miss joins each row's noise, so the prior variance stays exact.
+    C = N + Φ Φᵀ,   L Lᵀ = I + Φᵀ N⁻¹ Φ,   C⁻¹ = N⁻¹ - N⁻¹ Φ (L Lᵀ)⁻¹ Φᵀ N⁻¹
+
+N is the sites' noise plus the variance that the features miss, so the prior variance stays exact.
 """
 
-from functools import cached_property
+from itertools import combinations_with_replacement
 
 import numpy as np
 
 from skgprn._linalg import (
     Triangle,
     cholesky,
+    diagonal_blocks,
     invert_blocks,
     log_determinant,
     multiply_blocks,
@@ -25,10 +27,11 @@ from skgprn._solvers.contract import (
     Factorisation,
     Means,
     Posterior,
-    prior_covariance,
 )
 from skgprn._solvers.dense import DenseMeans
+from skgprn._solvers.features import Bases, Features
 from skgprn._solvers.inducing import InducingBasis
+from skgprn._solvers.labels import split_into_runs
 from skgprn.kernels._terms import Latents
 
 
@@ -47,113 +50,59 @@ class LowRankSolver(FactoringSolver):
         return 4 * self.size**2
 
     def factor(self, x: Array, noise: Array, *, differentiable: bool = True) -> Factorisation:
-        return Woodbury(Features(self.latents, x, self.inducing), self.X, noise)
+        each = {k: InducingBasis(self.latents[k], x, rows) for k, rows in self.inducing.items()}
+        bases = Bases(len(self.latents), each)
+        return _Woodbury(Features(bases, self.X, split_into_runs([0, len(self.X)])), noise)
 
 
-class Features:
-    """The bases of all latents side by side; `slots[k]` are the columns of latent k."""
-
-    def __init__(self, latents: Latents, x: Array, inducing: dict[int, Array]) -> None:
-        self.latents, self.x = latents, x
-        self.bases = {k: InducingBasis(latents[k], x, rows) for k, rows in inducing.items()}
-        ends = np.cumsum([len(rows) for rows in inducing.values()])
-        self.slots = {
-            k: slice(end - len(inducing[k]), end) for k, end in zip(inducing, ends, strict=True)
-        }
-        self.rank = int(ends[-1])
-
-    def at(self, X: Array) -> tuple[dict[int, Array], Array]:
-        """Return each latent's features, and the variance (n, K) that they miss."""
-        values, rest = {}, np.zeros((len(X), len(self.latents)))
-        for k, basis in self.bases.items():
-            values[k], rest[:, k] = basis.features(X)
-        return values, rest
-
-    def project(self, values: dict[int, Array], vectors: Array) -> Array:
-        """Apply Φᵀ."""
-        return np.hstack([np.ascontiguousarray(vectors[:, :, k]) @ values[k] for k in values])
-
-    def expand(self, values: dict[int, Array], weights: Array) -> Array:
-        """Apply Φ."""
-        out = np.zeros((len(weights), len(next(iter(values.values()))), len(self.latents)))
-        for k, slot in self.slots.items():
-            out[:, :, k] = weights[:, slot] @ values[k].T
-        return out
-
-
-class Woodbury(Factorisation):
-    def __init__(self, features: Features, X: Array, noise: Array) -> None:
-        self.features, self.X = features, X
-        self.values, self.rest = features.at(X)
-        noise = noise + self.rest[:, :, None] * np.eye(noise.shape[1])
-        self.blocks, log_dets = invert_blocks(noise)
-        self.lower = cholesky(self._weighted_gram() + np.eye(features.rank))
+class _Woodbury(Factorisation):
+    def __init__(self, features: Features, noise: Array) -> None:
+        self.features, self.white_size = features, features.white_size
+        self.inverse_noise, log_dets = invert_blocks(noise + diagonal_blocks(features.rest))
+        self.lower = cholesky(self._inner())
         self.log_det = float(log_dets.sum()) + log_determinant(self.lower)
-        self.white_size = features.rank + self.rest.size
 
-    def _solve_noise(self, vectors: Array) -> Array:
-        return multiply_blocks(self.blocks, np.ascontiguousarray(vectors))
-
-    def _weighted_gram(self) -> Array:
-        """Return the lower triangle of Φᵀ C₀⁻¹ Φ, skipping the zeros of Φ."""
-        inner = np.zeros((self.features.rank,) * 2)
-        for rows in chunks(len(self.X), 4096):
-            for k, here in self.features.slots.items():
-                own = self.values[k][rows] * np.sqrt(self.blocks[rows, k, k, None])
-                inner[here, here] += own.T @ own
-                for j, there in self.features.slots.items():
-                    if j < k:
-                        weighted = self.values[j][rows] * self.blocks[rows, k, j, None]
-                        inner[here, there] += self.values[k][rows].T @ weighted
+    def _inner(self) -> Array:
+        """Return the lower triangle of `I + Φᵀ N⁻¹ Φ`, skipping the zeros of Φ."""
+        values, slots = self.features.values, self.features.bases.slots
+        inner = np.eye(self.features.bases.rank)
+        for _, rows in self.features.runs:
+            for k, j in combinations_with_replacement(slots, 2):
+                weights = self.inverse_noise[rows, j, k, None]
+                if j == k:  # a symmetric product takes half the time
+                    scaled = values[k][rows] * np.sqrt(weights)
+                    inner[slots[k], slots[k]] += scaled.T @ scaled
+                else:
+                    inner[slots[j], slots[k]] += values[j][rows].T @ (values[k][rows] * weights)
         return inner
 
     def _weights(self, vectors: Array) -> Array:
-        projected = self.features.project(self.values, self._solve_noise(vectors))
-        return solve_factored(self.lower, projected)
+        """Return the posterior means (c, rank) of the features' weights."""
+        whitened = multiply_blocks(self.inverse_noise, np.ascontiguousarray(vectors))
+        return solve_factored(self.lower, self.features.project(whitened.transpose(1, 2, 0))[0].T)
 
     def solve(self, vectors: Array) -> Array:
-        return self._solve_noise(
-            vectors - self.features.expand(self.values, self._weights(vectors))
-        )
+        explained = self.features.expand(self._weights(vectors).T[None]).transpose(2, 0, 1)
+        return multiply_blocks(self.inverse_noise, np.subtract(vectors, explained, order="C"))
 
     def gradient(self, vectors: Array, signs: Array, grad: Array) -> Array:
-        features = self.features
-        # C⁻¹ = C₀⁻¹ - Σ u uᵀ over these corrections u.
-        inverse = solve_lower(self.lower, np.eye(features.rank)).T
-        corrections = self._solve_noise(features.expand(self.values, inverse))
-        by_latent = np.ascontiguousarray(corrections.transpose(2, 0, 1))
-        precision = self.blocks - np.einsum("kmn,lmn->nkl", by_latent, by_latent)
-        by_rest = 0.5 * (np.tensordot(signs, vectors**2, 1) - np.einsum("nkk->nk", precision))
-        projected = features.project(self.values, vectors) * signs[:, None]
-        for k, slot in features.slots.items():
-            by_values = vectors[:, :, k].T @ projected[:, slot] - by_latent[k].T @ inverse[:, slot]
-            features.bases[k].pullback(self.X, self.values[k], by_values, by_rest[:, k], grad)
+        inverse = solve_lower(self.lower, np.eye(len(self.lower)))[None]  # L⁻ᵀ
+        corrections = np.einsum("nkl,nlr->nkr", self.inverse_noise, self.features.expand(inverse))
+        precision = self.inverse_noise - row_products(corrections)
+        signed = [(vectors.transpose(1, 2, 0), signs)]
+        self.features.gradient(signed, corrections, inverse, precision, grad)
         return precision
 
     def colour(self, white: Array) -> tuple[Array, DrawAdjoint]:
-        features = self.features
-        weights, rough = np.split(white, [features.rank])
-        rough, scale = rough.reshape(self.rest.shape), np.sqrt(self.rest)
-        draw = features.expand(self.values, weights[None])[0] + scale * rough
-
-        def adjoint(by_draw: Array, grad: Array | None) -> Array:
-            for k, slot in features.slots.items():
-                if grad is None:
-                    break
-                by_rest = 0.5 * by_draw[:, k] * rough[:, k] / np.maximum(scale[:, k], 1e-10)
-                by_values = np.outer(by_draw[:, k], weights[slot])
-                features.bases[k].pullback(self.X, self.values[k], by_values, by_rest, grad)
-            return np.append(features.project(self.values, by_draw[None]), scale * by_draw)
-
-        return draw, adjoint
+        return self.features.colour(white)
 
     def condition(self, vectors: Array) -> tuple[Posterior, float]:
-        posterior = _WoodburyPosterior(self.features, self.lower, self._weights(vectors))
+        posterior = _WoodburyPosterior(self.features.bases, self.lower, self._weights(vectors))
         return posterior, np.vdot(self.solve(vectors[:1]), vectors[0])
 
 
 class FeatureMeans(Means):
-    """The latents' means, as sums of kernels on the inducing rows: no solve."""
+    """The latents' means, each a weighted sum of kernels at its inducing rows."""
 
     def __init__(self, n_latents: int, parts: dict[int, DenseMeans]) -> None:
         self.n_latents, self.parts = n_latents, parts
@@ -166,44 +115,38 @@ class FeatureMeans(Means):
 
 
 class _WoodburyPosterior(Posterior):
-    def __init__(self, features: Features, lower: Array, weights: Array) -> None:
-        self.features, self.weights, self.factor = features, weights, Triangle(lower)
-
-    @cached_property
-    def _feature_means(self) -> FeatureMeans:
-        features, parts = self.features, {}
-        for k, basis in features.bases.items():
-            loads = solve_lower(basis.lower, self.weights[:, features.slots[k]], transpose=True)
-            parts[k] = DenseMeans([basis.terms], basis.inducing, features.x, loads[:, :, None])
-        return FeatureMeans(len(features.latents), parts)
+    def __init__(self, bases: Bases, lower: Array, weights: Array) -> None:
+        self.bases, self.weights, self.factor = bases, weights, Triangle(lower)
+        parts = {}
+        for k, basis in bases.each.items():
+            alpha = solve_lower(basis.lower, weights[:, bases.slots[k]], transpose=True)
+            parts[k] = DenseMeans([basis.terms], basis.inducing, basis.x, alpha[:, :, None])
+        self._means = FeatureMeans(bases.n_latents, parts)
 
     def for_means(self) -> Means:
-        return self._feature_means
+        return self._means
 
     def means(self, X: Array) -> Array:
-        return self._feature_means.means(X)
+        return self._means.means(X)
 
     def _root(self, values: dict[int, Array]) -> Array:
-        """Return a root (n, K, rank) of the covariance that the features' weights cause."""
-        none = next(iter(values.values()))[:, :0]
-        parts = [values.get(k, none) for k in range(len(self.features.latents))]
-        return self.factor.whiten_parts(parts)
+        """Return a root (n, K, rank) of the covariance that the uncertain weights cause."""
+        none = values[min(values)][:, :0]
+        return self.factor.whiten_parts([values.get(k, none) for k in range(self.bases.n_latents)])
 
     def marginals(self, X: Array) -> tuple[Array, Array]:
-        n_latents = len(self.features.latents)
-        mean = np.empty((len(self.weights), len(X), n_latents))
+        n_latents = self.bases.n_latents
+        mean = np.zeros((len(self.weights), len(X), n_latents))
         covariance = np.empty((len(X), n_latents, n_latents))
-        for rows in chunks(len(X), max(2**20 // (self.features.rank * n_latents), 64)):
-            values, rest = self.features.at(X[rows])
-            mean[:, rows] = self.features.expand(values, self.weights)
-            missed = rest[:, :, None] * np.eye(n_latents)
-            covariance[rows] = missed + row_products(self._root(values))
+        for rows in chunks(len(X), max(2**20 // (self.bases.rank * n_latents), 64)):
+            values, rest = self.bases.at(X[rows])
+            for k, slot in self.bases.slots.items():
+                mean[:, rows, k] = self.weights[:, slot] @ values[k].T
+            covariance[rows] = diagonal_blocks(rest) + row_products(self._root(values))
         return mean, covariance
 
-    def covariance(self, X: Array) -> Array:
-        values, _ = self.features.at(X)
-        covariance = prior_covariance(self.features.latents, self.features.x, X, X)
-        for k, features in values.items():
-            covariance[:, k, :, k] -= features @ features.T
-        root = self._root(values).reshape(-1, self.features.rank)
-        return covariance + (root @ root.T).reshape(covariance.shape)
+    def joint(self, X: Array) -> tuple[Array, Array]:
+        values, _ = self.bases.at(X)
+        # `_root` may overwrite the features.
+        root = self._root({k: features.copy() for k, features in values.items()})
+        return self.means(X), self.bases.covariance(root, X, values)

@@ -5,10 +5,10 @@ as on the complete rows of a network with as many nodes as outputs, that is exac
 means are exact once the sites have settled, and the latents' posteriors count as independent.
 """
 
-from typing import NamedTuple
-
 import numpy as np
+from numpy.random import Generator
 
+from skgprn._linalg import diagonal_blocks
 from skgprn._runtime import Array
 from skgprn._solvers.contract import Evidence, Latents, Posterior, Sites, Solver
 
@@ -18,26 +18,23 @@ _DAMPING = 0.8  # all sites move at once, and full steps would overshoot
 _UNCORRELATED = 1e-3  # the correlation within a site that counts as none
 
 
-class _Cavities(NamedTuple):
-    """The latents' moments (n, K) without each row, and the evidence of all but the rows' terms."""
-
-    mean: Array
-    variance: Array
-    evidence: float
-
-
 class NodewiseSolver(Solver):
-    """`solvers` has one for each latent."""
+    """`solvers` has one for each latent. It is empty for a network whose nodes are noise alone."""
 
     def __init__(self, latents: Latents, X: Array, solvers: list[Solver]) -> None:
         super().__init__(latents, X)
-        self.solvers, self.name = solvers, solvers[0].name
+        self.solvers, self.is_cheap = solvers, not solvers
+        self.name = solvers[0].name if solvers else "dense"
 
     @property
     def footprint(self) -> int:
         return sum(solver.footprint for solver in self.solvers)
 
-    def _cavities(self, x: Array, scalars: list[Sites], grad: Array) -> _Cavities:
+    def _cavities(self, x: Array, scalars: list[Sites], grad: Array) -> tuple[Array, Array, float]:
+        """Return the latents' means and variances (n, K) without each row's own site.
+
+        The third result is the latents' total evidence, less each site's density under its cavity.
+        """
         (mean, variance), total = np.empty((2, len(self.X), len(scalars))), 0.0
         for k, (solver, sites) in enumerate(zip(self.solvers, scalars, strict=True)):
             evidence = solver.evidence(x, sites, grad)
@@ -45,74 +42,78 @@ class NodewiseSolver(Solver):
             mean[:, k], noise = sites.values[:, 0] - error, sites.noise[:, 0, 0]
             variance[:, k] = np.maximum(spread - noise, 1e-12 * noise)
             total += evidence.value + 0.5 * (error**2 / spread + np.log(2 * np.pi * spread)).sum()
-        return _Cavities(mean, variance, total)
+        return mean, variance, total
 
     def _scalar_sites(self, x: Array, sites: Sites) -> list[Sites]:
-        def split(precision: Array, linear: Array) -> list[Sites]:
-            pairs = zip((linear / precision).T, 1 / precision.T, strict=True)
-            return [Sites(values[:, None], noise[:, None, None]) for values, noise in pairs]
-
+        """Return each latent's own sites, by damped parallel EP in their natural parameters."""
         joint, identity = np.linalg.inv(sites.noise), np.eye(len(self.solvers))
-        pull, own = (joint @ sites.values[:, :, None])[:, :, 0], np.einsum("nkk->nk", joint)
-        if (
-            np.abs(joint / np.sqrt(own[:, None] * own[:, :, None]) - identity) < _UNCORRELATED
-        ).all():
-            return split(own, own * sites.values)
+        joint_linear, own = (joint @ sites.values[:, :, None])[:, :, 0], np.einsum("nkk->nk", joint)
+        correlations = joint / np.sqrt(own[:, None] * own[:, :, None]) - identity
+        if (np.abs(correlations) < _UNCORRELATED).all():
+            return _split(own, own * sites.values)
         mean, variance, step = np.zeros(own.shape), np.ones(own.shape), 1.0
         precision, linear, last = 0 * own, 0 * own, np.inf * own
         for _ in range(_MAX_SWEEPS):
-            spread = np.linalg.inv(joint + identity / variance[:, None])
-            tilted = (spread @ (pull + mean / variance)[:, :, None])[:, :, 0]
-            narrowed = np.einsum("nkk->nk", spread)
-            wanted = np.maximum(1 / narrowed - 1 / variance, 1e-6)
+            covariance = np.linalg.inv(joint + identity / variance[:, None])
+            tilted_mean = (covariance @ (joint_linear + mean / variance)[:, :, None])[:, :, 0]
+            tilted_variance = np.einsum("nkk->nk", covariance)
+            wanted = np.maximum(1 / tilted_variance - 1 / variance, 1e-6)
             precision += step * (wanted - precision)
-            linear += step * (wanted * tilted + (tilted - mean) / variance - linear)
-            if np.mean((tilted - last) ** 2 / narrowed) < _SETTLED**2:
+            linear += step * (wanted * tilted_mean + (tilted_mean - mean) / variance - linear)
+            if np.mean((tilted_mean - last) ** 2 / tilted_variance) < _SETTLED**2:
                 break
-            mean, variance, _ = self._cavities(x, split(precision, linear), np.zeros(len(x)))
-            last, step = tilted, _DAMPING
-        return split(precision, linear)
+            mean, variance, _ = self._cavities(x, _split(precision, linear), np.zeros(len(x)))
+            last, step = tilted_mean, _DAMPING
+        return _split(precision, linear)
 
     def evidence(self, x: Array, sites: Sites, grad: Array | None = None) -> Evidence:
         grad = np.zeros(len(x)) if grad is None else grad
         mean, variance, value = self._cavities(x, self._scalar_sites(x, sites), grad)
-        spread = sites.noise + variance[:, None] * np.eye(len(self.solvers))
+        spread = sites.noise + diagonal_blocks(variance)
         precision, error = np.linalg.inv(spread), sites.values - mean
         alpha = (precision @ error[:, :, None])[:, :, 0]
         value -= 0.5 * (np.vdot(alpha, error) + np.linalg.slogdet(2 * np.pi * spread)[1].sum())
-        outer = alpha[:, :, None] * alpha[:, None]
-        return Evidence(value, alpha, precision, 0.5 * (outer - precision))
+        return Evidence.with_blocks(value, alpha, precision)
 
     def posterior(self, x: Array, sites: Sites) -> Posterior:
         scalars = self._scalar_sites(x, sites)
         pairs = zip(self.solvers, scalars, strict=True)
         return _Independent([solver.posterior(x, own) for solver, own in pairs], scalars)
 
-    def smooth(self, x: Array, noise: Array, vectors: Array, X: Array) -> Array:
-        return np.vstack([self.posterior(x, Sites(values, noise)).means(X) for values in vectors])
-
     def draws(
-        self, x: Array, sites: Sites, posterior: Posterior, X: Array, count: int,
-        rng: np.random.Generator,
-    ) -> Array:  # fmt: skip
+        self, x: Array, sites: Sites, posterior: Posterior, X: Array, count: int, rng: Generator
+    ) -> Array:
         assert isinstance(posterior, _Independent)
-        each = zip(self.solvers, posterior.sites, posterior.parts, strict=True)
-        return np.dstack([solver.draws(x, *own, X, count, rng) for solver, *own in each])  # type: ignore[call-arg,arg-type]
+        out = np.empty((count, len(X), len(self.solvers)))
+        for k, solver in enumerate(self.solvers):
+            out[:, :, [k]] = solver.draws(x, posterior.sites[k], posterior.parts[k], X, count, rng)
+        return out
+
+
+def _split(precision: Array, linear: Array) -> list[Sites]:
+    """Return each latent's sites, given their natural parameters (n, K)."""
+    pairs = zip((linear / precision).T, 1 / precision.T, strict=True)
+    return [Sites(values[:, None], noise[:, None, None]) for values, noise in pairs]
 
 
 class _Independent(Posterior):
+    """Each latent's own posterior, and the sites that gave it."""
+
     def __init__(self, parts: list[Posterior], sites: list[Sites]) -> None:
         self.parts, self.sites = parts, sites
 
     def means(self, X: Array) -> Array:
-        return np.dstack([part.means(X) for part in self.parts])
+        return np.reshape([part.means(X) for part in self.parts], (len(self.parts), len(X), 1)).T
 
     def marginals(self, X: Array) -> tuple[Array, Array]:
-        means, variances = zip(*(part.marginals(X) for part in self.parts), strict=True)
-        return np.dstack(means), np.dstack(variances) * np.eye(len(self.parts))
-
-    def covariance(self, X: Array) -> Array:
-        out = np.zeros((len(X), len(self.parts)) * 2)
+        mean, variance = np.empty((2, len(X), len(self.parts)))
         for k, part in enumerate(self.parts):
-            out[:, k, :, k] = part.covariance(X)[:, 0, :, 0]
-        return out
+            mean[:, k], variance[:, k] = map(np.ravel, part.marginals(X))
+        return mean[None], diagonal_blocks(variance)
+
+    def joint(self, X: Array) -> tuple[Array, Array]:
+        shape = len(X), len(self.parts)
+        mean, covariance = np.empty((1, *shape)), np.zeros(shape * 2)
+        for k, part in enumerate(self.parts):
+            mean[:, :, k, None], covariance[:, k, None, :, k, None] = part.joint(X)
+        return mean, covariance

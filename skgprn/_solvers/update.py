@@ -1,4 +1,4 @@
-"""A few more rows, whose prior is the posterior that the earlier rows left.
+"""Add a few rows to a posterior, by using it as their prior.
 
 That is exact, and the earlier rows are not solved again: with m and S that posterior's mean and
 covariance at the new rows, C = S + noise, and the site values enter less m.
@@ -19,16 +19,12 @@ class UpdateSolver(Solver):
     """`earlier` gives the posterior for each `x`. Nothing is learned, so `grad` stays as it is."""
 
     name = "dense"
-    few_drawn = 10**9  # the other way to draws would need the prior itself
+    few_drawn = 10**9  # Matheron's rule would need draws from the earlier posterior
 
     def __init__(self, latents: Latents, X: Array, earlier: Callable[[Array], Posterior]) -> None:
         super().__init__(latents, X)
         self.earlier = earlier
         self._priors: dict[bytes, tuple[Array, Array]] = {}
-
-    @property
-    def footprint(self) -> int:
-        return 2 * (len(self.X) * len(self.latents)) ** 2
 
     def posterior(self, x: Array, sites: Sites) -> "_Updated":
         if (key := x.tobytes()) not in self._priors:
@@ -39,11 +35,7 @@ class UpdateSolver(Solver):
         posterior = self.posterior(x, sites)
         alpha = posterior.alpha.reshape(sites.values.shape)
         inverse = cho_solve((posterior.lower, True), np.eye(alpha.size)).reshape(alpha.shape * 2)
-        precision, outer = np.einsum("ikil->ikl", inverse), alpha[:, :, None] * alpha[:, None]
-        return Evidence(posterior.evidence, alpha, precision, 0.5 * (outer - precision))
-
-    def smooth(self, x: Array, noise: Array, vectors: Array, X: Array) -> Array:
-        return np.vstack([self.posterior(x, Sites(v, noise)).means(X) for v in vectors])
+        return Evidence.with_blocks(posterior.evidence, alpha, np.einsum("ikil->ikl", inverse))
 
 
 class _Updated(Posterior):
@@ -53,9 +45,8 @@ class _Updated(Posterior):
         self.earlier, self.X, residual = earlier, X, (sites.values - mean).ravel()
         self.lower = cholesky(prior.reshape(len(residual), -1) + block_diag(*sites.noise))
         self.alpha = cho_solve((self.lower, True), residual)
-        self.evidence = log_normal(
-            self.alpha @ residual, log_determinant(self.lower), len(residual)
-        )
+        log_det = log_determinant(self.lower)
+        self.evidence = log_normal(self.alpha @ residual, log_det, len(residual))
 
     def joint(self, X: Array) -> tuple[Array, Array]:
         (mean, prior), m = self.earlier().joint(np.vstack([self.X, X])), len(self.X)
@@ -73,6 +64,3 @@ class _Updated(Posterior):
     def marginals(self, X: Array) -> tuple[Array, Array]:
         mean, covariance = self.joint(X)
         return mean, np.einsum("ikil->ikl", covariance)
-
-    def covariance(self, X: Array) -> Array:
-        return self.joint(X)[1]

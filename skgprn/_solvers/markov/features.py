@@ -1,121 +1,94 @@
-"""The features beside the Markov solver's states: exact ones first, then those of inducing rows."""
-
-from functools import cached_property
+"""One latent's basis beside the Markov solver's states: finite terms, then inducing rows."""
 
 import numpy as np
 from scipy import sparse
 
-from skgprn._runtime import Array, Caching, chunks
+from skgprn._runtime import Array, chunks
+from skgprn._solvers.features import consecutive
 from skgprn._solvers.inducing import InducingBasis
 from skgprn._solvers.labels import distinct_rows
 from skgprn._solvers.markov.finite_basis import FiniteBasis
 from skgprn.kernels._terms import Term
 
-_BATCH = 8192  # rows
+_BATCH = 8192  # rows whose features are computed at once
 
 
-def spanned_terms(latents: list[list[tuple[Term, int]]]) -> list[list[Term]]:
-    return [[term for term, width in terms if not width] for terms in latents]
+class FeatureTerms:
+    """Terms with their widths, as `Plan.terms` gives them, at the training rows X.
 
+    The terms of width 0 are spanned together by the `inducing` rows.
+    """
 
-class FeatureSet(Caching):
-    """Terms with their widths, as `Plan.terms` gives them, at the training rows X."""
+    def __init__(self, terms: list[tuple[Term, int]], inducing: Array, X: Array) -> None:
+        self.inducing, self.X = inducing, X
+        self.finite = [(term, width) for term, width in terms if width]
+        self.spanned = [term for term, width in terms if not width]
+        *self.slots, self.last = consecutive([*(width for _, width in self.finite), len(inducing)])
+        self._repeats: tuple = ()
 
-    def __init__(
-        self, latents: list[list[tuple[Term, int]]], inducing: dict[int, Array], X: Array
-    ) -> None:
-        self.inducing, self.X, self.spanned = inducing, X, spanned_terms(latents)
-        self.finite, self.slots, self.rank = [], {}, 0
-        for k, terms in enumerate(latents):
-            for term, width in terms:
-                if width:
-                    self.finite.append((k, term, self._next(width)))
-        self.n_finite = self.rank
-        self.slots = {k: self._next(len(rows)) for k, rows in inducing.items()}
+    def repeats(self, x: Array) -> tuple[Array, Array, sparse.csr_array]:
+        """Return the rows that the spanned terms tell apart, and each row's place among them.
 
-    def _next(self, width: int) -> slice:
-        self.rank += width
-        return slice(self.rank - width, self.rank)
-
-    @cached_property
-    def _distinct(self) -> dict[int, tuple[Array, Array, sparse.csr_array]]:
-        return {}
-
-    def distinct(self, latent: int, x: Array) -> tuple[Array, Array, sparse.csr_array]:
-        """Return the rows that differ, each row's place, and a matrix that sums over repeats.
-
-        Dates repeat in a panel, and hours in a week, so each is worked out once.
+        The third result is the matrix that sums over the repeats of each. Dates repeat in a panel,
+        and hours in a week, so this saves most kernel evaluations.
         """
-        if latent not in self._distinct:
-            (rows, places), n = distinct_rows(self.spanned[latent], x, self.X), len(self.X)
-            total = sparse.csr_array((np.ones(n), (places, np.arange(n))))
-            self._distinct[latent] = rows, places, total
-        return self._distinct[latent]
+        if not self._repeats:
+            (rows, places), n = distinct_rows(self.spanned, x, self.X), len(self.X)
+            self._repeats = rows, places, sparse.csr_array((np.ones(n), (places, np.arange(n))))
+        return self._repeats
 
 
-class Features:
-    """A set of features at one `x`. Values are (n, K, rank), and zero outside their own latent."""
+class MixedBasis:
+    """The features of these terms at one `x`, with the methods of an `InducingBasis`.
 
-    def __init__(self, features: FeatureSet, x: Array) -> None:
-        self.set, self.x = features, x
-        self.shape = len(features.X), len(features.spanned), features.rank
-        self.finite = [
-            (k, FiniteBasis(term, term.factors, slot.stop - slot.start, x), slot)
-            for k, term, slot in features.finite
-        ]
-        self.bases = {
-            k: InducingBasis(features.spanned[k], x, rows) for k, rows in features.inducing.items()
-        }
+    Slicing it computes the features of those training rows, so it can stand in for their array.
+    """
 
-    def _exact(self, X: Array) -> Array:
-        shape = len(X), len(self.set.spanned)
-        values = (np.zeros if shape[1] > 1 else np.empty)((*shape, self.set.rank))
+    def __init__(self, terms: FeatureTerms, x: Array) -> None:
+        self.terms, self.width = terms, terms.last.stop
+        self.finite = [FiniteBasis(term, term.factors, width, x) for term, width in terms.finite]
+        if terms.spanned:
+            self.spanned = InducingBasis(terms.spanned, x, terms.inducing)
+            self.distinct, self.places, self.sum_repeats = terms.repeats(x)
+            self.distinct_values, self.distinct_rest = self.spanned.features(self.distinct)
+
+    def _finite_features(self, X: Array) -> Array:
+        """Return an array for all the features, with the inducing rows' columns still empty."""
+        values = np.empty((len(X), self.width))
         for rows in chunks(len(X), _BATCH):
-            for k, basis, slot in self.finite:
-                values[rows, k, slot] = basis.features(X[rows])
+            for basis, slot in zip(self.finite, self.terms.slots, strict=True):
+                values[rows, slot] = basis.features(X[rows])
         return values
-
-    def at(self, X: Array) -> tuple[Array, Array]:
-        """Return the values, and the variance (n, K) that they miss."""
-        values, rest = self._exact(X), np.zeros((len(X), self.shape[1]))
-        for k, basis in self.bases.items():
-            values[:, k, self.set.slots[k]], rest[:, k] = basis.features(X)
-        return values, rest
-
-    @cached_property
-    def _once(self) -> dict[int, tuple[Array, Array]]:
-        return {
-            k: basis.features(self.set.distinct(k, self.x)[0]) for k, basis in self.bases.items()
-        }
-
-    @cached_property
-    def rest(self) -> Array:
-        """The variance (n, K) that is missed at the training rows."""
-        rest = np.zeros(self.shape[:2])
-        for k, (_, missed) in self._once.items():
-            rest[:, k] = missed[self.set.distinct(k, self.x)[1]]
-        return rest
 
     def __getitem__(self, rows: slice) -> Array:
-        """Return the values at these training rows."""
-        values = self._exact(self.set.X[rows])
-        for k, (features, _) in self._once.items():
-            values[:, k, self.set.slots[k]] = features[self.set.distinct(k, self.x)[1][rows]]
+        values = self._finite_features(self.terms.X[rows])
+        if self.terms.spanned:
+            values[:, self.terms.last] = self.distinct_values[self.places[rows]]
         return values
 
+    def features(self, X: Array) -> tuple[Array, Array | float]:
+        if not self.terms.spanned:
+            return self._finite_features(X), 0.0
+        if X is self.terms.X:
+            return self[:], self.distinct_rest[self.places]
+        values = self._finite_features(X)
+        values[:, self.terms.last], rest = self.spanned.features(X)
+        return values, rest
+
+    def missed_covariance(self, X: Array, features: Array) -> Array | float:
+        if not self.terms.spanned:
+            return 0.0
+        return self.spanned.missed_covariance(X, features[:, self.terms.last])
+
     def pullback(
-        self, values: "Columns", by_values: Array, by_rest: Array | None, grad: Array
+        self, X: Array, features: Array, by_features: Array, by_rest: Array, grad: Array
     ) -> None:
-        """Add the gradient in `x`, given those in the values and the rest at the training rows."""
-        for rows in chunks(len(by_values), _BATCH):
-            own = values[rows]
-            for k, exact, slot in self.finite:
-                exact.pullback(self.set.X[rows], own[:, k, slot], by_values[rows, k, slot], grad)
-        for k, basis in self.bases.items():
-            assert by_rest is not None
-            distinct, _, total = self.set.distinct(k, self.x)
-            by_features = (total @ by_values[:, k])[:, self.set.slots[k]]
-            basis.pullback(distinct, self._once[k][0], by_features, total @ by_rest[:, k], grad)
-
-
-Columns = Array | Features  # the latter works out a slice of rows whenever it is asked for
+        """X must be the training rows."""
+        for rows in chunks(len(X), _BATCH):
+            own = features[rows]
+            for basis, slot in zip(self.finite, self.terms.slots, strict=True):
+                basis.pullback(X[rows], own[:, slot], by_features[rows, slot], grad)
+        if self.terms.spanned:
+            by_values = (self.sum_repeats @ by_features)[:, self.terms.last]
+            by_rest = self.sum_repeats @ by_rest
+            self.spanned.pullback(self.distinct, self.distinct_values, by_values, by_rest, grad)

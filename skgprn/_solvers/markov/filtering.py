@@ -1,6 +1,10 @@
-"""The Kalman filter and smoother as the lowest layer of the Markov solver."""
+"""The Kalman filter and smoother as the lowest layer of the Markov solver.
 
-from collections.abc import Sized
+A layer has the methods of `Factorisation` and `Posterior`, but its training rows are in the panel's
+order, and its vectors have shape (n, K, c).
+"""
+
+from collections.abc import Callable, Sized
 from functools import cache, cached_property
 
 import numpy as np
@@ -9,87 +13,77 @@ from skgprn._inputs.rows import series_of
 from skgprn._linalg import multiply_blocks
 from skgprn._runtime import Array
 from skgprn._solvers.contract import DrawAdjoint
+from skgprn._solvers.features import Signed
 from skgprn._solvers.markov import interpolation, kalman
 from skgprn._solvers.markov.panel import Panel
 from skgprn._solvers.markov.state_space import StateSpace
-from skgprn._solvers.markov.woodbury import Layer, Reader
 from skgprn.kernels._terms import diagonal, gram
 
+Reader = Callable[[Array], Array]  # maps new rows to an array (rows, K, c)
 _SAVED = 2**22  # numbers; beyond that, states are kept only at every few rows
 _MAX_STRIDE = 64  # rows that a prediction may have to step through
 
 
-class Filter(Layer):
-    """`sizes` has the `states` and `latents` of `kalman`."""
+class Filter:
+    """The factored covariance of the states plus noise. The notation is that of `kalman`.
+
+    With `history` it keeps M at every row, which gradients and variances need.
+    """
 
     def __init__(
-        self,
-        model: StateSpace,
-        panel: Panel,
-        sizes: list[Sized],
-        x: Array,
-        keep_history: bool,
-        noise: Array,
+        self, model: StateSpace, panel: Panel, unroll: bool, x: Array, history: bool, noise: Array
     ) -> None:
-        self.model, self.panel, self.sizes, self.x, self.noise = model, panel, sizes, x, noise
+        self.model, self.panel, self.x, self.noise = model, panel, x, noise
         self.T, self.H = model.transitions(x, panel.gaps), model.observations(x, panel.rows)
-        self.white_size = len(noise) * model.size
+        self.white_size, lengths = len(noise) * model.size, (model.size, model.n_latents)
+        self.unroll = unroll and kalman.can_unroll(*lengths)
+        states, latents = ((0,) * n if self.unroll else np.zeros(n) for n in lengths)
+        self.system = self.T, panel.gap, panel.steps, self.H, states, latents
         self._last: tuple = (None,)
-        self._filter(keep_history)
+        self._filter(history)
 
-    def _filter(self, keep_history: bool) -> None:
+    def _filter(self, history: bool) -> None:
         n, n_latents, _ = self.noise.shape
         s, determinants = self.model.size, np.empty(n)
-        explained = np.empty((n if keep_history else 1, s, s))
+        explained = np.empty((n if history else 1, s, s))
         gains, inverses = np.empty((n, n_latents, s)), np.empty(self.noise.shape)
-        kalman.run_filter(
-            self.T, self.panel.gap, self.H, self.noise, *self.sizes,
-            explained, gains, inverses, determinants,
-        )  # fmt: skip
+        kalman.run_filter(self.system, self.noise, explained, gains, inverses, determinants)
         if not determinants.min() > 0:
             raise np.linalg.LinAlgError("the matrix is not positive definite")
         self.gains, self.inverses, self.explained = gains, inverses, explained
         self.log_det = float(np.log(determinants, out=determinants).sum())
 
-    def _sizes(self, vectors: Array) -> list[Sized]:
-        lone = vectors.shape[2] == 1 and isinstance(self.sizes[0], tuple)
-        return [*self.sizes, (0,) if lone else np.empty(vectors.shape[2])]
+    def _columns(self, vectors: Array) -> Sized:
+        return (0,) if self.unroll and vectors.shape[2] == 1 else np.empty(vectors.shape[2])
 
     def solve(self, vectors: Array, overwrite: bool = False) -> Array:
         out = vectors if overwrite else np.empty(vectors.shape)
-        kalman.solve(
-            self.T, self.panel.gap, self.H, self.gains, self.inverses,
-            *self._sizes(vectors), vectors, out,
-        )  # fmt: skip
+        kalman.solve(self.system, self.gains, self.inverses, self._columns(vectors), vectors, out)
         return out
 
-    def _look_back(self, keep_history: bool) -> tuple[Array, Array, Array, Array]:
+    def _look_back(self, history: bool) -> tuple[Array, Array, Array, Array]:
         """Return the information, the blocks of C⁻¹, and the gradients in H and the drift."""
-        panel, s = self.panel, self.model.size
-        if len(self.explained) < len(self.noise):
-            self._filter(keep_history=True)
-        information = np.empty((len(self.noise) if keep_history else 1, s, s))
+        n, s = len(self.noise), self.model.size
+        if len(self.explained) < n:
+            self._filter(history=True)
+        information = np.empty((n if history else 1, s, s))
         results = information, np.empty(self.noise.shape), np.empty(self.H.shape), np.zeros((s, s))
-        kalman.run_information(
-            self.T, panel.gap, panel.steps, self.H, self.explained, self.gains, self.inverses,
-            *self.sizes, *results,
-        )  # fmt: skip
+        kalman.run_information(self.system, self.explained, self.gains, self.inverses, results)
         return results
 
     def precision(self) -> Array:
-        return self._look_back(keep_history=False)[1]
+        """Return the blocks of C⁻¹, without the cost of a gradient."""
+        return self._look_back(history=False)[1]
 
-    def gradient(self, signed: list[tuple[Array, float]], grad: Array) -> Array:
-        panel, (_, precision, by_H, by_drift) = self.panel, self._look_back(keep_history=False)
+    def gradient(self, signed: Signed, grad: Array) -> Array:
+        _, precision, by_H, by_drift = self._look_back(history=False)
         # With a constant H, only sums over all rows count, and both directions give the same.
         directions = (False, True) if len(self.H) > 1 else (False,)
         for vectors, sign in signed:
+            given = self.system, self._columns(vectors), vectors, 2 * sign / len(directions)
             for backward in directions:
-                kalman.quadratic_gradient(
-                    self.T, panel.gap, panel.steps, self.H, *self._sizes(vectors),
-                    vectors, 2 * sign / len(directions), backward, by_H, by_drift,
-                )  # fmt: skip
-        self.model.pullback(self.x, panel.rows, self.H, by_H, by_drift, grad)
+                kalman.quadratic_gradient(*given, backward, by_H, by_drift)
+        self.model.pullback(self.x, self.panel.rows, self.H, by_H, by_drift, grad)
         return precision
 
     @cached_property
@@ -99,9 +93,7 @@ class Filter(Layer):
 
     def _propagate(self, inputs: Array, vector: Array) -> tuple[Array, Array, Array]:
         results = np.empty(inputs.shape), np.empty(inputs.shape), np.zeros(self.T.shape[1:])
-        kalman.propagate(
-            self.T, self.panel.gap, self.panel.steps, self.H, *self.sizes, inputs, vector, *results
-        )
+        kalman.propagate(self.system, inputs, vector, *results)
         return results
 
     def colour(self, white: Array) -> tuple[Array, DrawAdjoint]:
@@ -137,7 +129,10 @@ class Filter(Layer):
         return last[1:]
 
     def cross(self, vectors: Array) -> Reader:
-        """A new row needs only what the rows on either side of it say of the states."""
+        """Return the function that multiplies the vectors by new rows' prior covariances.
+
+        A new row needs only two states, which sum up the vectors before it and after it.
+        """
         (n, n_latents, width), s = vectors.shape, self.model.size
         stride = min(n * s * width // _SAVED + 1, width, _MAX_STRIDE)
         given = self.T, self.panel.gap, self.H, vectors
@@ -157,22 +152,28 @@ class Filter(Layer):
 
         return read
 
+    def condition(self, vectors: Array) -> tuple[Array, Reader]:
+        """Return C⁻¹ times these site values, and the function that gives their posterior means."""
+        alpha = self.solve(vectors)
+        return alpha, self.cross(alpha)
+
     @cached_property
     def _information(self) -> Array:
-        return self._look_back(keep_history=True)[0]
+        return self._look_back(history=True)[0]
 
     def _loadings(self, sides: interpolation.Sides) -> tuple[Array, Array]:
         information = self._information  # first, as it makes the filter keep its history
         return sides.loadings(self.H, self.gains, self.explained, information)
 
     def blocks(self, X: Array) -> Array:
+        """Return the posterior covariances (n, K, K) at new rows."""
         blocks = np.einsum("ksn,lsn->kln", *self._loadings(self._sides(X)[1])).T
         for k, term, rows in self.model.unseen(X):
             blocks[rows, k, k] += diagonal([term], self.x, X[rows])[0]
         return blocks
 
     def covariance(self, X: Array) -> Array:
-        """In time order, the filter's error at one new row carries over to all later ones."""
+        """Return the joint posterior covariance (n, K, n, K) of new rows."""
         panel = self.panel
         keys = series_of(X, panel.labels)
         order = np.lexsort((X[:, panel.column], keys, panel.series(X)))

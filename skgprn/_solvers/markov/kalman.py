@@ -2,16 +2,20 @@
 
     state[t] = T state[t - 1] + N(0, I - T Tᵀ),   values[t] = H[t] state[t] + noise
 
-H has one entry in all where it does not change. The step into row t is
-`T[gap[t]]`, whose blocks are at most 3 wide. The filter tracks M, the part of the states'
-covariance that earlier rows explain, so it needs no process noise and tiny gaps do no harm.
+The filter tracks M, the part of the states' covariance that earlier rows explain, so it needs no
+process noise and tiny gaps do no harm. The processes are reversible: `Tᵀ = D T D`, where D has
+alternating signs, and H reads only the first state of each block. So one recursion serves both
+directions of time.
 
-The processes are reversible: `Tᵀ = D T D`, where D has alternating signs, and H reads only the
-first state of each block. So one recursion serves both directions of time.
+A `System` is the tuple of:
 
-Vectors are (n, K, c), and the loops run over packs of their c columns. `states`, `latents` and
-`columns` only carry their lengths. A tuple's length is known to the compiler, which then unrolls
-the loops; an array's is not, so one compiled version serves every size.
+- `T` and `gap`: the transition into row t is `T[gap[t]]`, whose blocks are at most 3 wide;
+- `steps`: the time from the row before;
+- `H` (n, K, s), with n = 1 where it is the same for all rows;
+- `states` and `latents`, which, like `columns`, only carry their lengths. A tuple's length is known
+  to the compiler, which then unrolls the loops; with arrays, one compiled version serves all sizes.
+
+Vectors are (n, K, c), and the loops run over packs of their c columns.
 """
 
 from collections.abc import Sized
@@ -33,6 +37,8 @@ from skgprn._solvers.markov.simd import (
     zeros,
 )
 
+System = tuple[Array, Array, Array, Array, Sized, Sized]
+
 # Rows between restorings of symmetry. Observations do not correct the asymmetry that rounding
 # leaves in M and N, and with several latents that of N grows from row to row.
 _DRIFT = 32
@@ -45,10 +51,15 @@ def can_unroll(n_states: int, n_latents: int) -> bool:
 
 @jit
 def run_filter(
-    T: Array, gap: Array, H: Array, noise: Array, states: Sized, latents: Sized,
-    explained: Array, gains: Array, inverses: Array, determinants: Array,
-) -> None:  # fmt: skip
+    system: System,
+    noise: Array,
+    explained: Array,
+    gains: Array,
+    inverses: Array,
+    determinants: Array,
+) -> None:
     """Fill in M before each row, the gains, and the innovations' inverses and determinants."""
+    T, gap, _, H, states, latents = system
     s, K = len(states), len(latents)
     M, half, V, F = scratch(s, states), scratch(s, states), scratch(K, states), scratch(K, latents)
     signs = scratch(1, states)
@@ -110,13 +121,13 @@ def run_filter(
 
 @jit
 def solve(
-    T: Array, gap: Array, H: Array, gains: Array, inverses: Array, states: Sized, latents: Sized,
-    columns: Sized, vectors: Array, out: Array,
-) -> None:  # fmt: skip
+    system: System, gains: Array, inverses: Array, columns: Sized, vectors: Array, out: Array
+) -> None:
     """Write C⁻¹ vectors: innovations forwards, then smoothed disturbances backwards.
 
     `out` may be `vectors`.
     """
+    T, gap, _, H, states, latents = system
     s, K, width = len(states), len(latents), len(columns)
     state, moved, innovation = scratch(s, columns), scratch(s, columns), scratch(K, columns)
     for t in range(len(gap)):
@@ -167,15 +178,15 @@ def solve(
 
 @jit
 def run_information(
-    T: Array, gap: Array, steps: Array, H: Array, explained: Array, gains: Array, inverses: Array,
-    states: Sized, latents: Sized, information: Array, precision: Array, by_H: Array,
-    by_drift: Array,
-) -> None:  # fmt: skip
+    system: System, explained: Array, gains: Array, inverses: Array, results: tuple
+) -> None:
     """Run the filter's adjoint for -½ log |C|.
 
     Fills in the information N that rows t onwards hold about the state, and the blocks of C⁻¹.
     Adds the gradients in H and in the tridiagonal drift matrix, for changes that commute with it.
     """
+    information, precision, by_H, by_drift = results
+    T, gap, steps, H, states, latents = system
     s, K = len(states), len(latents)
     N, half, NG, E = scratch(s, states), scratch(s, states), scratch(K, states), scratch(K, states)
     drift, loads = scratch(3 * s, states), scratch(K, states)
@@ -233,13 +244,19 @@ def run_information(
 
 @jit
 def quadratic_gradient(
-    T: Array, gap: Array, steps: Array, H: Array, states: Sized, latents: Sized,
-    columns: Sized, vectors: Array, weight: float, backward: bool, by_H: Array, by_drift: Array,
-) -> None:  # fmt: skip
+    system: System,
+    columns: Sized,
+    vectors: Array,
+    weight: float,
+    backward: bool,
+    by_H: Array,
+    by_drift: Array,
+) -> None:
     """Add `weight` times half the gradients of `Σ vᵀ C v`, from the rows on one side of each row.
 
     `state` sums what those rows say, and `lagged` weighs each by how long ago it was.
     """
+    T, gap, steps, H, states, latents = system
     s, K, n, width = len(states), len(latents), len(gap), len(columns)
     state, lagged = scratch(s, columns), scratch(s, columns)
     moved, later = scratch(s, columns), scratch(s, columns)
@@ -321,14 +338,14 @@ def carry(
 
 @jit
 def propagate(
-    T: Array, gap: Array, steps: Array, H: Array, states: Sized, latents: Sized,
-    inputs: Array, vector: Array, before: Array, after: Array, by_drift: Array,
-) -> None:  # fmt: skip
+    system: System, inputs: Array, vector: Array, before: Array, after: Array, by_drift: Array
+) -> None:
     """Carry `inputs` (n, s) forwards and `Hᵀ vector` (n, K) backwards through the transitions.
 
     `before[t]` sums the inputs of earlier rows; `after[t]` sums row t and the later ones. Adds
     the gradient of `vectorᵀ H (before + inputs)` in the drift matrix.
     """
+    T, gap, steps, H, states, latents = system
     s, K = len(states), len(latents)
     state = np.zeros(s)
     for t in range(len(gap)):

@@ -5,20 +5,8 @@ from functools import cached_property
 import numpy as np
 
 from skgprn._inputs.rows import find_keys, row_keys
-from skgprn._runtime import Array, Caching, chunks
-
-_SPAN = 4096  # rows whose features fit in the cache
-
-
-def spans(bounds: Array) -> list[tuple[int, slice]]:
-    """Cut groups of consecutive rows into short runs, each with its group's number."""
-    return [
-        (group, slice(start + run.start, start + run.stop))
-        for group, (start, stop) in enumerate(
-            zip(bounds.tolist(), bounds[1:].tolist(), strict=False)
-        )
-        for run in chunks(stop - start, _SPAN)
-    ]
+from skgprn._runtime import Array, Caching
+from skgprn._solvers.labels import Runs, split_into_runs
 
 
 class Panel(Caching):
@@ -55,8 +43,8 @@ class Panel(Caching):
         return np.argsort(self.order)
 
     @cached_property
-    def spans(self) -> list[tuple[int, slice]]:
-        return spans(self.bounds)
+    def runs(self) -> Runs:
+        return split_into_runs(self.bounds.tolist())
 
     @cached_property
     def _places(self) -> Array:

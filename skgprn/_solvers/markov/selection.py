@@ -12,7 +12,6 @@ from skgprn._solvers.inducing import (
     shortened,
 )
 from skgprn._solvers.labels import distinct_rows
-from skgprn._solvers.markov.features import spanned_terms
 from skgprn._solvers.markov.plan import Plan, assign_roles
 from skgprn._solvers.markov.solver import MarkovSolver
 from skgprn._solvers.markov.state_space import StateSpace
@@ -72,8 +71,8 @@ def _span(plan: Plan, latents: Latents, X: Array, x: Array, max_rank: int, noise
     """Fill in the plan's inducing rows, and say whether they miss more than they should."""
     misses = False
     for role, inducing in ("shared", plan.inducing), ("private", plan.private_inducing):
-        for k, terms in enumerate(spanned_terms(plan.terms(latents, role))):
-            if terms:
+        for k, own in enumerate(plan.terms(latents, role)):
+            if terms := [term for term, width in own if not width]:
                 rows = distinct_rows(terms, x, X)[0] if noise[k] else X
                 tolerance = max(  # repeated rows see a value through all their noises at once
                     _TOLERANCE * diagonal(terms, x, rows)[0].mean(),

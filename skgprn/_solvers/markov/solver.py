@@ -7,24 +7,23 @@ then those that all share.
     C = K(states) + noise + Φ(private) Φ(private)ᵀ + Φ(shared) Φ(shared)ᵀ
 """
 
-from collections.abc import Callable, Sized
 from functools import partial
 
 import numpy as np
 
-from skgprn._runtime import Array, Caching, chunks
+from skgprn._runtime import Array, chunks
 from skgprn._solvers.contract import DrawAdjoint, FactoringSolver, Factorisation, Posterior, Sites
-from skgprn._solvers.markov import kalman
-from skgprn._solvers.markov.features import FeatureSet
-from skgprn._solvers.markov.filtering import Filter
+from skgprn._solvers.features import Bases
+from skgprn._solvers.markov.features import FeatureTerms, MixedBasis
+from skgprn._solvers.markov.filtering import Filter, Reader
 from skgprn._solvers.markov.panel import Panel
 from skgprn._solvers.markov.plan import Plan
 from skgprn._solvers.markov.state_space import StateSpace
-from skgprn._solvers.markov.woodbury import FeatureLayer, Layer, Reader
+from skgprn._solvers.markov.woodbury import FeatureLayer, LayerMaker
 from skgprn.kernels._terms import Latents
 
 
-class MarkovSolver(Caching, FactoringSolver):
+class MarkovSolver(FactoringSolver):
     """`unroll` compiles the filter for this number of states, if they are few."""
 
     name = "markov"
@@ -36,11 +35,14 @@ class MarkovSolver(Caching, FactoringSolver):
         self.plan, self.unroll = plan, unroll
         self.panel = Panel(X, plan.column, plan.labels)
         self.model = StateSpace(plan.terms(latents, "states"), plan.column, X)
-        self.features = {
-            role: FeatureSet(plan.terms(latents, role), inducing, self.panel.rows)
-            for role, inducing in (("private", plan.private_inducing), ("shared", plan.inducing))
-        }
-        self.size = self.model.size + sum(features.rank for features in self.features.values())
+        self.layers: dict[str, dict[int, FeatureTerms]] = {}
+        self.size, rows = self.model.size, self.panel.rows
+        for role, inducing in ("private", plan.private_inducing), ("shared", plan.inducing):
+            for k, terms in enumerate(plan.terms(latents, role)):
+                if terms:
+                    own = FeatureTerms(terms, inducing.get(k, rows[:0]), rows)
+                    self.layers.setdefault(role, {})[k] = own
+                    self.size += own.last.stop
 
     @property
     def footprint(self) -> int:
@@ -48,14 +50,10 @@ class MarkovSolver(Caching, FactoringSolver):
         return len(self.X) * (states * (3 * states + 4) + 2 * features * (states + 1))
 
     def factor(self, x: Array, noise: Array, *, differentiable: bool = True) -> "_Layers":
-        lengths = self.model.size, len(self.latents)
-        unroll = self.unroll and kalman.can_unroll(*lengths)
-        sizes: list[Sized] = [(0,) * n if unroll else np.zeros(n) for n in lengths]
-        layer: Callable[[Array], Layer]
-        layer = partial(Filter, self.model, self.panel, sizes, x, differentiable)
-        for role, features in self.features.items():
-            if features.rank:
-                layer = partial(FeatureLayer, features, self.panel, role == "private", x, layer)
+        layer: LayerMaker = partial(Filter, self.model, self.panel, self.unroll, x, differentiable)
+        for role, latents in self.layers.items():
+            bases = Bases(len(self.latents), {k: MixedBasis(own, x) for k, own in latents.items()})
+            layer = partial(FeatureLayer, bases, self.panel, role == "private", layer)
         return _Layers(self, layer(self.panel.sort(noise)))
 
     def _inverted(self, x: Array, sites: Sites) -> tuple[Array, Array]:
@@ -64,9 +62,9 @@ class MarkovSolver(Caching, FactoringSolver):
 
 
 class _Layers(Factorisation):
-    """Turns the contract's vectors into the layers' and back."""
+    """Converts between the contract's vectors (c, n, K) and the layers', sorted and (n, K, c)."""
 
-    def __init__(self, solver: MarkovSolver, top: Layer) -> None:
+    def __init__(self, solver: MarkovSolver, top: Filter | FeatureLayer) -> None:
         self.solver, self.panel, self.top = solver, solver.panel, top
         self.log_det, self.white_size = top.log_det, top.white_size
 
@@ -99,15 +97,16 @@ class _Layers(Factorisation):
     def condition(self, vectors: Array) -> tuple[Posterior, float]:
         values = self._columns(vectors)
         alpha, read = self.top.condition(values)
-        posterior = _Smoother(self.solver, self.top, read, len(vectors))
+        cells = self.solver.model.size**2 + values.shape[1] * (self.solver.size + len(vectors))
+        posterior = _Smoother(self.top, read, batch=max(2**16 // cells, 60))
         return posterior, float(np.vdot(alpha[:, :, 0], values[:, :, 0]))
 
 
 class _Smoother(Posterior):
-    def __init__(self, solver: MarkovSolver, top: Layer, read: Reader, count: int) -> None:
-        self.top, self._read = top, read
-        cells = solver.model.size**2 + len(solver.latents) * (solver.size + count)
-        self.batch = max(2**16 // cells, 60)  # so that the work stays in the cache
+    """`read` gives the means. New rows are taken a `batch` at a time, to stay in the cache."""
+
+    def __init__(self, top: Filter | FeatureLayer, read: Reader, batch: int) -> None:
+        self.top, self._read, self.batch = top, read, batch
 
     def _batches(self, X: Array) -> list[Array]:
         return [X[rows] for rows in chunks(len(X), self.batch)]
@@ -120,5 +119,6 @@ class _Smoother(Posterior):
         means, blocks = map(np.vstack, zip(*pairs, strict=True))
         return means.transpose(2, 0, 1), blocks
 
-    def covariance(self, X: Array) -> Array:
-        return self.top.covariance(X[:])  # a new view, as the filter remembers the last one
+    def joint(self, X: Array) -> tuple[Array, Array]:
+        # A new view, since the filter knows the last rows that it was given by their identity.
+        return self.means(X), self.top.covariance(X[:])

@@ -87,16 +87,16 @@ class LocalPosterior(Posterior):
         results = chain(*parallel_map(_run_all, jobs, self.n_jobs, threads=True))
         return [np.vstack(parts) for parts in zip(*results, strict=True)]
 
-    def covariance(self, X: Array) -> Array:
-        """Take the correlations from the dense solver on the nearest training rows."""
+    def joint(self, X: Array) -> tuple[Array, Array]:
+        """Rescale the exact covariance on the nearest training rows to the marginal variances."""
         rows, tree, _ = self.search.layers[0]
         depth = min(max(_JOINT_SUPPORT // len(X), 64), 2 * self.search.width, len(rows))
         by_rank = rows[nearest(tree, self.points(X), depth)].T.ravel()
         first = np.sort(np.unique(by_rank, return_index=True)[1])
         support = by_rank[first[: max(_JOINT_SUPPORT // len(self.solver.latents), len(X))]]
-        joint, blocks = self._exact_on(support).covariance(X), self.marginals(X)[1]
+        joint, (mean, blocks) = self._exact_on(support).covariance(X), self.marginals(X)
         ratio = np.einsum("nkk->nk", blocks).clip(0) / np.einsum("nknk->nk", joint).clip(TINY)
-        return joint * np.multiply.outer(np.sqrt(ratio), np.sqrt(ratio))
+        return mean, joint * np.multiply.outer(np.sqrt(ratio), np.sqrt(ratio))
 
 
 class TilePosterior(LocalPosterior):
