@@ -12,7 +12,12 @@ from numpy.typing import ArrayLike
 
 from skgprn._runtime import Array
 
-_CORE = 0.3  # the scale of the Cauchy prior on how far pooled entries part
+_CORE = 0.3  # the scale of the Cauchy prior on a pooled entry's distance from the common offset
+
+
+def nudged(x: Array, position: int, step: float) -> Array:
+    """Return a copy of `x` with one entry raised by `step`, for a finite difference."""
+    return x + step * (np.arange(len(x)) == position)
 
 
 class Parameters:
@@ -54,10 +59,10 @@ class Parameters:
         return np.concatenate([x, self.start[len(x) :]])
 
     def pool(self, positions: Array, spread: float, strength: float = 1.0) -> None:
-        """Give these entries one prior: a common offset of this spread, and heavy-tailed others.
+        """Give these entries a hierarchical prior around their centres.
 
-        They stay alike unless the data speak, and then part freely. `strength` scales what
-        parting costs.
+        Their mean offset is normal with this spread. Each one's distance from that mean has a
+        Cauchy density to the power `strength`, so they stay alike unless the data clearly differ.
         """
         if len(positions):
             self.spread[positions] = np.inf

@@ -11,29 +11,30 @@ as well. So the hyperparameters move with every sweep, by Rprop. That needs only
 gradient, which stay right while the sites lag behind.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from skgprn._inference.isolated import tilt
+from skgprn._inference.isolated import tilted_with_isolated
 from skgprn._inference.optimise import Limits
-from skgprn._inference.rprop import rprop_step
+from skgprn._inference.rprop import Rprop
+from skgprn._inference.site_update import SETTLED, Damping, SiteUpdate, cavity_of, matching_mean
 from skgprn._linalg import BREAKDOWNS
 from skgprn._model.latent import NOISE_FLOOR, LatentModel, RowSites, Tilted
+from skgprn._parameters import nudged
 from skgprn._runtime import Array
 from skgprn._solvers import Solver
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels._terms import diagonal
 
 _WEAKEST = 1e-3  # a site's least precision, as a share of its cavity's: solvers need it positive
-_SETTLED = 0.01  # the root mean square of a sweep's change in the marginals, in their deviations
 _LEAST_GAIN = 0.03  # nats per 1,000 rows; a step that gains less is lost in the sites' own drift
 _COOLING = 25  # sweeps before steps shrink: enough for a hyperparameter to cross its whole prior
 # Sweeps after which the sites keep their precisions and only match the means. Where either of two
 # rows could be an outlier, matching the variances too goes round in a cycle at any damping.
 _CYCLING = 100
-_LEAST_DAMPING = 0.05  # the least share of its update that a site takes in one sweep
-_MOST_DAMPING = 0.8, 0.6  # the largest share: for one latent, and for several that move at once
+_SHORTEST = 0.05  # the least share of its update that a site takes in one sweep
+_LONGEST = 0.8, 0.6  # the largest share: for one latent, and for several that move at once
 _FIRST_STEP = 0.3  # of a hyperparameter, as a share of its guessed posterior deviation
 _REBUILD_EVERY = 10  # the fewest sweeps between builds of a solver, as a build costs several
 _DIFFERENCE = 1e-3  # the finite difference in the likelihood's parameters; above quadrature error
@@ -56,46 +57,22 @@ class Sweep(NamedTuple):
     tilted: Tilted
 
 
-def sweep(
-    model: LatentModel, solvers: list[Solver], x: Array, sites: RowSites, learn: bool = True
-) -> Sweep:
+def matching_moments(cavity: RowSites, tilted: Tilted) -> RowSites:
+    """Return the sites that give the tilted means and, as far as they can, the tilted variances."""
+    narrowest = np.maximum(tilted.variance, 1e-12 * cavity.noise)
+    precision = np.maximum(1 / narrowest - 1 / cavity.noise, _WEAKEST / cavity.noise)
+    return matching_mean(cavity, tilted.shift / cavity.noise, 1 / precision)
+
+
+def matched(mean: Array, variance: Array, tilted: Tilted) -> tuple[Array, Array]:
+    """Return the precisions and precision-weighted values of `matching_moments`."""
+    values, noise = matching_moments(RowSites(mean, variance), tilted)
+    return 1 / noise, values / noise
+
+
+def sweep(model: LatentModel, solvers: list[Solver], x: Array, sites: RowSites) -> Sweep:
     """Evaluate EP's log evidence and its gradient, for these sites."""
-    grad, evidence = np.zeros(len(x)), 0.0
-    mean, variance = np.empty((2, *sites.values.shape))
-    for k, (solver, kernel) in enumerate(zip(solvers, model.kernels, strict=True)):
-        latent_sites = model.sites_of(k, x, sites.values[:, k], sites.noise[:, k])
-        solved = solver.evidence(x, latent_sites, grad)
-        assert solved.precision is not None and solved.noise_gradient is not None
-        alpha, precision = solved.alpha[:, 0], solved.precision[:, 0, 0]
-        residual, total = solver.left_out(x, latent_sites, solved)
-        mean[:, k] = sites.values[:, k] - residual
-        variance[:, k] = np.maximum(total - sites.noise[:, k], 1e-9 * sites.noise[:, k])
-        grad[model.means[k]] += alpha.sum()
-        if kernel is not model.noise:
-            kernel.pullback_noise(x, solved.noise_gradient.sum(), grad)
-        # EP's evidence replaces each site's normaliser under its cavity by the tilted one.
-        normalisers = 0.5 * (np.log(precision / 2 / np.pi) - alpha**2 / precision)
-        evidence += solved.value - normalisers.sum()
-    positions = model.row_positions[model.table.free[model.row_positions] & learn]
-    perturbed = [x + _DIFFERENCE * (np.arange(len(x)) == position) for position in positions]
-    tilted = tilt(model, x, mean, variance, perturbed)
-    rows = tilted.log_z[0]
-    grad[positions] += (tilted.log_z[1:] - rows) / _DIFFERENCE
-    score = evidence + rows + model.prior(x, grad)
-    return Sweep(evidence + rows, score, grad, mean, variance, tilted)
-
-
-def matched(
-    mean: Array, variance: Array, tilted: Tilted, precision: Array | None = None
-) -> tuple[Array, Array]:
-    """Return the sites' precisions and precision-weighted values that match the tilted moments.
-
-    If `precision` is given, or has to be raised to stay positive, only the mean matches.
-    """
-    if precision is None:
-        narrowest = np.maximum(tilted.variance, 1e-12 * variance)
-        precision = np.maximum(1 / narrowest - 1 / variance, _WEAKEST / variance)
-    return precision, precision * tilted.mean + (tilted.mean - mean) / variance
+    return ExpectationPropagation(model, x, SolverChoice(solvers[0].name), sites).sweep(x)
 
 
 class ExpectationPropagation:
@@ -117,28 +94,25 @@ class ExpectationPropagation:
         self.model, self.x, self.choice = model, x.copy(), choice.for_learning()
         steps = _FIRST_STEP * pace * model.table.step[: len(x)]
         self.free = model.free[steps[model.free] > 0]
-        self.steps, self._signs = steps[self.free], np.zeros(len(self.free))
+        self._rprop, self._prior = Rprop(steps[self.free]), model.prior
         self._warm_up = 4 if sites is None else 1  # sweeps before the gradient means anything
-        self.sites = self._from_prior() if sites is None else sites
-        self._most_damping = _MOST_DAMPING[len(model.kernels) > 1]
-        self._damping = np.full(self.sites.values.shape, 0.7 * self._most_damping)
-        self._change = np.zeros(self._damping.shape)
+        self.sites = self._first_sites() if sites is None else sites
+        longest = _LONGEST[len(model.kernels) > 1]
+        self._update = SiteUpdate(Damping(0.7 * longest, longest, 0.0, shrink=0.7, grow=1.1))
         self.n_sweeps, self.converged = 0, False
         self._build()
 
-    def _from_prior(self) -> RowSites:
-        """Return the first sites. Under flat sites each cavity is the prior: no solve is needed."""
+    def _first_sites(self) -> RowSites:
+        """Take half a step from flat sites, under which each cavity is the prior."""
         model, x = self.model, self.x
         variance = np.column_stack([diagonal(k.terms, x, model.X)[0] for k in model.kernels])
         variance += model.white_variances(x) + 1e-12
-        mean = np.tile(model.latent_means(x), (len(variance), 1))
-        precision, linear = matched(mean, variance, tilt(model, x, mean, variance))
-        return RowSites(linear / precision, 2 / precision)
-
-    def _build(self) -> None:
-        self.solvers, self._built = self.solvers_for(self.choice), (self.x.copy(), self.n_sweeps)
+        prior = RowSites(np.tile(model.latent_means(x), (len(variance), 1)), variance)
+        values, noise = matching_moments(prior, tilted_with_isolated(model, x, *prior))
+        return RowSites(values, 2 * noise)
 
     def solvers_for(self, choice: SolverChoice) -> list[Solver]:
+        """Return a solver for each latent that suits the current sites and hyperparameters."""
         model = self.model
         noise = 1 / (1 / (self.sites.noise + model.white_variances(self.x))).mean(axis=0)
         return [
@@ -146,68 +120,82 @@ class ExpectationPropagation:
             for k, kernel in enumerate(model.kernels)
         ]
 
-    def run(self, limits: Limits, until: float = np.inf) -> "ExpectationPropagation":
+    def _build(self) -> None:
+        self.solvers = self.solvers_for(self.choice)
+        self._built_x, self._built_at = self.x.copy(), self.n_sweeps
+
+    def sweep(self, x: Array, learn: bool = True) -> Sweep:
+        """Evaluate EP's log evidence and its gradient at `x`, under the current sites.
+
+        Without `learn`, the gradient lacks the parameters of the link and the likelihood.
+        """
+        model, sites, grad, evidence = self.model, self.sites, np.zeros(len(x)), 0.0
+        residual, total = np.empty((2, *sites.values.shape))
+        for k, (solver, kernel) in enumerate(zip(self.solvers, model.kernels, strict=True)):
+            latent_sites = model.sites_of(k, x, sites.values[:, k], sites.noise[:, k])
+            solved = solver.evidence(x, latent_sites, grad)
+            assert solved.precision is not None and solved.noise_gradient is not None
+            alpha, precision = solved.alpha[:, 0], solved.precision[:, 0, 0]
+            residual[:, k], total[:, k] = solver.left_out(x, latent_sites, solved)
+            grad[model.means[k]] += alpha.sum()
+            if kernel is not model.noise:
+                kernel.pullback_noise(x, solved.noise_gradient.sum(), grad)
+            # EP's evidence replaces each site's normaliser under its cavity by the tilted one.
+            normalisers = 0.5 * (np.log(precision / 2 / np.pi) - alpha**2 / precision)
+            evidence += solved.value - normalisers.sum()
+        cavity = cavity_of(sites, residual, total)
+        positions = model.free_row_positions if learn else np.empty(0, int)
+        others = [nudged(x, position, _DIFFERENCE) for position in positions]
+        tilted = tilted_with_isolated(model, x, *cavity, others)
+        log_z = tilted.rows.sum(axis=1)
+        grad[positions] += (log_z[1:] - log_z[0]) / _DIFFERENCE
+        evidence += log_z[0]
+        return Sweep(evidence, evidence + self._prior(x, grad), grad, *cavity, tilted)
+
+    def run(self, limits: Limits, until: float = np.inf) -> Self:
         """Sweep until the sites have settled and a step gains little, or up to sweep `until`."""
         tol = max(limits.tol, _LEAST_GAIN) * max(1.0, len(self.model.X) / 1000)
         first = self.n_sweeps
         while not self.converged and self.n_sweeps < min(limits.max_iter, until):
             if self.n_sweeps:
-                self._update_sites()
-                if self.n_sweeps > self._warm_up:
-                    self._update_hyperparameters()
-                self._refresh_solvers()
+                self._advance()
             try:
-                self.last = sweep(self.model, self.solvers, self.x, self.sites, any(self.steps))
+                self.last = self.sweep(self.x, learn=len(self.free) > 0)
             except BREAKDOWNS as error:
                 raise np.linalg.LinAlgError(_BROKEN) from error
             self.n_sweeps += 1
             limits.report()
-            change, gain = self._propose_sites(), np.abs(self.last.grad[self.free]) @ self.steps
-            self.converged = bool(change < _SETTLED and gain < tol)
+            self._next_sites: RowSites = self._updated_sites()
+            gain = np.abs(self.last.grad[self.free]) @ self._rprop.sizes
+            self.converged = bool(self._update.change < SETTLED and gain < tol)
         limits.counts.append(self.n_sweeps - first)
         return self
-
-    def _propose_sites(self) -> float:
-        """Compute the undamped sites from the last sweep, and adapt their damping.
-
-        Return the root mean square change that they would make to the marginals.
-        """
-        last, (values, noise) = self.last, self.sites
-        moments = last.cavity_mean, last.cavity_variance, last.tilted
-        wanted = 1 / noise if self.n_sweeps >= _CYCLING else matched(*moments)[0]
-        # On noise-free data, sharper sites would be lost in the rounding of the covariances.
-        least = [sum(term.variance(self.x) for term in k.terms) for k in self.model.kernels]
-        self._proposed = matched(*moments, wanted / np.maximum(wanted * least * NOISE_FLOOR, 1))
-        precision = 1 / last.cavity_variance + 1 / noise
-        mean = last.cavity_mean + (values - last.cavity_mean) / (noise * precision)
-        change = (last.tilted.mean - mean) * np.sqrt(precision)
-        # A site that swings back and forth takes shorter steps.
-        swings = change * self._change < 0
-        self._damping *= np.where(swings, 0.7, 1.1)
-        self._damping.clip(_LEAST_DAMPING * self._cooling(), self._most_damping, out=self._damping)
-        self._change = change
-        widening = np.log((self._proposed[0] + 1 / last.cavity_variance) / precision)
-        return float(np.sqrt(np.mean(change**2 + widening**2 / 4)))
 
     def _cooling(self) -> float:
         """Return a factor that falls to zero with the sweeps, which ends any cycle of updates."""
         return min(1.0, (_COOLING / self.n_sweeps) ** 2)
 
-    def _update_sites(self) -> None:
-        (values, noise), (precision, linear), share = self.sites, self._proposed, self._damping
-        precision = share * precision + (1 - share) / noise
-        linear = share * linear + (1 - share) * values / noise
-        self.sites = RowSites(linear / precision, 1 / precision)
+    def _updated_sites(self) -> RowSites:
+        """Return the sites after a damped step towards the last sweep's tilted moments."""
+        cavity, tilted = (
+            RowSites(self.last.cavity_mean, self.last.cavity_variance),
+            self.last.tilted,
+        )
+        wanted = self.sites if self.n_sweeps >= _CYCLING else matching_moments(cavity, tilted)
+        # On noise-free data, sharper sites would be lost in the rounding of the covariances.
+        signal = [sum(term.variance(self.x) for term in k.terms) for k in self.model.kernels]
+        precision = 1 / np.maximum(wanted.noise, NOISE_FLOOR * np.array(signal))
+        slope = tilted.shift / cavity.noise
+        return self._update(cavity, self.sites, slope, precision, _SHORTEST * self._cooling())
 
-    def _update_hyperparameters(self) -> None:
-        grad = self.last.grad[self.free]
-        longest = self.model.table.step[self.free] * self._cooling()
-        self.steps, self._signs = rprop_step(grad, self.steps, self._signs, longest)
-        self.x[self.free] += self._signs * self.steps
-
-    def _refresh_solvers(self) -> None:
-        x, when = self._built
-        stale = np.abs(self.x - x).max() > _STALE and self.n_sweeps >= when + _REBUILD_EVERY
+    def _advance(self) -> None:
+        """Take the next sites and a step of Rprop, and rebuild solvers that have gone stale."""
+        self.sites = self._next_sites
+        if self.n_sweeps > self._warm_up:
+            longest = self.model.table.step[self.free] * self._cooling()
+            self.x[self.free] += self._rprop.step(self.last.grad[self.free], longest)
+        moved = np.abs(self.x - self._built_x).max() > _STALE
+        stale = moved and self.n_sweeps >= self._built_at + _REBUILD_EVERY
         approximate = any(solver.name != "dense" for solver in self.solvers)
         if approximate and (stale or self.n_sweeps == self._warm_up):
             self._build()

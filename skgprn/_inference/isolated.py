@@ -31,22 +31,18 @@ def isolated_log_density(model: LatentModel, x: Array) -> Array:
     return np.log(rate) + density[:, 0]
 
 
-def tilt(
+def tilted_with_isolated(
     model: LatentModel, x: Array, mean: Array, variance: Array, others: Sequence[Array] = ()
 ) -> Tilted:
-    """Return the tilted distribution, allowing for isolated events.
+    """Return `model.tilted`, allowing for isolated events.
 
-    An isolated row says nothing about its latents. So this is a mixture of `model.tilted` and the
-    cavity, weighted by each row's posterior probability of being isolated.
+    An isolated row says nothing about its latents. So this is a mixture of the usual tilted
+    distribution and the cavity, weighted by each row's posterior probability of being isolated.
     """
-    tilted = model.tilted(x, mean, variance, others)
+    usual = model.tilted(x, mean, variance, others)
     if not model.link.isolated_:
-        return tilted
-    rows = np.logaddexp(tilted.rows, isolated_log_density(model, x))
-    share, shift = np.exp(tilted.rows[0] - rows[0])[:, None], tilted.mean - mean
-    return tilted._replace(
-        log_z=rows.sum(axis=1),
-        mean=mean + share * shift,
-        variance=share * tilted.variance + (1 - share) * (variance + share * shift**2),
-        rows=rows,
-    )
+        return usual
+    rows = np.logaddexp(usual.rows, isolated_log_density(model, x))
+    share = np.exp(usual.rows[0] - rows[0])[:, None]
+    mixed_variance = share * usual.variance + (1 - share) * (variance + share * usual.shift**2)
+    return Tilted(rows, share * usual.shift, mixed_variance)

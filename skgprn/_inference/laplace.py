@@ -6,7 +6,8 @@ H is the curvature of the log evidence and prior with the sites held, so all sta
 import numpy as np
 from scipy.linalg import hadamard
 
-from skgprn._inference.ep import ExpectationPropagation, sweep
+from skgprn._inference.ep import ExpectationPropagation
+from skgprn._parameters import nudged
 from skgprn._runtime import Array
 from skgprn.links import LogSumExp
 
@@ -25,21 +26,14 @@ def laplace_states(run: ExpectationPropagation) -> Array:
     model, x, free = run.model, run.x, run.model.free
     if isinstance(model.link, LogSumExp):
         # Outside events the sites are flat, so they would not limit the events' amplitudes.
-        sizes = [
-            p for kernel in model.kernels[1:] for term in kernel.terms for p in term.amplitudes
-        ]
-        free = np.setdiff1d(free, [*sizes, *model.means[1:]])
+        amplitudes = [term.amplitudes for kernel in model.kernels[1:] for term in kernel.terms]
+        free = np.setdiff1d(free, np.concatenate([*amplitudes, model.means[1:]]))
     cheap = all(solver.is_cheap for solver in run.solvers)
     if len(model.X) > _MOST_ROWS[cheap] or not 0 < len(free) <= _MOST_VALUES:
         return x[None]
     steps = model.table.step[free]
-
-    def gradient(position: int, step: float) -> Array:
-        perturbed = x + _DIFFERENCE * step * (np.arange(len(x)) == position)
-        return sweep(model, run.solvers, perturbed, run.sites).grad[free]
-
-    changes = run.last.grad[free] - [gradient(*pair) for pair in zip(free, steps, strict=True)]
-    hessian = changes * steps / _DIFFERENCE
+    nearby = [run.sweep(nudged(x, i, _DIFFERENCE * model.table.step[i])).grad[free] for i in free]
+    hessian = (run.last.grad[free] - nearby) * steps / _DIFFERENCE
     values, axes = np.linalg.eigh((hessian + hessian.T) / 2)
     # A quadratic is a poor guide where the evidence is flat: cap a deviation at twice its guess.
     root = steps[:, None] * ((axes / np.sqrt(values.clip(0.25))) @ axes.T)

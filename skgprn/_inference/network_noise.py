@@ -1,10 +1,10 @@
 """Gaussian sites for a network's noise, where it is not Gaussian or not of constant size.
 
-A cell that is not a Gaussian measurement gets a site by expectation propagation.
+A cell that is not a Gaussian measurement gets a site by expectation propagation (EP).
 
-The noise of a row with d values has the scale `exp(u) / τ`. Under Student-t noise τ is gamma
-distributed, and under stochastic volatility u is a GP in time. Let Q, the row's misfit, be the
-expected squared Mahalanobis norm of its noise at scale 1. Integrating τ out gives
+The noise of a row with d values has the scale `exp(u) / τ`. Under Student-t noise with ν degrees of
+freedom τ is gamma distributed, and under stochastic volatility u is a GP in time. Let Q, the row's
+*misfit*, be the expected squared Mahalanobis norm of its noise at scale 1. Integrating τ out gives
 
     ℓ(u) = -d u / 2 - (ν + d) / 2 · log(1 + Q exp(-u) / ν) + constant.
 
@@ -22,10 +22,13 @@ from scipy.optimize import minimize
 from scipy.special import gammaln
 
 from skgprn._inference.optimise import Limits, maximise
+from skgprn._inference.site_update import cavity_of, damped, matching_mean
+from skgprn._model.latent import RowSites
 from skgprn._model.network.model import FIRST_DOF, NetworkModel, Residuals, Volatility
 from skgprn._model.network.observers import Observer
+from skgprn._model.outputs import Outputs
 from skgprn._parameters import Parameters, Prior
-from skgprn._quadrature.convolution import gaussian
+from skgprn._quadrature.convolution import Convolved, gaussian
 from skgprn._runtime import Array
 from skgprn._solvers import Solver
 from skgprn._solvers.selection import SolverChoice
@@ -33,7 +36,7 @@ from skgprn.likelihoods import StudentT
 
 _GAUSSIAN_DOF = 1e6  # stands for infinity, so that Gaussian noise can use the same formulas
 _WEAKEST = 1e-3  # a site's least precision: relative to its cavity's for a cell, absolute for u
-_DAMPING = 0.7  # all sites move at once, and full steps would overshoot
+_STEP = 0.7  # the share of its update that a site takes; all move at once, and would overshoot
 _SETTLED = 0.1, 0.003  # the tolerance in nats per 1,000 cells: while learning `x`, and with it held
 _LEARNED_ROWS = 20_000  # the volatility's kernel is learned on at most this many of the latest rows
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(9)  # over u, on which ℓ is smooth
@@ -47,6 +50,7 @@ class Updated(NamedTuple):
 
 
 def is_gaussian(model: NetworkModel) -> bool:
+    """Say whether the noise is Gaussian and of constant size, so that there are no sites."""
     return not (model.inexact_outputs or model.noise.scales_rows)
 
 
@@ -79,9 +83,9 @@ def with_new_sites(
 
     The correction turns the Gaussian evidence under the old sites into that of the true noise.
     """
-    model, by_cells = with_cell_sites(model, x, residuals, learn)
-    model, by_rows = with_row_scales(model, residuals, choice, learn)
-    return model, by_cells + by_rows
+    model, of_cells = _with_cell_sites(model, x, residuals, learn)
+    model, of_rows = with_row_scales(model, residuals, choice, learn)
+    return model, of_cells + of_rows
 
 
 class Cavity(NamedTuple):
@@ -94,50 +98,51 @@ class Cavity(NamedTuple):
     @classmethod
     def of(cls, model: NetworkModel, x: Array, residuals: Residuals, j: int) -> "Cavity":
         rows, cells = np.flatnonzero(~np.isnan(model.outputs.y[:, j])), model.cells
-        site = model.outputs.standardise(x).values[rows, j] - cells.site_shift[rows, j]
-        spread = residuals.variance[rows, j]
-        variance = np.maximum(spread - cells.site_variance[rows, j], 1e-6 * spread)
-        return cls(rows, site - residuals.error[rows, j], variance)
+        values = model.outputs.standardise(x).values[rows, j] - cells.site_shift[rows, j]
+        sites = RowSites(values, cells.site_variance[rows, j])
+        error, total = residuals.error[rows, j], residuals.variance[rows, j]
+        return cls(rows, *cavity_of(sites, error, total, least=1e-6))
 
-    def tilted(
-        self, model: NetworkModel, x: Array, j: int, observer: Observer | None = None
-    ) -> Array:
+    def tilted(self, outputs: Outputs, x: Array, j: int, observer: Observer) -> Convolved:
         """Return the cells' log densities in the units of y, and their two derivatives in z."""
-        outputs, observer = model.outputs, observer or model.noise.observers.get(j, Observer())
         y, scale = outputs.y[self.rows, j], outputs.standardise(x).scale.of_output(j)
-        side = 0 * y if outputs.censored is None else outputs.censored[self.rows, j]
+        side = np.zeros(len(y)) if outputs.censored is None else outputs.censored[self.rows, j]
         # A mixture's own curvature can be positive, and sites that follow it go round in cycles.
         found = observer.convolve(
             scale, y, side, self.mean[None], self.variance[None], concave=True
         )
-        return np.array(found)[:, 0]
+        return Convolved(*(part[0] for part in found))
 
 
-def with_cell_sites(
+def _with_cell_sites(
     model: NetworkModel, x: Array, residuals: Residuals, learn: bool
 ) -> tuple[NetworkModel, float]:
-    """Take a damped EP step in the cells' sites; return the same as `with_new_sites`."""
+    """Take a damped EP step in the cells' sites; return the same as `with_new_sites`.
+
+    z includes the Gaussian noise, so a site may have no variance and an infinite precision. The
+    step is therefore damped in the slope and the curvature, and not in natural parameters.
+    """
     shifts, variances = model.cells.site_shift.copy(), model.cells.site_variance.copy()
     data, observers, total = model.outputs.standardise(x), dict(model.noise.observers), 0.0
     for j in model.inexact_outputs:
         rows, mean, variance = cavity = Cavity.of(model, x, residuals, j)
-        error, spread = residuals.error[rows, j], residuals.variance[rows, j]
-        if learn and j in observers:
-            observers[j] = _relearned(observers[j], partial(cavity.tilted, model, x, j))
-        log_z, slope, curvature = cavity.tilted(model, x, j, observers.get(j))
-        total += (log_z - data.log_slopes[rows, j] - gaussian(error, spread).log_z).sum()
-        # Cavity and site together have the precision -curvature, and the mean that gives the slope.
-        precision = (-curvature).clip(_WEAKEST / np.maximum(variance, 1.0), 1 / variance)
-        precision = _DAMPING * precision + (1 - _DAMPING) / spread
-        slope = _DAMPING * slope + (1 - _DAMPING) * error / spread
-        shifts[rows, j] = data.values[rows, j] - mean - slope / precision
-        variances[rows, j] = (1 / precision - variance).clip(0)
+        tilted = partial(cavity.tilted, model.outputs, x, j)
+        if learn and j in observers and len(observers[j].theta):
+            observers[j] = _relearned(observers[j], tilted)
+        old = gaussian(residuals.error[rows, j], residuals.variance[rows, j])
+        new = tilted(observers.get(j, Observer()))
+        total += (new.log_z - data.log_slopes[rows, j] - old.log_z).sum()
+        bounded = new.curvature.clip(-1 / variance, -_WEAKEST / np.maximum(variance, 1.0))
+        curvature = _STEP * bounded + (1 - _STEP) * old.curvature
+        slope = _STEP * new.slope + (1 - _STEP) * old.slope
+        sites = matching_mean(RowSites(mean, variance), slope, (-1 / curvature - variance).clip(0))
+        shifts[rows, j], variances[rows, j] = data.values[rows, j] - sites.values, sites.noise
     cells = model.cells._replace(site_shift=shifts, site_variance=variances)
     return model.changed(cells=cells, noise=model.noise._replace(observers=observers)), total
 
 
-def _relearned(observer: Observer, tilted: Callable[[Observer], Array]) -> Observer:
-    """Take one optimiser step in the likelihood's parameters.
+def _relearned(observer: Observer, tilted: Callable[[Observer], Convolved]) -> Observer:
+    """Take one optimiser step in the likelihood's parameters, with the cavities held.
 
     Under Student-t noise, the last entry of `theta` is the log of its scale.
     """
@@ -147,16 +152,14 @@ def _relearned(observer: Observer, tilted: Callable[[Observer], Array]) -> Obser
     prior = Prior(table, np.arange(len(table.start)))
 
     def at(theta: Array) -> Observer:
-        values = observer.values | likelihood._values(theta[:count])
+        scale = {"noise": np.exp(theta[count])} if len(theta) > count else {}
         return Observer(
-            likelihood, values | dict(zip(["noise"], np.exp(theta[count:]), strict=False)), theta
+            likelihood, observer.values | likelihood._values(theta[:count]) | scale, theta
         )
 
     def loss(theta: Array) -> float:
-        return -tilted(at(theta))[0].sum() - prior(theta)
+        return -tilted(at(theta)).log_z.sum() - prior(theta)
 
-    if not len(observer.theta):
-        return observer
     bounds = observer.theta[:, None] + [-0.5, 0.5]
     return at(minimize(loss, observer.theta, bounds=bounds, options={"maxiter": 1, "eps": 1e-4}).x)
 
@@ -175,9 +178,7 @@ def with_row_scales(
     rows = _Misfits(residuals.misfit, (~np.isnan(model.outputs.y)).sum(axis=1))
     gaussian_terms = -0.5 * (rows.misfit / old + rows.n_values * np.log(old)).sum()
     dof, volatility = min(noise.dof, _GAUSSIAN_DOF), noise.volatility
-    u, divergence = np.zeros((1, 1)), 0.0
-    if volatility:
-        u, divergence = _log_scales(volatility, choice)
+    u, divergence = _log_scales(volatility, choice) if volatility else (np.zeros((1, 1)), 0.0)
     for _ in range(n_rounds if volatility else 1):
         if learn and noise.learns_dof:
             dof, rows = rows.best_dof(u, rescale=not volatility)
@@ -200,18 +201,16 @@ class _Misfits(NamedTuple):
 
     misfit: Array
     n_values: Array
-    log_unit: float = 0.0  # by which the misfits were rescaled
+    log_unit: float = 0.0  # the log of a common factor on the noise, by which Q was divided
 
     def expected(self, u: Array, dof: float) -> float:
         """Return the sum of `E[ℓ]` over the rows."""
-        d = self.n_values
-        terms = -0.5 * (
-            d * (u + self.log_unit) + (dof + d) * np.log1p(self.misfit * np.exp(-u) / dof)
-        )
+        d, log_kernel = self.n_values, np.log1p(self.misfit * np.exp(-u) / dof)
         constant = gammaln((dof + d) / 2) - gammaln(dof / 2) - d / 2 * np.log(dof / 2)
-        return float((_mean(terms) + constant).sum())
+        return (constant - _mean(d * (u + self.log_unit) + (dof + d) * log_kernel) / 2).sum()
 
     def precision(self, u: Array, dof: float) -> Array:
+        """Return `-2 ∂ℓ/∂Q`, the expected precision scale given u."""
         return (dof + self.n_values) / (dof * np.exp(u) + self.misfit)
 
     def slopes(self, u: Array, dof: float) -> tuple[Array, Array]:
@@ -230,13 +229,13 @@ class _Misfits(NamedTuple):
         def rescaled(log_unit: float) -> _Misfits:
             return _Misfits(self.misfit * np.exp(-log_unit), self.n_values, log_unit)
 
-        def loss(v: Array) -> float:
-            prior = 0.5 * ((v[0] - np.log(FIRST_DOF - 2)) / StudentT._dof_spread) ** 2
-            return prior - rescaled(v[1]).expected(u, 2 + np.exp(v[0]))
+        def loss(point: Array) -> float:
+            theta, log_unit = point
+            prior = 0.5 * ((theta - np.log(FIRST_DOF - 2)) / StudentT._dof_spread) ** 2
+            return prior - rescaled(log_unit).expected(u, 2 + np.exp(theta))
 
-        theta, log_unit = minimize(
-            loss, [1.0, 0.0], bounds=[(-3, 6), (-rescale, rescale)], tol=1e-6
-        ).x
+        bounds = [(-3, 6), (-1, 1) if rescale else (0, 0)]
+        theta, log_unit = minimize(loss, [1.0, 0.0], bounds=bounds, tol=1e-6).x
         return 2 + float(np.exp(theta)), rescaled(log_unit)
 
 
@@ -246,28 +245,27 @@ def volatility_solver(volatility: Volatility, choice: SolverChoice) -> Solver:
 
 
 def _log_scales(volatility: Volatility, choice: SolverChoice) -> tuple[Array, float]:
-    """Return each row's quadrature nodes for u, and its KL divergence from the prior."""
+    """Return each row's quadrature nodes for u, and the posterior's divergence from the prior."""
     model, x = volatility
-    sites = model.collapse(x).sites
+    sites = model.sites(x)
     evidence = volatility_solver(volatility, choice).evidence(x, sites, np.zeros(len(x)))
     assert evidence.precision is not None
     noise, alpha = sites.noise[:, 0, 0], evidence.alpha[:, 0]
-    kept = (1 - noise * evidence.precision[:, 0, 0]).clip(0)
-    of_sites = -0.5 * (noise * alpha**2 + kept + np.log(2 * np.pi * noise)).sum()
-    u = sites.values[:, 0] - noise * alpha + _NODES[:, None] * np.sqrt(noise * kept)
-    return u, of_sites - evidence.value
+    leverage = (1 - noise * evidence.precision[:, 0, 0]).clip(0)
+    u = sites.values[:, 0] - noise * alpha + _NODES[:, None] * np.sqrt(noise * leverage)
+    # The divergence is the sites' expected log density, less their log evidence.
+    expected = -0.5 * (noise * alpha**2 + leverage + np.log(2 * np.pi * noise)).sum()
+    return u, expected - evidence.value
 
 
 def _updated(
     volatility: Volatility, u: Array, slope: Array, curvature: Array, learn: bool
 ) -> Volatility:
     """Take a damped step in the sites of u, and with `learn` a short one in its hyperparameters."""
-    (model, x), mean = volatility, _mean(u)
-    old, curvature = model.outputs.y_err[:, 0] ** -2, curvature.clip(_WEAKEST)
-    precision = _DAMPING * curvature + (1 - _DAMPING) * old
-    linear = _DAMPING * (slope + curvature * mean) + (1 - _DAMPING) * old * model.outputs.y[:, 0]
-    outputs = model.outputs.with_values((linear / precision)[:, None], precision[:, None] ** -0.5)
-    model = model.changed(outputs=outputs)
+    (model, x), noise = volatility, 1 / curvature.clip(_WEAKEST)[:, None]
+    new = RowSites(_mean(u)[:, None] + slope[:, None] * noise, noise)
+    values, noise = damped(RowSites(model.outputs.y, model.outputs.y_err**2), new, _STEP)
+    model = model.changed(outputs=model.outputs.with_values(values, np.sqrt(noise)))
     if learn:
         latest = model.on_rows(np.arange(len(model.X))[-_LEARNED_ROWS:])
         x = maximise(latest, x, SolverChoice(), Limits(2, 0.01)).x

@@ -1,4 +1,8 @@
-"""What the optimiser, the sampler and prediction need of a model whose latents integrate out."""
+"""What the optimiser, the sampler and prediction need of a model.
+
+`x` is the vector of all hyperparameters. An *adjoint* takes the derivatives of the objective in a
+function's results, and adds those in `x` to `grad`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -15,7 +19,7 @@ from skgprn._solvers.selection import SolverChoice
 
 
 class Collapsed(NamedTuple):
-    """The objective is `constant` plus the solver's evidence for `sites`."""
+    """The rows as Gaussian sites. The objective is `constant` plus the solver's evidence."""
 
     sites: Sites
     constant: float
@@ -32,7 +36,7 @@ class Observation(NamedTuple):
 
 
 class ModelOnRows(ABC):
-    """A function of `x`, on some rows. Several models may share one table."""
+    """A model with its data. Several models may share one table of parameters."""
 
     table: Parameters
     X: Array
@@ -45,6 +49,7 @@ class ModelOnRows(ABC):
 
     @property
     def free(self) -> Array:
+        """Those of `positions` that are learned."""
         positions = self.positions
         return positions[self.table.free[positions]]
 
@@ -53,18 +58,20 @@ class ModelOnRows(ABC):
         return Prior(self.table, self.positions)
 
     def changed(self, **attributes: Any) -> Self:
+        """Return a shallow copy with these attributes replaced."""
         other = object.__new__(type(self))
         vars(other).update(vars(self), **attributes)
         return other
 
     def on_rows(self, rows: Array) -> Self:
+        """Return the model on these rows. They are in order, so as many as X has are all of X."""
         if len(rows) == len(self.X):
             return self
         return self.changed(X=self.X[rows], outputs=self.outputs.on_rows(rows))
 
 
 class Model(ModelOnRows):
-    """One whose rows turn into Gaussian sites in closed form."""
+    """A model whose latents integrate out in closed form, which leaves an objective in `x`."""
 
     weights: Weights
 
@@ -81,12 +88,16 @@ class Model(ModelOnRows):
     def observation(self, x: Array) -> Observation:
         """Describe the likelihood, for prediction."""
 
+    def sites(self, x: Array) -> Sites:
+        return self.collapse(x).sites
+
     def metric(self, x: Array) -> Any:
         """Return a matrix whose columns are moves of `x[free]` of about one posterior deviation."""
         return np.diag(self.table.step[self.free])
 
     def solver(self, x: Array, choice: SolverChoice) -> Solver:
-        noise = np.einsum("nkk->nk", self.collapse(x).sites.noise)
+        """Return a solver that suits the kernels and the typical noise at `x`."""
+        noise = np.einsum("nkk->nk", self.sites(x).noise)
         return choice.build(self.latents, self.X, x, 1 / (1 / noise).mean(axis=0))
 
     def objective(self, x: Array, solver: Solver, grad: Array | None = None) -> float:

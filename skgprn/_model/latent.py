@@ -7,7 +7,9 @@ is y on its warped scale, or the log rate.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,51 +31,50 @@ _CELLS = 2**15  # quadrature points at a time, so that the temporaries stay in t
 
 
 class RowSites(NamedTuple):
-    """Each row's likelihood as K scalar Gaussians, `values ~ N(F, noise)`; (..., n, K)."""
+    """Independent Gaussians (..., n, K), or (n,) for one latent.
+
+    As sites they stand for the rows' likelihoods: `values ~ N(F, noise)`. As cavities, `values` and
+    `noise` are the latents' means and variances.
+    """
 
     values: Array
     noise: Array
 
+    def on_rows(self, rows: Array) -> "RowSites":
+        return RowSites(self.values[rows], self.noise[rows])
+
 
 class Tilted(NamedTuple):
-    """Cavity times likelihood: the log probability of all y for each `x`, and moments (n, K)."""
+    """Each row's cavity times its likelihood."""
 
-    log_z: Array
-    mean: Array
-    variance: Array
-    rows: Any = None  # (len(xs), n), the terms of `log_z`
+    rows: Array  # (len(xs), n), the log normalisers under each `x`
+    shift: Array  # (n, K), the mean less the cavity's
+    variance: Array  # (n, K)
 
 
+@dataclass(eq=False, repr=False)
 class LatentModel(ModelOnRows):
-    """A function of `x` on some rows; `means` and the `_slots` are positions in `x`.
+    """The model on some rows. `means` and the `_slots` are positions in `x`.
 
     The White terms of `noise` are the scale of a likelihood that adds noise to z. Those of any
     other kernel are that latent's own. `exposure` is the column of X that multiplies a rate.
     """
 
-    is_exact = False  # whether its rows are their own Gaussian sites
+    table: Parameters
+    X: Array
+    outputs: Outputs
+    kernels: list[BoundKernel]
+    means: Array
+    link: Link
+    link_slots: Array
+    likelihood: Likelihood
+    likelihood_slots: Array
+    noise: BoundKernel | None = None
+    exposure: int | None = None
     series_noise: SeriesFactors | None = None
-    headroom = np.inf  # times the largest rate seen, beyond which a predicted one grows linearly
+    headroom: float = np.inf  # times the largest rate seen, beyond which a prediction is linear
 
-    def __init__(
-        self,
-        table: Parameters,
-        X: Array,
-        outputs: Outputs,
-        kernels: list[BoundKernel],
-        means: Array,
-        link: Link,
-        link_slots: Array,
-        likelihood: Likelihood,
-        likelihood_slots: Array,
-        noise: BoundKernel | None = None,
-        exposure: int | None = None,
-    ) -> None:
-        self.table, self.X, self.outputs = table, X, outputs
-        self.kernels, self.means = kernels, means
-        self.link, self.link_slots = link, link_slots
-        self.likelihood, self.likelihood_slots = likelihood, likelihood_slots
-        self.noise, self.exposure = noise, exposure
+    is_exact = False  # whether its rows are their own Gaussian sites
 
     @property
     def additive(self) -> bool:
@@ -90,7 +91,12 @@ class LatentModel(ModelOnRows):
         """The entries of `x` that the link and the likelihood read."""
         noise = [p for term in self.noise.noise for p in term.amplitudes] if self.noise else []
         parts = self.link_slots, self.likelihood_slots, self.outputs.positions, noise
-        return np.concatenate(parts).astype(int)
+        return np.unique(np.concatenate(parts)).astype(int)
+
+    @property
+    def free_row_positions(self) -> Array:
+        positions = self.row_positions
+        return positions[self.table.free[positions]]
 
     @property
     def positions(self) -> Array:
@@ -135,20 +141,13 @@ class LatentModel(ModelOnRows):
 
     def sites_of(self, latent: int, x: Array, values: Array, noise: Array) -> Sites:
         """Turn sites (n,) on one latent into those on its zero-mean GP."""
-        white = self.white_variances(x)[latent]
-        return Sites(
-            (values - self.latent_means(x)[latent])[:, None], (noise + white)[:, None, None]
-        )
+        mean, white = self.latent_means(x)[latent], self.white_variances(x)[latent]
+        return Sites((values - mean)[:, None], (noise + white)[:, None, None])
 
     def convolve(
         self, X: Array, y: Array, side: Array | None, mean: Array, variance: Array, values: Values
     ) -> Convolved:
-        """Convolve the likelihood of y (n, 1) with Gaussians z (n, J); the derivatives are in z.
-
-        With additive noise, y is standardised.
-        """
-        if self.additive:
-            return self.likelihood._convolve(y, mean, variance, values, side)
+        """Convolve a non-additive likelihood of y (n, 1) with Gaussians z (n, J)."""
         (centre,), (unit,) = self.outputs.centre, self.outputs.unit
         f = mean * unit + (centre + self.log_exposure(X))
         log_z, slope, curvature = self.likelihood._convolve(y, f, variance * unit**2, values, side)
@@ -162,7 +161,10 @@ class LatentModel(ModelOnRows):
         self, x: Array, rows: Array | slice, mean: Array, variance: Array, concave: bool = False,
         factor: float = 1.0,
     ) -> Convolved:  # fmt: skip
-        """Convolve these training rows' likelihoods, `factor` times as noisy, with z (n, J)."""
+        """Convolve these training rows' likelihoods, `factor` times as noisy, with z (n, J).
+
+        With `concave`, a mixture's curvature is that of EM's lower bound, which is never positive.
+        """
         outputs, likelihood = self.outputs, self.likelihood
         values = likelihood._noisier(self.values(x), factor)
         if self.series_noise:
@@ -189,19 +191,18 @@ class LatentModel(ModelOnRows):
         `others` are further values of `x`, for which only the normaliser is wanted.
         """
         xs, theta = [x, *others], x[self.link_slots]
-        each, observed = np.array([*map(self.log_slopes, xs)]), [*map(self.convolution_at, xs)]
-        shifted, narrowed = mean.copy(), np.empty(mean.shape)
+        log_z = np.array([self.log_slopes(each) for each in xs])
+        tilted = Tilted(log_z, np.empty(mean.shape), np.empty(mean.shape))
         for rows in chunks(len(mean), _CELLS // self.link._n_points(len(self.kernels))):
-            usual = self.link._gaussian_sum(mean[rows], variance[rows], theta)
-            for index, own in enumerate(np.array(xs)[:, self.link_slots]):
-                same = np.array_equal(own, theta)
-                z = usual if same else self.link._gaussian_sum(mean[rows], variance[rows], own)
-                log_z, slope, curvature = observed[index](rows, z)
-                log_z, weights = normalised(log_z + z.log_weights)
-                each[index, rows] += log_z
-                if not index:
-                    shift, narrowed[rows] = tilted_moments(
-                        z, variance[rows], weights, slope, curvature
-                    )
-                    shifted[rows] += shift
-        return Tilted(each.sum(axis=1), shifted, narrowed, each)
+            linked = partial(self.link._gaussian_sum, mean[rows], variance[rows])
+            first = linked(theta)
+            for index, each in enumerate(xs):
+                own_theta = each[self.link_slots]
+                z = first if np.array_equal(own_theta, theta) else linked(own_theta)
+                log_terms, slope, curvature = self.convolve_rows(each, rows, z.mean, z.variance)
+                total, weights = normalised(log_terms + z.log_weights)
+                log_z[index, rows] += total
+                if each is x:
+                    moments = tilted_moments(z, variance[rows], weights, slope, curvature)
+                    tilted.shift[rows], tilted.variance[rows] = moments
+        return tilted

@@ -20,7 +20,7 @@ _TABLE_REACH = 24.0  # in standard deviations of the warped data
 
 
 def resolve_warps(warp: Any, y: Array, names: list[Any]) -> list[Warp | None]:
-    """Return a private warp, or None, for each output."""
+    """Turn the `warp` argument into a fresh warp, or None, for each output."""
     wanted = list(warp) if isinstance(warp, list | tuple) else [warp] * len(names)
     if len(wanted) != len(names):
         raise ValueError(f"warp lists {len(wanted)} warps for {len(names)} outputs.")
@@ -39,6 +39,7 @@ def resolve_warps(warp: Any, y: Array, names: list[Any]) -> list[Warp | None]:
 
 
 def check_domain(warps: list[Any], y: Array, names: list[Any], role: str) -> None:
+    """Raise a ValueError if a warp is undefined at a value of y, the argument named `role`."""
     for warp, values, name in zip(warps, y.T, names, strict=True):
         if warp is not None and warp._needs_positive and (values <= 0).any():
             raise ValueError(
@@ -114,10 +115,7 @@ class Scale(Caching):
             log_slope[:, j] = outside * np.log(_STRAY_CHANCE) - np.log(support.step or 1.0)
         ends = censored_intervals(low, high, censored)
         (low, slope), (high, _) = (self.forward(np.where(np.isinf(end), y, end)) for end in ends)
-        low, high = (
-            np.where(np.isinf(ends[0]), -np.inf, low),
-            np.where(np.isinf(ends[1]), np.inf, high),
-        )
+        low[:, np.isinf(ends[0])], high[:, np.isinf(ends[1])] = -np.inf, np.inf
         with np.errstate(divide="ignore"):  # outside a warp's domain
             log_slope = log_slope + np.where(ends[0] == ends[1], np.log(slope), 0.0)
         return Intervals(low, high, log_slope if censored is None else log_slope * (censored == 0))
@@ -153,12 +151,12 @@ class Scale(Caching):
         if len(self.shift) == 1 or count == 1:
             return self
         curves = {j: (warp, theta.repeat(count, 1)) for j, (warp, theta) in self.curves.items()}
-        return Scale(
-            self.shift.repeat(count, 0), self.spread.repeat(count, 0), curves, self.supports
-        )
+        shift, spread = self.shift.repeat(count, 0), self.spread.repeat(count, 0)
+        return Scale(shift, spread, curves, self.supports)
 
     @staticmethod
     def stack(scales: list["Scale"]) -> "Scale":
+        """Join the scales of several states; one will do if they share their warps."""
         curves = {
             j: (warp, np.concatenate([scale.curves[j][1] for scale in scales], axis=1))
             for j, (warp, _) in scales[0].curves.items()
@@ -222,7 +220,7 @@ class Outputs(Caching):
         return ~np.isnan(self.y) & (True if self.censored is None else self.censored == 0)
 
     def _cached(self, name: str, x: Array, evaluate: Callable[[Array], Any]) -> Any:
-        """Many values of `x` share their warps, so the last few results are kept."""
+        """Return `evaluate(x)`. It depends on the warps alone, so recent results are reused."""
         key, known = (name, x[self.positions].tobytes()), self._known
         if key not in known:
             self._known = known = dict([*known.items()][-3:]) | {key: evaluate(x)}
@@ -238,6 +236,7 @@ class Outputs(Caching):
         return self._cached("intervals", x, evaluate)
 
     def standardise(self, x: Array) -> Standardised:
+        """Return the outputs under the warps' parameters in `x`."""
         return self._cached("values", x, self._evaluate)
 
     def _evaluate(self, x: Array) -> Standardised:
@@ -277,6 +276,7 @@ class Outputs(Caching):
         return {"warp": draws[..., self.positions]} if len(self.positions) else {}
 
     def fitted_warps(self, x: Array) -> list[Warp | None]:
+        """Return copies of the warps with their learned values, for the fitted attributes."""
         scale = self.standardise(x).scale
         fitted: list[Warp | None] = [None] * len(self.unit)
         for j, warp in self.warps.items():

@@ -1,4 +1,4 @@
-"""One GP under any likelihood, as a function that an optimiser can climb.
+"""One GP under any likelihood, as an objective for the optimiser.
 
 Under Gaussian noise it is the plain or the warped GP (Snelson, Rasmussen and Ghahramani 2003):
 
@@ -8,13 +8,13 @@ A row that is not a Gaussian measurement takes part through a Gaussian site, and
 
     log ∫ likelihood · cavity - log ∫ site · cavity.
 
-That is the evidence of expectation propagation. Between its updates, a site and its cavity keep
-their distance from the row's warped value, and the site's noise follows the model's. The gradient
-is then exact once the sites have settled, and the values can move far before they must be updated.
+That is the evidence of expectation propagation. Between its updates the sites are *held*: a site
+and its cavity keep their distance from the row's warped value, and the site's noise follows the
+model's. The gradient is then exact once the sites have converged, and the hyperparameters can move
+far before the sites must be updated.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -24,8 +24,8 @@ from skgprn._model.base import Collapsed, Model, Observation
 from skgprn._model.latent import NOISE_FLOOR, LatentModel, RowSites
 from skgprn._model.network.weights import Weights
 from skgprn._model.outputs import Outputs
-from skgprn._parameters import Parameters
-from skgprn._quadrature.convolution import gaussian
+from skgprn._parameters import Parameters, nudged
+from skgprn._quadrature.convolution import Convolved, gaussian
 from skgprn._runtime import TINY, Array, thinned
 from skgprn._solvers import Evidence, Latents, Sites
 from skgprn._solvers.selection import MAX_DENSE
@@ -38,7 +38,7 @@ _ROUNDING = 5e-16  # a further least noise variance, per row, as a share of the 
 _AMPLE_NOISE = 1e-3  # of the signal's variance, beside which that is too small to compute
 _NARROW = 0.3  # noise deviations: rounding to a shorter step adds under 1% to the variance
 _FINE = 0.01  # deviations of y: a shorter step is not worth sites, even where there is no noise
-_DIFFERENCE = 1e-5  # a step in the likelihood's and the warp's values
+_DIFFERENCE = 1e-5  # the finite difference in the parameters of the likelihood and the warp
 
 
 class HeldSites(NamedTuple):
@@ -46,7 +46,8 @@ class HeldSites(NamedTuple):
 
     The site is `N(z + shift, share · s² + extra)`, and the cavity `N(z - residual, variance)`.
     A row whose cavity has no variance adds nothing to the evidence but its site. `noise` is s²
-    as it was when the site was set. `wild` is the chance that a row is in the tail of its noise.
+    as it was when the site was set. `tail_chance` is the probability that a row is in the tail of
+    `Contaminated` noise.
     """
 
     shift: Array
@@ -55,14 +56,12 @@ class HeldSites(NamedTuple):
     residual: Array
     variance: Array
     noise: Array
-    wild: Array
+    tail_chance: Array
 
     @classmethod
     def plain(cls, n: int) -> "HeldSites":
+        """Return the sites of n Gaussian measurements."""
         return cls(np.zeros(n), np.ones(n), *np.zeros((5, n)))
-
-
-_NO_SITES = HeldSites.plain(1)  # which broadcast to any rows
 
 
 class ProcessModel(Model, LatentModel):
@@ -72,7 +71,6 @@ class ProcessModel(Model, LatentModel):
     """
 
     likelihood: Likelihood = Gaussian()
-    exposure: int | None = None
     means = link_slots = likelihood_slots = np.empty(0, int)
     held: HeldSites | None = None
 
@@ -120,26 +118,25 @@ class ProcessModel(Model, LatentModel):
         return self.changed(**{name: getattr(other, name) for name in names})
 
     def noise_variance(self, x: Array) -> float:
-        return self.kernel.noise_variance(x) + self.floor if self.held else self._noise(x)[0]
-
-    def _noise(self, x: Array) -> tuple[float, float, Callable[[float, Array], None]]:
-        """Return the noise variance, the part of it that covers rounding errors, and its adjoint.
-
-        Learned noise stays above the rounding error of the Gram matrix, which noise-free data would
-        otherwise drive it below, by way of a huge amplitude.
-        """
         white = self.kernel.noise_variance(x) + self.floor
-        if white > _AMPLE_NOISE * sum([term.variance(x) for term in self.kernel.terms]):
-            return white, 0.0, partial(self.kernel.pullback_noise, x)
-        rows, is_learned = thinned(self.X, 16), self.floor > 0 or not self.additive
-        share = is_learned * _ROUNDING * min(len(self.X), MAX_DENSE) / len(rows)
-        signal, signal_pullback = diagonal(self.kernel.terms, x, rows)
+        return white if self.held else white + self._jitter(x, white)[0]
 
-        def adjoint(by_noise: float, grad: Array) -> None:
-            self.kernel.pullback_noise(x, by_noise, grad)
-            signal_pullback(np.full(len(rows), share * by_noise), grad)
+    def _jitter(self, x: Array, white: float) -> tuple[float, Callable[[float, Array], None]]:
+        """Return a noise variance that covers the Gram matrix's rounding errors, and its adjoint.
 
-        return white + share * signal.sum(), share * signal.sum(), adjoint
+        Noise-free data would otherwise drive the noise below those, by way of a huge amplitude.
+        Noise that the user fixed gets none.
+        """
+        is_fixed = self.additive and not self.floor
+        if is_fixed or white > _AMPLE_NOISE * sum([term.variance(x) for term in self.kernel.terms]):
+            return 0.0, lambda by_jitter, grad: None
+        rows = thinned(self.X, 16)
+        shares = np.full(len(rows), _ROUNDING * min(len(self.X), MAX_DENSE) / len(rows))
+        signal, pullback = diagonal(self.kernel.terms, x, rows)
+        return shares @ signal, lambda by_jitter, grad: pullback(by_jitter * shares, grad)
+
+    def needs_sites(self, x: Array) -> bool:
+        return not self.is_exact or len(self.inexact_rows(x)) > 0
 
     def inexact_rows(self, x: Array) -> Array:
         """Return the rows that are not, or not nearly, Gaussian measurements."""
@@ -160,15 +157,17 @@ class ProcessModel(Model, LatentModel):
         values, known = self.outputs.standardise(x)[:2]
         return RowSites(values[:, 0], known[:, 0] + factors * self.noise_variance(x))
 
-    def _held_at(self, x: Array) -> HeldSites:
-        """Return the held sites and cavities. Those of intervals stretch with the noise.
+    def _held_at(self, noise: Array) -> HeldSites:
+        """Return the held sites and cavities, where the rows' Gaussian noise is now `noise`.
 
-        The likelihood of a value beyond a bound depends on its distance in noise deviations alone.
+        Those of intervals stretch with the noise, since the likelihood of a value beyond a bound
+        depends only on its distance in noise deviations.
         """
         held = self.held
-        if held is None or type(self.likelihood) is not Gaussian or not held.variance.any():
-            return held or _NO_SITES
-        now, then = held.variance + self.measurements(x).noise, held.variance + held.noise
+        assert held
+        if type(self.likelihood) is not Gaussian:
+            return held
+        now, then = held.variance + noise, held.variance + held.noise
         ratio = np.divide(now, then, out=np.ones(len(then)), where=held.variance > 0)
         return held._replace(
             shift=held.shift * np.sqrt(ratio),
@@ -179,30 +178,36 @@ class ProcessModel(Model, LatentModel):
 
     def row_sites(self, x: Array) -> RowSites:
         """Return the sites (n,) on the latent, its mean included."""
-        (values, noise), held = self.measurements(x), self._held_at(x)
+        values, noise = measured = self.measurements(x)
+        if self.held is None:
+            return measured
+        held = self._held_at(noise)
         return RowSites(values + held.shift, held.share * noise + held.extra)
 
     def with_sites(
-        self, x: Array, rows: Array, sites: RowSites, cavities: RowSites, wild: Any = 0.0
+        self, x: Array, rows: Array, sites: RowSites, cavities: RowSites, tail_chance: Any = 0.0
     ) -> Self:
         """Hold these rows' sites and cavities. The other rows are Gaussian measurements."""
-        values, noise = (part[rows] for part in self.measurements(x))
+        values, noise = self.measurements(x).on_rows(rows)
         held, kept = HeldSites.plain(len(self.X)), np.minimum(sites.noise, noise)
         held.shift[rows], held.share[rows] = sites.values - values, kept / (noise + TINY)
-        held.extra[rows], held.noise[rows], held.wild[rows] = sites.noise - kept, noise, wild
+        held.extra[rows], held.noise[rows] = sites.noise - kept, noise
         held.residual[rows], held.variance[rows] = values - cavities.values, cavities.noise
+        held.tail_chance[rows] = tail_chance
         return self.changed(held=held)
 
     def convolve_held(
-        self, x: Array, rows: Array, cavities: RowSites, wild: Array | None = None
-    ) -> tuple[Array, Array]:
-        """Return these rows' log normalisers, slopes and curvatures (3, n), and their `wild`.
+        self, x: Array, rows: Array, cavities: RowSites, tail_chance: Array | None = None
+    ) -> tuple[Convolved, Array]:
+        """Convolve these rows' likelihoods with their cavities (n,); also return `tail_chance`.
 
-        Under `Contaminated` noise they are those of EM's lower bound for the given `wild`.
+        Under `Contaminated` noise the convolution is EM's lower bound for that chance of being in
+        the tail. By default the chance is the posterior one, for which the bound is tight.
         """
         mean, variance = cavities.values[:, None], cavities.noise[:, None]
         if not isinstance(self.likelihood, Contaminated):
-            return np.array(self.convolve_rows(x, rows, mean, variance))[:, :, 0], 0 * mean[:, 0]
+            convolved = self.convolve_rows(x, rows, mean, variance)
+            return Convolved(*(part[:, 0] for part in convolved)), np.zeros(len(rows))
         values = self.by_series(self.values(x), self.X[rows])
         rate, shift, scale = (values[f"error_{name}"] for name in ("rate", "shift", "scale"))
         plain = self.changed(likelihood=Gaussian(), likelihood_slots=rows[:0])
@@ -210,70 +215,71 @@ class ProcessModel(Model, LatentModel):
         usual, tail = np.array(plain.convolve_rows(x, rows, *both)).transpose(2, 0, 1)
         usual[0] += np.log1p(-rate).ravel()
         tail[0] += np.log(rate).ravel()
-        wild = expit(tail[0] - usual[0]) if wild is None else wild
-        bound = (1 - wild) * usual + wild * tail
-        bound[0] += entr(wild) + entr(1 - wild)
-        return bound, wild
+        chance = expit(tail[0] - usual[0]) if tail_chance is None else tail_chance
+        log_z, slope, curvature = (1 - chance) * usual + chance * tail
+        return Convolved(log_z + entr(chance) + entr(1 - chance), slope, curvature), chance
 
-    def _correction(self, x: Array) -> float:
-        """Return what the rows' true likelihoods add to the evidence of their sites."""
-        if self.held is None or not self.held.variance.any():
-            return 0.0
-        held, rows = self._held_at(x), np.flatnonzero(self.held.variance)
-        values, noise = (part[rows] for part in self.measurements(x))
-        residual, variance = held.residual[rows], held.variance[rows]
+    def _held_constant(self, x: Array) -> float:
+        """Return what the log Jacobian and the true likelihoods add to the sites' evidence."""
+        (values, noise), log_slopes = self.measurements(x), np.zeros(len(self.X))
+        held = self._held_at(noise)
+        rows = np.flatnonzero(held.variance)
+        if self.additive:
+            log_slopes = self.outputs.standardise(x).log_slopes
+        total = log_slopes.sum() - log_slopes[rows].sum()
+        if not len(rows):
+            return total
+        variance = held.variance
         if isinstance(self.likelihood, StudentT):
             # With the cavities held, less noise would pass ever more rows to the tail at no cost.
             # In truth they widen as it falls. This term has no slope where the sites were set.
-            variance = variance + np.minimum(noise - held.noise[rows], 0) ** 2 / held.noise[rows]
-        cavities = RowSites(values - residual, variance)
-        true = self.convolve_held(x, rows, cavities, held.wild[rows])[0][0]
-        noise = held.share[rows] * noise + held.extra[rows]
-        sites = gaussian(residual + held.shift[rows], variance + noise).log_z
-        total = true.sum() + self.log_slopes(x)[rows].sum() - sites.sum()
-        if self.additive:  # the Gaussian part has counted the warp's slope at these rows
-            total -= self.outputs.standardise(x).log_slopes[rows].sum()
-        return float(total)
+            variance = variance + np.minimum(noise - held.noise, 0) ** 2 / (held.noise + TINY)
+        cavities = RowSites(values - held.residual, variance).on_rows(rows)
+        true = self.convolve_held(x, rows, cavities, held.tail_chance[rows])[0].log_z
+        spread = variance + held.share * noise + held.extra
+        of_sites = gaussian((held.residual + held.shift)[rows], spread[rows]).log_z
+        return total + (true + self.log_slopes(x)[rows] - of_sites).sum()
+
+    def sites(self, x: Array) -> Sites:
+        """Return the sites of `collapse`, without the convolutions that its constant needs."""
+        if self.held is None:
+            return self.collapse(x).sites
+        (values, noise), jitter = self.row_sites(x), self._jitter(x, self.noise_variance(x))[0]
+        return self.sites_of(0, x, values, noise + jitter)
 
     def collapse(self, x: Array) -> Collapsed:
-        (white, rounding, noise_pullback), held = self._noise(x), self._held_at(x)
-        correction = constant = self._correction(x)
-        constant += sum([own.log_occam for own in (self.series_noise, self.kernel.signal) if own])
-        if self.additive:
+        white = self.kernel.noise_variance(x) + self.floor
+        jitter, jitter_adjoint = self._jitter(x, white)
+        if self.held is None:
             data, factors = self.outputs.standardise(x), self.noise_factors(self.X)
-            values, noise = data.values[:, 0], data.variances[:, 0] + factors * white
-            constant, share = constant + data.log_jacobian, held.share
-            if self.held:
-                values, noise = values + held.shift, share * noise + held.extra
+            noise = np.maximum(data.variances[:, 0] + factors * (white + jitter), jitter)
+            sites = Sites(data.values - self.latent_means(x), noise[:, None, None])
+            constant = data.log_jacobian
         else:
-            values, share, factors = held.shift, _NO_SITES.share, _NO_SITES.share
-            own_noise = self.row_sites(x).noise
-            noise = own_noise + white
+            rows, constant = self.row_sites(x), self._held_constant(x)
+            sites = self.sites_of(0, x, rows.values, rows.noise + jitter)
 
         def adjoint(evidence: Evidence, grad: Array) -> None:
             assert evidence.noise_gradient is not None
-            by_values, by_sites = -evidence.alpha, evidence.noise_gradient[:, 0, 0]
-            by_noise = share * by_sites
-            noise_pullback((factors * by_noise).sum(), grad)
+            by_values, by_noise = -evidence.alpha, evidence.noise_gradient[:, 0, 0]
+            by_white = by_noise.sum() if self.held else (factors * by_noise).sum()
+            jitter_adjoint(by_white, grad)
             if len(self.means):
                 grad[self.means] -= by_values.sum()
-            if np.count_nonzero(self.table.free[self.outputs.positions]):
+            if self.held is None or not self.additive:  # otherwise it is among the row positions
+                self.kernel.pullback_noise(x, by_white, grad)
+            if self.held:
+                for position in self.free_row_positions:
+                    moved = nudged(x, position, _DIFFERENCE)
+                    of_sites = np.subtract(self.row_sites(moved), rows)
+                    change = by_values[:, 0] @ of_sites[0] + by_noise @ of_sites[1]
+                    grad[position] += (change + self._held_constant(moved) - constant) / _DIFFERENCE
+            elif np.count_nonzero(self.table.free[self.outputs.positions]):
                 data.adjoint(by_values, by_noise[:, None], grad)
-            for position in self.row_positions if self.held else ():
-                if self.table.free[position]:
-                    moved = x + _DIFFERENCE * (np.arange(len(x)) == position)
-                    change: Any = self._correction(moved) - correction
-                    if self.additive:
-                        stretched = self._held_at(moved)
-                        change += by_sites @ (stretched.extra - held.extra)
-                        change += by_values[:, 0] @ (stretched.shift - held.shift)
-                    else:
-                        change += by_sites @ (self.row_sites(moved).noise - own_noise)
-                    grad[position] += change / _DIFFERENCE
 
-        values, noise = values - self.latent_means(x), np.maximum(noise, rounding)
-        return Collapsed(Sites(values[:, None], noise[:, None, None]), constant, adjoint)
+        occam = sum([own.log_occam for own in (self.series_noise, self.kernel.signal) if own])
+        return Collapsed(sites, constant + occam, adjoint)
 
     def observation(self, x: Array) -> Observation:
-        noise = np.array([self._noise(x)[0]])
+        noise = np.array([self.noise_variance(x)])
         return Observation(self.latent_means(x), np.zeros(1), noise, self.scale(x))

@@ -25,7 +25,7 @@ def optimum_alone(monkeypatch):
 
 def predictor_of(model):
     predictor = model._groups[0][1]
-    return predictor.heaviest
+    return predictor.most_probable
 
 
 @pytest.mark.parametrize(
@@ -97,11 +97,11 @@ def test_the_gradient_is_that_of_the_settled_evidence(model, side, monkeypatch):
         np.isin(np.arange(len(predictor.states[0])), predictor.model.free),
     )
     x = predictor.states[0] + free * np.random.default_rng(1).normal(0, 0.2, len(free))
-    monkeypatch.setattr(ep, "_SETTLED", 1e-6)
+    monkeypatch.setattr(ep, "SETTLED", 1e-6)
 
     def settled(x):
         run = ep.ExpectationPropagation(latent, x, SolverChoice(), pace=0.0).run(Limits(60, 0.0))
-        return ep.sweep(latent, run.solvers, x, run.sites)
+        return run.sweep(x)
 
     expected = numerical_gradient(lambda x: settled(x).score, x, free, 1e-2)
     assert_allclose(settled(x).grad * free, expected, rtol=0.03, atol=0.1)

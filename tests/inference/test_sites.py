@@ -76,9 +76,9 @@ def test_the_held_chances_of_the_tail_give_a_bound_that_touches_the_mixture():
     model, x, solver = fitted("tail")
     rows, cavity = np.arange(len(X)), cavities(model, x, solver)
     mixture = model.convolve_rows(x, rows, cavity.values[:, None], cavity.noise[:, None])
-    bound, wild = model.convolve_held(x, rows, cavity)
+    bound, chance = model.convolve_held(x, rows, cavity)
     assert_allclose(bound[:2], np.array(mixture)[:2, :, 0], atol=1e-9)
-    assert (model.convolve_held(x, rows, cavity, (wild + 1) / 2)[0][0] < bound[0]).all()
+    assert (model.convolve_held(x, rows, cavity, (chance + 1) / 2)[0][0] < bound[0]).all()
 
 
 @pytest.mark.parametrize("solver", ["dense", "markov"])

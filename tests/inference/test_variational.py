@@ -27,7 +27,7 @@ def network():
     rng, X = np.random.default_rng(0), np.linspace(0, 10, 60)[:, None]
     Y = rng.normal(np.sin(3 * X) * np.hstack([np.cos(X / 2), X / 10]), 0.1)
     regressor = GPRNRegressor(1, weight_kernel=Matern(), private_kernel=None).fit(X, Y)
-    predictor = regressor._groups[0][1].heaviest
+    predictor = regressor._groups[0][1].most_probable
     assert isinstance(predictor.model.weights, VariationalWeights)
     return predictor.model.weights, predictor.states[0], predictor.model.X
 
@@ -57,7 +57,7 @@ def test_the_weights_draws_have_their_moments(network):
 def test_the_volatilitys_divergence():
     rng, X = np.random.default_rng(0), np.arange(300.0)[:, None]
     Y = np.exp(np.sin(X / 20)) * rng.normal(rng.normal(size=(300, 1)), 0.5, (300, 3))
-    volatility = GPRNRegressor().fit(X, Y)._groups[0][1].heaviest.model.noise.volatility
+    volatility = GPRNRegressor().fit(X, Y)._groups[0][1].most_probable.model.noise.volatility
     model, x = volatility
     prior, sites = gram(model.kernels[0].terms, x, model.X, model.X)[0], model.collapse(x).sites
     expected = divergence(prior, sites.noise[:, 0, 0], sites.values[:, 0])

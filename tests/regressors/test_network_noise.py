@@ -205,7 +205,7 @@ def test_bad_settings_are_named(options, message):
 def test_given_follows_bayes_rule_across_rivals_and_noise_scales():
     X, Y = related_outputs(40)
     model, other = (GPRNRegressor(q, **HEAVY).fit(X, Y) for q in (2, 1))
-    members = [regressor._groups[0][1].heaviest for regressor in (model, other)]
+    members = [regressor._groups[0][1].most_probable for regressor in (model, other)]
     model._groups[0] = model._groups[0][0], Rivals(members, np.array([0.6, 0.4]))
     new, grid = np.full((2001, 2), 0.4), np.linspace(-30, 30, 2001)
     given = model.predict(new) * [np.nan, 1, 1] + [0, 0.9, 0.7]

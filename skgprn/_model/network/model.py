@@ -9,6 +9,7 @@ The node noise is integrated out of each row's likelihood. Inside the nodes' var
 it would make the weights collapse to a constant.
 """
 
+from dataclasses import dataclass, field
 from itertools import permutations
 from typing import Any, NamedTuple, Self
 
@@ -51,11 +52,11 @@ def antithetic_normals(shape: tuple[int, ...]) -> Array:
 
 
 class CellSites(NamedTuple):
-    """Held Gaussian sites (n, p). Each is a mean to take from a value, and a variance to add.
+    """The cells' Gaussian sites (n, p): a shift to take from each value, and a variance to add.
 
-    One is the site of a value that is not a Gaussian measurement. The other is the cavity of a
-    private GP that version 0.2.0 solved separately. `noise_scale` (n,) multiplies the variances of
-    the node and output noise.
+    The `site_` pair stands in for a value that is not a Gaussian measurement. The `private_` pair
+    is zero except in models stored by version 0.2.0, which solved private GPs separately; it is
+    their cavity. `noise_scale` (n,) multiplies the variances of the node and output noise.
     """
 
     private_mean: Array
@@ -104,32 +105,29 @@ class Residuals(NamedTuple):
     misfit: Array
 
 
+@dataclass(eq=False, repr=False)
 class NetworkModel(Model):
-    """`nodes` lists those with a GP first; the others are noise alone.
+    """The network on some rows. `nodes` lists those with a GP first; the others are noise alone.
 
     `offsets` and `log_noise` are the positions of the outputs' means and noise deviations.
-    `private` has the kernels of the private GPs that are latents; they come before the nodes.
+    `private` has the kernels of the private GPs, by output; as latents they come before the nodes.
     `weight_covariance` (p, K + 1, K + 1) is that of each output's constant weights and its mean.
     `codes` has the values of each output that were set aside.
     """
 
+    table: Parameters
+    X: Array
+    outputs: Outputs
+    nodes: list[BoundKernel]
+    weights: Weights
+    offsets: Array
+    log_noise: Array
+    private: dict[int, BoundKernel] = field(default_factory=dict)
+    codes: dict[int, Array] = field(default_factory=dict)
     weight_covariance: Array | None = None
-    codes: dict[int, Array] = {}  # noqa: RUF012
 
-    def __init__(
-        self,
-        table: Parameters,
-        X: Array,
-        outputs: Outputs,
-        nodes: list[BoundKernel],
-        weights: Weights,
-        offsets: Array,
-        log_noise: Array,
-    ) -> None:
-        self.table, self.X, self.outputs, self.nodes = table, X, outputs, nodes
-        self.weights, self.offsets, self.log_noise = weights, offsets, log_noise
-        self.private: dict[int, BoundKernel] = {}
-        self.cells, self.noise = CellSites.plain(*outputs.y.shape), Noise()
+    def __post_init__(self) -> None:
+        self.cells, self.noise = CellSites.plain(*self.outputs.y.shape), Noise()
         self._normals = np.empty(0)
 
     @property
@@ -159,16 +157,17 @@ class NetworkModel(Model):
         return super().on_rows(rows).changed(cells=CellSites(*(part[rows] for part in self.cells)))
 
     def on_rows_of(self, other: "NetworkModel") -> Self:
+        """Take over another network's data, with its sites and its kind of noise."""
         return self.changed(X=other.X, outputs=other.outputs, cells=other.cells, noise=other.noise)
 
     def on_nodes(self, nodes: list[int]) -> Self:
-        model = self.changed(
-            nodes=[self.nodes[k] for k in nodes], weights=self.weights.on_nodes(nodes)
-        )
-        if self.weight_covariance is not None:
-            kept = [*range(first := len(self.private)), *(first + k for k in nodes), -1]
-            model.weight_covariance = self.weight_covariance[:, kept][:, :, kept]
-        return model
+        """Keep these nodes, in this order."""
+        covariance, first = self.weight_covariance, len(self.private)
+        if covariance is not None:
+            kept = [*range(first), *(first + k for k in nodes), -1]
+            covariance = covariance[:, kept][:, :, kept]
+        kernels, weights = [self.nodes[k] for k in nodes], self.weights.on_nodes(nodes)
+        return self.changed(nodes=kernels, weights=weights, weight_covariance=covariance)
 
     def by_relevance(self, x: Array) -> Self:
         """Order the nodes by their share of the signal."""
@@ -186,7 +185,7 @@ class NetworkModel(Model):
         if not self.latents:
             return EmptySolver([], self.X)
         # No row tells a private GP from the nodes, so take each one's noise given the others.
-        noise = 1 / np.einsum("nkk->nk", np.linalg.inv(self.collapse(x).sites.noise)).mean(axis=0)
+        noise = 1 / np.einsum("nkk->nk", np.linalg.inv(self.sites(x).noise)).mean(axis=0)
         latents, X = self.latents, self.X
         if choice.name != "auto" or not self.is_square:
             return choice.build(latents, X, x, noise)
@@ -206,22 +205,25 @@ class NetworkModel(Model):
 
     def latent_means(self, x: Array, solver: Solver, X: Array) -> Array:
         """Return the posterior means (n, K) of the private latents and the nodes at these rows."""
-        return solver.posterior(x, self.collapse(x).sites).means(X)[0]
+        return solver.posterior(x, self.sites(x)).means(X)[0]
 
     def unexplained(self, x: Array, latents: Array, rows: Array | slice = slice(None)) -> Array:
         """Return these rows' values, less what the constant weights make of their latents."""
         W = self.with_private(x[self.weights.constant])[:, : latents.shape[1]]
         return self.data(x).values[rows] - x[self.offsets] - latents @ W.T
 
-    def _noise(self, x: Array) -> tuple[Array, Array]:
-        nodes = np.array([node.noise_variance(x) for node in self.nodes])
-        return nodes + NOISE_FLOOR, np.exp(2 * x[self.log_noise]) + NOISE_FLOOR
+    def node_noise(self, x: Array) -> Array:
+        """Return the nodes' noise variances (q,)."""
+        return np.array([node.noise_variance(x) for node in self.nodes]) + NOISE_FLOOR
+
+    def output_noise(self, x: Array) -> Array:
+        """Return the outputs' own noise variances (p,)."""
+        return np.exp(2 * x[self.log_noise]) + NOISE_FLOOR
 
     def observation(self, x: Array) -> Observation:
-        node_noise, output_noise = self._noise(x)
-        node_noise = np.append(np.full(len(self.private), NOISE_FLOOR), node_noise)
+        node_noise = np.append(np.full(len(self.private), NOISE_FLOOR), self.node_noise(x))
         scale = self.outputs.standardise(x).scale
-        return Observation(x[self.offsets], node_noise, output_noise, scale)
+        return Observation(x[self.offsets], node_noise, self.output_noise(x), scale)
 
     def data(self, x: Array) -> Standardised:
         """Return the values and known variances that the network has to explain."""
@@ -232,21 +234,16 @@ class NetworkModel(Model):
         )
 
     def _rows(self, x: Array, data: Standardised, W: Array) -> NetworkRows:
-        (node_noise, output_noise), seen = self._noise(x), ~np.isnan(data.values)
-        node_noise = np.append(np.full(len(self.private), NOISE_FLOOR), node_noise)
-        scale = self.cells.noise_scale[: None if self.noise.scales_rows else 1]
-        residual = np.where(seen, data.values - x[self.offsets], 0.0).T.copy()
+        """Return the rows' likelihoods under draws (p, q, J, n) of the weights."""
+        (offsets, node_noise, output_noise, _), seen = self.observation(x), ~np.isnan(data.values)
+        scale = self.cells.noise_scale if self.noise.scales_rows else self.cells.noise_scale[:1]
+        residual = np.where(seen, data.values - offsets, 0.0).T.copy()
         precision = (seen / (data.variances + output_noise * scale[:, None])).T.copy()
-        return NetworkRows(
-            self.with_private(W),
-            residual,
-            precision,
-            np.outer(node_noise, scale),
-            len(self.latents),
-        )
+        W, node_noise = self.with_private(W), np.outer(node_noise, scale)
+        return NetworkRows(W, residual, precision, node_noise, len(self.latents))
 
     def collapse(self, x: Array) -> Collapsed:
-        data, weights, shared = self.data(x), self.weights.at(x, self.X), len(self.private)
+        data, weights, first = self.data(x), self.weights.at(x, self.X), len(self.private)
         W = weights.mean[:, :, None]
         if weights.variance is not None:
             shape = (*W.shape[:2], N_WEIGHT_DRAWS, len(self.X))
@@ -258,22 +255,21 @@ class NetworkModel(Model):
 
         def adjoint(evidence: Evidence, grad: Array) -> None:
             by, scale = rows.gradients(*rows.posterior(evidence)), self.cells.noise_scale
-            by_weights, by_variance = by.weights[:, shared:], np.zeros(0)
+            by_weights, by_variance = by.weights[:, first:], np.zeros(0)
             if weights.variance is not None:
                 by_variance = np.einsum("pqjn,pqjn->pqn", by_weights, normals) / (2 * deviation)
             weights.adjoint(by_weights.sum(axis=2), by_variance, grad)
             grad[self.offsets] -= by.residual.sum(axis=1)
             grad[self.log_noise] += 2 * np.exp(2 * x[self.log_noise]) * (by.output_noise @ scale)
-            for node, by_noise in zip(self.nodes, by.node_noise[shared:] @ scale, strict=True):
+            for node, by_noise in zip(self.nodes, by.node_noise[first:] @ scale, strict=True):
                 node.pullback_noise(x, by_noise, grad)
             data.adjoint(by.residual.T, by.output_noise.T, grad)
 
-        return Collapsed(
-            rows.sites, rows.constant + data.log_jacobian - weights.divergence, adjoint
-        )
+        constant = rows.constant + data.log_jacobian - weights.divergence
+        return Collapsed(rows.sites, constant, adjoint)
 
     def residuals(self, x: Array, solver: Solver) -> Residuals:
-        """Compare the values with the fit, in which the weights are held at their means."""
+        """Return the cells' leave-one-out residuals, with the weights held at their means."""
         rows = self._rows(x, self.data(x), self.weights.at(x, self.X).mean[:, :, None])
         if isinstance(solver, NeighborSolver):  # whose evidence can imply negative variances
             (mean,), spread = solver.posterior(x, rows.sites).marginals(self.X)
@@ -282,11 +278,11 @@ class NetworkModel(Model):
             by = rows.gradients(*rows.posterior(solver.evidence(x, rows.sites, np.zeros(len(x)))))
         # The slopes in a value and in its noise are -α and (α² - diag C⁻¹) / 2.
         precision, seen = (by.residual**2 - 2 * by.output_noise).T, ~np.isnan(self.outputs.y)
-        variance = np.where(
-            seen, 1 / np.maximum(precision, 1e-9 * rows.precision[:, 0].T + TINY), np.nan
-        )
-        (nodes, outputs), scale = self._noise(x), self.cells.noise_scale
-        slope = outputs @ by.output_noise + nodes @ by.node_noise[len(self.private) :]
+        precision = np.maximum(precision, 1e-9 * rows.precision[:, 0].T + TINY)
+        variance, scale = np.where(seen, 1 / precision, np.nan), self.cells.noise_scale
+        # The slope in a row's noise scale s is (misfit / s - number of values) / 2s.
+        by_nodes = by.node_noise[len(self.private) :]
+        slope = self.output_noise(x) @ by.output_noise + self.node_noise(x) @ by_nodes
         misfit = scale * (seen.sum(axis=1) + 2 * scale * slope)
         return Residuals(-by.residual.T * variance, variance, misfit.clip(0))
 
@@ -297,16 +293,20 @@ class NetworkModel(Model):
         squares = weights.mean**2 + (0.0 if weights.variance is None else weights.variance)
         signal = np.array([diagonal(node.terms, x, rows)[0] for node in self.nodes])
         signal = signal.reshape(len(self.nodes), len(rows))
-        return (squares * signal).mean(axis=2), squares.mean(axis=2) * self._noise(x)[0]
+        return (squares * signal).mean(axis=2), squares.mean(axis=2) * self.node_noise(x)
 
     def row_noise(self, x: Array) -> Array:
         """Return each output's noise variance, that of the nodes included."""
-        return self.shares(x)[1].sum(axis=1) + self._noise(x)[1]
+        return self.shares(x)[1].sum(axis=1) + self.output_noise(x)
 
     def metric(self, x: Array) -> Any:
-        """Weights and means are stiff one by one, but soft where the nodes can follow them."""
+        """Return moves of about one posterior deviation, as the columns of a sparse matrix.
+
+        A single weight or mean is tightly determined. So beside the move of each, there are longer
+        joint moves that the nodes can make up for: scaling a node, shifting it, and mixing two.
+        """
         constant, (p, q), n = self.weights.constant, self.weights.constant.shape, len(self.X)
-        W, (node_noise, output_noise) = x[constant], self._noise(x)
+        W, node_noise, output_noise = x[constant], self.node_noise(x), self.output_noise(x)
         # With few nodes for many outputs, the outputs' own noise sets the weights' errors.
         noise = output_noise + self.shares(x)[1].sum(axis=1) * (q / p) ** 4
         error = np.sqrt(noise / np.maximum((~np.isnan(self.outputs.y)).sum(axis=0), 1))
