@@ -18,12 +18,10 @@ __all__ = ["fetch_jura", "fetch_milan_mortality", "make_gprn", "make_log_sum_exp
 _N_FREQUENCIES = 256  # they match a kernel to about 0.04 of its variance
 _CHUNK_ROWS = 2048  # 4 MB of phases
 
-# Weight, centre and standard deviation of each Gaussian density in Neal's test function.
-_PEAKS = np.array([
-    (3, 2.0, 1.0), (2, -1.0, 1.5),
-    (1, -2.2, 0.05), (1, -1.8, 0.04), (1, -2.0, 0.07),
-    (1, 1.7, 0.08), (1, 1.9, 0.06), (1, 2.2, 0.07),
-])  # fmt: skip
+# The eight Gaussian densities in Neal's test function.
+_PEAK_WEIGHTS = 3, 2, 1, 1, 1, 1, 1, 1
+_PEAK_CENTRES = 2.0, -1.0, -2.2, -1.8, -2.0, 1.7, 1.9, 2.2
+_PEAK_WIDTHS = 1.0, 1.5, 0.05, 0.04, 0.07, 0.08, 0.06, 0.07
 
 _JURA = (
     "https://raw.githubusercontent.com/tsoumakas/mulan/"
@@ -71,8 +69,7 @@ def make_peaks(
     ((201, 1), -1.8)
     """
     X = np.linspace(-3, 3, n_samples)[:, None]
-    weights, centres, widths = _PEAKS.T
-    signal = np.log(norm.pdf(X, centres, widths) @ weights)
+    signal = np.log(norm.pdf(X, _PEAK_CENTRES, _PEAK_WIDTHS) @ _PEAK_WEIGHTS)
     return X, as_generator(random_state).normal(signal, noise)
 
 

@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike
 from sklearn.utils.metadata_routing import MetadataRequest
 
 from skgprn._cell_scores import cell_weights, measured_r2
-from skgprn._inputs import check_pairing, read_for
+from skgprn._inputs.settings import LEVEL
+from skgprn._inputs.targets import check_pairing, read_for
 from skgprn._pipelines import final_step
 from skgprn._runtime import Array
 
@@ -221,8 +222,7 @@ def interval_coverage(estimator: Any, X: Any, y: ArrayLike, level: float = 0.9) 
     >>> round(interval_coverage(GPRegressor().fit(X[:200], Y[:200]), X[200:], Y[200:]), 1)
     0.9
     """
-    if not 0 < level < 1:
-        raise ValueError(f"level must be between 0 and 1, such as 0.9; got {level!r}.")
+    LEVEL.check("level", level)
     Y, weights = _weighted_cells(estimator, X, y, None)
     ends = _call_final_step(estimator, "predict_quantiles", X, [0.5 - level / 2, 0.5 + level / 2])
     ends = ends.reshape(*Y.shape, 2)

@@ -44,26 +44,23 @@ def is_frame(table: Any) -> bool:
 
 def open_frame(table: Any) -> Any:
     """Return a narwhals frame. Sparse columns and Arrow's string views become plain ones."""
+    pd, pa = get_pandas(), get_pyarrow()
     if is_pandas_dataframe(table):
         for j, dtype in enumerate(table.dtypes):
-            if (plain := _made_plain(table, j, dtype)) is not None:
-                table = table.copy(deep=False)
-                table.isetitem(j, plain)
+            if isinstance(dtype, pd.SparseDtype):
+                plain = table.iloc[:, j].array.to_dense()
+            elif str(getattr(dtype, "pyarrow_dtype", "")) == "string_view":
+                texts = table.iloc[:, j].array.__arrow_array__()
+                plain = pd.arrays.ArrowExtensionArray(texts.cast(pa.large_string()))
+            else:
+                continue
+            table = table.copy(deep=False)
+            table.isetitem(j, plain)
     elif is_pyarrow_table(table):
         for j, field in enumerate(table.schema):
             if str(field.type) == "string_view":
-                table = table.set_column(j, field.name, table[j].cast(get_pyarrow().large_string()))
+                table = table.set_column(j, field.name, table[j].cast(pa.large_string()))
     return nw.from_native(table, eager_only=True)
-
-
-def _made_plain(frame: Any, position: int, dtype: Any) -> Any:
-    pd, pa = get_pandas(), get_pyarrow()
-    if isinstance(dtype, pd.SparseDtype):
-        return frame.iloc[:, position].array.to_dense()
-    if str(getattr(dtype, "pyarrow_dtype", "")) == "string_view":
-        texts = frame.iloc[:, position].array.__arrow_array__()
-        return pd.arrays.ArrowExtensionArray(texts.cast(pa.large_string()))
-    return None
 
 
 def column_names(table: Any) -> list[Any] | None:
@@ -81,6 +78,15 @@ def locate(key: Any, names: list[Any], kind: str) -> int:
     if isinstance(key, int | np.integer) and -len(names) <= key < len(names):
         return int(key) % len(names)
     raise ValueError(f"There is no {kind} {key!r}. Give a position or one of {names}.")
+
+
+def as_list(keys: Any) -> list[Any]:
+    return [keys] if np.ndim(keys) == 0 else list(keys)
+
+
+def locate_all(keys: Any, names: list[Any], kind: str) -> list[int]:
+    """The same as `locate` for one key or a list of them."""
+    return [locate(key, names, kind) for key in as_list(keys)]
 
 
 def plain_numbers(table: Any) -> Array | None:
@@ -106,7 +112,7 @@ def plain_numbers(table: Any) -> Array | None:
 
 
 def as_array(table: Any, role: str) -> Array:
-    """Return what is no frame as a 2-D array of any dtype, with NaN in masked cells."""
+    """Return a table other than a frame as a 2-D array of any dtype, with NaN in masked cells."""
     if isinstance(table, list | tuple) and np.asarray(table).dtype.kind in "SU":
         table = np.array(table, dtype=object)  # one text cell must not turn every column into text
     if np.ma.isMaskedArray(table):
@@ -160,8 +166,9 @@ def _numeric(name: Any, kind: Kind, values: Array) -> Column:
 
 
 def _from_series(series: Any, role: str) -> Column:
+    """Read a narwhals series by its dtype. `role` names the table in errors."""
     dtype, name = series.dtype, series.name
-    if dtype == nw.Float64 or dtype == nw.Int64:
+    if dtype == nw.Float64 or dtype == nw.Int64:  # the usual types need no cast, which is slow
         return _numeric(name, "number", series.to_numpy())
     if dtype.is_numeric() or dtype == nw.Boolean:
         return _numeric(name, "number", series.cast(nw.Float64).to_numpy())
@@ -188,6 +195,7 @@ def _from_series(series: Any, role: str) -> Column:
 
 
 def _from_array(name: Any, values: Array, role: str) -> Column:
+    """Read an array by its dtype, or by the types of its values if they are objects."""
     if values.dtype.kind in "biufmM":
         return _numeric(name, "date" if values.dtype.kind == "M" else "number", as_days(values))
     if any(isinstance(value, str | bytes) for value in values):
@@ -198,9 +206,8 @@ def _from_array(name: Any, values: Array, role: str) -> Column:
         numbers = [np.nan if _is_null(value) else as_days(value) for value in values]
         return _numeric(name, "number", np.array(numbers, float))
     except TypeError as error:
-        raise TypeError(
-            f"Column {name!r} of {role} must hold numbers, dates or labels: {error}"
-        ) from error
+        message = f"Column {name!r} of {role} must hold numbers, dates or labels: {error}"
+        raise TypeError(message) from error
 
 
 def _is_null(value: Any) -> bool:

@@ -14,7 +14,7 @@ from skgprn._runtime import Array
 
 @dataclass(frozen=True)
 class Data:
-    """The rows are in an order of their own once `of_outputs` has picked them."""
+    """Inputs (n, d), and outputs (n, p) with their known errors and their names."""
 
     schema: Schema
     X: Array
@@ -33,30 +33,24 @@ class Data:
         return cls(schema, X, y, errors, names, censored=sides)
 
     def of_columns(self, outputs: list[int]) -> "Data":
+        """Return these outputs, on all the rows."""
         sides = None if self.censored is None else self.censored[:, outputs]
-        return replace(
-            self,
-            y=self.y[:, outputs],
-            y_err=self.y_err[:, outputs],
-            names=[self.names[j] for j in outputs],
-            censored=sides if sides is not None and sides.any() else None,
-        )
+        censored = sides if sides is not None and sides.any() else None
+        y, y_err = self.y[:, outputs], self.y_err[:, outputs]
+        names = [self.names[j] for j in outputs]
+        return replace(self, y=y, y_err=y_err, names=names, censored=censored)
 
     def of_outputs(self, outputs: list[int]) -> "Data":
-        """Return these outputs, on the rows that measure any of them."""
+        """Return these outputs, on the rows that measure any of them, in `canonical_order`."""
         own = self.of_columns(outputs)
         rows = np.flatnonzero(~np.isnan(own.y).all(axis=1))
         return own.on_rows(rows[canonical_order(self.X[rows], own.y[rows])])
 
     def on_rows(self, rows: Array) -> "Data":
-        return replace(
-            self,
-            X=self.X[rows],
-            y=self.y[rows],
-            y_err=self.y_err[rows],
-            rows=rows if self.rows is None else self.rows[rows],
-            censored=None if self.censored is None else self.censored[rows],
-        )
+        X, y, y_err = self.X[rows], self.y[rows], self.y_err[rows]
+        given_rows = rows if self.rows is None else self.rows[rows]
+        censored = None if self.censored is None else self.censored[rows]
+        return replace(self, X=X, y=y, y_err=y_err, rows=given_rows, censored=censored)
 
     @property
     def measured(self) -> Array:
@@ -70,8 +64,9 @@ class Data:
 
 def stacked(parts: Sequence[Data]) -> Data:
     """Return all their rows, one part after the other, under the schema of the last."""
-    sides = [np.zeros(part.y.shape) if part.censored is None else part.censored for part in parts]
-    columns = [*zip(*((part.X, part.y, part.y_err) for part in parts), strict=True), sides]
-    X, y, y_err, censored = map(np.concatenate, columns)
-    kept = censored if censored.any() else None
-    return replace(parts[-1], X=X, y=y, y_err=y_err, rows=None, censored=kept)
+    X = np.concatenate([part.X for part in parts])
+    y = np.concatenate([part.y for part in parts])
+    y_err = np.concatenate([part.y_err for part in parts])
+    sides = np.vstack([np.zeros(p.y.shape) if p.censored is None else p.censored for p in parts])
+    censored = sides if sides.any() else None
+    return replace(parts[-1], X=X, y=y, y_err=y_err, rows=None, censored=censored)

@@ -1,4 +1,4 @@
-"""What encoded rows are like, whatever their units and order, and their groups by label."""
+"""Order encoded rows, and group them by their labels."""
 
 from collections.abc import Sequence
 
@@ -20,6 +20,7 @@ def canonical_order(X: Array, y: Array) -> Array:
         return np.arange(len(X))
 
     def richness(values: Array) -> tuple[int, float]:
+        """Rank a column by its number of distinct values, and then by its shape."""
         centred = (values - values.mean()) / (values.std() or 1.0)
         return len(np.unique(values)), float(np.abs(centred).mean().round(5))
 

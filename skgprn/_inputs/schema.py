@@ -12,11 +12,12 @@ from sklearn.feature_extraction.text import CountVectorizer
 
 from skgprn._inputs.clocks import Clock, clock_of
 from skgprn._inputs.columns import (
+    LABELS,
     Column,
     as_columns,
     as_dates,
     column_names,
-    locate,
+    locate_all,
     plain_numbers,
     read_table,
 )
@@ -48,13 +49,21 @@ class Schema:
             for position in self.select(wanted, ("text", "category"), "Spectrum"):
                 self._add_kmers(position, k, columns[position])
         for position, column in enumerate(columns):
-            if column.kind in ("text", "category"):
-                labels = sorted(
-                    set(column.values[~column.missing]), key=lambda v: (str(v), sort_of(v))
-                )
-                if not self.is_sequence(position):
-                    _check_labels(column, labels)
-                self.levels[position] = {label: code for code, label in enumerate(labels)}
+            if column.kind in LABELS:
+                self._add_levels(position, column)
+
+    def _add_levels(self, position: int, column: Column) -> None:
+        labels = sorted(set(column.values[~column.missing]), key=lambda v: (str(v), sort_of(v)))
+        self.levels[position] = {label: code for code, label in enumerate(labels)}
+        if self.is_sequence(position):
+            return
+        if column.kind == "text":
+            check_text(column, labels)
+        if len(labels) >= 10 and len(labels) > 0.9 * len(column.values):
+            raise ValueError(
+                f"Column {column.name!r} of X has a new label in nearly every row, like an ID. "
+                "Drop it, or read it with the Spectrum kernel if it holds sequences."
+            )
 
     def _add_kmers(self, position: int, k: int, column: Column) -> None:
         _check_complete(column)
@@ -94,10 +103,7 @@ class Schema:
             if not positions:
                 raise ValueError(f"{reader} needs a {' or '.join(kinds)} column; X has none.")
             return positions
-        positions = [
-            locate(c, self.names, "column")
-            for c in ([columns] if np.ndim(columns) == 0 else columns)
-        ]
+        positions = locate_all(columns, self.names, "column")
         for position in positions:
             if self.kinds[position] not in kinds:
                 raise ValueError(
@@ -113,14 +119,12 @@ class Schema:
         values = plain_numbers(X) if set(self.kinds) == {"number"} else None
         if values is not None and values.shape[1] == self.width and np.isfinite(values).all():
             return np.array(values, float, order="C")
-        table = read_table(X, "X")
-        width = len(table) if isinstance(table, list) else table.shape[1]
-        if width != len(self.names):
+        columns = as_columns(read_table(X, "X"))
+        if len(columns) != len(self.names):
             raise ValueError(
-                f"X has {width} features, but {reader} is expecting {len(self.names)} features "
-                "as input."
+                f"X has {len(columns)} features, but {reader} is expecting {len(self.names)} "
+                "features as input."
             )
-        columns = as_columns(table)
         encoded = np.empty((len(columns[0].values), self.width))
         for position, column in enumerate(columns):
             _check_complete(column)
@@ -154,7 +158,10 @@ class Schema:
 
 
 def check_names(names: list[Any] | None, fitted: list[Any]) -> None:
-    """scikit-learn checks only names that are text. Positions as names count as none."""
+    """Refuse columns that are named or ordered otherwise than in `fit`.
+
+    scikit-learn checks only names that are text. The names 0, 1, 2, ... count as no names.
+    """
     if names is None or names == fitted or len(names) != len(fitted):
         return
     if set(names) == set(fitted) or list(range(len(names))) not in (names, fitted):
@@ -183,6 +190,7 @@ def _clock(column: Column) -> Clock | None:
 
 
 def encode_labels(column: Column, levels: dict[Any, int]) -> Array:
+    """Return the labels' codes. One that is not in `levels` gets a negative code of its own."""
     labels = as_labels(column.values) if column.kind == "number" else column.values
     unseen = set(labels).difference(levels)
     sorts = set(map(sort_of, levels)) if unseen else set()
@@ -194,7 +202,7 @@ def encode_labels(column: Column, levels: dict[Any, int]) -> Array:
             )
     if unseen and column.kind == "text":
         _warn_of_lookalike(column, lookalike(sorted(unseen, key=str), levels))
-    # An unseen label gets a code of its own, whatever else is in the batch.
+    # A hash gives an unseen label the same code, whatever else is in the batch.
     codes = {label: -1 - zlib.crc32(repr(label).encode()) for label in unseen}
     return np.array([codes[label] if label in codes else levels[label] for label in labels])
 
@@ -227,23 +235,13 @@ def check_text(column: Column, labels: list[Any]) -> None:
     if 2 * len(figures) > len(labels):
         # One bad cell makes a CSV reader give the whole column as text: show that cell.
         odd = sorted(set(labels).difference(figures))
+        examples = f"{figures[0]!r}, and also {odd[0]!r}" if odd else repr(figures[0])
         raise ValueError(
-            f"Column {column.name!r} of X holds numbers or dates as text, such as "
-            f"{figures[0]!r}{f', and also {odd[0]!r}' if odd else ''}. Convert it "
-            "(pandas.to_numeric, pandas.to_datetime, "
-            "pandas.PeriodIndex), or give it a categorical dtype if these are labels."
+            f"Column {column.name!r} of X holds numbers or dates as text, such as {examples}. "
+            "Convert it (pandas.to_numeric, pandas.to_datetime, pandas.PeriodIndex), or give it a "
+            "categorical dtype if these are labels."
         )
     _warn_of_lookalike(column, lookalike(labels))
-
-
-def _check_labels(column: Column, labels: list[Any]) -> None:
-    if column.kind == "text":
-        check_text(column, labels)
-    if len(labels) >= 10 and len(labels) > 0.9 * len(column.values):
-        raise ValueError(
-            f"Column {column.name!r} of X has a new label in nearly every row, like an ID. Drop "
-            "it, or read it with the Spectrum kernel if it holds sequences."
-        )
 
 
 def _kmer_counter(k: int) -> CountVectorizer:

@@ -14,10 +14,11 @@ _LEAST_TIES = 0.05  # the share of values that repeat another; with fewer, round
 _STRAYS = 0.01  # the share of the values that may lie off a lattice or beyond a bound
 _ROUNDING = 1e-6  # of the largest value: what float32 does to it
 OFF_LATTICE = 0.02  # steps, beyond which no rounding error excuses a value
-_MOST_GAPS, _EUCLID = 20, 100  # gaps to divide, and rounding errors in a remainder that is none
+# Euclid's algorithm takes this many gaps, and a remainder within this many rounding errors for 0.
+_MOST_GAPS, _EUCLID = 20, 100
 _FEWEST_PILED = 4  # values on a bound, and as many more for each value beyond it
 PILED_SHARE = 0.04  # of the values, which an end must hold unless it towers over its neighbours
-_TOWERS = 3.0  # the ratio of counts that is more than chance
+_TOWERS = 3.0  # a value towers over its neighbours if it is this many times as common
 
 
 @dataclass(frozen=True)
@@ -56,10 +57,11 @@ class Support:
         return bool(self.step) or self.is_bounded
 
     def __str__(self) -> str:
-        words = [f"steps of {self.step:g}" if self.step else "any number"]
-        ends = [f"from {self.floor:g}"] * (self.floor > -np.inf)
-        ends += [f"{'to' if ends else 'up to'} {self.ceiling:g}"] * (self.ceiling < np.inf)
-        return ", ".join(words + [" ".join(ends)] * bool(ends))
+        values = f"steps of {self.step:g}" if self.step else "any number"
+        if self.floor == -np.inf:
+            return values if self.ceiling == np.inf else f"{values}, up to {self.ceiling:g}"
+        end = "" if self.ceiling == np.inf else f" to {self.ceiling:g}"
+        return f"{values}, from {self.floor:g}{end}"
 
     @property
     def is_bounded(self) -> bool:
@@ -131,7 +133,11 @@ def read_support(values: Array, X: Array | None = None) -> Support:
 
 
 def _lattice(levels: Array, counts: Array, strays: int) -> Support:
-    """Return the coarsest lattice that holds all but the strays. Its step divides some gaps."""
+    """Return the coarsest lattice that holds all the values but at most `strays` of them.
+
+    The candidate steps are the gap between the two commonest values, the five gaps between the
+    commonest neighbours, the five smallest gaps, and a common divisor of the gaps.
+    """
     origin, gaps = levels[counts.argmax()], np.diff(levels)
     offsets, shared = levels - origin, np.minimum(counts[1:], counts[:-1])
     tolerance = _ROUNDING * np.maximum(np.abs(levels), abs(origin))
@@ -145,7 +151,8 @@ def _lattice(levels: Array, counts: Array, strays: int) -> Support:
         step = np.median(offsets[near] / index[near]) if near.any() else gap
         missed = np.abs(offsets - step * np.round(offsets / step))
         if counts[missed > np.minimum(tolerance, OFF_LATTICE * step)].sum() <= strays:
-            step = min((float(f"{step:.5g}"), step), key=lambda s: abs(s / step - 1) > _ROUNDING)
+            if abs((short := float(f"{step:.5g}")) / step - 1) <= _ROUNDING:
+                step = short
             origin -= step * np.round(origin / step)
             return Support(float(step), float(origin) if abs(origin) > 1e-4 * step else 0.0)
     return Support()
@@ -163,7 +170,8 @@ def _common_divisor(gaps: Array, tolerance: float) -> float:
 def _floor(values: Array, X: Array | None, step: float, strays: int) -> float:
     """Return the least value, but for strays, if more pile up there than a smooth tail would give.
 
-    A tail that falls from `inner` to `count` goes on to `count² / inner`. Those rows are missing.
+    A smooth tail whose counts fall from `inner` to `count` would have about `count² / inner` rows
+    at the next value. If that is several rows and they are missing, the tail was cut off.
     """
     levels, counts = np.unique(values, return_counts=True)
     if len(levels) == 2:

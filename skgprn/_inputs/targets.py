@@ -7,8 +7,9 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 from narwhals.stable.v2.dependencies import get_pandas
+from scipy.sparse import issparse
 
-from skgprn._inputs.columns import as_columns, is_frame, read_table
+from skgprn._inputs.columns import is_frame, read_table
 from skgprn._runtime import Array
 
 
@@ -18,14 +19,13 @@ def read_targets(
     """Return a new (n, p) float array with NaN for gaps, the names, and whether y was 1-D."""
     if y is None:
         raise ValueError("This estimator requires y to be passed, but the target y is None.")
+    flat = False
     if not isinstance(y, np.ndarray) and nw.dependencies.is_into_series(y):
         y, flat = nw.from_native(y, series_only=True).to_frame().to_native(), True
-    elif is_frame(y) or hasattr(y, "tocsr"):
-        flat = False
-    else:
+    elif not is_frame(y) and not issparse(y):
         y = np.asanyarray(y)
-        flat = y.ndim == 1
-        y = y.reshape(-1, 1) if flat else y
+        if flat := y.ndim == 1:
+            y = y[:, None]
     table = read_table(y, role)
     if isinstance(table, list):
         for column in table:
@@ -34,7 +34,7 @@ def read_targets(
                     f"Output {column.name!r} of {role} is a {column.kind} column. Convert it to "
                     "numbers, with NaN for values that were not measured."
                 )
-        values = np.column_stack([column.values for column in as_columns(table)])
+        values = np.column_stack([column.values for column in table])
         names = [j if column.name in (None, "") else column.name for j, column in enumerate(table)]
     else:
         values, names = np.array(table, order="C"), list(range(table.shape[1]))
@@ -57,8 +57,7 @@ def read_like(y: Any, expected: list[Any], n_rows: int | None = None, role: str 
         raise ValueError(f"{role} has {len(names)} outputs, but y had {len(expected)} in fit.")
     if flat or names == expected:
         return values
-    order = _order(names, expected)
-    if order is None:
+    if (order := _order(names, expected)) is None:
         raise ValueError(f"{role} has the outputs {names}, but y had {expected} in fit.")
     return values[:, order]
 
@@ -66,32 +65,30 @@ def read_like(y: Any, expected: list[Any], n_rows: int | None = None, role: str 
 def read_for(estimator: Any, X: Any, y: Any, role: str = "y") -> Array:
     """Return the y of these rows in the order of a fitted estimator's outputs, if it names them."""
     check_pairing(X, **{role: y})
-    n_rows = X.shape[0] if hasattr(X, "shape") else len(X) if isinstance(X, list) else None
+    n_rows = len(X) if isinstance(X, list) else getattr(X, "shape", [None])[0]
     expected = getattr(estimator, "_output_names", None)
     return read_like(y, expected, n_rows, role) if expected else read_targets(y, n_rows, role)[0]
 
 
-def read_beside(table: Any, y: Array, names: list[Any], role: str) -> Array:
-    """Return what accompanies each cell of y, from one value or a table of that shape.
+def _read_per_cell(table: Any, y: Array, names: list[Any], role: str) -> Array:
+    """Return a number for each cell of y, from one number or a table; 0 where y has a gap.
 
     The columns of a frame have the outputs' names, or those with one affix, as "mass_err" has.
     """
-    values, own, _ = read_targets(
-        np.full(y.shape, table) if np.isscalar(table) else table, len(y), role
-    )
+    table = np.full(y.shape, table) if np.isscalar(table) else table
+    values, own, _ = read_targets(table, len(y), role)
     if values.shape != y.shape:
         raise ValueError(f"{role} has {values.shape[1]} columns and y has {y.shape[1]}.")
     spellings = [names]
     if isinstance(names[0], str):
-        affixes = (
-            (text[: found.start()], text[found.start() + len(names[0]) :])
-            for text in map(str, own)
-            for found in re.finditer(f"(?={re.escape(names[0])})", text)
-        )
-        spellings += [[f"{before}{name}{after}" for name in names] for before, after in affixes]
+        for text in map(str, own):
+            for found in re.finditer(f"(?={re.escape(names[0])})", text):
+                prefix, suffix = text[: found.start()], text[found.start() + len(names[0]) :]
+                spellings.append([f"{prefix}{name}{suffix}" for name in names])
     for spelling in spellings:
-        if order := _order(own, spelling) if names[1:] else [0]:
-            return values[:, order]
+        order = _order(own, spelling) if len(names) > 1 else [0]
+        if order is not None:
+            return np.where(np.isnan(y), 0.0, values[:, order])
     raise ValueError(
         f"{role} has the columns {own}, which do not name the outputs {names}. Rename them, or "
         "pass an array in the order of y."
@@ -99,7 +96,7 @@ def read_beside(table: Any, y: Array, names: list[Any], role: str) -> Array:
 
 
 def _order(names: list[Any], expected: list[Any]) -> list[int] | None:
-    """Return where each expected name is. Positions as names count as none."""
+    """Return where each expected name is, or None. The names 0, 1, 2, ... match any, in order."""
     positions = list(range(len(names)))
     if set(names) == set(expected):
         places = dict(zip(names, positions, strict=True))
@@ -111,8 +108,7 @@ def read_errors(y_err: Any, y: Array, names: list[Any]) -> Array:
     """Return the standard errors in the shape of y, with 0 where y was not measured."""
     if y_err is None:
         return np.zeros_like(y)
-    errors = read_beside(y_err, y, names, "y_err")
-    errors[np.isnan(y)] = 0.0
+    errors = _read_per_cell(y_err, y, names, "y_err")
     for position in np.flatnonzero(~(errors >= 0).all(axis=0)):
         raise ValueError(
             f"y_err is negative or NaN for a measured value of output {names[position]!r}. Use 0 "
@@ -130,8 +126,7 @@ def read_censoring(censored: Any, y: Array, names: list[Any]) -> Array | None:
     )
     if np.asarray(censored).dtype == bool and np.any(censored):
         raise ValueError(f"censored holds True and False, which do not give the side. {cure}")
-    sides = read_beside(censored, y, names, "censored")
-    sides[np.isnan(y)] = 0.0
+    sides = _read_per_cell(censored, y, names, "censored")
     for position in np.flatnonzero(~np.isin(sides, (-1, 0, 1)).all(axis=0)):
         raise ValueError(f"censored has other values for output {names[position]!r}. {cure}")
     return sides if sides.any() else None

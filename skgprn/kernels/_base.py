@@ -119,7 +119,7 @@ class Kernel(BaseEstimator):
     def _copy(self) -> "Kernel":
         """Return a copy that shares the arguments' values, far faster than `clone` would."""
         copy = object.__new__(type(self))
-        vars(copy).update(vars(self))
+        copy.__dict__.update(vars(self))
         return copy
 
     def _is_only(self, kind: type) -> bool:

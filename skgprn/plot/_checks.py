@@ -6,16 +6,17 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from skgprn._inputs.columns import as_list
 from skgprn._inputs.targets import read_for
 from skgprn._runtime import Array
-from skgprn.plot._drawing import GUIDE, label, legend, panels
-from skgprn.plot._reading import as_list, central_intervals, final_step, select_outputs
+from skgprn.plot._drawing import GUIDE, Display, label, legend
+from skgprn.plot._reading import central_intervals, final_step, select_outputs
 
 _LEVELS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class CalibrationDisplay:
+class CalibrationDisplay(Display):
     """The share of values inside each central interval, against the interval's probability.
 
     A calibrated model follows the diagonal, and one below it is too sure. Both ends of an
@@ -88,19 +89,20 @@ class CalibrationDisplay:
         """
         model, inputs = final_step(estimator, "predict_quantiles", X)
         chosen, names = select_outputs(model, outputs)
-        levels, lower, upper = central_intervals(model, inputs, levels, given=given)
-        values = read_for(model, X, y)
+        intervals = central_intervals(model, inputs, levels, chosen, given=given)
+        values = read_for(model, X, y)[:, chosen, None]
         if given is not None:
-            values = np.where(np.isnan(read_for(model, X, given)), values, np.nan)
-        inside = ((lower <= values[..., None]) & (values[..., None] <= upper)).sum(axis=0)[chosen]
-        totals = (~np.isnan(values)).sum(axis=0)[chosen]
+            values[~np.isnan(read_for(model, X, given)[:, chosen])] = np.nan
+        inside = ((intervals["lower"] <= values) & (values <= intervals["upper"])).sum(axis=0)
+        totals = (~np.isnan(values)).sum(axis=0)
         scored = np.flatnonzero(totals)
         if not len(scored):
             raise ValueError("y has no measured value to check: every cell is NaN or given.")
         names = [names[j] for j in scored]
         if name is not None:
             names = [name] if len(names) == 1 else [f"{name}: {output}" for output in names]
-        display = cls(levels=levels, coverage=inside[scored] / totals[scored, None], names=names)
+        coverage = inside[scored] / totals[scored]
+        display = cls(levels=intervals["levels"], coverage=coverage, names=names)
         return display.plot(ax, **line_style)
 
     def plot(self, ax: Any = None, **line_style: Any) -> Self:
@@ -118,8 +120,7 @@ class CalibrationDisplay:
         CalibrationDisplay
             This display.
         """
-        (self.ax_,) = panels(ax, 1, height=3.3, width=4.5)
-        self.figure_ = self.ax_.figure
+        (self.ax_,) = self._panels(ax, 1, height=3.3, width=4.5)
         self.ax_.plot([0, 1], [0, 1], **GUIDE)
         style = {"marker": ".", "gid": "coverage"} | line_style
         self.lines_ = [
@@ -134,7 +135,7 @@ class CalibrationDisplay:
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class TraceDisplay:
+class TraceDisplay(Display):
     """The draws of a sampled model, in one panel per value and one line per chain.
 
     Chains that have mixed overlap and show no drift. Make one with :meth:`from_estimator`.
@@ -204,8 +205,7 @@ class TraceDisplay:
         TraceDisplay
             This display.
         """
-        self.axes_ = panels(ax, len(self.traces), height=1.3)
-        self.figure_ = self.axes_[0].figure
+        self.axes_ = self._panels(ax, len(self.traces), height=1.3)
         self.lines_ = []
         for panel, (name, chains) in zip(self.axes_, self.traces.items(), strict=True):
             panel.set_title(name, loc="left", fontsize="medium", parse_math=False)

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skgprn._runtime import Array
-from skgprn.plot._drawing import GUIDE, curve, label, panels, shorten_dates
+from skgprn.plot._drawing import GUIDE, Display, curve, label, shorten_dates
 from skgprn.plot._reading import final_step, input_columns, select_outputs
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class CorrelationDisplay:
+class CorrelationDisplay(Display):
     """The correlation or covariance of two outputs: a line along one input, or a map over two.
 
     A map is a filled image where the rows form a full grid, and coloured points elsewhere. Make
@@ -87,16 +87,14 @@ class CorrelationDisplay:
         """
         quantity = "covariance" if covariance else "correlation"
         model, inputs = final_step(estimator, f"output_{quantity}", X)
-        coordinates, feature_names = input_columns(X, features, most=2)
+        coordinates, axis_names = input_columns(X, features, most=2)
         pair, names = select_outputs(model, outputs)
         if len(pair) != 2:
             raise ValueError(f"outputs must name two outputs; got {outputs!r}.")
         matrices = getattr(model, f"output_{quantity}")(inputs, part)
         values = matrices.reshape(-1, model.n_outputs_, model.n_outputs_)[:, pair[0], pair[1]]
         name = f"{part} {quantity}\nof {names[0]} and {names[1]}"
-        display = cls(
-            coordinates=coordinates, values=values, feature_names=feature_names, name=name
-        )
+        display = cls(coordinates=coordinates, values=values, feature_names=axis_names, name=name)
         return display.plot(ax, **style)
 
     def plot(self, ax: Any = None, **style: Any) -> Self:
@@ -116,8 +114,7 @@ class CorrelationDisplay:
             This display.
         """
         is_map = len(self.coordinates) == 2
-        (self.ax_,) = panels(ax, 1, height=4.0 if is_map else 2.2)
-        self.figure_ = self.ax_.figure
+        (self.ax_,) = self._panels(ax, 1, height=4.0 if is_map else 2.2)
         self.colorbar_ = None
         if is_map:
             self.artist_ = self._draw_map(style)

@@ -1,5 +1,6 @@
 """The matplotlib work that the displays share."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,22 +12,26 @@ _ROWS_PER_COLUMN = 5  # more panels would not fit on a screen
 _MARGIN = 1.2  # inches of height for the legend and the labels
 
 
-def panels(ax: Any, count: int, *, height: float = 2.2, width: float = 7.0) -> Array:
-    """Return `count` axes: the user's, or those of a new figure. Sizes are in inches."""
-    try:
-        import matplotlib.pyplot as plt
-    except ImportError as error:
-        raise ImportError('skgprn.plot needs matplotlib: pip install "skgprn[plot]"') from error
-    if ax is not None:
+class Display:
+    """Base class of the displays, whose fields are the values that they draw."""
+
+    def _panels(self, ax: Any, count: int, *, height: float = 2.2, width: float = 7.0) -> Array:
+        """Return `count` axes: the user's, or those of a new figure. Sizes are in inches."""
+        try:
+            import matplotlib.pyplot as plt
+        except ImportError as error:
+            raise ImportError('skgprn.plot needs matplotlib: pip install "skgprn[plot]"') from error
+        if ax is None:
+            n_columns = math.ceil(count / _ROWS_PER_COLUMN)
+            n_rows = math.ceil(count / n_columns)
+            size = (width * (1 + n_columns) / 2, _MARGIN + height * n_rows)
+            figure = plt.figure(figsize=size, layout="constrained")
+            ax = [figure.add_subplot(n_rows, n_columns, i + 1) for i in range(count)]
         axes = np.ravel(ax)
         if len(axes) != count:
             raise ValueError(f"This display needs {count} axes, but ax has {len(axes)}.")
+        self.figure_ = axes[0].figure
         return axes
-    n_columns = -(-count // _ROWS_PER_COLUMN)
-    n_rows = -(-count // n_columns)
-    size = (width * (1 + n_columns) / 2, _MARGIN + height * n_rows)
-    figure = plt.figure(figsize=size, layout="constrained")
-    return np.array([figure.add_subplot(n_rows, n_columns, i + 1) for i in range(count)])
 
 
 def label(ax: Any, x_name: str, y_name: str) -> None:
@@ -37,10 +42,9 @@ def label(ax: Any, x_name: str, y_name: str) -> None:
 
 def legend(ax: Any, handles: list[Any], names: list[str]) -> None:
     """Put a legend above the axes, where it hides no data."""
-    box = ax.legend(
-        handles, [""] * len(names), loc="lower left", bbox_to_anchor=(0, 1), ncols=4,
-        frameon=False, fontsize="small", borderaxespad=0, columnspacing=1.2, handlelength=1.2,
-    )  # fmt: skip
+    place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0}
+    look = {"frameon": False, "fontsize": "small", "columnspacing": 1.2, "handlelength": 1.2}
+    box = ax.legend(handles, [""] * len(names), ncols=4, **place, **look)
     # Set afterwards, since some versions of matplotlib drop labels that start with "_".
     for text, name in zip(box.get_texts(), names, strict=True):
         text.set(text=name, parse_math=False)
@@ -61,7 +65,7 @@ def curve(ax: Any, x: Array, values: Array, **style: Any) -> Any:
     return line
 
 
-def band(ax: Any, x: Array, lower: Array, upper: Array, color: Any, alpha: float = 0.2) -> Any:
+def band(ax: Any, x: Array, color: Any, lower: Array, upper: Array, alpha: float = 0.2) -> Any:
     order = np.argsort(x, kind="stable")
     return ax.fill_between(x[order], lower[order], upper[order], color=color, alpha=alpha, lw=0)
 

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skgprn._inputs.columns import as_columns, read_table
+from skgprn._inputs.settings import LEVEL
 from skgprn._inputs.targets import read_for
 from skgprn._runtime import Array
-from skgprn.plot._drawing import GUIDE, band, curve, label, legend, observations, panels
+from skgprn.plot._drawing import GUIDE, Display, band, curve, label, legend, observations
 from skgprn.plot._reading import final_step, input_columns, output_names
 
 _MAX_SERIES = 64  # more plots would be too small to read
@@ -28,10 +29,9 @@ class _Series(NamedTuple):
     expected: Array
 
 
-def _read(estimator: Any, X: Any, y: Any, level: float) -> tuple[Any, list[_Series], str]:
-    """Return the model, its series, and the name of their time axis."""
-    if not 0 < level < 1:
-        raise ValueError(f"level must be between 0 and 1, such as 0.9; got {level!r}.")
+def _read(estimator: Any, X: Any, y: Any, level: float) -> tuple[Any, list[_Series], dict]:
+    """Return the model, its series, and the fields of a `_SeriesDisplay` other than the bands."""
+    LEVEL.check("level", level)
     model, inputs = final_step(estimator, "sample_expected", X)
     time, *labels = model.event_columns()
     (x,), (feature_name,) = input_columns(inputs, time)
@@ -48,21 +48,20 @@ def _read(estimator: Any, X: Any, y: Any, level: float) -> tuple[Any, list[_Seri
         )
     draws = model.sample_expected(inputs, _N_DRAWS, random_state=0)
     series = [_Series(key, x[rows], values[rows], draws[rows]) for key, rows in rows_of.items()]
-    return model, sorted(series, key=lambda own: str(own.key)), feature_name
-
-
-def _summarise(series: list[_Series], draws: list[Array], level: float) -> dict[str, Any]:
-    """Return the names, the times and the bands of a display, from each series' draws."""
-    bands = []
-    for own in draws:
-        low, high = np.quantile(own, [0.5 - level / 2, 0.5 + level / 2], axis=1)
-        bands.append(np.array([low, own.mean(axis=1), high]))
+    series.sort(key=lambda own: str(own.key))
     names = [", ".join(map(str, own.key)) for own in series]
-    return {"names": names, "x": [own.x for own in series], "bands": bands}
+    axes = {"feature_name": feature_name, "output_name": output_names(model)[0]}
+    return model, series, {"names": names, "x": [own.x for own in series], **axes}
+
+
+def _summarise(draws: Array, level: float) -> Array:
+    """Return the lower end, the mean and the upper end of each row's draws."""
+    low, high = np.quantile(draws, [0.5 - level / 2, 0.5 + level / 2], axis=1)
+    return np.array([low, draws.mean(axis=1), high])
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class _SeriesDisplay:
+class _SeriesDisplay(Display):
     """One plot for each series, with a mean and a band."""
 
     names: list[str]
@@ -72,16 +71,15 @@ class _SeriesDisplay:
     output_name: str
 
     def _draw_bands(self, ax: Any, y_name: str) -> None:
-        self.axes_ = panels(ax, len(self.x), height=1.9 if self.x[1:] else 2.8)
-        self.figure_ = self.axes_[0].figure
+        several = len(self.x) > 1
+        self.axes_ = self._panels(ax, len(self.x), height=1.9 if several else 2.8)
         self.lines_ = []
-        for own, name, x, (low, mean, high) in zip(
-            self.axes_, self.names, self.x, self.bands, strict=True
-        ):
+        for own, name, x, bands in zip(self.axes_, self.names, self.x, self.bands, strict=True):
+            low, mean, high = bands
             self.lines_.append(curve(own, x, mean, color="C0", lw=1))
-            band(own, x, low, high, "C0", 0.3)
+            band(own, x, "C0", low, high, 0.3)
             own.set_title(name, loc="right", fontsize="medium", parse_math=False)
-            label(own, "" if self.x[1:] else self.feature_name, y_name)
+            label(own, "" if several else self.feature_name, y_name)
 
 
 def _colour(excess: float) -> str:
@@ -92,11 +90,9 @@ def _write_total(ax: Any, x: Array, start: Any, end: Any, totals: list[float], t
     """Write an event's excess and its interval, running towards the middle of the plot."""
     digits = ",.0f" if abs(totals[0]) >= 10 else ".2g"  # at least two figures
     excess, low, high = (format(total, digits) for total in totals)
-    late = start - x[0] > x[-1] - end
-    ax.text(
-        end if late else start, top, f"{excess} ({low} to {high})", ha="right" if late else "left",
-        va="top", transform=ax.get_xaxis_transform(), color=_colour(totals[0]), fontsize="x-small",
-    )  # fmt: skip
+    place, side = (end, "right") if start - x[0] > x[-1] - end else (start, "left")
+    text = ax.text(place, top, f"{excess} ({low} to {high})", transform=ax.get_xaxis_transform())
+    text.set(ha=side, va="top", color=_colour(totals[0]), fontsize="x-small")
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -157,7 +153,7 @@ class EventDisplay(_SeriesDisplay):
         EventDisplay
             The display, drawn.
         """
-        model, series, feature_name = _read(estimator, X, y, level)
+        model, series, fields = _read(estimator, X, y, level)
         *labels, start, _, end, excess, low, high = model.find_events(level).values()
         if start.dtype == object:  # zoned times, which the axis shows in UTC
             start, end = (input_columns(times[:, None], 0)[0][0] for times in (start, end))
@@ -169,12 +165,9 @@ class EventDisplay(_SeriesDisplay):
             ]
             for own in series
         ]
-        display = cls(
-            observed=[own.y for own in series], events=events, feature_name=feature_name,
-            output_name=output_names(model)[0],
-            **_summarise(series, [own.expected for own in series], level),
-        )  # fmt: skip
-        return display.plot(ax)
+        bands = [_summarise(own.expected, level) for own in series]
+        observed = [own.y for own in series]
+        return cls(bands=bands, observed=observed, events=events, **fields).plot(ax)
 
     def plot(self, ax: Any = None) -> Self:
         """Draw the stored values.
@@ -253,10 +246,9 @@ class ExcessDisplay(_SeriesDisplay):
         ExcessDisplay
             The display, drawn.
         """
-        model, series, feature_name = _read(estimator, X, y, level)
+        _, series, fields = _read(estimator, X, y, level)
         totals = [(own.y[:, None] - own.expected).cumsum(axis=0) for own in series]
-        stored = _summarise(series, totals, level)
-        return cls(feature_name=feature_name, output_name=output_names(model)[0], **stored).plot(ax)
+        return cls(bands=[_summarise(draws, level) for draws in totals], **fields).plot(ax)
 
     def plot(self, ax: Any = None) -> Self:
         """Draw the stored values.

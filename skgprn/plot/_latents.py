@@ -9,10 +9,10 @@ from numpy.typing import ArrayLike
 from skgprn._runtime import Array
 from skgprn.likelihoods import NegativeBinomial, Poisson
 from skgprn.links import LogSumExp
-from skgprn.plot._drawing import GUIDE, band, curve, label, legend, observations, panels
+from skgprn.plot._drawing import GUIDE, Display, band, curve, label, legend, observations
 from skgprn.plot._reading import (
     final_step,
-    input_columns,
+    horizontal_axis,
     observed_points,
     output_names,
     select_outputs,
@@ -27,7 +27,7 @@ def _curves_with_bands(
     for k, (centre, reach) in enumerate(zip(mean.T, n_std * std.T, strict=True)):
         lines.append(curve(ax, x, centre, color=f"C{k}"))
         floor = np.where(counts & (centre >= 0), 0.0, -np.inf)
-        band(ax, x, np.maximum(centre - reach, floor), centre + reach, f"C{k}")
+        band(ax, x, f"C{k}", np.maximum(centre - reach, floor), centre + reach)
     return lines
 
 
@@ -38,7 +38,7 @@ def _predicts_counts(model: Any) -> bool:
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class ComponentDisplay:
+class ComponentDisplay(Display):
     """The components of a log-sum-exp model along one input, with the prediction that they make.
 
     For counts they are expected counts that add up to the prediction. For measurements they are
@@ -118,13 +118,11 @@ class ComponentDisplay:
         """
         rows = X if grid is None else grid
         model, inputs = final_step(estimator, "predict_components", rows)
-        (x,), (feature_name,) = input_columns(rows, feature)
-        mean, std = model.predict_components(inputs, return_std=True)
-        display = cls(
-            x=x, mean=mean, std=std, prediction=model.predict(inputs), feature_name=feature_name,
-            output_name=output_names(model)[0], counts=_predicts_counts(model),
-            observed=observed_points(model, X, y, feature, 0),
-        )  # fmt: skip
+        fields = horizontal_axis(rows, feature)
+        fields["mean"], fields["std"] = model.predict_components(inputs, return_std=True)
+        fields["prediction"] = model.predict(inputs)
+        fields["observed"] = observed_points(model, X, y, feature, 0)
+        display = cls(output_name=output_names(model)[0], counts=_predicts_counts(model), **fields)
         return display.plot(ax, n_std=n_std)
 
     def plot(self, ax: Any = None, *, n_std: float = 1.0) -> Self:
@@ -142,8 +140,7 @@ class ComponentDisplay:
         ComponentDisplay
             This display.
         """
-        (self.ax_,) = panels(ax, 1, height=2.8)
-        self.figure_ = self.ax_.figure
+        (self.ax_,) = self._panels(ax, 1, height=2.8)
         self.lines_ = _curves_with_bands(self.ax_, self.x, self.mean, self.std, n_std, self.counts)
         self.prediction_line_ = curve(self.ax_, self.x, self.prediction, color="black", lw=0.8)
         handles = [*self.lines_, self.prediction_line_]
@@ -157,7 +154,7 @@ class ComponentDisplay:
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class NetworkDisplay:
+class NetworkDisplay(Display):
     """A network's nodes along one input, and below them each output's weights on those nodes.
 
     A node and its weights share a colour. Their signs can be flipped together without changing
@@ -233,15 +230,13 @@ class NetworkDisplay:
             The display, drawn.
         """
         model, inputs = final_step(estimator, "predict_nodes", X)
-        (x,), (feature_name,) = input_columns(X, feature)
+        fields = horizontal_axis(X, feature)
         chosen, names = select_outputs(model, outputs)
-        nodes, node_std = model.predict_nodes(inputs, return_std=True)
-        shape = (2, len(x), model.n_outputs_, model.n_nodes_)
-        weights = np.reshape(model.predict_weights(inputs, return_std=True), shape)[:, :, chosen]
-        display = cls(
-            x=x, nodes=nodes, node_std=node_std, weights=weights[0], weight_std=weights[1],
-            relevance=model.node_relevance_, feature_name=feature_name, output_names=names,
-        )  # fmt: skip
+        fields["nodes"], fields["node_std"] = model.predict_nodes(inputs, return_std=True)
+        shape = (2, len(fields["x"]), model.n_outputs_, model.n_nodes_)
+        weights = np.reshape(model.predict_weights(inputs, return_std=True), shape)
+        fields["weights"], fields["weight_std"] = weights[:, :, chosen]
+        display = cls(relevance=model.node_relevance_, output_names=names, **fields)
         return display.plot(ax, n_std=n_std)
 
     def plot(self, ax: Any = None, *, n_std: float = 1.0) -> Self:
@@ -259,9 +254,8 @@ class NetworkDisplay:
         NetworkDisplay
             This display.
         """
-        self.axes_ = panels(ax, 1 + len(self.output_names), height=1.7)
+        self.axes_ = self._panels(ax, 1 + len(self.output_names), height=1.7)
         top = self.axes_[0]
-        self.figure_ = top.figure
         self.node_lines_ = _curves_with_bands(top, self.x, self.nodes, self.node_std, n_std)
         label(top, self.feature_name, "nodes")
         shares = [f"node {k}: {share:.0%} of signal" for k, share in enumerate(self.relevance)]

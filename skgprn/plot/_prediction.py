@@ -7,18 +7,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skgprn._runtime import Array
-from skgprn.plot._drawing import band, curve, label, legend, observations, panels
+from skgprn.plot._drawing import Display, band, curve, label, legend, observations
 from skgprn.plot._reading import (
     central_intervals,
     final_step,
-    input_columns,
+    horizontal_axis,
     observed_points,
     select_outputs,
 )
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class PredictionDisplay:
+class PredictionDisplay(Display):
     """The predictive mean and central intervals along one input, in one panel per output.
 
     The bands are quantiles of the predictive distribution, so they are skewed under a warp and
@@ -124,15 +124,13 @@ class PredictionDisplay:
         """
         rows = X if grid is None else grid
         model, inputs = final_step(estimator, "predict_quantiles", rows)
-        (x,), (feature_name,) = input_columns(rows, feature)
+        axis = horizontal_axis(rows, feature)
         chosen, names = select_outputs(model, outputs)
-        levels, lower, upper = central_intervals(model, inputs, levels, noise=noise, given=given)
-        mean = model.predict(inputs, noise=noise, given=given).reshape(len(x), -1)
+        intervals = central_intervals(model, inputs, levels, chosen, noise=noise, given=given)
+        mean = model.predict(inputs, noise=noise, given=given)
+        mean = mean.reshape(-1, model.n_outputs_)[:, chosen]
         observed = observed_points(model, X, y, feature, chosen)
-        display = cls(
-            x=x, mean=mean[:, chosen], lower=lower[:, chosen], upper=upper[:, chosen],
-            levels=levels, feature_name=feature_name, output_names=names, observed=observed,
-        )  # fmt: skip
+        display = cls(mean=mean, output_names=names, observed=observed, **axis, **intervals)
         return display.plot(ax, **line_style)
 
     def plot(self, ax: Any = None, **line_style: Any) -> Self:
@@ -150,18 +148,14 @@ class PredictionDisplay:
         PredictionDisplay
             This display.
         """
-        self.axes_ = panels(ax, len(self.output_names))
-        self.figure_ = self.axes_[0].figure
+        self.axes_ = self._panels(ax, len(self.output_names))
         self.lines_, self.bands_, self.points_ = [], [], []
         shades = 0.18 + 0.2 * (np.max(self.levels) - self.levels)  # opacities: the wider, the paler
         for j, (panel, name) in enumerate(zip(self.axes_, self.output_names, strict=True)):
             line = curve(panel, self.x, self.mean[:, j], **line_style)
             self.lines_.append(line)
-            ends = zip(self.lower[:, j].T, self.upper[:, j].T, shades, strict=True)
-            color = line.get_color()
-            self.bands_.append(
-                [band(panel, self.x, lower, upper, color, shade) for lower, upper, shade in ends]
-            )
+            intervals = zip(self.lower[:, j].T, self.upper[:, j].T, shades, strict=True)
+            self.bands_.append([band(panel, self.x, line.get_color(), *each) for each in intervals])
             if self.observed is not None:
                 self.points_.append(observations(panel, self.observed[0], self.observed[1][:, j]))
             label(panel, self.feature_name, name)

@@ -21,7 +21,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from skgprn import GaussianImputer, GPRegressor, GPRNRegressor, LogSumExpGPRegressor, metrics
-from skgprn._inputs import Schema, read_errors, read_for
+from skgprn._inputs import Schema
+from skgprn._inputs.targets import read_errors, read_for
 from skgprn.datasets import make_peaks
 from skgprn.kernels import RBF, Matern, Periodic, White
 from skgprn.plot._reading import input_columns
