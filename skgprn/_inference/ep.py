@@ -78,7 +78,7 @@ def sweep(model: LatentModel, solvers: list[Solver], x: Array, sites: RowSites) 
 class ExpectationPropagation:
     """A resumable run of EP, from the hyperparameters `x` and these sites, or from flat sites.
 
-    `pace` multiplies the first step size of all the hyperparameters, or of each; 0 fixes them.
+    `step_size` multiplies the first step of all the hyperparameters, or of each; 0 fixes them.
     """
 
     last: Sweep
@@ -89,10 +89,11 @@ class ExpectationPropagation:
         x: Array,
         choice: SolverChoice,
         sites: RowSites | None = None,
+        step_size: Array | float = 1.0,
         pace: Array | float = 1.0,
     ) -> None:
         self.model, self.x, self.choice = model, x.copy(), choice.for_learning()
-        steps = _FIRST_STEP * pace * model.table.step[: len(x)]
+        steps = _FIRST_STEP * step_size * pace * model.table.step[: len(x)]
         self.free = model.free[steps[model.free] > 0]
         self._rprop, self._prior = Rprop(steps[self.free]), model.prior
         self._warm_up = 4 if sites is None else 1  # sweeps before the gradient means anything

@@ -17,7 +17,7 @@ import numpy as np
 from skgprn._linalg import cholesky, invert_factored, log_determinant
 from skgprn._model.network.model import NetworkModel
 from skgprn._runtime import Array
-from skgprn._solvers.dense import lower_gram
+from skgprn._solvers.lags import LowerGram
 from skgprn.kernels._bound import BoundKernel
 
 JITTER = 1e-10  # the least noise variance, as a share of the signal's
@@ -60,7 +60,7 @@ class Stretch:
         n, self.scales = len(self.X), model.cells.noise_scale[self.rows]
         self.P, self.tiles, self.log_det = np.empty((len(model.nodes), n, n)), [], 0.0
         for k, (node, noise) in enumerate(zip(model.nodes, model.node_noise(x), strict=True)):
-            covariance, tiles = lower_gram(node.terms, x, self.X, differentiable=True)
+            covariance, tiles = LowerGram(node.terms, self.X)(x, differentiable=True)
             covariance.flat[:: n + 1] += noise * self.scales + JITTER * covariance.diagonal()
             self.P[k], log_det = _inverse(covariance)
             self.tiles.append(tiles)

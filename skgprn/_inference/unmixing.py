@@ -31,7 +31,7 @@ from skgprn._linalg import jittered_cholesky, log_determinant, solve_lower
 from skgprn._model.latent import MEAN_SPREAD
 from skgprn._model.network.model import NetworkModel, Residuals
 from skgprn._runtime import Array
-from skgprn._solvers.dense import lower_gram
+from skgprn._solvers.lags import LowerGram
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels._bound import BoundKernel
 
@@ -172,7 +172,7 @@ class Unmixing:
         node, stretches, x = self.model.nodes[k], self.stretches, self.x
         parts, noise = node.split(), self.model.node_noise(x)[k]
         signal = [part for part in parts if part.terms]
-        grams = {part: [lower_gram(part.terms, x, s.X)[0] for s in stretches] for part in signal}
+        grams = {part: [LowerGram(part.terms, s.X)(x)[0] for s in stretches] for part in signal}
         amplitudes = [t.amplitudes[0] for t in node.noise if self.model.table.free[t.amplitudes[0]]]
 
         def log_density(kept: list[BoundKernel], noise: float) -> float:

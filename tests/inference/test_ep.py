@@ -100,7 +100,9 @@ def test_the_gradient_is_that_of_the_settled_evidence(model, side, monkeypatch):
     monkeypatch.setattr(ep, "SETTLED", 1e-6)
 
     def settled(x):
-        run = ep.ExpectationPropagation(latent, x, SolverChoice(), pace=0.0).run(Limits(60, 0.0))
+        run = ep.ExpectationPropagation(latent, x, SolverChoice(), step_size=0.0).run(
+            Limits(60, 0.0)
+        )
         return run.sweep(x)
 
     expected = numerical_gradient(lambda x: settled(x).score, x, free, 1e-2)

@@ -53,7 +53,7 @@ def test_settled_sites_give_the_evidence_of_ep_and_its_gradient(name):
     for _ in range(3):
         model = settle(model, x, solver)
     value = model.objective(x, solver, grad)
-    run = ExpectationPropagation(model, x, SolverChoice(), pace=0.0).run(Limits(100, 0.0))
+    run = ExpectationPropagation(model, x, SolverChoice(), step_size=0.0).run(Limits(100, 0.0))
     assert_allclose(
         value, run.last.evidence, atol=0.15 if name == "lattice" else 0.01
     )  # narrow steps

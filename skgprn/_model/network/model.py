@@ -27,7 +27,6 @@ from skgprn._parameters import Parameters
 from skgprn._runtime import TINY, Array, thinned
 from skgprn._solvers import Evidence, Latents, Solver
 from skgprn._solvers.dense import DenseSolver
-from skgprn._solvers.empty import EmptySolver
 from skgprn._solvers.markov.selection import build_markov, markov_cost
 from skgprn._solvers.neighbors.solver import NeighborSolver
 from skgprn._solvers.nodewise import NodewiseSolver
@@ -183,7 +182,7 @@ class NetworkModel(Model):
 
     def solver(self, x: Array, choice: SolverChoice) -> Solver:
         if not self.latents:
-            return EmptySolver([], self.X)
+            return NodewiseSolver([], self.X, [])
         # No row tells a private GP from the nodes, so take each one's noise given the others.
         noise = 1 / np.einsum("nkk->nk", np.linalg.inv(self.sites(x).noise)).mean(axis=0)
         latents, X = self.latents, self.X

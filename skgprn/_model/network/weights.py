@@ -14,9 +14,10 @@ from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from skgprn._linalg import invert_blocks, symmetric_root
+from skgprn._linalg import invert_blocks
 from skgprn._runtime import Array
-from skgprn._solvers.inducing import InducingBasis, choose_inducing
+from skgprn._solvers.inducing import InducingBasis
+from skgprn._solvers.simulation import draw_prior
 from skgprn.kernels._bound import BoundKernel
 from skgprn.kernels._terms import diagonal, gram
 
@@ -170,17 +171,11 @@ class VariationalWeights(VaryingWeights):
         return scale * (self._gram(x, X, X) - explained)
 
     def draws(self, x: Array, X: Array, count: int, rng: np.random.Generator) -> Array:
-        """Correct prior draws by their misfit at Z."""
+        """Correct prior draws by their error in predicting the targets: Matheron's rule."""
         Z, rows = self.inducing, np.vstack([self.inducing, X])
-        if len(rows) <= 2000:
-            root, rest = symmetric_root(self._gram(x, rows, rows)), np.zeros(len(rows))
-        else:
-            support = choose_inducing(self.kernel.terms, x, rows, 0.0, 300)[0]
-            root, rest = InducingBasis(self.kernel.terms, x, support).features(rows)
         scales, noise, targets, inverse, _, _ = self._regression(x, self._gram(x, Z, Z))
-        prior = rng.standard_normal((len(noise), count, root.shape[1])) @ root.T
-        prior += np.sqrt(rest) * rng.standard_normal(prior.shape)
-        seen, prior = np.split(prior, [len(Z)], axis=2)
+        prior = draw_prior(self.kernel.terms, x, rows, len(noise) * count, rng)
+        seen, prior = np.split(prior.T.reshape(len(noise), count, -1), [len(Z)], axis=2)
         seen += np.sqrt(noise)[:, None] * rng.standard_normal(seen.shape)
         drawn = prior + (targets[:, None] - seen) @ inverse @ self._gram(x, Z, X)
         deviation = (scales[:, :, None] * drawn).reshape(*self.constant.shape, count, -1)
