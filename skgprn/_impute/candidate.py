@@ -76,7 +76,7 @@ class Candidate:
 
     def _plain_moments(self, rows: Array, with_variances: bool) -> tuple[Array, Array]:
         scores = self.scores
-        given = condition_robustly(
+        given, _ = condition_robustly(
             self.mixture, to_latent(scores, rows), with_variances or scores is not None
         )
         means, variances = given.residuals, given.variances

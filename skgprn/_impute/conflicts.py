@@ -10,19 +10,27 @@ import numpy as np
 from skgprn._impute.conditioning import Conditional, Mixture, condition
 from skgprn._runtime import Array
 
-_ODDS = 50.0  # nats against that: more than a break of ten deviations
-_GIANT = 10.0  # further odds for each nat that a row costs anyway: a giant's noise is large too
-_FAR = 4.0  # deviations within which a row's fills are harmless, and it needs no second look
+_LOG_ODDS = 50.0  # against the further noise; more than a break of ten deviations costs
+# The log odds rise by this for each nat that the row costs anyway, as extreme rows are noisy too.
+_LOG_ODDS_PER_NAT = 10.0
+_FAR = 4.0  # deviations; a row whose fills are all nearer than this is not tested
 
 
-def condition_robustly(mixture: Mixture, rows: Array, with_variances: bool = False) -> Conditional:
-    """As `condition`, but with the further noise for the rows that it explains better."""
-    given = condition(mixture, rows, with_variances)
+def condition_robustly(
+    mixture: Mixture, rows: Array, with_variances: bool = False
+) -> tuple[Conditional, Array]:
+    """Return the conditional, and whether each row breaks a relation.
+
+    The responsibilities, residuals and variances of such a row are those of `mixture.with_noise`.
+    """
+    given, broken = condition(mixture, rows, with_variances), np.zeros(len(rows), bool)
     is_far = (np.abs(given.residuals) > _FAR) & np.isnan(rows)
     if len(far := np.flatnonzero(is_far.any(axis=(0, 2)))):
-        other = condition(mixture.with_noise, rows[far], with_variances)
-        needed = _ODDS + _GIANT * np.abs(other.log_density)
-        better = other.log_density > given.log_density[far] + needed
-        for own, new in zip(given[1 : 3 + with_variances], other[1:], strict=False):
-            own[:, far[better]] = new[:, better]
-    return given
+        noisy = condition(mixture.with_noise, rows[far], with_variances)
+        needed = _LOG_ODDS + _LOG_ODDS_PER_NAT * np.abs(noisy.log_density)
+        broken[far] = better = noisy.log_density > given.log_density[far] + needed
+        given.responsibilities[:, broken] = noisy.responsibilities[:, better]
+        given.residuals[:, broken] = noisy.residuals[:, better]
+        if with_variances:
+            given.variances[:, broken] = noisy.variances[:, better]
+    return given, broken

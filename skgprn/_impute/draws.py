@@ -7,14 +7,16 @@ with u an unconditional draw,
     x_m = u_m + Σ_mo inv(Σ_oo) (x_o - u_o).
 """
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from numpy.random import Generator
 from scipy.linalg import solve_triangular
 from scipy.stats import truncnorm
 
 from skgprn._impute.candidate import Candidate
-from skgprn._impute.conditioning import Mixture
+from skgprn._impute.conditioning import Mixture, condition
 from skgprn._impute.conflicts import condition_robustly
 from skgprn._impute.marginals import to_latent
 from skgprn._impute.model import Model
@@ -28,21 +30,19 @@ from skgprn._runtime import Array
 _SLACK = 1e-6
 
 
-def draw(model: Model, X: Array, rng: np.random.Generator, n_jobs: int | None) -> Array:
+def draw(model: Model, X: Array, rng: Generator, n_jobs: int | None) -> Array:
     """Return `X` with conditional draws in its gaps."""
     X, rows = draw_context(model, X, rng)
     return write_draws(model, X, draw_rows(model, X, rows, rng, n_jobs))
 
 
-def draw_context(model: Model, X: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+def draw_context(model: Model, X: Array, rng: Generator) -> tuple[Array, Array]:
     """Return `X` with the labels of its random effects, and its latent rows with their context."""
     X = model.with_effect_labels(X, partial(choose, rng=rng))
     return X, np.hstack([model.encode(X), model.context(X, rng)])
 
 
-def draw_rows(
-    model: Model, X: Array, rows: Array, rng: np.random.Generator, n_jobs: int | None
-) -> Array:
+def draw_rows(model: Model, X: Array, rows: Array, rng: Generator, n_jobs: int | None) -> Array:
     """Complete a copy of the latent `rows`."""
     rows, series = rows.copy(), model.series
     # Steps that inform each other take turns, so that each is drawn given the draws before it.
@@ -59,7 +59,7 @@ def draw_rows(
 
 
 def write_draws(model: Model, X: Array, rows: Array) -> Array:
-    """Return `X` with the latent `rows` in its gaps. A draw of a pile is that very number."""
+    """Return `X` with the latent `rows` in its gaps. A draw of a pile is its exact value."""
     table = model.complete(X, rows)
     for j, support in model.supports.items():
         gaps = np.isnan(X[:, j])
@@ -70,8 +70,9 @@ def write_draws(model: Model, X: Array, rows: Array) -> Array:
     return table
 
 
-def _draw_chunk(model: Model, rows: Array, rng: np.random.Generator) -> Array:
-    rows = rows.copy()
+def _draw_chunk(model: Model, rows: Array, rng: Generator) -> Array:
+    """Complete each row under a candidate that is drawn for it."""
+    rows = rows.copy()  # a worker may be given a read-only array
     choices = rng.choice(len(model.candidates), len(rows), p=model.weights)
     for index in np.unique(choices):
         chosen = choices == index
@@ -79,28 +80,43 @@ def _draw_chunk(model: Model, rows: Array, rng: np.random.Generator) -> Array:
     return rows
 
 
-def choose(probabilities: Array, rng: np.random.Generator) -> Array:
+def choose(probabilities: Array, rng: Generator) -> Array:
     """Draw a position from each row of probabilities."""
     return (probabilities.cumsum(axis=1)[:, :-1] < rng.random((len(probabilities), 1))).sum(axis=1)
 
 
-def _draw_from(model: Model, candidate: Candidate, rows: Array, rng: np.random.Generator) -> Array:
-    mixture, scores = candidate.mixture, candidate.scores
+def _draw_from(model: Model, candidate: Candidate, rows: Array, rng: Generator) -> Array:
+    """Complete the rows under one candidate, overwriting them."""
     for label in model.labels:
         if (gaps := np.isnan(rows[:, label.start])).any():
             probabilities = candidate.probabilities(rows[gaps], label)
             rows[gaps, label.block] = label.contrasts[choose(probabilities, rng)]
-
-    latent, owner = to_latent(scores, rows), candidate if candidate.piles else model.candidates[0]
     related = in_order(model.relations)
     bounded = np.isfinite(model.scaling.rescale(model.bounds)).any(axis=0)
     others = {*np.flatnonzero(bounded).tolist(), *model.marginals}.difference(related)
-    for column in related + sorted(others):
+    singly = related + sorted(others)
+    # A row that breaks a relation keeps its noise for all its gaps, also once the far one is drawn.
+    if len(tested := np.flatnonzero(np.isnan(rows[:, singly]).any(axis=1))):
+        latent = to_latent(candidate.scores, rows[tested])
+        if len(broken := tested[condition_robustly(candidate.mixture, latent)[1]]):
+            noisy = replace(candidate, mixture=candidate.mixture.with_noise)
+            rows[broken] = _draw_numbers(model, noisy, rows[broken], singly, rng)
+    return _draw_numbers(model, candidate, rows, singly, rng)
+
+
+def _draw_numbers(
+    model: Model, candidate: Candidate, rows: Array, singly: list[int], rng: Generator
+) -> Array:
+    """Draw the columns `singly` one at a time, and then all others at once."""
+    mixture, scores = candidate.mixture, candidate.scores
+    latent = to_latent(scores, rows)
+    two_part = candidate if candidate.piles else model.candidates[0]
+    for column in singly:
         if not (gaps := np.isnan(rows[:, column])).any():
             continue
-        knots, piles = None if scores is None else scores.knots[column], owner.piles.get(column)
-        if piles:
-            features, variances = owner.pile_features(rows[gaps])
+        knots = None if scores is None else scores.knots[column]
+        if piles := two_part.piles.get(column):
+            features, variances = two_part.pile_features(rows[gaps])
             chances, mean, variance = piles.parts(features, variances[:, column])
         else:
             mean, variance = _draw_component(mixture, latent[gaps], column, rng)
@@ -121,18 +137,17 @@ def _draw_from(model: Model, candidate: Candidate, rows: Array, rng: np.random.G
 
 
 def _draw_component(
-    mixture: Mixture, latent: Array, column: int, rng: np.random.Generator
+    mixture: Mixture, latent: Array, column: int, rng: Generator
 ) -> tuple[Array, Array]:
     """Return the column's conditional mean and variance, in a component drawn for each row."""
-    given = condition_robustly(mixture, latent, with_variances=True)
+    given, _ = condition_robustly(mixture, latent, with_variances=True)
     components = choose(given.responsibilities.T, rng)
     cells = components, np.arange(len(components)), column
-    mean = mixture.means[components, column] + given.residuals[cells]
-    return mean, given.variances[cells]
+    return mixture.means[components, column] + given.residuals[cells], given.variances[cells]
 
 
 def _draw_within(
-    interval: Array, mean: Array, std: Array, knots: Array | None, rng: np.random.Generator
+    interval: Array, mean: Array, std: Array, knots: Array | None, rng: Generator
 ) -> Array:
     """Draw truncated Gaussians; with `knots`, as the scores of the values to return."""
     ends = interval + [[-_SLACK], [_SLACK]]
@@ -146,14 +161,18 @@ def _draw_within(
     return draws if knots is None else np.interp(draws, *knots[::-1])
 
 
-def draw_jointly(mixture: Mixture, latent: Array, rng: np.random.Generator) -> Array:
+def draw_jointly(mixture: Mixture, latent: Array, rng: Generator) -> Array:
     """Complete the rows by Matheron's rule, in a component drawn for each."""
-    components = choose(condition_robustly(mixture, latent).responsibilities.T, rng)
-    noise = rng.standard_normal(latent.shape)
-    for k in np.unique(components):
-        root = np.linalg.cholesky(mixture.precisions[k], upper=True)
-        noise[components == k] = solve_triangular(root, noise[components == k].T).T
-    residuals = condition_robustly(mixture, latent - noise).residuals[
-        components, np.arange(len(latent))
-    ]
-    return mixture.means[components] + noise + residuals
+    given, broken = condition_robustly(mixture, latent)
+    components = choose(given.responsibilities.T, rng)
+    drawn = rng.standard_normal(latent.shape)
+    for is_broken in np.unique(broken):
+        source = mixture.with_noise if is_broken else mixture
+        rows = np.flatnonzero(broken == is_broken)
+        own, noise = components[rows], drawn[rows]
+        for k in np.unique(own):
+            root = np.linalg.cholesky(source.precisions[k], upper=True)
+            noise[own == k] = solve_triangular(root, noise[own == k].T).T
+        residuals = condition(source, latent[rows] - noise).residuals[own, np.arange(len(rows))]
+        drawn[rows] = source.means[own] + noise + residuals
+    return drawn

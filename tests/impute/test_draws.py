@@ -86,3 +86,17 @@ def test_bounds_that_never_bind_change_no_distribution(options):
     draws = imputer.transform(np.full((5000, 2), np.nan))
     assert_allclose(draws.mean(axis=0), table.mean(axis=0), atol=0.15)
     assert np.corrcoef(draws.T)[0, 1] > 0.9
+
+
+@pytest.mark.parametrize("max_value", [np.inf, 99], ids=["jointly", "singly"])
+@pytest.mark.parametrize("size", [0.15, 0.3, 1])
+def test_a_row_that_breaks_a_relation_is_drawn_as_it_is_filled(size, max_value):
+    """The first two columns differ by 0.01 in `fit`. Only the larger breaks count as noise."""
+    x, e, first, second = np.random.default_rng(0).normal(size=(4, 300))
+    table = np.column_stack([x, x + 0.01 * e, x + 0.2 * (e + first), 0.02 * e + 0.1 * second + x])
+    imputer = GaussianImputer(max_value=max_value, random_state=0).fit(table)
+    row = np.array([[0, size, np.nan, np.nan]])
+    mean, std = imputer.transform(row)[0], imputer.transform_std(row)[0]
+    draws = imputer.set_params(sample_posterior=True).transform(row.repeat(2000, axis=0))
+    assert_allclose(draws.mean(axis=0), mean, atol=0.04)
+    assert_allclose(draws.std(axis=0), std, rtol=0.07, atol=1e-9)
