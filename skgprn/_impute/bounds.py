@@ -11,13 +11,13 @@ from scipy.special import log_ndtr
 
 from skgprn._impute.em import subsample
 from skgprn._impute.layout import Layout
-from skgprn._impute.outliers import outside
+from skgprn._impute.outliers import outside, real_piles
 from skgprn._impute.summary import QUANTILE_LEVELS, QUANTILE_SCORES, QUANTILE_WEIGHTS, Summary
 from skgprn._inputs.settings import AUTO
 from skgprn._inputs.support import Support, read_support
 from skgprn._runtime import Array
 
-MAX_READ_ROWS = 20_000  # enough to show a support
+_MAX_READ_ROWS = 20_000  # enough to show a support
 _LONGEST_SCALE = 11  # values, as from 0 to 10
 _EVIDENCE = 2.5  # a log likelihood ratio; odds of 12 to 1
 # The density at a column's low end is taken from the values below the normal score -2.
@@ -28,8 +28,8 @@ _FEW_VALUES = 10
 
 def read_bounds(min_value: Any, max_value: Any, layout: Layout) -> Array:
     """Return the (2, d) bounds that the user gave. They apply to numbers only."""
-    automatic = AUTO.accepts(min_value)
-    lower = _per_column("min_value", None if automatic else min_value, -np.inf, len(layout.names))
+    min_value = None if AUTO.accepts(min_value) else min_value
+    lower = _per_column("min_value", min_value, -np.inf, len(layout.names))
     upper = _per_column("max_value", max_value, np.inf, len(layout.names))
     if not (lower < upper).all():
         raise ValueError(
@@ -48,13 +48,18 @@ def _per_column(name: str, value: Any, default: float, n_columns: int) -> Array:
         ) from None
 
 
-def read_supports(X: Array, bulk: Array, columns: Array) -> dict[int, Support]:
-    """Return the support of the bulk of each of these columns that has one."""
-    supports = {}
-    for j in columns.tolist():
-        values = subsample(X[:, j], MAX_READ_ROWS).astype(float)
-        supports[j] = read_support(values[~outside(values, bulk[:, j])])
-    return {j: support for j, support in supports.items() if support}
+@np.errstate(over="ignore", invalid="ignore")  # a gap near the least float is tried as a step
+def read_numbers(X: Array, measured: Array, bounds: Array) -> tuple[Summary, dict[int, Support]]:
+    """Return the summary, whose bulks include any real pile, and the supports that columns have."""
+    summary, supports = Summary.of(X), {}
+    if len(far := np.flatnonzero(measured & summary.has_outliers)):
+        summary = Summary.of(X, real_piles(subsample(X, _MAX_READ_ROWS), summary.bulk, far, bounds))
+    tied = (summary.scale > 0) & (summary.n_distinct < summary.n_observed)
+    for j in np.flatnonzero(measured & tied).tolist():
+        values = subsample(X[:, j], _MAX_READ_ROWS).astype(float)
+        if support := read_support(values[~outside(values, summary.quantiles[[0, -1], j])]):
+            supports[j] = support
+    return summary, supports
 
 
 def narrow_bounds(

@@ -8,21 +8,21 @@ gap has
 """
 
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from skgprn._impute.conditioning import Conditional, Mixture, condition
 from skgprn._impute.conflicts import condition_robustly
 from skgprn._impute.em import subsample
-from skgprn._impute.labels import Calibration, Label
+from skgprn._impute.labels import Calibration, Label, Labels
 from skgprn._impute.marginals import NormalScores, to_latent
 from skgprn._impute.piles import Piles, with_marks
 from skgprn._runtime import Array, chunks
 
 _MAX_JOINT_CELLS = 2**22  # 32 MB for the covariances of a label's contrasts
 _MAX_CALIBRATION_WORK = 2**31  # multiplications; a row costs the cube of its contrasts
-# A component with a smaller responsibility, relative to the greatest, has no say in a row's labels.
+# A component with a smaller responsibility, relative to the greatest, is skipped for labels.
 _LEAST_RESPONSIBILITY = 1e-3
 _MAX_PILE_ROWS = 2_000  # enough for the few coefficients of a column's piles
 _N_PILE_FOLDS = 10  # beyond this many columns with piles, several are hidden at once
@@ -75,10 +75,9 @@ class Candidate:
         return replace(self, piles=fitted)
 
     def _plain_moments(self, rows: Array, with_variances: bool) -> tuple[Array, Array]:
-        scores = self.scores
-        given, _ = condition_robustly(
-            self.mixture, to_latent(scores, rows), with_variances or scores is not None
-        )
+        """Return the moments of the gaps under the mixture alone, without the two-part model."""
+        scores, latent = self.scores, to_latent(self.scores, rows)
+        given, _ = condition_robustly(self.mixture, latent, with_variances or scores is not None)
         means, variances = given.residuals, given.variances
         means += self.mixture.means[:, None]
         if scores is not None:
@@ -86,10 +85,9 @@ class Candidate:
             for column in np.flatnonzero(gaps.any(axis=0)).tolist():
                 k, row = np.nonzero(gaps[:, column] & (given.responsibilities > 0))
                 cells = k, row, column
-                means[cells], variances[cells] = scores.inverse_moments(
-                    column, means[cells], variances[cells]
-                )
-        return mixed_moments(given.responsibilities, means, variances, with_variances)
+                moments = scores.inverse_moments(column, means[cells], variances[cells])
+                means[cells], variances[cells] = moments
+        return mix(given.responsibilities, means, variances, with_variances)
 
     def probabilities(self, rows: Array, label: Label) -> Array:
         """Return (n, L): the label's probabilities given the rest of each row."""
@@ -97,8 +95,8 @@ class Candidate:
         calibration = self.calibrations.get(label.column)
         return result if calibration is None else calibration.apply(label, result, filled)
 
-    def log_density(self, rows: Array, labels: tuple[Label, ...]) -> Array:
-        """That of the numbers, plus the log probability of each label given all before it."""
+    def log_density(self, rows: Array, labels: Labels) -> Array:
+        """Return the log density of the numbers, and of each label given all before it."""
         known = rows.copy()
         for label in labels:
             known[:, label.block] = np.nan
@@ -111,7 +109,7 @@ class Candidate:
             known[:, label.block] = rows[:, label.block]
         return total if self.scores is None else total + self.scores.log_jacobian(rows)
 
-    def calibrated(self, rows: Array, labels: tuple[Label, ...], n_observed: Array) -> Self:
+    def calibrated(self, rows: Array, labels: Labels, n_observed: Array) -> Self:
         """Learn each label's calibration from rows that the mixture was fitted to."""
         calibrations = {}
         for label in labels:
@@ -155,15 +153,13 @@ class Candidate:
         return result, with_marks(filled, rows, self.piles.values())
 
     def _leverage(self, given: Conditional, n_fitted: int) -> Array:
-        """(K, n): (1 + squared Mahalanobis distance) / rows, within each component."""
+        """Return (K, n): (1 + squared Mahalanobis distance) / rows, within each component."""
         distances = (given.residuals @ self.mixture.precisions * given.residuals).sum(axis=2)
         return given.responsibilities * (1 + distances) / (n_fitted * self.mixture.weights[:, None])
 
 
-def mixed_moments(
-    weights: Array, means: Array, variances: Array, with_variances: bool
-) -> tuple[Array, Array]:
-    """Mix over the first axis, by the law of total variance."""
+def mix(weights: Array, means: Any, variances: Any, with_variances: bool) -> tuple[Array, Array]:
+    """Mix K tables of means and variances by (K, n) weights, by the law of total variance."""
     mean = means[0] if len(weights) == 1 else np.einsum("kn,knd->nd", weights, means)
     if not with_variances:
         return mean, np.empty(0)

@@ -2,7 +2,7 @@
 
 One Gaussian knows only straight lines and constant spreads, which biases draws of skewed columns
 when the gaps depend on other columns. So each column in turn is regressed on the others and their
-normal scores. A gap i borrows the residual of a donor j, a row with a like prediction:
+normal scores. A gap i borrows the residual of a donor j, a row with a similar prediction:
 
     x_i = m_i + (x_j - m_j) s_i / s_j,
 
@@ -40,114 +40,105 @@ _RIDGE = 0.3  # rows; it holds products that are nearly collinear
 _JITTER = 1e-6  # in standard deviations; breaks ties among predictions at random
 
 
-class _Regressions:
-    """The regression of any block of features on all others, from one precision matrix."""
+def refine(
+    model: Model, rows: Array, drawn: Array, resampled: Array, prior: Prior, rng: Generator
+) -> Array:
+    """Return `drawn` with new draws in the gaps of `rows`, learned from the rows `resampled`."""
+    gaps, n_features = np.isnan(rows), rows.shape[1] + len(model.marginals)
+    chained = gaps.any(axis=0) & ((~gaps).sum(axis=0) >= _ROWS_PER_FEATURE * n_features)
+    # Given all other columns, one in an exact relation cannot move.
+    chained[in_order(model.relations)] = False
+    labels = [label for label in model.labels if chained[label.start]]
+    columns = np.flatnonzero(chained[: model.n_numbers]).tolist()
+    if not labels and not (model.marginals and columns):
+        return drawn
+    chain, prior = _Chain(model, rows, drawn, rng), prior.widened(n_features)
+    for sweep in range(_N_SWEEPS):
+        chain.fit(resampled, prior)
+        for label in labels:
+            chain.draw_label(label, calibrate=sweep >= _N_SWEEPS - _N_CALIBRATED_SWEEPS)
+        for column in columns:
+            chain.draw_number(column)
+    return chain.features[:, : rows.shape[1]]
 
-    def __init__(self, features: Array, prior: Prior) -> None:
-        self.mean = features.mean(axis=0)
-        self.covariance = prior.covariance(features)
+
+class _Chain:
+    """The state of the chain. Its features are the completed latent rows, and then the normal
+    scores of the skewed columns. One precision matrix gives the regression of any on the others.
+    """
+
+    def __init__(self, model: Model, rows: Array, drawn: Array, rng: Generator) -> None:
+        self.model, self.gaps, self.rng = model, np.isnan(rows), rng
+        self.skewed = list(model.marginals)
+        self.scores = NormalScores.fit(rows[:, self.skewed])
+        self.features = np.hstack([drawn, self.scores.forward(drawn[:, self.skewed])])
+
+    def fit(self, resampled: Array, prior: Prior) -> None:
+        """Estimate the moments of the features from the rows `resampled`."""
+        sample, self.resampled = self.features[resampled], resampled
+        self.mean, self.covariance = sample.mean(axis=0), prior.covariance(sample)
         self.precision = np.linalg.inv(self.covariance)
 
-    def predict(self, features: Array, block: slice | list[int]) -> tuple[Array, Array]:
+    def draw_label(self, label: Label, calibrate: bool) -> None:
+        """Draw the gaps of a label anew."""
+        block, (gappy, pool) = label.block, self._split(label.start)
+        priors = label.log_priors(self.mean[block], self.covariance[block, block])
+        chances = label.probabilities(priors, *self._predict(self.features[gappy], block))
+        if calibrate:
+            seen = self.features[pool[:MAX_CALIBRATION_ROWS]]
+            fitted = label.probabilities(priors, *self._predict(seen, block))
+            calibration = Calibration.fit(label, fitted, seen, label.decode(seen))
+            chances = calibration.apply(label, chances, self.features[gappy])
+        self.features[gappy, block] = label.contrasts[choose(chances, self.rng)]
+
+    def draw_number(self, column: int) -> None:
+        """Draw the gaps of a number anew: first whether each is at a pile, and then the others."""
+        model, features, rng = self.model, self.features, self.rng
+        gappy, pool = self._split(column)
+        own = [column]  # the features that are this column's
+        if column in self.skewed:
+            own.append(self.gaps.shape[1] + self.skewed.index(column))
+            knots = self.scores.knots[self.skewed.index(column)]
+        predictions, covariance = self._predict(features, own)
+        values, unpiled = features[:, column].copy(), gappy.copy()
+        ends = limits = model.scaling.rescale(model.limits)[:, column]
+        if piles := model.piles.get(column):
+            design, ends = np.column_stack([np.ones(len(values)), predictions]), piles.between
+            for end in piles.ends:
+                hits = at(values[pool], end)
+                probits = design @ fit_probit(design[pool], hits)
+                piled = unpiled & (probits > rng.normal(size=len(values)))
+                values[piled], unpiled[piled], pool = end, False, pool[~hits]
+        if len(pool):
+            # Of the values and their scores, the one is drawn that the others explain better.
+            best = int((covariance.diagonal() / self.covariance.diagonal()[own]).argmin())
+            count = min(_N_INTERACTING, len(pool) // _ROWS_PER_INTERACTING)
+            leading = features[:, self._strongest(own, best)[:count]]
+            actual, predicted = features[:, own[best]], predictions[:, best]
+            drawn, donors = _draw_locally(actual, predicted, leading, unpiled, pool, rng)
+            drawn = np.interp(drawn, *knots[::-1]) if best else drawn
+            values[unpiled] = np.where(outside(drawn, ends), values[donors], drawn)
+        values = model.round(values[gappy].clip(*limits), column, to_support=True)
+        features[gappy, column] = values
+        if column in self.skewed:
+            features[gappy, own[1]] = np.interp(values, *knots)
+
+    def _split(self, column: int) -> tuple[Array, Array]:
+        """Return the mask of a column's gaps, and the resampled rows in which it is observed."""
+        gappy = self.gaps[:, column]
+        return gappy, self.resampled[~gappy[self.resampled]]
+
+    def _predict(self, features: Array, block: slice | list[int]) -> tuple[Array, Array]:
         """Return the block's conditional mean in each row, and its conditional covariance."""
         covariance = np.linalg.inv(self.precision[block][:, block])
         gain = self.precision[:, block] @ covariance
         return features[:, block] - features @ gain + self.mean @ gain, covariance
 
-    def strongest(self, block: list[int], member: int) -> Array:
+    def _strongest(self, block: list[int], member: int) -> Array:
         """Return the other features, ordered by their slopes for one member of the block."""
         slopes = np.linalg.solve(self.precision[block][:, block], self.precision[block])[member]
         order = np.argsort(-np.abs(slopes))
         return order[~np.isin(order, block)]
-
-
-def refine(
-    model: Model, rows: Array, drawn: Array, resampled: Array, prior: Prior, rng: Generator
-) -> Array:
-    """Return `drawn` with new draws in the gaps of `rows`, learned from the rows `resampled`."""
-    gaps, width = np.isnan(rows), rows.shape[1]
-    skewed = list(model.marginals)
-    n_gaps = gaps.sum(axis=0)
-    chained = (n_gaps > 0) & (len(rows) - n_gaps >= _ROWS_PER_FEATURE * (width + len(skewed)))
-    labels = [label for label in model.labels if chained[label.start]]
-    # Given all other columns, one in an exact relation cannot move.
-    free = np.delete(np.arange(len(model.scaling.varying)), in_order(model.relations))
-    columns = free[chained[free]].tolist()
-    if not labels and not (skewed and columns):
-        return drawn
-    scores = NormalScores.fit(rows[:, skewed])
-    features = np.hstack([drawn, scores.forward(drawn[:, skewed])])
-    prior = prior.widened(features.shape[1])
-
-    for sweep in range(_N_SWEEPS):
-        regressions = _Regressions(features[resampled], prior)
-        calibrate = sweep >= _N_SWEEPS - _N_CALIBRATED_SWEEPS
-        for label in labels:
-            gappy = gaps[:, label.start]
-            pool = resampled[~gappy[resampled]] if calibrate else None
-            chances = _label_probabilities(label, regressions, features, gappy, pool)
-            features[gappy, label.block] = label.contrasts[choose(chances, rng)]
-        for column in columns:
-            gappy, own, knots = gaps[:, column], [column], None
-            if column in skewed:
-                own.append(width + skewed.index(column))
-                knots = scores.knots[skewed.index(column)]
-            pool = resampled[~gappy[resampled]]
-            values = _draw_number(model, regressions, features, own, knots, gappy, pool, rng)
-            features[gappy, column] = values
-            if knots is not None:
-                features[gappy, own[1]] = np.interp(values, *knots)
-    return features[:, :width]
-
-
-def _label_probabilities(
-    label: Label, regressions: _Regressions, features: Array, gappy: Array, pool: Array | None
-) -> Array:
-    """Return those of the rows `gappy`, calibrated on the rows `pool` if there are any."""
-    block = label.block
-    priors = label.log_priors(regressions.mean[block], regressions.covariance[block, block])
-    chances = label.probabilities(priors, *regressions.predict(features[gappy], block))
-    if pool is None:
-        return chances
-    seen = features[pool[:MAX_CALIBRATION_ROWS]]
-    fitted = label.probabilities(priors, *regressions.predict(seen, block))
-    calibration = Calibration.fit(label, fitted, seen, label.decode(seen))
-    return calibration.apply(label, chances, features[gappy])
-
-
-def _draw_number(
-    model: Model,
-    regressions: _Regressions,
-    features: Array,
-    own: list[int],
-    knots: Array | None,
-    gappy: Array,
-    pool: Array,
-    rng: Generator,
-) -> Array:
-    """Draw a column in the rows `gappy`. `own` are its values and, with `knots`, its scores."""
-    column = own[0]
-    predictions, covariance = regressions.predict(features, own)
-    values, unpiled = features[:, column].copy(), gappy.copy()
-    ends = limits = model.scaling.rescale(model.limits)[:, column]
-    if piles := model.piles.get(column):
-        design, ends = np.column_stack([np.ones(len(values)), predictions]), piles.between
-        for end in piles.ends:
-            hits = at(values[pool], end)
-            piled = unpiled & (
-                design @ fit_probit(design[pool], hits) > rng.normal(size=len(values))
-            )
-            values[piled], unpiled[piled], pool = end, False, pool[~hits]
-    if len(pool):
-        # Of the values and their scores, the one is drawn that the other columns explain better.
-        best = int((covariance.diagonal() / regressions.covariance.diagonal()[own]).argmin())
-        count = min(_N_INTERACTING, len(pool) // _ROWS_PER_INTERACTING)
-        leading = features[:, regressions.strongest(own, best)[:count]]
-        actual, predicted = features[:, own[best]], predictions[:, best]
-        drawn, donors = _draw_locally(actual, predicted, leading, unpiled, pool, rng)
-        drawn = np.interp(drawn, *knots[::-1]) if knots is not None and best else drawn
-        values[unpiled] = np.where(outside(drawn, ends), values[donors], drawn)
-    return model.round(values[gappy].clip(*limits), column, to_support=True)
 
 
 def _draw_locally(
@@ -169,10 +160,8 @@ def _ridge_fit(basis: Array, target: Array, pool: Array) -> Array:
     """Return the fitted values of all rows, from a ridge regression with an intercept on `pool`."""
     basis = basis - basis[pool].mean(axis=0)
     known = basis[pool]
-    slopes = np.linalg.solve(
-        known.T @ known + _RIDGE * np.eye(basis.shape[1]), target[pool] @ known
-    )
-    return target[pool].mean() + basis @ slopes
+    gram = known.T @ known + _RIDGE * np.eye(basis.shape[1])
+    return target[pool].mean() + basis @ np.linalg.solve(gram, target[pool] @ known)
 
 
 def _match(predicted: Array, gappy: Array, pool: Array, rng: Generator) -> Array:

@@ -51,13 +51,13 @@ class Mixture(Caching):
 
     @cached_property
     def with_noise(self) -> "Mixture":
-        """The same with a little independent noise in every column."""
+        """The mixture with independent noise added to every column; see `conflicts`."""
         noise = _NOISE * np.eye(self.means.shape[1])
         return self.from_covariances(self.weights, self.means, self.covariances + noise)
 
 
 class Conditional(NamedTuple):
-    """What a mixture says about n rows."""
+    """The conditional distribution of the gaps of n rows, in each of K components."""
 
     log_density: Array  # (n,), of the observed cells
     responsibilities: Array  # (K, n), the probability that a row is from a component
@@ -98,22 +98,22 @@ def condition(
     size = int(n_gaps[order[-1]]) + 1
     n_lanes = max(1, min(_LANES, n_rows, _MAX_BLOCK_CELLS // (n_components * size**2)))
     log_factors = np.log(mixture.weights) - mixture.log_determinants / 2
-    gradients = residuals @ precisions
+    inputs = rows, precisions, log_factors, residuals @ precisions, joint.start
     workspace = (
         np.empty((n_components, size * (size + 1) // 2, n_lanes)),  # blocks
         np.empty((size + 3, n_lanes)),  # scratch
         np.empty((size, n_lanes), np.uint32),  # gaps; unsigned indices need no wrap-around
         np.empty(n_lanes, np.int64),  # n_gaps
     )
-    inputs = precisions, log_factors, gradients, joint.start
     for part in chunks(n_rows, max(n_lanes, _MAX_WORK_PER_CALL // (n_components * size**3))):
-        _condition_rows(rows, order[part], *inputs, *workspace, *result)
+        _condition_rows(order[part], inputs, workspace, tuple(result))
     result.log_density[:] -= (n_columns - n_gaps) * (np.log(2 * np.pi) / 2)
     return result
 
 
 @jit
 def _subtract_means(rows: Array, means: Array, residuals: Array, n_gaps: Array) -> None:
+    """Write each row's number of gaps, and its residuals from each mean, with 0 in the gaps."""
     for row in range(len(rows)):
         count = 0
         for column in range(rows.shape[1]):
@@ -127,32 +127,18 @@ def _subtract_means(rows: Array, means: Array, residuals: Array, n_gaps: Array) 
 
 
 @jit
-def _condition_rows(
-    rows: Array,
-    order: Array,
-    precisions: Array,
-    log_factors: Array,
-    gradients: Array,
-    first_joint: int,
-    blocks: Array,
-    scratch: Array,
-    gaps: Array,
-    n_gaps: Array,
-    log_density: Array,
-    responsibilities: Array,
-    residuals: Array,
-    variances: Array,
-    gap_scatter: Array,
-    covariances: Array,
-) -> None:
-    """Fill the fields of `Conditional` for the rows `order`, which are sorted by their gaps."""
+def _condition_rows(order: Array, inputs: tuple, workspace: tuple, result: tuple) -> None:
+    """Write the fields of `Conditional` for the rows `order`, sorted by their number of gaps."""
+    rows, precisions, log_factors, gradients, first_joint = inputs
+    blocks, scratch, gaps, n_gaps = workspace
+    log_density, responsibilities, residuals, variances, gap_scatter, covariances = result
     for start in range(0, len(order), len(n_gaps)):
         batch = order[start : start + len(n_gaps)]
         size = _find_gaps(rows, batch, gaps, n_gaps)
-        border = size * (size + 1) // 2
+        border = size * (size + 1) // 2  # where the last row of a packed triangle starts
         for k in range(len(precisions)):
             block = blocks[k]
-            _gather(precisions[k], gradients[k], residuals[k], batch, gaps, n_gaps, size, block)
+            _gather(precisions[k], gradients[k], residuals[k], (batch, gaps, n_gaps), size, block)
             _sweep(block, size, len(batch), scratch)
             for lane in range(len(batch)):
                 responsibilities[k, batch[lane]] = log_factors[k] - block[border + size, lane] / 2
@@ -169,27 +155,16 @@ def _condition_rows(
                         for j in range(i + 1):
                             covariance = -blocks[k, np.uint32(first + j), lane]
                             gap_scatter[k, column, gaps[j, lane]] += weight * covariance
-        if covariances.shape[2]:
-            _copy_joint(blocks, batch, gaps, first_joint, covariances)
+                    # The joint columns are adjacent gaps, and this one is their a-th.
+                    a = column - first_joint
+                    if 0 <= a < covariances.shape[2]:
+                        for b in range(a + 1):
+                            covariance = -blocks[k, first + i - a + b, lane]
+                            covariances[k, row, a, b] = covariances[k, row, b, a] = covariance
     for k in range(len(precisions)):
         for i in range(rows.shape[1]):
             for j in range(i):
                 gap_scatter[k, j, i] = gap_scatter[k, i, j]
-
-
-@jit
-def _copy_joint(blocks: Array, batch: Array, gaps: Array, first: int, covariances: Array) -> None:
-    """Unpack the covariance of the adjacent gaps that start at the column `first`."""
-    for lane in range(len(batch)):
-        offset = 0
-        while gaps[offset, lane] < first:
-            offset += 1
-        for k in range(len(blocks)):
-            for i in range(covariances.shape[2]):
-                entry = (offset + i) * (offset + i + 1) // 2 + offset
-                for j in range(i + 1):
-                    covariances[k, batch[lane], i, j] = -blocks[k, entry + j, lane]
-                    covariances[k, batch[lane], j, i] = -blocks[k, entry + j, lane]
 
 
 @jit
@@ -207,16 +182,10 @@ def _find_gaps(rows: Array, batch: Array, gaps: Array, n_gaps: Array) -> int:
 
 @jit
 def _gather(
-    precision: Array,
-    gradients: Array,
-    residuals: Array,
-    batch: Array,
-    gaps: Array,
-    n_gaps: Array,
-    size: int,
-    block: Array,
+    precision: Array, gradients: Array, residuals: Array, lanes: tuple, size: int, block: Array
 ) -> None:
     """Pack the lower triangle of [[P_mm, (P r)_m], [., r' P r]], padded with the identity."""
+    batch, gaps, n_gaps = lanes
     border = size * (size + 1) // 2
     for lane in range(len(batch)):
         row, entry = batch[lane], 0

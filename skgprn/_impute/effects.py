@@ -22,7 +22,7 @@ from skgprn._runtime import Array, chunks
 _MAX_PAIRS = 20_000  # enough to settle B and W
 _MAX_CELLS = 2**21  # 16 MB for a stack of matrices
 # A missing label is one of this many commonest, so that time stays linear in the rows.
-MAX_CANDIDATES = 1_000
+_MAX_FILL_LABELS = 1_000
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Effect:
 
     @classmethod
     def fit(cls, X: Array, column: int, rows: Array, em: EM) -> Self:
+        """Fit the effects of the labels in a column of `X` on its latent `rows`."""
         labelled = np.flatnonzero(X[:, column] >= 0)
         labelled = labelled[np.argsort(X[labelled, column], kind="stable")]
         labels, rows = X[labelled, column].astype(int), rows[labelled]
@@ -49,9 +50,8 @@ class Effect:
         correlation = np.zeros(within.shape)
         for part in chunks(len(counts), _MAX_CELLS // within.size):
             own = slice(*labels.searchsorted([part.start, part.stop]))
-            means[part], covariances = _posteriors(
-                rows[own] - centre, labels[own] - part.start, between, within
-            )
+            residuals, positions = rows[own] - centre, labels[own] - part.start
+            means[part], covariances = _posteriors(residuals, positions, between, within)
             deviations[part] = std = np.sqrt(covariances.diagonal(axis1=1, axis2=2))
             correlation += (covariances / std[:, None] / std[:, :, None]).sum(axis=0) / len(counts)
         scale, typical = np.sqrt(between.diagonal()), np.median(deviations, axis=0)
@@ -76,14 +76,15 @@ class Effect:
         return np.where(labels[:, None] >= 0, effects[np.fmax(labels, 0).astype(int)], np.nan)
 
     @property
-    def candidates(self) -> Array:
-        return np.argsort(-self.shares, kind="stable")[:MAX_CANDIDATES]
+    def commonest(self) -> Array:
+        """The labels that may fill a gap."""
+        return np.argsort(-self.shares, kind="stable")[:_MAX_FILL_LABELS]
 
     def probabilities(self, rows: Array) -> Array:
-        """Return those of the `candidates` by Bayes' rule, given each row's observed cells."""
-        candidates = self.candidates
-        effects = (self.means[candidates] * self.scale).T
-        logs = np.tile(np.log(self.shares[candidates]), (len(rows), 1))
+        """Return the probabilities of the `commonest` labels, given each row's observed cells."""
+        commonest = self.commonest
+        effects = (self.means[commonest] * self.scale).T
+        logs = np.tile(np.log(self.shares[commonest]), (len(rows), 1))
         for part in chunks(len(rows), _MAX_CELLS // max(effects.size, self.noise.size)):
             offsets = np.nan_to_num(rows[part] - self.centre)[:, :, None] - effects
             precisions = _observed_precisions(rows[part], self.noise)
@@ -97,9 +98,8 @@ def _variance_components(rows: Array, counts: Array, em: EM) -> tuple[Array, Arr
     partners = np.arange(1, len(rows) + 1)
     partners[counts.cumsum() - 1] -= counts
     alone = np.repeat(counts == 1, counts)[:, None]
-    pairs = np.hstack([rows, np.where(alone, np.nan, rows[partners])])
-    pairs = subsample(pairs, _MAX_PAIRS)
-    _, (mean,), (covariance,) = fit_gaussian(pairs, None, em).moments
+    pairs = subsample(np.hstack([rows, np.where(alone, np.nan, rows[partners])]), _MAX_PAIRS)
+    _, (mean,), (covariance,) = fit_gaussian(pairs, em).moments
     blocks = covariance.reshape(2, rows.shape[1], 2, rows.shape[1])
     between = (blocks[0, :, 1] + blocks[1, :, 0]) / 2
     within = (blocks[0, :, 0] + blocks[1, :, 1]) / 2 - between
@@ -112,7 +112,7 @@ def _variance_components(rows: Array, counts: Array, em: EM) -> tuple[Array, Arr
 def _posteriors(
     residuals: Array, labels: Array, between: Array, within: Array
 ) -> tuple[Array, Array]:
-    """Return the mean and the covariance of each label's effect."""
+    """Return the mean and the covariance of each label's effect. `labels` are sorted, from 0."""
     precisions = np.tile(np.linalg.inv(between), (labels[-1] + 1, 1, 1))
     pulls = np.zeros((*precisions.shape[:2], 1))
     for part in chunks(len(labels), _MAX_CELLS // within.size):

@@ -16,6 +16,7 @@ from operator import add
 from typing import NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 from scipy.spatial.distance import cdist
 from sklearn.cluster import kmeans_plusplus
 
@@ -62,6 +63,8 @@ class Statistics(NamedTuple):
 
 
 class Fit(NamedTuple):
+    """The result of EM."""
+
     moments: Moments
     prior: Prior
     n_iter: int
@@ -70,21 +73,23 @@ class Fit(NamedTuple):
 
 @dataclass(frozen=True)
 class EM:
-    """The stopping rule, the workers, and the latent columns that have piles."""
+    """The settings of EM, and its iteration."""
 
     max_iter: int
     tol: float
     n_jobs: int | None
-    piled: tuple[int, ...] = ()
+    # For one Gaussian: a number of uncorrelated rows, an earlier fit's prior, or "auto".
+    shrinkage: float | Prior | str = "auto"
+    piled: tuple[int, ...] = ()  # the latent columns that have piles
 
     def run(self, rows: Array, start: Moments, prior: Prior, pairs: Array | None = None) -> Fit:
         """Iterate with Anderson acceleration, never lowering the penalised likelihood.
 
-        With `pairs`, the number of rows that have each two columns, one Gaussian learns its prior.
+        If `pairs` is given, as for `learn_prior`, one Gaussian also learns its prior.
         """
         best, mixture = start, Mixture.from_covariances(*start)
         statistics = self._expect(rows, mixture)
-        history: deque[tuple[Array, Array]] = deque(maxlen=_ANDERSON_MEMORY)
+        history: deque[tuple[Moments, Array]] = deque(maxlen=_ANDERSON_MEMORY)
         for n_iter in range(1, self.max_iter + 1):
             if len(best.weights) == 1:
                 scatter, count = statistics.centred_scatters()[0], statistics.counts[0]
@@ -94,7 +99,8 @@ class EM:
             update = _maximise(statistics, best.means, prior)
             if _step_length(best, update, mixture.precisions) <= self.tol:
                 return Fit(update, prior, n_iter, True)
-            history.append((_flatten(update), _flatten(update) - _flatten(best)))
+            step = [(new - old).ravel() for new, old in zip(update, best, strict=True)]
+            history.append((update, np.concatenate(step)))
             to_beat = _objective(statistics, mixture, prior)
             for best in _proposals(update, history):
                 try:
@@ -107,46 +113,42 @@ class EM:
         return Fit(best, prior, self.max_iter, False)
 
     def take_steps(self, rows: Array, moments: Moments, prior: Prior, n_steps: int) -> Moments:
-        """Take a few plain steps, where stopping early is the point."""
+        """Return the moments after a fixed number of steps without acceleration."""
         for _ in range(n_steps):
             statistics = self._expect(rows, Mixture.from_covariances(*moments))
             moments = _maximise(statistics, moments.means, prior)
         return moments
 
     def _expect(self, rows: Array, mixture: Mixture) -> Statistics:
-        chunks = row_chunks(rows.shape, len(mixture.weights))
-        parts = parallel_map(
-            _expect_chunk, [(rows[chunk], mixture) for chunk in chunks], self.n_jobs, threads=True
-        )
+        tasks = [(rows[chunk], mixture) for chunk in row_chunks(rows.shape, len(mixture.weights))]
+        parts = parallel_map(_expect_chunk, tasks, self.n_jobs, threads=True)
         return reduce(lambda total, part: Statistics(*map(add, total, part)), parts)
 
 
-def fit_gaussian(rows: Array, shrinkage: float | Prior | None, em: EM) -> Fit:
-    """Fit one Gaussian to standardised rows.
-
-    `shrinkage` is a number of uncorrelated rows, an earlier fit's prior, or None to learn one.
-    """
+def fit_gaussian(rows: Array, em: EM) -> Fit:
+    """Fit one Gaussian to standardised rows."""
     start, pairs, fourth_powers = _pairwise_start(rows)
     # EM's steps shorten with the share of pairs that are observed, however far it has to go.
     em = replace(em, tol=em.tol * _typical(pairs) / max(1, len(rows)))
+    if isinstance(em.shrinkage, Prior):
+        return em.run(rows, start, em.shrinkage)
+    if em.shrinkage != "auto":
+        return em.run(rows, start, Prior(np.eye(rows.shape[1]), float(em.shrinkage)))
     # A relation that rests on a few far values has only those rows behind it.
-    worth = _USUAL_KURTOSIS * pairs.diagonal() ** 2 / (fourth_powers + 1)
-    pairs = np.minimum(pairs, np.minimum.outer(worth, worth) + np.diag(pairs.diagonal()))
-    if isinstance(shrinkage, Prior):
-        return em.run(rows, start, shrinkage)
-    if shrinkage is None and len(rows) <= _FEW_ROWS:
-        # Gaps filled under much shrinkage are vague, and so seem to call for it. In a small table
-        # that is a trap, which the exact evidence of the whole rows avoids if they are most.
+    effective = _USUAL_KURTOSIS * pairs.diagonal() ** 2 / (fourth_powers + 1)
+    pairs = np.minimum(pairs, np.minimum.outer(effective, effective) + np.diag(pairs.diagonal()))
+    if len(rows) <= _FEW_ROWS:
+        # Gaps that are filled under strong shrinkage are vague, which favours strong shrinkage.
+        # The exact evidence of the complete rows has no such feedback.
         whole = rows[~np.isnan(rows).any(axis=1)].astype(float)
         if len(whole) >= max(rows.shape[1] + 2, len(rows) / 2):
             whole -= whole.mean(axis=0)
             return em.run(rows, start, learn_prior(whole.T @ whole, len(whole), pairs))
-    prior = Prior(np.eye(rows.shape[1]), shrinkage or 0)
-    return em.run(rows, start, prior, pairs if shrinkage is None else None)
+    return em.run(rows, start, Prior(np.eye(rows.shape[1]), 0), pairs)
 
 
 def fit_mixture(
-    rows: Array, n_numbers: int, gaussian: Fit, n_components: int, em: EM, rng: np.random.Generator
+    rows: Array, n_numbers: int, gaussian: Fit, n_components: int, em: EM, rng: Generator
 ) -> Fit:
     """Split the one Gaussian into components, whose covariances shrink towards its own."""
     n_components = min(n_components, len(rows))
@@ -154,37 +156,32 @@ def fit_mixture(
         return gaussian
     prior = mixture_prior(gaussian.moments.covariances[0], _POOLED_ROWS, em.piled)
     clustered = subsample(rows, max(_MAX_CLUSTERED_ROWS, n_components), rng)
-    # Labels would part the rows more sharply than any group does, and they are known already.
+    # Only the numbers are clustered: labels would dominate the distances, and are known already.
     start = kmeans_start(clustered, gaussian.moments, n_components, prior, rng, n_numbers)
     return em.run(rows, start, prior)
 
 
 def kmeans_start(
-    rows: Array,
-    gaussian: Moments,
-    n_components: int,
-    prior: Prior,
-    rng: np.random.Generator,
-    n_leading: int = 0,
+    rows: Array, gaussian: Moments, size: int, prior: Prior, rng: Generator, n_leading: int = 0
 ) -> Moments:
-    """Fill the rows under one Gaussian, and fit a component to each k-means++ cluster of them.
+    """Fill the rows under one Gaussian, and fit a component to each of `size` k-means++ clusters.
 
     The clusters are those of the `n_leading` first columns; 0 stands for all.
     """
     filled = condition(Mixture.from_covariances(*gaussian), rows)
     residuals = filled.residuals[0]
     points = residuals[:, : n_leading or None]
-    seeds, _ = kmeans_plusplus(points, n_components, random_state=rng.integers(2**31))
-    labels = cdist(points, seeds, "sqeuclidean").argmin(axis=1)
-    clusters = [residuals[labels == k] for k in range(n_components)]
-    counts = np.bincount(labels, minlength=n_components)
+    seeds, _ = kmeans_plusplus(points, size, random_state=rng.integers(2**31))
+    nearest = cdist(points, seeds, "sqeuclidean").argmin(axis=1)
+    clusters = [residuals[nearest == k] for k in range(size)]
+    counts = np.bincount(nearest, minlength=size)
     scatters = np.array([cluster.T @ cluster for cluster in clusters])
     scatters += counts[:, None, None] / len(rows) * filled.gap_scatter
     sums = np.array([cluster.sum(axis=0) for cluster in clusters])
     return _maximise(Statistics(np.nan, counts, sums, scatters), gaussian.means, prior)
 
 
-def subsample(rows: Array, limit: int, rng: np.random.Generator | None = None) -> Array:
+def subsample(rows: Array, limit: int, rng: Generator | None = None) -> Array:
     """Return at most `limit` of the rows; without `rng`, always the same ones."""
     if len(rows) <= limit:
         return rows
@@ -215,6 +212,7 @@ def _pairwise_start(rows: Array) -> tuple[Moments, Array, Array]:
 
 
 def _typical(pairs: Array) -> float:
+    """Return the mean number of rows in which a pair of columns is observed, or at least 1."""
     return max(1, pairs.sum() / max(1, pairs.size))
 
 
@@ -255,24 +253,14 @@ def _step_length(old: Moments, new: Moments, precisions: Array) -> float:
     return np.sqrt(abs(new.weights @ squares) / max(1, shifts.shape[1]))
 
 
-def _flatten(moments: Moments) -> Array:
-    return np.concatenate([part.ravel() for part in moments])
-
-
-def _proposals(update: Moments, history: deque[tuple[Array, Array]]) -> list[Moments]:
-    """Anderson's mix of recent updates, whose steps cancel best; then the plain update."""
+def _proposals(update: Moments, history: deque[tuple[Moments, Array]]) -> list[Moments]:
+    """Return Anderson's mix of the recent updates, whose steps cancel best, and then `update`."""
     if len(history) < 2:
         return [update]
-    updates, steps = map(np.array, zip(*history, strict=True))
+    steps = np.array([step for _, step in history])
     gram = steps @ steps.T
     gram += np.diag(_ANDERSON_RIDGE * gram.diagonal() + 1e-100)  # a step may be exactly 0
     mix = np.linalg.solve(gram, np.ones(len(gram)))
-    flat = (mix / mix.sum()) @ updates
-    n_components = len(update.weights)
-    end_of_means = n_components + update.means.size
-    mixed = Moments(
-        flat[:n_components],
-        flat[n_components:end_of_means].reshape(update.means.shape),
-        flat[end_of_means:].reshape(update.covariances.shape),
-    )
+    fields = zip(*(moments for moments, _ in history), strict=True)
+    mixed = Moments._make(np.einsum("h,h...", mix / mix.sum(), field) for field in fields)
     return [mixed, update] if mixed.weights.min() > 0 else [update]

@@ -6,16 +6,23 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from narwhals.stable.v2.dependencies import get_pandas
 
-from skgprn._impute.layout import Layout
-from skgprn._inputs.columns import as_dates, open_frame
+from skgprn._impute.layout import Layout, Table
+from skgprn._inputs.columns import as_array, as_dates, open_frame
 from skgprn._inputs.labels import as_labels
 from skgprn._runtime import Array
 
 _HALF_A_MILLISECOND = 0.5 / 86_400_000  # in days
 
 
+def cells_of(X: Any, table: Table, layout: Layout) -> Array:
+    """Return the cells of `X`, which was opened as `table`: as floats, unless they are mixed."""
+    if layout.is_mixed:
+        return as_array(X, "X")
+    return table if isinstance(table, np.ndarray) else np.column_stack([c.values for c in table])
+
+
 def write_array(given: Array, layout: Layout, kept: Array, gaps: Array, table: Array) -> Array:
-    """Return `table` with labels and times as such; its `kept` columns come first."""
+    """Return an array: the `kept` columns of `given` with fills from `table`, then its others."""
     result = table.astype(object) if layout.is_mixed else table
     if given.dtype.kind in "Mm" and table.shape[1] == len(kept):
         result = np.empty(table.shape, given.dtype)
@@ -33,8 +40,7 @@ def write_frame(
     """Return a narwhals frame: the `kept` columns with fills from `table`, then its others."""
     frame, columns = open_frame(X), []
     for index, j in enumerate(kept.tolist()):
-        series = frame[:, j]
-        rows = np.flatnonzero(gaps[:, j])
+        series, rows = frame[:, j], np.flatnonzero(gaps[:, j])
         if len(rows) and layout.kinds[j] != "id":
             fills = as_values(layout, j, table[rows, index])
             if j in layout.whole and series.dtype.is_integer():
@@ -44,11 +50,9 @@ def write_frame(
             write = _write_pandas if frame.implementation.is_pandas() else _write_arrow
             series = write(series, rows, fills, layout.zones.get(j))
         columns.append(series)
-    marks = [
-        nw.new_series(name, table[:, index], backend=frame.implementation)
-        for index, name in enumerate(indicators, len(kept))
-    ]
-    return _assemble(frame, columns + marks)
+    for index, name in enumerate(indicators, len(kept)):
+        columns.append(nw.new_series(name, table[:, index], backend=frame.implementation))
+    return _assemble(frame, columns)
 
 
 def reopen_gaps(X: Any, layout: Layout, kept: Array, gaps: Array, marker: Any) -> Any:
@@ -97,20 +101,21 @@ def _is_discrete(dtype: Any) -> bool:
 
 
 def _within_type(fills: Array, dtype: Any) -> Array:
+    """Return whole floats as integers of a narwhals dtype, clipped to its range."""
     kind = np.iinfo(str(dtype).lower().replace("128", "64"))
     return fills.clip(kind.min, np.nextafter(kind.max + 1.0, 0)).astype(kind.dtype)
 
 
 def _write_pandas(series: Any, rows: Array, fills: Array, zone: str | None) -> Any:
+    """Return a copy of a pandas series, with the fills in these rows."""
     pd, column = get_pandas(), series.to_native().copy()
     new = pd.Series(fills, dtype=object if fills.dtype == object else None)
     if zone:
         new = new.dt.tz_localize("UTC").dt.tz_convert(getattr(column.dtype, "tz", zone))
     if isinstance(column.dtype, pd.CategoricalDtype):
         # By the labels' values, which the categories may hold in another type.
-        known = dict(
-            zip(as_labels(column.cat.categories.to_numpy()), column.cat.categories, strict=True)
-        )
+        categories = column.cat.categories
+        known = dict(zip(as_labels(categories.to_numpy()), categories, strict=True))
         column = column.cat.add_categories([label for label in new.unique() if label not in known])
         new = pd.Series([known.get(label, label) for label in fills], dtype=object)
     elif isinstance(column.dtype, pd.PeriodDtype):
@@ -133,7 +138,7 @@ def _are_numbers(fills: Array) -> bool:
 
 
 def _write_arrow(series: Any, rows: Array, fills: Array, zone: str | None) -> Any:
-    """Write to a series of polars or PyArrow."""
+    """Return a copy of a polars or PyArrow series, with the fills in these rows."""
     dtype = series.dtype
     values = fills.tolist() if fills.dtype == object else fills
     if dtype.is_float() and _are_numbers(fills):
@@ -141,9 +146,8 @@ def _write_arrow(series: Any, rows: Array, fills: Array, zone: str | None) -> An
     new = nw.new_series(series.name, values, backend=series.implementation)
     if zone:
         new = new.dt.replace_time_zone("UTC").dt.convert_time_zone(zone)
-    if len(rows) == len(series) and (
-        dtype == nw.Unknown or dtype.is_float() and not _are_numbers(fills)
-    ):
+    cannot_hold = dtype == nw.Unknown or (dtype.is_float() and not _are_numbers(fills))
+    if cannot_hold and len(rows) == len(series):
         return new  # a column of nothing but nulls has no type of its own
     if dtype == nw.Enum or dtype == nw.Categorical:
         if dtype == nw.Enum:

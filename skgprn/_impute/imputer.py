@@ -1,7 +1,8 @@
 """The imputer as a scikit-learn transformer."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any, Self
@@ -14,34 +15,33 @@ from sklearn.impute import MissingIndicator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from skgprn._impute.bounds import read_bounds
 from skgprn._impute.draws import draw
 from skgprn._impute.em import EM
-from skgprn._impute.frames import as_values, reopen_gaps, write_array, write_frame
-from skgprn._impute.layout import (
-    Layout,
-    Table,
-    as_numbers,
-    is_one_float,
-    marks_with_nan,
-    open_table,
-)
+from skgprn._impute.frames import as_values, cells_of, reopen_gaps, write_array, write_frame
+from skgprn._impute.layout import Layout, Table, is_one_float, marks_with_nan, open_table
 from skgprn._impute.model import Model, latent_rows
 from skgprn._impute.multiple import draw_tables
-from skgprn._impute.training import RULES, Settings, fit_model
-from skgprn._inputs.columns import as_array, as_columns, column_names, is_frame, locate
+from skgprn._impute.settings import RULES, Settings
+from skgprn._impute.training import fit_model
+from skgprn._inputs.columns import as_columns, column_names, is_frame, locate
 from skgprn._inputs.schema import check_names
-from skgprn._inputs.settings import AUTO, check_settings, integer
+from skgprn._inputs.settings import (
+    check_settings,
+    integer,
+)
 from skgprn._parallel import parallel_map
 from skgprn._runtime import Array, Seed, as_generator
 from skgprn._store import imputer as recorder
 from skgprn._store.record import Stored
 from skgprn._threads import single_threaded_blas
 
+_Parts = Iterable[tuple[slice, Array]]  # a table in pieces, each with its rows
+
 _N_CONTEXT_DRAWS = 32  # they give the context's part of a deviation to about an eighth
 
 
-class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
+@dataclass(repr=False, eq=False)  # so that the error for a wrong argument names this class
+class GaussianImputer(Settings, Stored, OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     """Fill each gap with its conditional mean under a Gaussian, or a mixture, fitted by EM.
 
     Columns may hold numbers in any units, dates, flags, text or categories. A label's fill is its
@@ -132,45 +132,6 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
 
     _recorder = recorder
 
-    def __init__(
-        self,
-        n_components: int | str = 1,
-        *,
-        marginals: str = "gaussian",
-        shrinkage: float | str = "auto",
-        time: str | int | None = None,
-        group: Any = None,
-        missing_values: Any = np.nan,
-        categorical_features: Any = "from_dtype",
-        min_value: Any = "auto",
-        max_value: Any = np.inf,
-        add_indicator: bool = False,
-        keep_empty_features: bool = False,
-        sample_posterior: bool = False,
-        copy: bool = True,
-        max_iter: int = 200,
-        tol: float = 0.01,
-        n_jobs: int | None = None,
-        random_state: Seed = None,
-    ) -> None:
-        self.n_components = n_components
-        self.marginals = marginals
-        self.shrinkage = shrinkage
-        self.time = time
-        self.group = group
-        self.missing_values = missing_values
-        self.categorical_features = categorical_features
-        self.min_value = min_value
-        self.max_value = max_value
-        self.add_indicator = add_indicator
-        self.keep_empty_features = keep_empty_features
-        self.sample_posterior = sample_posterior
-        self.copy = copy
-        self.max_iter = max_iter
-        self.tol = tol
-        self.n_jobs = n_jobs
-        self.random_state = random_state
-
     def fit(self, X: Any, y: Any = None) -> Self:
         """Fit the model to the observed cells.
 
@@ -186,15 +147,11 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
         self : GaussianImputer
         """
         check_settings(self, RULES)
-        table = open_table(X)
-        layout, steps = Layout.fit(
-            X, table, self.missing_values, self.categorical_features, self.group
-        )
-        values = layout.encode(table, self.missing_values)
-        settings = self._settings(layout)
-        rng = as_generator(self.random_state)
+        table, marker, rng = open_table(X), self.missing_values, as_generator(self.random_state)
+        layout, steps = Layout.fit(X, table, marker, self.categorical_features, self.group)
+        values = layout.encode(table, marker)
         with single_threaded_blas():
-            model, gaussian, last = fit_model(values, layout, steps, settings, rng)
+            model, gaussian, last = fit_model(values, layout, steps, self, rng)
         if not last.converged:
             message = f"EM did not converge in {self.max_iter} iterations. Raise max_iter or tol."
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
@@ -239,16 +196,13 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
         """
         table, values = self._read(X)
         self._warn_of_unfilled(values)
-        in_place = (
-            not (self.copy or self._layout.is_mixed)
-            and table is X
-            and np.asarray(X).flags.writeable
-        )
+        may_overwrite = not self.copy and not self._layout.is_mixed
+        in_place = may_overwrite and table is X and np.asarray(X).flags.writeable
         if in_place and self._layout.labels:
             table = np.array(X)  # labels are first written as their positions
         if self.sample_posterior:
             with single_threaded_blas():
-                parts = iter([(slice(None), draw(self._model, values, self._rng, self.n_jobs))])
+                parts: _Parts = [(slice(None), draw(self._model, values, self._rng, self.n_jobs))]
         else:
             parts = self._by_chunk(self._model.fill, values, self._model.context(values))
         filled = self._tabulate(values, parts, X if in_place else None)
@@ -302,11 +256,10 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
         values = self._read(X)[1]
         model, rng = self._model, np.random.default_rng(0)
         # The law of total variance, over draws of the context if there is any.
-        centre = self._moments(values, None)
-        variances = centre[1]
+        means, variances = self._moments(values, None)
         if model.n_context:
             drawn = (self._moments(values, rng) for _ in range(_N_CONTEXT_DRAWS))
-            variances = sum((mean - centre[0]) ** 2 + own for mean, own in drawn) / _N_CONTEXT_DRAWS
+            variances = sum((mean - means) ** 2 + own for mean, own in drawn) / _N_CONTEXT_DRAWS
         std = np.where(np.isnan(values), model.scaling.spread(np.sqrt(variances)), 0)
         std = self._tabulate(values, [(slice(None), std)])
         std[:, len(self._kept) :] = 0
@@ -334,10 +287,8 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
         table, values = self._read(X)
         integer(1).check("n_samples", n_samples)
         self._warn_of_unfilled(values, dropped=False)
-        rng = as_generator(random_state)
-        drawn = draw_tables(
-            self._model, values, self.shrinkage_, self.shrinkage == "auto", self._em(), rng
-        )
+        em = EM(self.max_iter, self.tol, self.n_jobs, self.shrinkage)
+        drawn = draw_tables(self._model, values, self.shrinkage_, em, as_generator(random_state))
         tables = []
         with single_threaded_blas():
             for completed in islice(drawn, n_samples):
@@ -393,7 +344,7 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
         marker = np.nan if marks_with_nan(self.missing_values) else self.missing_values
         if self._layout.is_mixed and is_frame(X):
             return reopen_gaps(X, self._layout, kept, gaps, marker)
-        values = as_array(X, "X") if self._layout.is_mixed else as_numbers(table)
+        values = cells_of(X, table, self._layout)
         original = np.full(gaps.shape, marker, values.dtype)
         original[:, kept] = values[:, : len(kept)]
         original[gaps] = marker
@@ -401,7 +352,7 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         """Return the names of the columns that are kept, then those of the indicators."""
-        names = self._names_in(input_features)
+        names = super().get_feature_names_out(input_features)
         if self.indicator_ is None:
             return names[self._kept]
         return np.concatenate([names[self._kept], self.indicator_.get_feature_names_out(names)])
@@ -414,33 +365,6 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_model")
-
-    def _settings(self, layout: Layout) -> Settings:
-        time = None if self.time is None else locate(self.time, layout.names, "column for time")
-        if time is None and self.group is not None:
-            raise ValueError("group tells series apart, so it needs time. Labels need no setting.")
-        if time in layout.not_numbers and time not in layout.ordered:
-            raise ValueError(
-                f"time names {layout.names[time]!r}, which holds labels or is empty. Convert it to "
-                "dates, numbers or an ordered category."
-            )
-        return Settings(
-            time=time,
-            groups=layout.locate_groups(self.group),
-            n_components=None if self.n_components == "auto" else int(self.n_components),
-            empirical=self.marginals == "empirical",
-            shrinkage=None if self.shrinkage == "auto" else float(self.shrinkage),
-            bounds=read_bounds(self.min_value, self.max_value, layout),
-            automatic_floor=AUTO.accepts(self.min_value)
-            & np.isin(layout.kinds, ["number", "duration"]),
-            em=self._em(),
-        )
-
-    def _em(self) -> EM:
-        return EM(self.max_iter, self.tol, self.n_jobs)
-
-    def _names_in(self, input_features: Any) -> Array:
-        return OneToOneFeatureMixin.get_feature_names_out(self, input_features)
 
     def _read(self, X: Any) -> tuple[Table, Array]:
         """Return the table, and its encoding as floats."""
@@ -455,11 +379,12 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
         return table, self._layout.encode(table, self.missing_values)
 
     def _warn_of_unfilled(self, values: Array, dropped: bool = True) -> None:
+        """Warn of gaps in IDs and, if `dropped`, of the columns that are left out."""
         layout = self._layout
         if dropped and len(self._kept) < values.shape[1]:
             warnings.warn(
                 "Skipping features without any observed values: "
-                f"{np.delete(self._names_in(None), self._kept).tolist()}. "
+                f"{np.delete(super().get_feature_names_out(), self._kept).tolist()}. "
                 "Set keep_empty_features=True to keep them.",
                 stacklevel=4,
             )
@@ -472,21 +397,19 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
             )
 
     def _moments(self, values: Array, rng: np.random.Generator | None) -> Array:
+        """Return `Model.moments` under the mean context, or with `rng` under a draw of it."""
         parts = self._by_chunk(self._model.moments, values, self._model.context(values, rng))
         return np.hstack([part for _, part in parts])
 
-    def _by_chunk(
-        self, answer: Callable[..., Array], *tables: Array
-    ) -> Iterator[tuple[slice, Array]]:
+    def _by_chunk(self, answer: Callable[..., Array], *tables: Array) -> _Parts:
+        """Yield each chunk of rows, and the answer for those rows of the tables."""
         chunks = self._model.chunks(len(tables[0]))
         tasks = [tuple(table[rows] for table in tables) for rows in chunks]
         with single_threaded_blas():
             parts = parallel_map(answer, tasks, self.n_jobs, threads=True)
             yield from zip(chunks, parts, strict=True)
 
-    def _tabulate(
-        self, values: Array, parts: Iterable[tuple[slice, Array]], out: Array | None = None
-    ) -> Array:
+    def _tabulate(self, values: Array, parts: _Parts, out: Array | None = None) -> Array:
         """Lay out the kept columns of the parts, then the indicators; in `out` if they fit it."""
         marked = [] if self.indicator_ is None else self.indicator_.features_
         n_kept = len(self._kept)
@@ -506,8 +429,7 @@ class GaussianImputer(Stored, TransformerMixin, BaseEstimator):
             frame = write_frame(X, layout, kept, np.isnan(values), filled, indicators)
             return frame.to_native() if library == "default" else getattr(frame, f"to_{library}")()
         if layout.is_mixed or layout.labels:
-            given = as_array(X, "X") if layout.is_mixed else as_numbers(table)
-            return write_array(given, layout, kept, np.isnan(values), filled)
+            return write_array(cells_of(X, table, layout), layout, kept, np.isnan(values), filled)
         return filled
 
 
@@ -521,11 +443,9 @@ def _list_outliers(model: Model, layout: Layout, X: Array) -> dict[Any, list[Any
     for j in np.unique(columns).tolist():
         values, counts = np.unique(X[rows[columns == j], j], return_counts=True)
         outliers[name := layout.names[j]] = found = as_values(layout, j, values).tolist()
-        codes += [
-            f"{v} ({n} times) in column {name!r}"
-            for v, n in zip(found, counts, strict=True)
-            if n > 1
-        ]
+        for value, count in zip(found, counts, strict=True):
+            if count > 1:
+                codes.append(f"{value} ({count} times) in column {name!r}")
     if codes:
         warnings.warn(
             f"Taken for codes, and so for gaps: {', '.join(codes)}. Replace a code with NaN to "

@@ -5,8 +5,8 @@ mean that is linear in e_c. Bayes' rule then gives linear discriminant analysis,
 
     p(c | rest) ∝ p(c) N(e_c | rest) / N(e_c),
 
-where both densities are those of the one Gaussian over contrasts and numbers. That is too sure of
-itself where the rest holds other labels, or says little, so `Calibration` corrects it.
+where both densities are those of the one Gaussian over contrasts and numbers. It is overconfident
+where the rest holds other labels, or says little, so `Calibration` corrects it.
 """
 
 from dataclasses import dataclass
@@ -45,6 +45,7 @@ class Label:
 
     @classmethod
     def fit(cls, X: Array, column: int, start: int, ordered: bool) -> Self:
+        """Build orthonormal contrasts: of polynomials in the rank, or of the indicators."""
         counts = np.bincount(X[~np.isnan(X[:, column]), column].astype(int))
         shares = counts / counts.sum()
         if ordered:
@@ -61,6 +62,7 @@ class Label:
 
     @property
     def block(self) -> slice:
+        """The columns of its contrasts in a latent row."""
         return slice(self.start, self.start + self.contrasts.shape[1])
 
     def encode(self, X: Array) -> Array:
@@ -86,6 +88,9 @@ class Label:
         solved = np.linalg.solve(covariances, self.contrasts.T)
         squares = np.einsum("lr,...rl->...l", self.contrasts, solved)
         return squares - 2 * (means[..., None, :] @ solved)[..., 0, :]
+
+
+Labels = tuple[Label, ...]
 
 
 class Calibration(NamedTuple):
@@ -124,7 +129,7 @@ class Calibration(NamedTuple):
             gradient = np.append(by_discount * discount_unit, by_slopes * slope_units)
             return penalty - np.vdot(logs, truth), gradient
 
-        # The probabilities have seen these rows, so only a discount can be trusted, not a premium.
+        # The probabilities have seen these rows, so the discount may not be negative.
         bounds = Bounds(np.r_[0, np.full(slope_units.size, -np.inf)])
         start = np.zeros(1 + slope_units.size)
         best = minimize(loss, start, jac=True, bounds=bounds, options={"gtol": _TOLERANCE})
@@ -138,6 +143,7 @@ class Calibration(NamedTuple):
         return self._replace(weight=float(weight.clip(0, 1)))
 
     def apply(self, label: Label, probabilities: Array, rows: Array) -> Array:
+        """Return the calibrated probabilities p'."""
         design, evidence = _terms(label, probabilities, rows)
         logits = (1 - self.discount) * evidence + self.slopes @ design.T
         calibrated = softmax(np.log(label.shares)[:, None] + logits, axis=0).T

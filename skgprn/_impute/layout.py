@@ -31,20 +31,16 @@ _FEWEST_IDS = 10  # in a smaller table, ordinary labels too may be seen once
 _N_SAMPLED_IDS = 100  # enough to tell whether they are numbers or dates written as text
 _TIME_STEPS = (1, 1 / 24, 1 / 1440, 1 / 86_400)  # in days
 _TIME_ROUNDING = 1e-9  # in days; well above what a float loses of a date
-_SORTS = {
-    nw.Boolean: "flag",
-    nw.Duration: "duration",
-    nw.Date: "day",
-    nw.Time: "time",
-    nw.String: "text",
+# The types that restrict a column's values: narwhals' dtypes, and those of cells of `object` dtype.
+_TYPES: dict[str, set[type]] = {
+    "flag": {nw.Boolean, bool, np.bool_},
+    "integer": {int},
+    "duration": {nw.Duration, datetime.timedelta},
+    "day": {nw.Date, datetime.date},
+    "time": {nw.Time, datetime.time},
+    "text": {nw.String},
 }
-_OBJECT_SORTS = {
-    bool: "flag",
-    np.bool_: "flag",
-    int: "integer",
-    datetime.date: "day",
-    datetime.time: "time",
-}
+_READ_AS = {"duration": "number", "time": "number", "day": "date"}  # the kind of their `Column`
 _INFINITE = "contains infinity. Replace it with NaN to have it filled."
 
 Table = Array | list[Column]
@@ -73,7 +69,14 @@ class Layout:
 
     @property
     def not_numbers(self) -> list[int]:
+        """The columns of labels and IDs."""
         return [j for j, kind in enumerate(self.kinds) if kind == "id" or j in self.labels]
+
+    @property
+    def measured(self) -> Array:
+        """Whether each column holds numbers or durations, which may have a floor or a support."""
+        kinds = enumerate(self.kinds)
+        return np.array([k in ("number", "duration") and j not in self.labels for j, k in kinds])
 
     @classmethod
     def fit(
@@ -87,30 +90,49 @@ class Layout:
         if isinstance(table, np.ndarray) and not declared and (not is_frame(X) or is_one_float(X)):
             return layout, steps
         frame = open_frame(X) if is_frame(X) else None
-        types = [None] * width if frame is None else _types_of(frame)
-        columns = _columns(table, layout.names, marker)
-        for j, (column, sort) in enumerate(zip(columns, types, strict=True)):
-            layout.kinds[j] = sort if sort in ("duration", "day", "time") else column.kind
-            if column.zones:
-                layout.zones[j] = getattr(frame and frame[:, j].dtype, "time_zone", "UTC")
-            if column.kind in ("text", "category") or sort == "flag" or j in declared:
-                layout._add_labels(j, column, frame and frame[:, j], j in declared)
-                if sort == "flag":
-                    layout.labels[j] = list(map(bool, layout.labels.get(j, [False])))
-            elif sort == "integer":
-                layout.whole.append(j)
-                steps[j] = 1
-            elif layout.kinds[j] != "number":
-                steps[j] = _time_step(column.values[~column.missing])
-            if (layout.kinds[j] != "number" or sort == "text") and column.missing.all():
-                layout.kinds[j] = "id"  # 0 is no value for such a column
+        for j, column in enumerate(_columns(table, layout.names, marker)):
+            series = None if frame is None else frame[:, j]
+            steps[j] = layout._add_column(j, column, series, j in declared)
         return layout, steps
 
     def locate_groups(self, group: Any) -> list[int]:
-        keys = [] if group is None else [group] if np.ndim(group) == 0 else group
+        """Return the positions of the columns that `group` names."""
+        keys: Any = [] if group is None else np.atleast_1d(np.array(group, object))
         return [locate(key, self.names, "column for group") for key in keys]
 
+    def locate_series(self, time: Any, group: Any) -> tuple[int | None, list[int]]:
+        """Return the positions of the columns that `time` and `group` name."""
+        position = None if time is None else locate(time, self.names, "column for time")
+        if time is None and group is not None:
+            raise ValueError("group tells series apart, so it needs time. Labels need no setting.")
+        if position in self.not_numbers and position not in self.ordered:
+            raise ValueError(
+                f"time names {self.names[position]!r}, which holds labels or is empty. Convert it "
+                "to dates, numbers or an ordered category."
+            )
+        return position, self.locate_groups(group)
+
+    def _add_column(self, j: int, column: Column, series: Any, declared: bool) -> float:
+        """Record the kind of a column, and return its step. `series` is None for an array."""
+        sort, step = None if series is None else _type_of(series), 0.0
+        self.kinds[j] = sort if sort in ("duration", "day", "time") else column.kind
+        if column.zones:
+            self.zones[j] = getattr(getattr(series, "dtype", None), "time_zone", "UTC")
+        if column.kind in ("text", "category") or sort == "flag" or declared:
+            self._add_labels(j, column, series, declared)
+            if sort == "flag":
+                self.labels[j] = list(map(bool, self.labels.get(j, [False])))
+        elif sort == "integer":
+            self.whole.append(j)
+            step = 1
+        elif self.kinds[j] != "number":
+            step = _time_step(column.values[~column.missing])
+        if (self.kinds[j] != "number" or sort == "text") and column.missing.all():
+            self.kinds[j] = "id"  # an empty column is filled with 0, which this one cannot hold
+        return step
+
     def _add_labels(self, j: int, column: Column, series: Any, declared: bool) -> None:
+        """Record the labels of a column in their order, unless it is an ID."""
         if self.kinds[j] in ("date", "day", "time", "duration"):
             raise ValueError(
                 f"categorical_features or group names {column.name!r}, which holds times. Give the "
@@ -143,9 +165,8 @@ class Layout:
         if isinstance(table, np.ndarray) and not self.labels and not self.is_mixed:
             return _with_gaps(table, self.names, marker)
         columns = _columns(table, self.names, marker)
-        values = np.full(
-            (len(columns[0].values), len(columns)), np.nan, getattr(table, "dtype", float)
-        )
+        dtype = getattr(table, "dtype", float)
+        values = np.full((len(columns[0].values), len(columns)), np.nan, dtype)
         for j, column in enumerate(columns):
             present = ~column.missing
             if present.any():
@@ -153,10 +174,8 @@ class Layout:
         return values
 
     def _encode(self, j: int, column: Column) -> Array | int:
-        kind = {"duration": "number", "time": "number", "day": "date"}.get(
-            self.kinds[j], self.kinds[j]
-        )
-        if kind == "id":
+        """Return the cells of a column without gaps as floats."""
+        if (kind := self.kinds[j]) == "id":
             return 0
         if j in self.labels and column.kind != "date":
             levels = {label: code for code, label in enumerate(self.labels[j])}
@@ -169,9 +188,9 @@ class Layout:
             return codes[index]
         if column.kind == "category" and all(isinstance(v, Real) for v in set(column.values)):
             column = column._replace(kind="number")
-        if column.kind != kind:
+        if column.kind != _READ_AS.get(kind, kind):
             raise ValueError(
-                f"Column {column.name!r} of X was a {self.kinds[j]} column in fit and is a "
+                f"Column {column.name!r} of X was a {kind} column in fit and is a "
                 f"{column.kind} column now. Give it the same type."
             )
         check_zone(column, j in self.zones)
@@ -190,10 +209,6 @@ def open_table(X: Any) -> Table:
     return table.astype(np.float32) if getattr(X, "dtype", None) == np.float32 else table  # type: ignore[union-attr]
 
 
-def as_numbers(table: Table) -> Array:
-    return table if isinstance(table, np.ndarray) else np.column_stack([c.values for c in table])
-
-
 def is_one_float(frame: Any) -> bool:
     """Whether a frame's columns share one plain float type, so that an array can stand for it."""
     dtypes = set(map(str, set(getattr(frame, "dtypes", ()))))
@@ -206,6 +221,11 @@ def marks_with_nan(missing_values: Any) -> bool:
     if isinstance(missing_values, Real):
         return isnan(missing_values)
     return missing_values is None or missing_values is getattr(get_pandas(), "NA", None)
+
+
+def is_marker(missing_values: Any) -> bool:
+    """Whether a value can mark gaps: a number, or one of the nulls."""
+    return isinstance(missing_values, Real) or marks_with_nan(missing_values)
 
 
 def _is_id(column: Column, counts: Counter[Any]) -> bool:
@@ -221,27 +241,22 @@ def _is_id(column: Column, counts: Counter[Any]) -> bool:
     return True
 
 
-def _types_of(frame: Any) -> list[Any]:
-    """Name the type of each column that restricts its values."""
-    types = []
-    for j, dtype in enumerate(frame.schema.dtypes()):
-        sorts = {"integer" if dtype.is_integer() else _SORTS.get(dtype.base_type())}
-        if dtype == nw.Object:
-            sorts = set(map(_object_sort, set(map(type, frame[:, j].drop_nulls().to_list()))))
-        types.append(sorts.pop() if len(sorts) == 1 else None)
-    return types
-
-
-def _object_sort(kind: type) -> str | None:
-    return "duration" if issubclass(kind, datetime.timedelta) else _OBJECT_SORTS.get(kind)
+def _type_of(series: Any) -> str | None:
+    """Return the key in `_TYPES` that describes all the cells of a series, if any does."""
+    types = {int if series.dtype.is_integer() else series.dtype.base_type()}
+    if series.dtype == nw.Object:
+        types = set(map(type, series.drop_nulls().to_list()))
+        # pandas has a subclass of its own.
+        types = {datetime.timedelta if issubclass(t, datetime.timedelta) else t for t in types}
+    return next((name for name, known in _TYPES.items() if types and types <= known), None)
 
 
 def _time_step(days: Array) -> float:
     """Return the longest of a day, an hour, a minute and a second that divides them all, or 0."""
-    fitting = (
-        s for s in _TIME_STEPS if np.allclose(days, (days / s).round() * s, 0, _TIME_ROUNDING)
-    )
-    return next(fitting, 0)
+    for step in _TIME_STEPS:
+        if np.allclose(days, (days / step).round() * step, rtol=0, atol=_TIME_ROUNDING):
+            return step
+    return 0
 
 
 def _columns(table: Table, names: list[Any], marker: Any) -> list[Column]:
@@ -260,6 +275,7 @@ def _columns(table: Table, names: list[Any], marker: Any) -> list[Column]:
 
 
 def _with_gaps(values: Array, names: list[Any], marker: Any) -> Array:
+    """Return a matrix with NaN for the marker. It refuses infinity, and NaN beside a marker."""
     if not marks_with_nan(marker):
         problem = f"contains NaN, but missing_values={marker!r}. Mark all gaps in one way."
         _refuse(np.isnan(values), names, problem)
@@ -274,7 +290,7 @@ def _refuse(faults: Array, names: list[Any], problem: str) -> None:
 
 
 def _positions(wanted: Any, names: list[Any]) -> set[int]:
-    """Read `categorical_features`."""
+    """Return the positions of the columns that `categorical_features` names or marks."""
     if isinstance(wanted, str):
         return set()
     if np.asarray(wanted).dtype != bool:

@@ -41,6 +41,7 @@ class Scaling(Caching):
 
     @classmethod
     def fit(cls, summary: Summary, labelled: list[int]) -> Self:
+        """Take the centres and scales of the bulks, and leave out the columns `labelled`."""
         centre, scale = summary.centre.copy(), summary.scale.copy()
         centre[labelled] = scale[labelled] = 0
         with np.errstate(over="ignore"):
@@ -50,9 +51,11 @@ class Scaling(Caching):
 
     @cached_property
     def varying(self) -> Array:
+        """The positions in the table of the columns that are kept."""
         return np.flatnonzero(self.scale)
 
     def standardise(self, X: Array) -> Array:
+        """Clip the values to `lower` and `upper`, and rescale them."""
         return self.rescale(np.minimum(np.maximum(X, self.lower), self.upper))
 
     def rescale(self, X: Array) -> Array:
@@ -89,12 +92,14 @@ class NormalScores:
         return cls(tuple(_knots(column) for column in rows.T))
 
     def forward(self, rows: Array) -> Array:
+        """Return the rows with scores in place of their numbers."""
         scores = rows.copy()
         for index, knots in enumerate(self.knots):
             scores[:, index] = np.interp(rows[:, index], *knots)
         return scores
 
     def inverse(self, scores: Array) -> Array:
+        """Return the rows with numbers in place of their scores."""
         return NormalScores(tuple(knots[::-1] for knots in self.knots)).forward(scores)
 
     def log_jacobian(self, rows: Array) -> Array:
@@ -174,6 +179,7 @@ def to_latent(scores: NormalScores | None, rows: Array) -> Array:
 
 
 def _knots(column: Array) -> Array:
+    """Return some of a column's values and their normal scores, evenly spaced in the scores."""
     # Rounding keeps the slopes between knots finite.
     observed = column[~np.isnan(column)].astype(np.float64).round(12)
     values, counts = np.unique(observed, return_counts=True)

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.special import logsumexp
 
-from skgprn._impute.candidate import Candidate, mixed_moments
+from skgprn._impute.candidate import Candidate, mix
 from skgprn._impute.conditioning import Mixture, row_chunks
 from skgprn._impute.effects import Effect
-from skgprn._impute.labels import Label
+from skgprn._impute.labels import Label, Labels
 from skgprn._impute.marginals import Marginal, Scaling
 from skgprn._impute.outliers import Cutoffs, outside
 from skgprn._impute.piles import Piles
@@ -34,7 +34,7 @@ class Model:
     bounds: Array  # (2, d): draws are truncated to these
     limits: Array  # (2, d), as narrow or narrower: fills and draws are clipped to these
     steps: Array  # (d,): fills and draws are multiples of these, where they are not 0
-    labels: tuple[Label, ...]
+    labels: Labels
     gaussian: Mixture  # the one Gaussian, which tests the cells beyond the cutoffs
     cutoffs: Cutoffs
     relations: Array  # as `find_relations` gives them
@@ -49,7 +49,7 @@ class Model:
 
     @property
     def piles(self) -> dict[int, Piles]:
-        """Those of the first candidate, which also serve the candidates that have none."""
+        """The piles of the first candidate, which also serve the candidates that have none."""
         return self.candidates[0].piles
 
     @property
@@ -59,13 +59,19 @@ class Model:
         return np.concatenate([self.scaling.varying, *contrasts])
 
     @property
+    def n_numbers(self) -> int:
+        """The number of latent columns that are numbers. They come first."""
+        return len(self.scaling.varying)
+
+    @property
     def n_context(self) -> int:
+        """The number of latent columns that are context. They come last."""
         return self.candidates[0].mixture.means.shape[1] - self.gaussian.means.shape[1]
 
     def chunks(self, n_rows: int) -> list[slice]:
-        return row_chunks(
-            (n_rows, max(candidate.mixture.means.size for candidate in self.candidates))
-        )
+        """Return slices of rows whose working arrays fit in the cache."""
+        cells_per_row = max(candidate.mixture.means.size for candidate in self.candidates)
+        return row_chunks((n_rows, cells_per_row))
 
     def encode(self, X: Array) -> Array:
         """Return the latent rows without context, and with recording errors as gaps."""
@@ -74,7 +80,7 @@ class Model:
         return rows
 
     def context(self, X: Array, rng: np.random.Generator | None = None) -> Array:
-        """Return what other rows say of each row: its mean, or with `rng` a draw."""
+        """Return the columns that the effects and the series add: means, or with `rng` a draw."""
         parts = [np.empty((len(X), 0)), *(effect.context(X, rng) for effect in self.effects)]
         if self.series:
             parts.append(self.series.context(X, self.encode(X), rng))
@@ -100,9 +106,9 @@ class Model:
         X = X.copy() if self.effects else X
         for effect in self.effects:
             gaps = np.flatnonzero(np.isnan(X[:, effect.column]))
-            for part in row_chunks((len(gaps), len(effect.candidates))):
+            for part in row_chunks((len(gaps), len(effect.commonest))):
                 chances = self._effect_probabilities(X[gaps[part]], effect)
-                X[gaps[part], effect.column] = effect.candidates[pick(chances)]
+                X[gaps[part], effect.column] = effect.commonest[pick(chances)]
         return X
 
     def moments(self, X: Array, context: Array) -> Array:
@@ -112,7 +118,7 @@ class Model:
         for relation in self.relations:
             columns = np.flatnonzero(relation[:-1])
             variances[np.ix_(np.isnan(rows[:, columns]).sum(axis=1) == 1, columns)] = 0
-        return np.array([means, variances])[:, :, : len(self.scaling.varying)]
+        return np.array([means, variances])[:, :, : self.n_numbers]
 
     def probabilities(self, X: Array, context: Array, column: int, n_labels: int) -> Array:
         """Return (n, L) for a column of labels; one that was observed has probability 1."""
@@ -124,13 +130,11 @@ class Model:
         for effect in self.effects:
             if effect.column == column:
                 result[gaps] = 0
-                result[np.ix_(gaps, effect.candidates)] = self._effect_probabilities(
-                    X[gaps], effect
-                )
+                result[np.ix_(gaps, effect.commonest)] = self._effect_probabilities(X[gaps], effect)
         return result
 
     def log_density(self, X: Array) -> Array:
-        """Return that of each row's observed cells, in the user's units and without context."""
+        """Return the log density of each row's observed cells, in the user's units."""
         rows = latent_rows(self.scaling, self.labels, X)
         log_scales = np.log(self.scaling.scale[self.scaling.varying])
         total = -(~np.isnan(rows[:, : len(log_scales)]) @ log_scales)
@@ -144,7 +148,7 @@ class Model:
 
     def interval(self, rows: Array, column: int) -> Array:
         """Return (2, n): the values that a gap of one latent column may take."""
-        # No gap is to force another below zero, if that was never negative.
+        # Through a relation, it must not force another gap below 0 in a column that never was.
         others = self.bounds.copy()
         others[0] = np.where(self.scaling.minimum >= 0, others[0].clip(0, others[1]), others[0])
         own = self.scaling.rescale(self.bounds)[:, column]
@@ -180,26 +184,25 @@ class Model:
         return self.cutoffs.errors(self.gaussian, rows, X, self.scaling.varying)
 
     def _effect_probabilities(self, X: Array, effect: Effect) -> Array:
-        """Return those of a label that `X` lacks, from what the other effects leave of each row."""
+        """Return the probabilities of a missing label, from each row less its other effects."""
         shifts = (np.nan_to_num(other.context(X) * other.scale) for other in self.effects)
         return effect.probabilities(self.encode(X) - sum(shifts))
 
     def _with_context(self, X: Array, context: Array) -> Array:
+        """Return the whole latent rows."""
         return np.hstack([self.encode(X), context]) if context.size else self.encode(X)
 
     def _moments(self, rows: Array, with_variances: bool) -> tuple[Array, Array]:
-        if len(self.candidates) == 1:
-            return self.candidates[0].moments(rows, with_variances)
-        each = [c.moments(rows, with_variances) for c in self.candidates]
-        means = np.array([mean for mean, _ in each])
-        variances = np.array([variance for _, variance in each if with_variances])
-        weights = np.broadcast_to(self.weights[:, None], (len(each), len(rows)))
-        return mixed_moments(weights, means, variances, with_variances)
+        """Return the conditional means and, if asked for, variances, over all candidates."""
+        each = [candidate.moments(rows, with_variances) for candidate in self.candidates]
+        means, variances = zip(*each, strict=True)
+        return mix(self.weights[:, None], means, variances, with_variances)
 
     def _probabilities(self, rows: Array, label: Label) -> Array:
         return np.sum([c.weight * c.probabilities(rows, label) for c in self.candidates], axis=0)
 
 
-def latent_rows(scaling: Scaling, labels: tuple[Label, ...], X: Array) -> Array:
+def latent_rows(scaling: Scaling, labels: Labels, X: Array) -> Array:
+    """Return the standardised numbers that vary, and then the contrasts of each label."""
     rows = scaling.standardise(X)
     return np.hstack([rows, *(label.encode(X) for label in labels)]) if labels else rows

@@ -36,17 +36,15 @@ _MANY_ROWS_PER_COLUMN = 50  # from here on, the bootstrap is as wide as the post
 _LEAST_FREEDOM = 3  # keeps the draws of a nearly empty component finite in variance
 
 
-def draw_tables(
-    model: Model, X: Array, shrinkage: float, is_learned: bool, em: EM, rng: Generator
-) -> Iterator[Array]:
-    """Yield completions of `X`, each under its own parameters."""
+def draw_tables(model: Model, X: Array, n_prior: float, em: EM, rng: Generator) -> Iterator[Array]:
+    """Yield completions of `X`, each under its own parameters. The prior had `n_prior` rows."""
     rows = model.encode(X)
-    numbers, summary = rows[:, : len(model.scaling.varying)], Summary.of(X)
-    # A row with a sound outlier has no like rows to borrow from, and EM would crawl to its gaps.
+    numbers, summary = rows[:, : model.n_numbers], Summary.of(X)
+    # A row with a genuine outlier has no similar rows to borrow from, and its gaps slow EM down.
     beyond = outside(numbers, model.scaling.rescale(summary.bulk))
     beyond[:, list(model.piles)] = False
     alone = beyond.any(axis=1)
-    far = alone & np.isnan(rows).any(axis=1) | outside(numbers, model.cutoffs.limits).any(axis=1)
+    far = (alone & np.isnan(rows).any(axis=1)) | outside(numbers, model.cutoffs.limits).any(axis=1)
     usable = np.flatnonzero(~far & ~np.isnan(rows).all(axis=1))
     refit = len(usable) > 0 and len(X) == model.n_rows and _was_fitted(summary, model)
     counts = np.append(model.scaling.n_observed[model.sources], [model.n_rows] * model.n_context)
@@ -56,12 +54,13 @@ def draw_tables(
         candidate = model.candidates[rng.choice(len(model.candidates), p=model.weights)]
         if refit:
             # Rows that a bootstrap sample repeats would pass for strong relations.
-            prior = prior or fit_gaussian(rows[usable], None if is_learned else shrinkage, em).prior
+            prior = prior or fit_gaussian(rows[usable], em).prior
             resampled = rng.choice(usable, len(usable))
             drawn = _refit(model, candidate, rows[usable], rows[resampled], prior, em, rng)
         else:
-            mixture = _perturb(candidate.mixture, counts, model.n_rows, shrinkage, rng)
+            mixture = _perturb(candidate.mixture, counts, model.n_rows, n_prior, rng)
             drawn = replace(candidate, weight=1.0, mixture=mixture)
+        # The first candidate stays, with no weight, for its piles.
         candidates = (replace(model.candidates[0], weight=0.0), drawn)
         completed = draw_rows(replace(model, candidates=candidates), labelled, rows, rng, em.n_jobs)
         if prior and len(drawn.mixture.weights) == 1 and not (candidate.scores or model.series):
@@ -80,10 +79,10 @@ def _refit(
 ) -> Candidate:
     """Return a draw of the candidate's parameters, given `rows` and a bootstrap sample of them."""
     latent = to_latent(like.scores, sample)
-    precise = replace(em, tol=min(em.tol, _TOLERANCE / np.sqrt(model.n_rows)))
-    gaussian = fit_gaussian(latent, prior, precise)
-    n_numbers, n_components = len(model.scaling.varying), len(like.mixture.weights)
-    fit = fit_mixture(latent, n_numbers, gaussian, n_components, em, rng)
+    tol = min(em.tol, _TOLERANCE / np.sqrt(model.n_rows))
+    gaussian = fit_gaussian(latent, replace(em, tol=tol, shrinkage=prior))
+    n_components = len(like.mixture.weights)
+    fit = fit_mixture(latent, model.n_numbers, gaussian, n_components, em, rng)
     mixture = Mixture.from_covariances(*fit.moments)
     is_small = len(rows) < _MANY_ROWS_PER_COLUMN * rows.shape[1]
     for _ in range(_N_AUGMENTATIONS if n_components == 1 and is_small else 0):
@@ -95,9 +94,13 @@ def _refit(
 
 
 def _perturb(
-    mixture: Mixture, counts: Array, n_rows: int, shrinkage: float, rng: Generator
+    mixture: Mixture, counts: Array, n_rows: int, n_prior: float, rng: Generator
 ) -> Mixture:
-    """Draw each column's regression on the better-observed ones (Bartlett's decomposition)."""
+    """Draw the parameters from a normal-inverse-Wishart law around the mixture's.
+
+    Each column has `counts` observed cells, and its regression on the better-observed columns is
+    drawn on its own (Bartlett's decomposition).
+    """
     order = np.argsort(-counts, kind="stable")
     undo = np.argsort(order)
     n_columns = len(counts)
@@ -106,8 +109,8 @@ def _perturb(
         seen = weight * counts[order] + (1 - weight) * _LEAST_FREEDOM
         # The prior's rows steady the slopes, but know nothing of a column's mean and spread.
         noise = np.tril(rng.standard_normal((n_columns, n_columns)), -1)
-        noise /= np.sqrt(seen + shrinkage)[:, None]
-        n_slopes = np.arange(n_columns) * seen / (seen + shrinkage)
+        noise /= np.sqrt(seen + n_prior)[:, None]
+        n_slopes = np.arange(n_columns) * seen / (seen + n_prior)
         freedom = np.maximum(seen - 1 - n_slopes, _LEAST_FREEDOM)
         noise += np.diag(np.sqrt(rng.chisquare(freedom) / seen))
         root = np.linalg.cholesky(covariance[np.ix_(order, order)])

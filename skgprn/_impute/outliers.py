@@ -21,6 +21,8 @@ import numpy as np
 from scipy.stats import ttest_ind
 
 from skgprn._impute.conditioning import Mixture, condition, row_chunks
+from skgprn._impute.marginals import Scaling
+from skgprn._impute.summary import Summary
 from skgprn._inputs.support import read_support
 from skgprn._runtime import Array
 
@@ -36,24 +38,29 @@ _LEVEL = 1e-4  # the chance that rows with a code seem to differ from the others
 
 @dataclass(frozen=True)
 class Cutoffs:
-    """Beyond which a cell is tested, below and above each of the first d latent columns."""
+    """The limits beyond which a cell is tested, for each of the d latent columns of numbers."""
 
     limits: Array  # (2, d)
     had_errors: Array  # (2, d), in `fit`
 
     @classmethod
     def clean(cls, n_columns: int) -> Self:
+        """Return the cutoffs of columns that had no errors."""
         return cls(np.outer([-_FAR, _FAR], np.ones(n_columns)), np.zeros((2, n_columns), bool))
 
     @classmethod
-    def fit(cls, gaussian: Mixture, rows: Array, bulk: Array, X: Array, raw_bulk: Array) -> Self:
-        """Test the cells of `rows` outside `bulk`. `X` and `raw_bulk` are the same, unscaled."""
+    def fit(
+        cls, gaussian: Mixture, rows: Array, X: Array, scaling: Scaling, summary: Summary
+    ) -> Self:
+        """Test the cells outside the bulk. `rows` are the latent rows of `X`."""
+        X, bulk = X[:, scaling.varying], scaling.rescale(summary.bulk)
         row, column, side = _beyond(rows, bulk)
         values = rows[row, column]
+        # A complex number pairs each value with its column.
         _, index, counts = np.unique(column + 1j * values, return_inverse=True, return_counts=True)
         is_code = counts[index] > 1  # a far value that recurs, such as -999
-        # In a column that spans orders of magnitude, the logarithm would not set it apart.
-        least, greatest = raw_bulk[:, column]
+        # A large value is plausible if the column's logarithms would not set it apart.
+        least, greatest = summary.bulk[:, scaling.varying[column]]
         with np.errstate(all="ignore"):
             is_near_in_logs = X[row, column] / greatest < (greatest / least) ** 2
         is_plausible = is_near_in_logs & (least >= 0) & (side == 1) & (np.abs(values) <= _ABSURD)
@@ -92,9 +99,9 @@ def real_piles(X: Array, bulk: Array, columns: Array, bounds: Array) -> Array:
             hits = np.isclose(values, end, atol=0)
             if not (hits.any() and outside(values[hits], bulk[:, j]).all()):
                 continue
-            is_code = end < 0 <= bulk[0, j] or _CODE.fullmatch(f"{end:g}")
+            is_code = (end < 0 <= bulk[0, j]) or _CODE.fullmatch(f"{end:g}")
             seen = ~np.isnan(values)
-            if end == bounds[side, j] or not is_code and _differ(others[seen], hits[seen]):
+            if end == bounds[side, j] or (not is_code and _differ(others[seen], hits[seen])):
                 piles[side, j] = values[hits][0]
     return piles
 
@@ -107,13 +114,14 @@ def _differ(X: Array, group: Array) -> bool:
 
 
 def outside(values: Array, limits: Array) -> Array:
+    """Whether each value is below `limits[0]` or above `limits[1]`. NaN is neither."""
     return (values < limits[0]) | (values > limits[1])
 
 
 def _beyond(rows: Array, limits: Array) -> tuple[Array, Array, Array]:
     """Return the row, the column and the side (0 is below) of each cell outside the limits."""
     far = outside(rows[:, : limits.shape[1]], limits)
-    row, column = np.nonzero(far if far.any() else far[:0])  # `any` is far quicker
+    row, column = np.nonzero(far if far.any() else far[:0])  # `nonzero` is slow to find nothing
     return row, column, (rows[row, column] > 0).astype(int)
 
 

@@ -2,7 +2,7 @@
 
 A pile stands for an interval of a latent Gaussian, so its probability is a probit regression. The
 values between the piles have a linear regression of their own. Both start from the cell's
-conditional mean m and deviation s, and add the features f that m does not do justice to:
+conditional mean m and deviation s, and add the features f that say more of the piles than m:
 
     P(pile) = Φ(β · [1, (m - pile) / s, f]),    E[x | no pile] = m + s γ · [1, m, f].
 
@@ -46,7 +46,7 @@ class Piles:
 
     @classmethod
     def of(cls, column: int, ends: Array, values: Array) -> Self:
-        """Return them unfitted. `ends` are the floor and the ceiling, of which one may be open."""
+        """Return unfitted piles. `ends` are the floor and the ceiling; one may be infinite."""
         closed = np.isfinite(ends)
         others = values[(values > ends[0] + ROUNDING) & (values < ends[1] - ROUNDING)]
         if not len(others):  # a flag
@@ -57,7 +57,8 @@ class Piles:
         """Fit to the values `x`, from features and variances that were found without them."""
         mean, std = features[:, self.column], np.sqrt(variance + _LEAST_VARIANCE)
         hits = at(x[:, None], self.ends)
-        chosen = _neglected_features(features, mean, hits @ [1, -1][: len(self.ends)])
+        side = hits @ [1, -1][: len(self.ends)]  # 1 at the first pile, -1 at the second, else 0
+        chosen = _select_features(features, mean, side)
         probits, left = [], np.ones(len(x), bool)
         for end, hit in zip(self.ends, hits.T, strict=True):
             design = _design(_distance(mean, std, end), features[:, chosen])
@@ -80,7 +81,7 @@ class Piles:
             chances[:, k] *= ndtr(score)
             chances[:, k + 1 :] *= ndtr(-score)[:, None]
         mean = (mean + std * (_design(mean, features) @ self.slopes)).clip(*self.between)
-        widest = np.diff(self.between) ** 2 / 4
+        widest = np.diff(self.between) ** 2 / 4  # the largest variance within that range
         return chances, mean, np.minimum(variance * self.spread**2, widest)
 
     def moments(self, features: Array, variance: Array) -> tuple[Array, Array]:
@@ -95,13 +96,14 @@ class Piles:
 
 
 def at(values: Array, piles: Array) -> Array:
+    """Whether the values equal the piles, but for rounding."""
     return np.abs(values - piles) < ROUNDING
 
 
 def with_marks(filled: Array, rows: Array, piles: Iterable[Piles]) -> Array:
     """Append a column for each pile: 1 where a row is at it, -1 where not, and 0 for a gap."""
     columns = [(rows[:, [own.column]], own.ends) for own in piles]
-    marks = [np.where(at(values, ends), 1, np.isnan(values) - 1) for values, ends in columns]
+    marks = [np.where(np.isnan(values), 0, 2 * at(values, ends) - 1) for values, ends in columns]
     return np.hstack([filled, *marks])
 
 
@@ -120,6 +122,7 @@ def fit_probit(design: Array, hits: Array) -> Array:
 
 
 def _prior(design: Array) -> Array:
+    """Return the prior precision of the coefficients."""
     return np.diag(np.r_[_INTERCEPT_PRECISION, np.ones(design.shape[1] - 1)])
 
 
@@ -131,8 +134,8 @@ def _distance(mean: Array, std: Array, end: float) -> Array:
     return ((mean - end) / std).clip(-_FARTHEST, _FARTHEST)
 
 
-def _neglected_features(features: Array, mean: Array, side: Array) -> Array:
-    """Return those that, given `mean`, tell the piles apart by more than the extended BIC asks."""
+def _select_features(features: Array, mean: Array, side: Array) -> Array:
+    """Return the features whose partial correlation with `side` passes the extended BIC."""
     basis = np.linalg.qr(np.column_stack([np.ones(len(mean)), mean])).Q
     both = np.column_stack([side, features])
     both -= basis @ (basis.T @ both)

@@ -49,6 +49,7 @@ def find_relations(rows: Array, gaussian: Mixture, shrinkage: float) -> Array:
             n_failures += 1
             continue
         relations.append(relation)
+        # The precision of the other columns is a Schur complement.
         precision = precision - np.outer(precision[first], precision[first]) * variances[first]
         precision = np.delete(np.delete(precision, first, 0), first, 1)
         left = np.delete(left, first)
@@ -56,7 +57,7 @@ def find_relations(rows: Array, gaussian: Mixture, shrinkage: float) -> Array:
 
 
 def _pursue(rows: Array, column: int, precision: Array) -> Array:
-    """Return the column and those that best explain it."""
+    """Return the column and those that best explain it, by forward selection."""
     squares = 1 / precision[column, column]
     partial = np.abs(precision[column]) * np.sqrt(squares / precision.diagonal())
     partial[column] = np.inf
@@ -96,7 +97,7 @@ def _exact_relation(rows: Array, used: Array) -> Array | None:
     if residuals.std() > _EXACT or np.abs(residuals).max() > _WORST_RESIDUAL:
         return None
     relation = np.zeros(rows.shape[1] + 1)
-    relation[np.r_[used[0], -1, used[1:]]] = np.r_[-1, coefficients]
+    relation[used[0]], relation[-1], relation[used[1:]] = -1, coefficients[0], coefficients[1:]
     return relation / np.abs(relation[:-1]).max()
 
 
@@ -109,7 +110,10 @@ def _regress(values: Array) -> tuple[Array, Array]:
 
 
 def feasible(relations: Array, rows: Array, column: int, bounds: Array, limits: Array) -> Array:
-    """Return (2, n): the part of `bounds` in which the other gaps can stay within `limits`."""
+    """Return (2, n): the interval for a gap in `column`, given the relations and its row.
+
+    It is the part of `bounds` that lets the row's other gaps stay within their `limits`.
+    """
     interval = np.repeat(bounds[:, None], len(rows), axis=1)
     for relation in relations[relations[:, column] != 0]:
         slopes = -relation / relation[column]

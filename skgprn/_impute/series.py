@@ -42,6 +42,7 @@ class Series:
     def fit(
         cls, X: Array, time: int, groups: list[int], rows: Array, columns: Array, em: EM
     ) -> Self:
+        """Fit the autoregression of these `columns` of the latent `rows`."""
         intervals = _in_order(X, time, groups)[1]
         intervals = intervals[(intervals > 0) & np.isfinite(intervals)]
         step = np.quantile(intervals, 0.5, method="lower") if len(intervals) else np.inf
@@ -50,10 +51,8 @@ class Series:
         series = cls(time, groups, columns, float(step), np.zeros(width), whitening, np.ones(width))
         _, depths, grid = series._lay_out(X, rows)
         lagged = [np.where(depths[:, None] >= lag, np.roll(grid, lag, 0), np.nan) for lag in _LAGS]
-        windows = np.hstack(lagged[::-1])
-        windows = windows[~np.isnan(grid).all(axis=1)]
-        windows = subsample(windows, _MAX_WINDOWS)
-        _, (mean,), (covariance,) = fit_gaussian(windows, None, em).moments
+        windows = subsample(np.hstack(lagged[::-1])[~np.isnan(grid).all(axis=1)], _MAX_WINDOWS)
+        _, (mean,), (covariance,) = fit_gaussian(windows, em).moments
         for depth in _LAGS:
             last = slice(-(depth + 1) * width, None)
             whitened = np.linalg.inv(np.linalg.cholesky(covariance[last, last]))[-width:]
@@ -78,11 +77,13 @@ class Series:
             grid[gaps] = -cho_solve_banded((root, True), self._times_precision(grid, depths)[gaps])
             if rng is not None:
                 grid[gaps] += dtbtrs(root, rng.standard_normal((gaps.sum(), 1)), "L", "T")[0][:, 0]
+        # Given all other steps, a step has the mean x_t - inv(Λ_tt) (Λ x)_t.
         pulls = self._times_precision(grid, depths)
         for pattern in np.unique(ahead, axis=0):
             own = (ahead == pattern).all(axis=1)
             precision = products[pattern, _LAGS, _LAGS].sum(axis=0)
-            grid[own] -= np.linalg.solve(precision, pulls[own].T).T if pattern[:2].any() else np.nan
+            is_alone = not pattern[:2].any()
+            grid[own] -= np.nan if is_alone else np.linalg.solve(precision, pulls[own].T).T
         return np.vstack([grid, np.full(len(self.scale), np.nan)])[steps] / self.scale
 
     def steps(self, X: Array) -> tuple[Array, Array]:
@@ -142,7 +143,6 @@ def _band(gaps: Array, ahead: Array, products: Array) -> Array:
             first = np.flatnonzero(apart + lag <= ORDER)
             second = first + offset
             depths = ahead[steps[second], lag]
-            diagonal[first] += products[
-                depths, apart[first] + lag, lag, columns[first], columns[second]
-            ]
+            cells = depths, apart[first] + lag, lag, columns[first], columns[second]
+            diagonal[first] += products[cells]
     return band

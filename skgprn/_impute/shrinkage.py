@@ -7,7 +7,6 @@ the rest is shrunk.
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -44,7 +43,7 @@ class Prior(NamedTuple):
         return Prior(np.eye(width), self.n_rows, np.pad(self.predictors, more, constant_values=-1))
 
     def covariance(self, rows: Array) -> Array:
-        """Return that of rows without gaps, shrunk towards a target that is fitted to them."""
+        """Return the covariance of rows without gaps, shrunk towards a target fitted to them."""
         centred = rows - rows.mean(axis=0)
         own = centred.T @ centred / len(rows) + _RIDGE * np.eye(rows.shape[1])
         return own + (self.refitted(own).target - own) * self.n_rows / (len(rows) + self.n_rows)
@@ -79,7 +78,10 @@ def mixture_prior(covariance: Array, n_rows: float, piled: Sequence[int]) -> Pri
 
 
 def learn_prior(scatter: Array, n_rows: float, pairs: Array) -> Prior:
-    """Choose the rows and the predictors. `pairs` counts the rows that have each two columns."""
+    """Estimate the prior's number of rows, and each column's predictors in the target.
+
+    `pairs[i, j]` is the number of rows in which columns i and j are both observed.
+    """
     eigenvalues, vectors = np.linalg.eigh(scatter)
     eigenvalues = np.maximum(eigenvalues, _LEAST_ROWS)
     prior_rows = _best_prior_rows(eigenvalues, n_rows)
@@ -99,20 +101,15 @@ def learn_prior(scatter: Array, n_rows: float, pairs: Array) -> Prior:
 
 def _best_prior_rows(eigenvalues: Array, n_rows: float) -> float:
     """Maximise the marginal likelihood of an inverse-Wishart prior whose mean is the identity."""
-    grid, powers, constants = _evidence_terms(n_rows, len(eigenvalues))
-    evidence = constants - powers * np.log(eigenvalues + grid[:, None]).sum(axis=1)
+    width = len(eigenvalues)
+    grid = np.geomspace(_LEAST_ROWS, _MOST_ROWS_PER_COLUMN * max(1, width), _N_GRID_POINTS)
+    freedom = grid + width + 1
+    halves = (freedom[:, None] - np.arange(width)) / 2
+    evidence = (gammaln(halves + n_rows / 2) - gammaln(halves)).sum(axis=1)
+    evidence += freedom * width * np.log(grid) / 2
+    evidence -= (freedom + n_rows) / 2 * np.log(eigenvalues + grid[:, None]).sum(axis=1)
     # The vertex of a parabola moves smoothly with the data, where a grid point would jump.
     peak = min(max(evidence.argmax(), 1), len(grid) - 2)
     left, middle, right = evidence[peak - 1 : peak + 2]
     offset = (right - left) / (2 * max(2 * middle - left - right, np.finfo(float).eps))
     return float(grid[peak] * (grid[1] / grid[0]) ** min(max(offset, -1), 1))
-
-
-@lru_cache(maxsize=1)
-def _evidence_terms(n_rows: float, n_columns: int) -> tuple[Array, Array, Array]:
-    """Return a grid of prior rows, and the parts of the evidence that the data do not change."""
-    grid = np.geomspace(_LEAST_ROWS, _MOST_ROWS_PER_COLUMN * max(1, n_columns), _N_GRID_POINTS)
-    freedom = grid + n_columns + 1
-    halves = (freedom[:, None] - np.arange(n_columns)) / 2
-    constants = (gammaln(halves + n_rows / 2) - gammaln(halves)).sum(axis=1)
-    return grid, (freedom + n_rows) / 2, constants + freedom * n_columns * np.log(grid) / 2

@@ -11,13 +11,15 @@ a weight then take a few steps on the whole table.
 from dataclasses import replace
 
 import numpy as np
+from numpy.random import Generator
 from scipy.optimize import nnls
 
 from skgprn._impute.candidate import Candidate
 from skgprn._impute.conditioning import Mixture, row_chunks
 from skgprn._impute.em import EM, Moments, fit_gaussian, kmeans_start, subsample
-from skgprn._impute.labels import Label
+from skgprn._impute.labels import Labels
 from skgprn._impute.marginals import NormalScores, to_latent
+from skgprn._impute.model import Model
 from skgprn._impute.shrinkage import mixture_prior
 from skgprn._parallel import parallel_map
 from skgprn._runtime import Array
@@ -40,23 +42,18 @@ _POOLED_ROWS = 0.5
 _RIDGE_CELLS = 20
 _MIN_WEIGHT = 0.02  # less is not worth its time in `transform`
 
+Gaussian = tuple[NormalScores | None, Moments]  # on normal scores, or on values
+
 
 def stack_mixtures(
-    rows: Array,
-    labels: tuple[Label, ...],
-    n_numbers: int,
-    gaussians: list[tuple[NormalScores | None, Moments]],
-    shrinkage: float | None,
-    em: EM,
-    rng: np.random.Generator,
+    model: Model, rows: Array, gaussians: list[Gaussian], em: EM, rng: Generator
 ) -> list[Candidate]:
-    """Return the candidates, given the one Gaussian on each scale that they may use."""
+    """Return the weighted candidates: mixtures on the scale of each of these Gaussians."""
     trial_rows = subsample(rows, _MAX_TRIAL_ROWS, rng)
-    folds = _assign_folds(trial_rows, labels, n_numbers, rng)
-    n_folds = _N_FOLDS_WITH_LABELS if labels else _N_FOLDS
-    serial = replace(em, n_jobs=1)
+    folds = _assign_folds(model, trial_rows, rng)
+    n_folds = _N_FOLDS_WITH_LABELS if model.labels else _N_FOLDS
     tasks = [
-        (trial_rows, labels, folds == fold, scores, shrinkage, serial, stream)
+        (trial_rows, model.labels, folds == fold, scores, replace(em, n_jobs=1), stream)
         for scores, _ in gaussians
         for fold, stream in enumerate(rng.spawn(n_folds))
     ]
@@ -74,49 +71,39 @@ def stack_mixtures(
             fits = [gaussian]
             if size:
                 fits = [em.take_steps(latent, own[size], prior, _FINAL_STEPS) for own, _ in trial]
-            weight = by_size[size] / len(fits)
-            candidates += [
-                Candidate(weight, Mixture.from_covariances(*fit), scores) for fit in fits
-            ]
+            for fit in fits:
+                mixture = Mixture.from_covariances(*fit)
+                candidates.append(Candidate(by_size[size] / len(fits), mixture, scores))
     return candidates
 
 
-def _assign_folds(
-    rows: Array, labels: tuple[Label, ...], n_numbers: int, rng: np.random.Generator
-) -> Array:
+def _assign_folds(model: Model, rows: Array, rng: Generator) -> Array:
     """Return each cell's fold; -1 for gaps and context. A label's contrasts are hidden together."""
     folds = rng.random(rows.shape) // _HIDDEN_SHARE
-    for label in labels:
+    for label in model.labels:
         folds[:, label.block] = folds[:, [label.start]]
-    folds[:, labels[-1].block.stop if labels else n_numbers :] = -1
+    folds[:, len(model.sources) :] = -1
     return np.where(np.isnan(rows), -1, folds)
 
 
 def _run_trial(
-    rows: Array,
-    labels: tuple[Label, ...],
-    hidden: Array,
-    scores: NormalScores | None,
-    shrinkage: float | None,
-    em: EM,
-    rng: np.random.Generator,
+    rows: Array, labels: Labels, hidden: Array, scores: NormalScores | None, em: EM, rng: Generator
 ) -> tuple[list[Moments], Array]:
     """Return a mixture of each size, fitted without the hidden cells, and its errors on them."""
-    shown = np.where(hidden, np.nan, rows)
-    latent = to_latent(scores, shown)
-    gaussian = fit_gaussian(latent, shrinkage, em).moments
+    latent = to_latent(scores, np.where(hidden, np.nan, rows))
+    gaussian = fit_gaussian(latent, em).moments
     prior = mixture_prior(gaussian.covariances[0], _POOLED_ROWS, em.piled)
     largest = min(len(rows) / _MIN_ROWS_PER_COMPONENT, _MAX_COVARIANCE_CELLS / prior.target.size)
-    fits = [gaussian] + [
-        em.take_steps(latent, kmeans_start(latent, gaussian, size, prior, rng), prior, _TRIAL_STEPS)
-        for size in (_SIZES_WITH_LABELS if labels else _SIZES)[1:]
-        if size <= largest
-    ]
+    fits = [gaussian]
+    for size in (_SIZES_WITH_LABELS if labels else _SIZES)[1:]:
+        if size <= largest:
+            start = kmeans_start(latent, gaussian, size, prior, rng)
+            fits.append(em.take_steps(latent, start, prior, _TRIAL_STEPS))
     candidates = [Candidate(1, Mixture.from_covariances(*fit), scores) for fit in fits]
     return fits, np.array([_errors(candidate, rows, labels, hidden) for candidate in candidates])
 
 
-def _errors(candidate: Candidate, rows: Array, labels: tuple[Label, ...], hidden: Array) -> Array:
+def _errors(candidate: Candidate, rows: Array, labels: Labels, hidden: Array) -> Array:
     """Return the errors of the hidden numbers, and those of the labels' probabilities (Brier)."""
     shown = np.where(hidden, np.nan, rows)
     numbers = slice(labels[0].start if labels else None)

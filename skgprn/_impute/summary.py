@@ -17,7 +17,6 @@ from skgprn._runtime import Array
 QUANTILE_SCORES = np.linspace(-4, 4, 33)
 QUANTILE_LEVELS = np.r_[0, ndtr(QUANTILE_SCORES[1:-1]), 1]
 QUANTILE_WEIGHTS = np.exp(-(QUANTILE_SCORES**2) / 2) / np.exp(-(QUANTILE_SCORES**2) / 2).sum()
-_N_SCALARS = 6  # the fields of `Summary` before its quantiles
 # A column with a smaller range counts as constant, as its reciprocal would overflow.
 _SMALLEST = 1e-300
 # Far values that fill more of a column's side than this are a group, and no outliers.
@@ -30,7 +29,7 @@ _FEWEST_CELLS = 8  # fewer say nothing of what is far
 
 
 class Summary(NamedTuple):
-    """What `fit` sees in each column."""
+    """Summary statistics of each column of a table."""
 
     n_observed: Array
     minimum: Array
@@ -42,14 +41,16 @@ class Summary(NamedTuple):
 
     @classmethod
     def of(cls, X: Array, kept: Array | None = None) -> Self:
-        """`kept` is (2, d): values that the bulks must reach down and up to, or NaN."""
-        table = np.zeros((X.shape[1], _N_SCALARS + len(QUANTILE_LEVELS)))
+        """Summarise `X`. `kept` is (2, d): values that each bulk must include, or NaN."""
         kept = np.full((2, X.shape[1]), np.nan) if kept is None else kept
-        for column, low, high, out in zip(X.T, *kept, table, strict=True):
+        scalars = np.zeros((len(cls._fields) - 1, X.shape[1]))
+        quantiles = np.zeros((X.shape[1], len(QUANTILE_LEVELS)))
+        for j, (column, low, high) in enumerate(zip(X.T, *kept, strict=True)):
             ordered = column.astype(np.float64)
             ordered.sort()
-            _summarise(ordered, low, high, QUANTILE_LEVELS, out)
-        return cls._make([*table.T[:_N_SCALARS].copy(), table.T[_N_SCALARS:]])
+            if count := ordered.searchsorted(np.nan):
+                scalars[:, j] = _summarise(ordered[:count], low, high, quantiles[j])
+        return cls._make([*scalars, quantiles.T])
 
     @property
     def bulk(self) -> Array:
@@ -62,45 +63,38 @@ class Summary(NamedTuple):
 
 
 @jit
-def _summarise(ordered: Array, low: float, high: float, levels: Array, out: Array) -> None:
-    """Write the fields of `Summary` for one sorted column, whose NaNs come last."""
-    count = len(ordered)
-    while count and np.isnan(ordered[count - 1]):
-        count -= 1
-    if count == 0:
-        return
-    for index in range(count):
-        out[5] += index == 0 or ordered[index] != ordered[index - 1]
-    first, last = _bulk(ordered[:count], out[5])
+def _summarise(ordered: Array, low: float, high: float, quantiles: Array) -> tuple[float, ...]:
+    """Write the quantiles of a sorted column without gaps, and return the rest of its `Summary`."""
+    n_distinct = 1
+    for index in range(1, len(ordered)):
+        n_distinct += ordered[index] != ordered[index - 1]
+    first, last = _bulk(ordered, n_distinct)
     while first and ordered[first - 1] >= low:
         first -= 1
-    while last < count - 1 and ordered[last + 1] <= high:
+    while last < len(ordered) - 1 and ordered[last + 1] <= high:
         last += 1
-    out[0], out[1], out[2] = count, ordered[0], ordered[count - 1]
-    n_bulk = last - first + 1
-    for index, level in enumerate(levels):
-        position = min(max(level * n_bulk - 0.5, 0.0), n_bulk - 1.0)
-        below = first + int(position)
-        step = ordered[min(below + 1, last)] - ordered[below]
-        out[_N_SCALARS + index] = ordered[below] + (position - int(position)) * step
+    bulk = ordered[first : last + 1]
+    for index, level in enumerate(QUANTILE_LEVELS):
+        position = min(max(level * len(bulk) - 0.5, 0.0), len(bulk) - 1.0)
+        below = int(position)
+        step = bulk[min(below + 1, len(bulk) - 1)] - bulk[below]
+        quantiles[index] = bulk[below] + (position - below) * step
 
     # In units of the range, so that no square overflows or underflows.
-    middle = ordered[(first + last) // 2]
-    span = ordered[last] - ordered[first]
-    out[3] = middle
+    middle, span = ordered[(first + last) // 2], bulk[-1] - bulk[0]
+    total, squares = 0.0, 0.0
     if span >= _SMALLEST:
-        total, squares = 0.0, 0.0
-        for value in ordered[first : last + 1]:
+        for value in bulk:
             offset = (value - middle) / span
             total += offset
             squares += offset * offset
-        mean = total / n_bulk
-        out[3] = middle + span * mean
-        out[4] = span * np.sqrt(squares / n_bulk - mean * mean)
+    mean = total / len(bulk)
+    scale = span * np.sqrt(squares / len(bulk) - mean * mean)
+    return len(ordered), ordered[0], ordered[-1], middle + span * mean, scale, n_distinct
 
 
 @jit
-def _bulk(ordered: Array, n_distinct: float) -> tuple[int, int]:
+def _bulk(ordered: Array, n_distinct: int) -> tuple[int, int]:
     """Return the first and the last position of the bulk.
 
     A long but unbroken tail is part of it. So is a rare group, as the gap must be wider for each
@@ -133,7 +127,7 @@ def _bulk(ordered: Array, n_distinct: float) -> tuple[int, int]:
 
 @jit
 def _n_values(ordered: Array) -> int:
-    """A value that recurs counts once, as it may be a code such as -999; but not 0."""
+    """Count the values, up to a limit. A repeat other than 0 may be a code, so it counts once."""
     count = 1
     for index in range(1, len(ordered)):
         count += ordered[index] != ordered[index - 1] or ordered[index] == 0

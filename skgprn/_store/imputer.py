@@ -18,6 +18,7 @@ from skgprn._store.record import Record
 
 
 def describe(attributes: dict[str, Any]) -> Record | None:
+    """Take the private state out of the attributes, and return its record."""
     if "_model" not in attributes:
         return None
     model = attributes.pop("_model")
@@ -28,9 +29,7 @@ def describe(attributes: dict[str, Any]) -> Record | None:
                 "weight": candidate.weight,
                 "mixture": _plain(candidate.mixture),
                 "knots": candidate.scores and list(candidate.scores.knots),
-                "calibrations": [
-                    (j, *calibration) for j, calibration in candidate.calibrations.items()
-                ],
+                "calibrations": [(j, *own) for j, own in candidate.calibrations.items()],
                 "piles": [_plain(piles) for piles in candidate.piles.values()],
             }
             for candidate in model.candidates
@@ -49,6 +48,7 @@ def describe(attributes: dict[str, Any]) -> Record | None:
 
 
 def restore(fit: Record) -> dict[str, Any]:
+    """Return the private attributes that a record describes."""
     candidates = tuple(
         Candidate(
             candidate["weight"],

@@ -17,7 +17,7 @@ def test_a_trial_never_sees_its_hidden_cells(make_table):
     rows, gappy = make_table(40, 3)
     hidden = np.isnan(gappy)
     first, second = (
-        stacking._run_trial(table, (), hidden, None, None, PLAIN, np.random.default_rng(0))[0]
+        stacking._run_trial(table, (), hidden, None, PLAIN, np.random.default_rng(0))[0]
         for table in (rows, rows + hidden)
     )
     assert_allclose(first[-1].means, second[-1].means)
