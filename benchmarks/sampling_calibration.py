@@ -93,7 +93,7 @@ def _calibrate(bench, title, regressor, ranks=_latent_ranks):
     def ours():
         rng = np.random.default_rng(0)
         predictor = regressor.fit(X, rng.poisson(4 + 3 * np.sin(7 * X[:, 0])))._groups[0][1]
-        model = predictor.heaviest.model
+        model = predictor.most_probable.model
         runs = [ranks(model, stream) for stream in rng.spawn(N_DATA_SETS)]
         shares = np.array([(r.sum(0) + rng.random(r.shape[1])) / (len(r) + 1) for r in runs])
         least = kstest(shares, "uniform").pvalue.min()

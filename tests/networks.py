@@ -9,10 +9,10 @@ PUBLISHED = GAUSSIAN | {"private_kernel": None}
 
 
 def with_known_weights(model):
-    """Keep the heaviest network of a fitted regressor alone, and drop its weights' uncertainty."""
+    """Keep only the most probable network of a fit, and drop its weights' uncertainty."""
     ((outputs, predictor),) = model._groups
-    predictor.heaviest.model.weight_covariance = None
-    model._groups[0] = outputs, predictor.heaviest
+    predictor.most_probable.model.weight_covariance = None
+    model._groups[0] = outputs, predictor.most_probable
     return model
 
 

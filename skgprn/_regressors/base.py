@@ -15,9 +15,7 @@ from skgprn._inputs import (
 )
 from skgprn._inputs.settings import integer
 from skgprn._model.outputs import check_domain
-from skgprn._predictive.base import Detail
 from skgprn._predictive.left_out import leave_one_out
-from skgprn._predictive.mixtures import Mixture
 from skgprn._predictive.slopes import mean_slopes, slope_deviations
 from skgprn._regressors.docstrings import call_docstring
 from skgprn._regressors.fitting import Fitting
@@ -83,23 +81,17 @@ class Regressor(RegressorMixin, Fitting):
         check_domain(self._warps, values, self._output_names, "given")
         return values
 
-    def _summarise(
-        self,
-        X: Array,
-        summary: Callable[[Mixture], Any],
-        count: int,
-        noise: bool,
-        given: Array | None,
-        detail: Detail,
+    def _cell_summaries(
+        self, X: Array, given: Array | None, count: int, summary: Callable[..., Array]
     ) -> Array:
-        """Return `count` summaries (count, n, p) of each cell's distribution."""
-        out, groups = np.empty((count, len(X), self.n_outputs_)), self._groups_for(len(X), given)
+        """Return `count` summaries (count, n, p), from each `summary(predictor, given)`."""
+        out = np.empty((count, len(X), self.n_outputs_))
         with single_threaded_blas():
-            for outputs, predictor in groups:
-                start, own = 0, None if given is None else given[:, outputs]
-                for mixture in predictor.mixtures(X, noise, own, detail):
-                    rows = slice(start, start := start + mixture.n_rows)
-                    out[:, rows, outputs if groups[1:] else slice(None)] = summary(mixture)
+            for outputs, predictor in self._groups_for(len(X), given):
+                columns = outputs if len(outputs) < self.n_outputs_ else slice(None)
+                out[:, :, columns] = summary(
+                    predictor, None if given is None else given[:, outputs]
+                )
         return out
 
     def _shaped(self, values: Array, axis: int = 1) -> Array:
@@ -151,9 +143,9 @@ class Regressor(RegressorMixin, Fitting):
         if return_cov:
             return self._predict_jointly(inputs, noise)
         if return_std:
-            out = self._summarise(inputs, lambda m: m.moments(), 2, noise, known, Detail.MOMENTS)
+            out = self._cell_summaries(inputs, known, 2, lambda p, g: p.moments(inputs, noise, g))
         else:
-            out = self._summarise(inputs, lambda m: m.expectation(), 1, noise, known, Detail.MEAN)
+            out = self._cell_summaries(inputs, known, 1, lambda p, g: p.mean(inputs, noise, g))
         if known is not None and noise:
             out = np.where(np.isnan(known), out, [known, 0 * known][: len(out)])
         return tuple(self._shaped(out, 2)) if return_std else self._shaped(out[0])
@@ -256,8 +248,8 @@ class Regressor(RegressorMixin, Fitting):
         """
         inputs, levels = self._encode(X), read_levels(quantiles)
         known = self._read_given(X, given, len(inputs))
-        out = self._summarise(
-            inputs, lambda m: m.quantiles(levels), len(levels), noise, known, Detail.SHAPE
+        out = self._cell_summaries(
+            inputs, known, len(levels), lambda p, g: p.quantiles(inputs, levels, noise, g)
         )
         if known is not None and noise:
             out = np.where(np.isnan(known), out, known)

@@ -263,7 +263,7 @@ class Fitting(Stored, BaseEstimator):
     def _describe_run(self, fits: Fits, rows: list[Array]) -> str | None:
         """Set the attributes that all regressors have; return what did not converge."""
         _, largest = max(fits, key=lambda pair: len(rows[pair[0][0]]))
-        self.solver_ = largest.predictor.heaviest.solver_name
+        self.solver_ = largest.predictor.most_probable.solver_name
         self.n_iter_ = max(sum(fit.n_iter for _, fit in fits), 1)
         self.converged_ = all(fit.converged for _, fit in fits)
         if self.inference != "mcmc":

@@ -226,7 +226,7 @@ class GPRNRegressor(Regressor):
         self.weight_kernel_, self.volatility_kernel_ = Constant(), None
         described: dict[int, _Output] = {}
         for outputs, fit in fits:
-            top = fit.predictor.heaviest
+            top = fit.predictor.most_probable
             if isinstance(top, NetworkPredictor):
                 self._describe_nodes(top)
                 described |= zip(outputs, _outputs_of(top), strict=True)
@@ -256,8 +256,10 @@ class GPRNRegressor(Regressor):
         return network_lines(self, outputs, predictor)
 
     def _networks(self, X: Array) -> list[tuple[list[int], NetworkPredictor]]:
-        """Return the heaviest network with its outputs, unless they share nothing."""
-        tops = [(outputs, predictor.heaviest) for outputs, predictor in self._groups_for(len(X))]
+        """Return the most probable network with its outputs, unless they share nothing."""
+        tops = [
+            (outputs, predictor.most_probable) for outputs, predictor in self._groups_for(len(X))
+        ]
         return [(outputs, top) for outputs, top in tops if isinstance(top, NetworkPredictor)]
 
     @call_docstring

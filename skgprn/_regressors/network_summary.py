@@ -10,7 +10,7 @@ _SCORE = 1.645  # of a 90% interval
 
 
 def network_lines(estimator: Any, outputs: list[int], predictor: Any) -> Iterator[str]:
-    network, names = predictor.heaviest, estimator._output_names
+    network, names = predictor.most_probable, estimator._output_names
     model, x = network.model, network.x
     likelihoods = getattr(estimator, "likelihood_", [])
     kinds = Counter(type(likelihoods[j]).__name__ if likelihoods else "Gaussian" for j in outputs)

@@ -60,8 +60,8 @@ class PerOutputRegressor(Regressor):
         self.likelihood_ = self._each(fits, lambda gp: gp.fitted_likelihood, self._likelihoods[0])
 
     def _each(self, fits: Fits, read: Callable[[LatentPredictor], Any], constant: Any) -> Any:
-        """Read something from each output's heaviest model; a constant output has none."""
-        gps = [fit.predictor.heaviest for _, fit in fits]
+        """Read something from each output's most probable model; a constant output has none."""
+        gps = [fit.predictor.most_probable for _, fit in fits]
         values = [read(gp) if isinstance(gp, LatentPredictor) else constant for gp in gps]
         return values[0] if self._flat else values
 

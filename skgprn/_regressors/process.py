@@ -149,12 +149,12 @@ class GPRegressor(PerOutputRegressor):
         names = term_names(self.kernel_) if self._flat else [*map(term_names, self.kernel_)]
         self.part_names_ = names
 
-    def _heaviest_states(self) -> dict[int, LatentPredictor]:
+    def _main_predictors(self) -> dict[int, LatentPredictor]:
         """Return, for each output that varies, the predictor of its draws or of its optimum."""
         self._check_fitted()
         gps = {}
         for (j,), predictor in self._groups:
-            if isinstance(gp := predictor.heaviest, LatentPredictor):
+            if isinstance(gp := predictor.most_probable, LatentPredictor):
                 if len(gp.states) > 1 and not hasattr(self, "draws_"):
                     gp = LatentPredictor.of(gp.model, [gp.components[0].solver], gp.x[None])
                 gps[j] = gp
@@ -186,7 +186,7 @@ class GPRegressor(PerOutputRegressor):
             )
         total, gradients = 0.0, [np.empty(0)]
         with single_threaded_blas():
-            for gp in self._heaviest_states().values():
+            for gp in self._main_predictors().values():
                 value, grad = _evidence(gp, eval_gradient)
                 total += value
                 gradients.append(grad[gp.model.free])
@@ -213,7 +213,7 @@ class GPRegressor(PerOutputRegressor):
         """
         inputs = self._encode(X)
         with single_threaded_blas():
-            gps = self._heaviest_states().items()
+            gps = self._main_predictors().items()
             parts = {j: part_moments(gp, inputs, return_std) for j, gp in gps}
         most = max([1, *(moments.shape[2] for moments in parts.values())])
         out = np.zeros((2, len(inputs), self.n_outputs_, most))

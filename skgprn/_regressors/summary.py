@@ -99,7 +99,7 @@ def _ignored(estimator: Any, predictor: Any, X: Array) -> list[Any]:
 
 
 def _latent(estimator: Any, output: int, predictor: Any) -> Iterator[str]:
-    gp = predictor.heaviest
+    gp = predictor.most_probable
     model, x, likelihood = gp.model, gp.x, gp.fitted_likelihood
     values = (f"{name}={format_value(value)}" for name, value in likelihood.values_.items())
     yield f"Likelihood: {type(likelihood).__name__}({', '.join(values)})"
@@ -141,7 +141,7 @@ def summarise(estimator: Any) -> str:
         if isinstance(predictor, ConstantPredictor):
             lines.append("  Constant")
             continue
-        top = predictor.heaviest
+        top = predictor.most_probable
         if isinstance(top, LatentPredictor):
             own = [*_latent(estimator, outputs[0], predictor)]
         else:

@@ -8,7 +8,7 @@ import numpy as np
 from skgprn._inputs.rows import group_rows
 from skgprn._runtime import Array
 from skgprn._search.priors import SPECIAL_DAY_DOF, SPECIAL_DAY_ODDS, SPECIAL_DAY_VARIATION
-from skgprn.kernels._calendar import Fields, day_numbers, fields_of, kind_name
+from skgprn.kernels._calendar import calendar_fields, day_numbers, kind_name
 
 _FAMILIES = [
     ["day"],
@@ -31,7 +31,7 @@ def special_days(times: Array, scores: Array) -> dict[str, float]:
     """Return each recurring day's name and effect, given the rows' times and normal scores."""
     days, day = np.unique(day_numbers(times), return_inverse=True)
     rest = np.bincount(day, scores) / np.bincount(day)
-    fields = dict(zip(Fields._fields, fields_of(days).T.astype(int), strict=False))
+    fields = calendar_fields(days)
     names, members = [], []
     for family in _FAMILIES:
         key = np.ravel_multi_index([fields[name] for name in family], [64] * len(family), "wrap")

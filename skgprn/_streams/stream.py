@@ -37,8 +37,8 @@ def surprise_at(groups: Groups, data: Data, total: float = 0.0) -> float:
     with single_threaded_blas(), np.errstate(all="ignore"):
         for outputs, predictor in groups:
             own = data.of_columns(outputs)
-            quartiles = [m.quantiles(_QUARTILES) for m in predictor.mixtures(own.X, True)]
-            spread = np.ptp(np.concatenate(quartiles, axis=1), axis=0) / np.ptp(ndtri(_QUARTILES))
+            quartiles = predictor.quantiles(own.X, _QUARTILES, True)
+            spread = np.ptp(quartiles, axis=0) / np.ptp(ndtri(_QUARTILES))
             peaks = np.where(own.measured & (spread > 0), -np.log(spread * np.sqrt(2 * np.pi)), 0.0)
             excess += peaks.sum(axis=1) - predictor.log_density(own.X, own.y, None, own.censored)
     excess -= USUAL_SURPRISE * (~np.isnan(data.y)).sum(axis=1)

@@ -193,7 +193,7 @@ def with_long_gap(seed, **options):
 
 
 def test_intervals_hold_across_a_long_gap():
-    """The heaviest network's own intervals cover about half."""
+    """The most probable network's own intervals cover about half."""
     scores = []
     for seed in range(20, 25):
         model, X, known, Y = with_long_gap(seed)

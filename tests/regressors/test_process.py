@@ -54,8 +54,8 @@ def test_fitted_kernel_reproduces_the_fit():
     X, y = sine()
     model = GPRegressor().fit(X, 40 * y)
     again = GPRegressor(model.kernel_, optimize=False).fit(X, 40 * y)
-    heaviest = model.predict_parts(X + 0.1).sum(axis=1) + 40 * y.mean()
-    assert_allclose(again.predict(X + 0.1), heaviest, rtol=1e-5)
+    main = model.predict_parts(X + 0.1).sum(axis=1) + 40 * y.mean()
+    assert_allclose(again.predict(X + 0.1), main, rtol=1e-5)
     assert_allclose(again.log_marginal_likelihood_, model.log_marginal_likelihood_)
     assert_allclose(again.log_marginal_likelihood_, model.log_marginal_likelihood())
 

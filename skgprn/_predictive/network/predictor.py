@@ -79,7 +79,11 @@ class NetworkPredictor(Conditioned, Predictor):
     @property
     def solver_name(self) -> str:
         """The name of the nodes' solver, or if no node has a GP, of the first private GP's."""
-        gps = [] if self.model.latents else [gp.predictor.most_probable for gp in self.separate.values()]
+        gps = (
+            []
+            if self.model.latents
+            else [gp.predictor.most_probable for gp in self.separate.values()]
+        )
         return gps[0].solver_name if gps else self.solver.name
 
     def processes(self, noise: bool = False) -> list[Conditioned]:

@@ -96,7 +96,7 @@ def fit_network(
     specs = [replace(own, is_start=True, is_brief=is_brief) for own in spec.outputs]
     own, codes = fit_alone(specs, data, Options(options.solver, tol=tol, n_jobs=options.n_jobs))
     varying = [
-        j for j, fit in enumerate(own) if isinstance(fit.predictor.heaviest, LatentPredictor)
+        j for j, fit in enumerate(own) if isinstance(fit.predictor.most_probable, LatentPredictor)
     ]
     constant = [([j], fit) for j, fit in enumerate(own) if j not in varying]
     if not varying:
@@ -125,7 +125,7 @@ def _fit_shared(
         to_beat = sum(comparable_evidence(fit) - CHANCE_GAIN for fit in own) + CHANCE_GAIN
     with options.limits(network=True) as limits:
         search = _Search(
-            spec, data, [fit.predictor.heaviest for fit in own], options.choice, limits
+            spec, data, [fit.predictor.most_probable for fit in own], options.choice, limits
         )
         if not (rivals := search.rivals(to_beat)):
             return None

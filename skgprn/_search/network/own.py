@@ -37,7 +37,7 @@ def fit_alone(
 
 def comparable_evidence(fit: Fitted) -> float:
     """Return an output's evidence with at least as much noise as a network allows."""
-    gp, amplitudes = fit.predictor.heaviest, fit.predictor.heaviest.model.kernel.noise
+    gp, amplitudes = fit.predictor.most_probable, fit.predictor.most_probable.model.kernel.noise
     x, noise = gp.x.copy(), gp.model.kernel.noise_variance(gp.x)
     if not amplitudes or noise > NOISE_FLOOR:
         return fit.evidence
