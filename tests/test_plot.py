@@ -1,8 +1,9 @@
 """What the displays draw is what the estimators answer."""
 
+import ast
 import datetime
-import subprocess
 import sys
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -18,6 +19,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+import skgprn
 from skgprn import GPRegressor, GPRNRegressor, LogSumExpGPRegressor
 from skgprn.datasets import make_gprn, make_log_sum_exp
 from skgprn.kernels import RBF
@@ -257,14 +259,19 @@ def test_the_axis_must_be_one_column_of_numbers():
         PredictionDisplay.from_estimator(model, X, feature="site")
 
 
-def test_without_matplotlib_the_error_names_the_extra():
-    script = (
-        "import sys; sys.modules['matplotlib'] = None\n"
-        "from skgprn.plot import TraceDisplay\n"
-        "TraceDisplay(traces={}).plot()"
-    )
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "skgprn[plot]" in result.stderr.splitlines()[-1]
+def test_without_matplotlib_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(ImportError, match=r"skgprn\[plot\]"):
+        TraceDisplay(traces={}).plot()
+
+
+def test_matplotlib_is_imported_only_inside_functions():
+    for path in Path(skgprn.__file__).parent.rglob("*.py"):
+        if "matplotlib" in (text := path.read_text(encoding="utf-8")):
+            imports = (
+                n for n in ast.parse(text).body if isinstance(n, ast.Import | ast.ImportFrom)
+            )
+            assert not any("matplotlib" in ast.unparse(node) for node in imports), path
 
 
 def test_bands_of_events_are_quantiles_of_the_draws(counts):

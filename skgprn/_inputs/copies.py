@@ -32,7 +32,7 @@ def without_copies(data: Data, look: bool) -> tuple[Data, list[Array]]:
 
 
 def originals(X: Array, y: Array, labels: list[int]) -> Array:
-    """Return for each row the one that it is a copy of, or itself."""
+    """Return for each row the one that it is a copy of, or itself. `labels` are columns of X."""
     n = len(X)
     opens = np.append(True, (X[1:] != X[:-1]).any(axis=1))
     firsts, cell = np.flatnonzero(opens), opens.cumsum() - 1

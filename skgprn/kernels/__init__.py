@@ -4,6 +4,10 @@ A value left as None is chosen from the data, a number is a starting value, and 
 :class:`LogNormal` is a prior. Kernels combine by ``+`` and ``*``.
 """
 
+# A public kernel (`_library`) only holds its arguments. A `Binder` puts its values into a model's
+# parameter table, and returns a `BoundKernel`. That has the `Term`s which the solvers evaluate,
+# each a product of correlation functions (`_factors`), and it makes the fitted public kernel.
+
 from skgprn.kernels import _convert  # noqa: F401  (it registers itself)
 from skgprn.kernels._base import Kernel, Product, Sum
 from skgprn.kernels._binding import LogNormal

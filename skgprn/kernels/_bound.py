@@ -1,4 +1,4 @@
-"""A kernel whose values have places in a model's vector `x`."""
+"""A kernel bound to data: its values have positions in a model's parameter vector `x`."""
 
 import datetime
 from dataclasses import dataclass, replace

@@ -19,7 +19,9 @@ _OVERTONES = 6  # that may stand out more than a fundamental which is seen only 
 def strongest_period(times: Array, y: Array) -> float:
     """Return the period of the highest peak that stands out, for the detrended outputs y (n, p).
 
-    A slow wander has more power than most cycles, but no more than the frequencies around it.
+    A peak stands out if its power is significantly above the median power within an octave of it.
+    This passes over a slow drift, which has more power than most cycles but no peak. If that peak
+    is an overtone of the highest of all, the highest is taken.
     """
     distinct = np.unique(times)
     span = float(distinct[-1] - distinct[0])
@@ -45,7 +47,10 @@ def strongest_period(times: Array, y: Array) -> float:
 
 
 def _periodogram(position: Array, y: Array, n_gaps: int) -> tuple[Array, Array]:
-    """The grid has two nodes in each gap, so that evenly spaced rows fall on nodes."""
+    """Return the frequencies and their power, for rows at positions from 0 to 1.
+
+    The grid has two nodes in each of `n_gaps` gaps, so that evenly spaced rows fall on nodes.
+    """
     size = fft.next_fast_len(2 * n_gaps * _PADDING, real=True)
     share, node = np.modf(position * 2 * n_gaps)
     node, power = node.astype(int), np.zeros(size // 2 + 1)

@@ -1,4 +1,4 @@
-"""How much more variable than usual each series of a panel is."""
+"""A factor on a variance for each series of a panel."""
 
 from typing import NamedTuple
 

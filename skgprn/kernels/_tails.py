@@ -1,4 +1,4 @@
-"""Draw in the long tails of columns, whose few extreme rows would otherwise be near nothing."""
+"""Compress long-tailed columns by asinh, as their few extreme rows would have no neighbours."""
 
 from typing import NamedTuple
 
@@ -42,6 +42,7 @@ class Tails(NamedTuple):
 
 
 def _centres_and_widths(values: Array) -> tuple[Array, Array]:
+    """Return the medians, and widths that are near the standard deviations of Gaussian columns."""
     low, centres, high = np.percentile(thinned(values, 10_000), [15, 50, 85], axis=0)
     return centres, (high - low) / 2
 
@@ -56,7 +57,8 @@ def bulk_spreads(values: Array) -> Array:
 def long_tails(values: Array, amounts: Array | bool = False) -> Tails | None:
     """Return the compression of the columns with long tails.
 
-    It is centred on the short end of a skewed column, which it nearly turns into a logarithm.
+    A column has long tails if its extremes lie many widths from its median. The asinh is centred
+    there, or on the short end of a skewed column, for which it is then nearly a logarithm.
     Columns that are `amounts` count as skewed to the right, however short their tails.
     """
     centres, widths = _centres_and_widths(values)

@@ -1,7 +1,4 @@
-"""A kernel bound to data: a sum of terms, each a variance times a product of factors.
-
-This is the one place where kernels are evaluated.
-"""
+"""Evaluate a kernel as a sum of terms, each a variance times a product of factors."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -61,6 +61,13 @@ def test_errors_are_matched_by_name(spelling):
         read_errors(errors, np.ones((1, 2)), ["a", "c"])
 
 
+def test_a_gap_in_y_needs_no_error():
+    y = np.array([[np.nan], [1.0]])
+    assert read_errors([np.nan, 2.0], y, [0]).tolist() == [[0], [2]]
+    with pytest.raises(ValueError, match="NaN for a measured value"):
+        read_errors([2.0, np.nan], y, [0])
+
+
 def test_inputs_with_numbers_as_names_are_not_swapped():
     X = pd.DataFrame(related_outputs(20)[0], columns=[450, 600])
     with pytest.raises(ValueError, match="in that order"):

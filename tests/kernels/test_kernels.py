@@ -28,6 +28,7 @@ from skgprn.kernels import (
 )
 from skgprn.kernels._base import as_kernel
 from skgprn.kernels._factors import _exp
+from skgprn.kernels._series import SeriesFactors
 from skgprn.kernels._terms import diagonal, gram
 from tests.reference import bind, numerical_gradient
 
@@ -150,6 +151,7 @@ def bell(A, B, widths, power):
         Matern([1.0, 2.0], nu=0.5, rotate=True, angles=20, columns=[0, 2], units=[1, 3]),
         RBF([1.0, 2.0, 0.7], rotate=True, angles=[20, -50, 70]) * Linear(),
         Matern(150.0, metric="haversine", columns=[1, 0]),
+        Categorical([2.0, 0.7], columns=[0, 1]) * RationalQuadratic(),
         Custom(bell, widths=[1.0, 2.0, 0.5], power=LogNormal(1.5)) * RBF(2.0),
         Custom(lambda A, B, amplitude: amplitude + A @ B.T, amplitude=4.0),
     ],
@@ -183,7 +185,7 @@ def test_custom_fits_like_the_kernel_it_imitates(solver):
     assert repr(kernel) == "Custom(bell, fixed='power', widths=[0.5, 0.5], power=2)"
 
 
-def test_a_grain_is_learned():
+def test_a_rotation_is_learned():
     rng, truth = np.random.default_rng(0), Matern([5.0, 0.8], rotate=True, angles=30)
     rows = rng.uniform(0, 10, (200, 2))
     y = rng.multivariate_normal(np.zeros(200), (truth + White(0.05))(rows))
@@ -200,6 +202,36 @@ def test_the_values_of_a_custom_kernel_may_be_named_like_the_parts_of_a_sum():
     kernel = Custom(line, k1=2.0, k2=3.0)
     fitted = GPRegressor(kernel, optimize=False).fit(X, Z[:, 0]).kernel_.k1
     assert_allclose(fitted(X), 2 + 3 * X @ X.T)
+
+
+def test_each_series_finds_its_factor_by_several_labels():
+    labels = np.array([[shop, item] for shop in range(3) for item in range(4)], float)
+    factors = SeriesFactors(
+        np.array([2, 0]), labels, np.append(10 * labels[:, 0] + labels[:, 1], 99)
+    )
+    rows = np.array([[3.0, 0.5, 1.0], [1.0, 0.5, 2.0], [0.0, 0.5, 0.0], [-7.0, 0.5, 1.0]])
+    assert factors.at(rows).tolist() == [13, 21, 0, 99]
+
+
+def test_two_equal_kernels_find_two_scales():
+    t = np.linspace(0, 10, 80)[:, None]
+    y = (
+        3 * np.sin(t[:, 0] / 2)
+        + 0.3 * np.sin(6 * t[:, 0])
+        + np.random.default_rng(0).normal(0, 0.03, 80)
+    )
+    slow, fast = GPRegressor(RBF() + RBF()).fit(t, y).kernel_.k1._leaves()
+    assert slow.length_scale > 5 * fast.length_scale
+
+
+def test_the_fitted_kernel_holds_the_compression_that_was_chosen():
+    rng = np.random.default_rng(0)
+    rows = rng.lognormal(0, 2, (60, 1))
+    y = np.log1p(rows[:, 0]) + rng.normal(0, 0.1, 60)
+    fitted = GPRegressor(Matern(tails="auto")).fit(rows, y).kernel_.k1
+    centre, width, stretch = fitted.tails[0]
+    compressed = stretch * np.arcsinh((rows - centre) / width)
+    assert_allclose(fitted(rows), fitted.amplitude**2 * sk.Matern(fitted.length_scale)(compressed))
 
 
 def decay(A, B, life):
