@@ -1,7 +1,7 @@
 """The one Numba decorator.
 
-A jitted function calls only jitted functions of its own file: Numba's cache does not notice an
-edit to a callee elsewhere.
+Apart from `markov.simd`, a jitted function calls only jitted functions of its own file: Numba's
+cache does not notice an edit to a callee elsewhere.
 """
 
 from collections.abc import Callable

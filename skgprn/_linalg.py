@@ -10,7 +10,7 @@ from skgprn._jit import jit
 from skgprn._runtime import TINY, Array
 from skgprn._threads import threaded_if_large
 
-BREAKDOWNS = (np.linalg.LinAlgError, OverflowError)  # raised far from any sensible values
+BREAKDOWNS = (np.linalg.LinAlgError, OverflowError)  # raised at extreme hyperparameters
 _MAX_INVERTED = 3000  # rows; beyond that an inverse takes longer than many predictions
 
 
@@ -60,7 +60,7 @@ def jittered_cholesky(gram: Array, jitter: float) -> Array:
 
 
 def cholesky_adjoint(lower: Array, product: Array, jitter: float) -> Array:
-    """Return the adjoint of that Gram matrix, given Lᵀ times the adjoint of L."""
+    """Return the gradient in `jittered_cholesky`'s Gram matrix, given Lᵀ times that in L."""
     half = np.tril(product)
     half.flat[:: len(half) + 1] *= 0.5
     adjoint = solve_lower(lower, solve_lower(lower, half, transpose=True).T, transpose=True)
@@ -109,14 +109,15 @@ class Triangle:
         """
         if len(parts) == 1:
             return self.whiten(parts[0])[:, None]
-        out, stop = np.zeros((len(parts[0]), len(parts), len(self.lower))), 0
+        out, start = np.zeros((len(parts[0]), len(parts), len(self.lower))), 0
         many = self._pays_to_invert(len(out) * len(parts))
         for k, part in enumerate(parts):
-            own = slice(stop, stop := stop + part.shape[1])
+            own = slice(start, start + part.shape[1])
             if many:
-                np.matmul(part, self._inverse[own.start :, own].T, out=out[:, k, own.start :])
+                np.matmul(part, self._inverse[start:, own].T, out=out[:, k, start:])
             else:
                 out[:, k, own] = part
+            start = own.stop
         return out if many else self.whiten(out.reshape(-1, out.shape[2])).reshape(out.shape)
 
 
@@ -187,7 +188,7 @@ def invert_lanes(matrices: Array) -> tuple[Array, Array]:
 
 
 def invert_blocks(blocks: Array) -> tuple[Array, Array]:
-    """The same for shape (n, k, k)."""
+    """Return inverses and log determinants of positive-definite matrices of shape (n, k, k)."""
     inverse, log_det = invert_lanes(blocks.transpose(1, 2, 0))
     return np.ascontiguousarray(inverse.transpose(2, 0, 1)), log_det
 

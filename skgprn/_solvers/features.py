@@ -16,7 +16,7 @@ from skgprn._runtime import Array
 from skgprn._solvers.contract import DrawAdjoint
 from skgprn._solvers.labels import Runs
 
-Signed = list[tuple[Array, Any]]  # vectors, with one sign for all or one for each
+Signed = list[tuple[Array, float]]  # sets of vectors, each with its sign
 
 
 def consecutive(widths: Iterable[int]) -> list[slice]:
@@ -90,7 +90,7 @@ class Features:
         """
         by_rest = np.zeros(self.rest.shape)
         if self.rest.any():
-            squares = sum(np.vecdot(sign * vectors, vectors) for vectors, sign in signed)
+            squares = sum(sign * np.vecdot(vectors, vectors) for vectors, sign in signed)
             by_rest = 0.5 * (squares - np.einsum("nkk->nk", precision))
         projected = [(vectors, sign * self.project(vectors)) for vectors, sign in signed]
         for k, slot in self.bases.slots.items():

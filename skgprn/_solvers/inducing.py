@@ -9,7 +9,7 @@ from skgprn.kernels._terms import Latents, Terms, diagonal, gram
 
 MAX_FEATURE_CELLS = 2**27  # rows times latents times features: a gigabyte
 ENOUGH = 0.003  # a low rank is enough once it misses this share of the noise variance
-TOLERABLE = 0.1  # beyond this share, neighbours serve better, as a rule
+TOLERABLE = 0.1  # the missed share of the noise variance beyond which neighbours are better
 _JITTER = 1e-11  # of the variance; pivoting has kept the inducing rows well apart
 _BATCH = 192  # candidates offered to each round of pivoting
 

@@ -1,4 +1,4 @@
-"""Terms that keep the series of a panel independent, and rows that terms cannot tell apart."""
+"""Groups of rows: the series that a term keeps independent, and rows that it cannot tell apart."""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -36,6 +36,7 @@ def distinct_rows(terms: Terms, x: Array, X: Array) -> tuple[Array, Array]:
 
 
 def label_columns(term: Term) -> tuple[int, ...]:
+    """Return the columns of a term's `Categorical` factors."""
     factors = (factor for factor in term.factors if isinstance(factor, CategoryFactor))
     return tuple(sorted({int(column) for factor in factors for column in factor.columns}))
 

@@ -89,7 +89,7 @@ class _Woodbury(Factorisation):
         inverse = solve_lower(self.lower, np.eye(len(self.lower)))[None]  # L⁻ᵀ
         corrections = np.einsum("nkl,nlr->nkr", self.inverse_noise, self.features.expand(inverse))
         precision = self.inverse_noise - row_products(corrections)
-        signed = [(vectors.transpose(1, 2, 0), signs)]
+        signed = [(vectors[signs == sign].transpose(1, 2, 0), sign) for sign in set(signs)]
         self.features.gradient(signed, corrections, inverse, precision, grad)
         return precision
 

@@ -33,18 +33,21 @@ MAX_DENSE = 15_000  # rows times latents: two gigabytes
 
 SMALL = 150  # below this many rows times latents nothing beats the dense solver
 _SLIGHT_EVIDENCE = 0.01  # nats a row that neighbours may lose in learning
-_SLIGHT_PREDICTION = 0.04  # and in a latent value: 4% of its deviation
-_COSTLY = 3000  # rows times latents from which a better prediction must gain more, up to 2.5 times
+_SLIGHT_PREDICTION = 0.04  # and in predicting a latent value, whose deviation then grows by 4%
+_COSTLY = 3000  # rows times latents beyond which that tolerance grows, up to 2.5 times
 _QUICK_RANK = 200  # features that cost a few times as much as neighbours
-_EXACTNESS = 25  # how many times the neighbours' cost it is worth to follow a series exactly
+_EXACTNESS = 25  # how many times the neighbours' cost the exact Markov solver may take
 
 
 class Budget(Enum):
     """What a job can afford under "auto": the more often it factors, the less each time.
 
-    The numbers are the most rows times latents for the dense solver, the most features, and the
-    rows times latents from which it pays to measure whether a cheaper solver is as good. `wide`
-    doubles the neighbours in a table.
+    Sizes are in rows times latents.
+
+    - `dense`: the largest size for the dense solver.
+    - `rank`: the most features of the low-rank solver.
+    - `small`: the size up to which the dense solver is taken without measuring the others' errors.
+    - `wide`: whether to double the neighbours in a table.
     """
 
     ONCE = 8000, 2200
@@ -67,8 +70,8 @@ class Budget(Enum):
 class SolverChoice:
     """The user's `solver` and `n_jobs`, and what the caller needs.
 
-    `latent_draws` asks for a solver that can factor, and `states_only` keeps an open smoothness
-    to those that the Markov solver takes.
+    `latent_draws` asks for a `FactoringSolver`. `states_only` limits a smoothness that the fit
+    chooses to the values that the Markov solver takes.
     """
 
     name: str = "auto"
@@ -81,7 +84,7 @@ class SolverChoice:
         return replace(self, budget=budget)
 
     def for_learning(self) -> "SolverChoice":
-        """Hyperparameters need many solves, but far less accurate ones than predictions do."""
+        """Return the choice for hyperparameters, which need many solves but less accurate ones."""
         return self.within(Budget.LEARNING) if self.budget is Budget.FIT else self
 
     def check(self, latents: Latents, n_rows: int) -> None:
@@ -117,7 +120,7 @@ class SolverChoice:
         if auto and size <= (self.budget.dense if self.latent_draws else self.budget.small):
             return DenseSolver(latents, X)
         if self.name == "low_rank" or self.latent_draws:
-            return self._low_rank(latents, X, x, noise, self.budget.rank, np.inf * noise)
+            return self._low_rank(latents, X, x, noise, self.budget.rank, noise + np.inf)
         neighbors = NeighborSolver(latents, X, x, self.n_jobs, self.budget.wide)
         return self._weigh(neighbors, x, noise) if auto else neighbors
 
@@ -126,43 +129,44 @@ class SolverChoice:
         latents, X, budget = neighbors.latents, neighbors.X, self.budget
         size, exact = len(X) * len(latents), 2 * ENOUGH * noise
         low_rank = partial(self._low_rank, latents, X, x, noise)
-        if budget.small == budget.dense:
+        if budget.small == budget.dense:  # so the dense solver is out of reach
             return low_rank(budget.rank, TOLERABLE * noise) or neighbors
         points = neighbors.nearness.points(X)
         if budget is not Budget.FIT:
-            # A rank that is too low would hide the rough detail that the fit may yet find.
+            # In learning, a rank that is too low would hide rough detail that the fit may yet find.
             if solver := low_rank(_QUICK_RANK * len(latents), exact):
                 return solver
             if size > budget.dense:
                 return neighbors
             loss = measure_screening(latents, x, X, points, noise).evidence_loss
             return neighbors if loss < _SLIGHT_EVIDENCE else DenseSolver(latents, X)
+        # In predicting, a low rank is weighed against the variance that the neighbours leave.
         variance, *losses = measure_screening(latents, x, X, points, noise)
         neighbors.has_exact_mean &= max(losses) > _SLIGHT_PREDICTION
-        suffice = max(losses) < _SLIGHT_PREDICTION * np.clip(size / _COSTLY, 1, 2.5)
-        if suffice or size <= budget.dense:
-            rank = _QUICK_RANK * (1 if suffice and neighbors.is_map else 4)
+        is_accurate = max(losses) < _SLIGHT_PREDICTION * np.clip(size / _COSTLY, 1, 2.5)
+        if is_accurate or size <= budget.dense:
+            rank = _QUICK_RANK * (1 if is_accurate and neighbors.is_map else 4)
             solver = low_rank(rank, np.maximum(exact, 2 * _SLIGHT_PREDICTION * variance))
-            return solver or (neighbors if suffice else DenseSolver(latents, X))
-        # In many dimensions, a mean loses less by a low rank than what that misses suggests.
+            return solver or (neighbors if is_accurate else DenseSolver(latents, X))
+        # In many dimensions, a low rank's mean is better than its missed variance suggests.
         share = 0.5 if neighbors.is_map or neighbors.has_exact_mean else 2.0
         return low_rank(budget.rank, np.maximum(exact, share * variance)) or neighbors
 
     def _rival_cost(self, n_rows: int, n_latents: int) -> float:
         """Return the nanoseconds of a gradient that the Markov solver must beat."""
         size = n_rows * n_latents
-        # The factor and the Gram matrices, then the neighbours' blocks.
-        dense = size**3 / 50 + 13 * size * n_rows
+        dense = size**3 / 50 + 13 * size * n_rows  # the factor and the Gram matrices
         if self.latent_draws:
             return 5 * dense
-        return min(dense, _EXACTNESS * n_rows * (2000 * n_latents + 150 * n_latents**3))
+        neighbors = n_rows * (2000 * n_latents + 150 * n_latents**3)
+        return min(dense, _EXACTNESS * neighbors)
 
     def _low_rank(
         self, latents: Latents, X: Array, x: Array, noise: Array, rank: int, tolerable: Array
     ) -> Any:
         """Return a solver with up to `rank` features; None if they miss more than is tolerable."""
         affordable = MAX_FEATURE_CELLS // (len(X) * len(latents))
-        # With no other solver to turn to, too few features would be fitted in place of the data.
+        # The user's own choice of low rank has no rival, so a small budget must not starve it.
         wanted = max(rank, 100 * len(latents) * (self.name == "low_rank"))
         max_rank = max(min(wanted, affordable) // len(latents), 16)
         if np.isfinite(tolerable).all():

@@ -9,6 +9,7 @@ dimensions, badly. There they draw only what a low rank leaves: the full-scale a
 from dataclasses import replace
 
 import numpy as np
+from numpy.random import Generator
 from scipy import sparse
 
 from skgprn._inputs.rows import group_rows, row_keys
@@ -18,6 +19,7 @@ from skgprn._runtime import Array, chunks
 from skgprn._solvers.inducing import InducingBasis, choose_inducing
 from skgprn._solvers.labels import distinct_rows, separating_labels, within_series
 from skgprn._solvers.markov.finite_basis import FiniteBasis, count_features, exact_width
+from skgprn._solvers.markov.kalman import carry
 from skgprn._solvers.markov.panel import Panel
 from skgprn._solvers.markov.plan import time_column
 from skgprn._solvers.markov.state_space import StateSpace, split_term
@@ -36,7 +38,7 @@ _BLOCK = 16  # rows that share their neighbours, as in the solver
 _BATCH = 1024  # rows
 
 
-def draw_prior(terms: Terms, x: Array, X: Array, count: int, rng: np.random.Generator) -> Array:
+def draw_prior(terms: Terms, x: Array, X: Array, count: int, rng: Generator) -> Array:
     """Return independent draws (n, count) of the sum of these terms."""
     out = np.zeros((len(X), count))
     for whole in terms:
@@ -59,57 +61,37 @@ def draw_prior(terms: Terms, x: Array, X: Array, count: int, rng: np.random.Gene
     return out
 
 
-def _add_states(term: Term, x: Array, panel: Panel, out: Array, rng: np.random.Generator) -> None:
-    """Each feature of the other factors is multiplied by a Matérn process of its own."""
+def _add_states(term: Term, x: Array, panel: Panel, out: Array, rng: Generator) -> None:
+    """Add draws of a state-space term: each feature of its other factors times its own Matérn."""
     matern, others = split_term(term, panel.column)  # type: ignore[misc]
     model = StateSpace([[(replace(term, factors=(matern,)), 1)]], panel.column, panel.rows)
-    basis = FiniteBasis(term, others, count_features(others, x), x)
-    states = np.zeros((basis.width, model.size, out.shape[1]))
+    basis, s = FiniteBasis(term, others, count_features(others, x), x), model.size
+    states = np.zeros((1, s, basis.width * out.shape[1]))
     for some in chunks(len(out), 2**20 // states.size):
         gaps, gap = np.unique(panel.gaps[panel.gap[some]], return_inverse=True)
-        T, roots = model.transitions(x, gaps), model.noise_roots(x, gaps)[0]
-        white = rng.standard_normal((len(gap), *states.shape))
-        drawn = _advance(T[gap], roots[gap], basis.features(panel.rows[some]), white, states)
+        n, roots = len(gap), model.noise_roots(x, gaps)[0].mT.take(gap, 0)
+        white = rng.standard_normal((n, basis.width, s, out.shape[1])).swapaxes(1, 2)
+        white = np.ascontiguousarray(white).reshape(n, s, -1)
+        given = model.transitions(x, gaps), gap.astype(np.uint32), roots, white
+        start, states = states[-1:], np.zeros(white.shape)
+        carry(given, False, start, n + 1, np.arange(1, n + 1), np.eye(s)[:, :, None], states)
+        materns = states[:, 0].reshape(n, basis.width, -1)
+        drawn = np.einsum("nf,nfc->nc", basis.features(panel.rows[some]), materns)
         out[some if panel.order is None else panel.order[some]] += drawn
 
 
-@jit
-def _advance(T: Array, roots: Array, features: Array, white: Array, states: Array) -> Array:
-    """Step the states (features, s, count) in place, and return what each row sees of them."""
-    (width, s, count), moved = states.shape, np.empty(states.shape[1:])
-    drawn = np.zeros((len(T), count))
-    for t in range(len(T)):
-        for k in range(width):
-            for i in range(s):
-                for c in range(count):
-                    moved[i, c] = 0.0
-                for j in range(s):
-                    for c in range(count):
-                        moved[i, c] += (
-                            T[t, i, j] * states[k, j, c] + roots[t, i, j] * white[t, k, j, c]
-                        )
-            for i in range(s):
-                for c in range(count):
-                    states[k, i, c] = moved[i, c]
-            for c in range(count):
-                drawn[t, c] += features[t, k] * moved[0, c]
-    return drawn
-
-
-def _draw(term: Term, x: Array, X: Array, count: int, rng: np.random.Generator) -> Array:
-    """Return draws (n + 1, count) at distinct rows. The last row is padding."""
-    drawn = np.zeros((len(X) + 1, count))
+def _draw(term: Term, x: Array, X: Array, count: int, rng: Generator) -> Array:
+    """Return draws (n, count) at distinct rows, of a term that has no exact quick form."""
     if len(X) <= _EXACT:
         root = symmetric_root(gram([term], x, X, X)[0])
-        drawn[:-1] = root @ rng.standard_normal((root.shape[1], count))
-        return drawn
-    radial = term.factors[0] if len(term.factors) == 1 else None
+        return root @ rng.standard_normal((root.shape[1], count))
     nearness, variance = Nearness([term], x, X), diagonal([term], x, X)[0].mean()
-    points, basis, missed = nearness.points(X), None, variance
-    nu = radial.nu if isinstance(radial, RadialFactor) and nearness.is_map else None
-    if radial and nu == np.inf and _convolve(radial._scaled(x, X), drawn, rng):
+    points, (factor, *others) = nearness.points(X), term.factors
+    nu = factor.nu if isinstance(factor, RadialFactor) and not others and nearness.is_map else None
+    drawn, basis, missed = np.zeros((len(X) + 1, count)), None, variance  # with a row of padding
+    if nu == np.inf and _convolve(factor._scaled(x, X), drawn, rng):
         drawn *= variance**0.5
-        return drawn
+        return drawn[:-1]
     if nu is None or nu == np.inf:
         extremes = np.append(points.argmin(axis=0), points.argmax(axis=0))
         candidates = X[np.append(extremes, rng.permutation(len(X))[: 3 * _MAX_RANK])]
@@ -120,11 +102,11 @@ def _draw(term: Term, x: Array, X: Array, count: int, rng: np.random.Generator) 
         table = conditioning_blocks(points, _BLOCK, (3 if rough else 4) * _BLOCK, None)
         nugget = _NUGGET * missed + 100 * _JITTER * variance if basis else _JITTER * variance
         for some in chunks(len(table), 48):
-            whiteners = _whiteners(term, x, X, table[some], basis, nugget)
-            white = rng.standard_normal((len(whiteners), _BLOCK, count))
-            _substitute(whiteners, table[some], white, drawn)
+            factors = _factor_remainder(term, x, X, table[some], basis, nugget)
+            white = rng.standard_normal((len(factors), _BLOCK, count))
+            _substitute(factors, table[some], white, drawn)
     if basis:
-        weights = rng.standard_normal((len(basis.inducing), count))
+        weights = rng.standard_normal((basis.width, count))
         for some in chunks(len(X), _BATCH):
             features, rest = basis.features(X[some])
             drawn[some] += features @ weights
@@ -132,11 +114,14 @@ def _draw(term: Term, x: Array, X: Array, count: int, rng: np.random.Generator) 
                 stray = np.flatnonzero(rest > 100 * _NEGLIGIBLE * variance)
                 white = rng.standard_normal((len(stray), count))
                 drawn[some][stray] += np.sqrt(rest[stray, None]) * white
-    return drawn
+    return drawn[:-1]
 
 
-def _convolve(points: Array, drawn: Array, rng: np.random.Generator) -> bool:
-    """Fill in draws of a unit RBF, unless the points are too far apart for a grid of nodes."""
+def _convolve(points: Array, drawn: Array, rng: Generator) -> bool:
+    """Fill in draws of a unit RBF, as white noise on a grid of nodes convolved with a Gaussian.
+
+    Return False, and do nothing, if the points are so far apart that the grid would be too large.
+    """
     points = points[:, np.ptp(points, axis=0) > 1e-9]
     places, reach = (points - points.min(axis=0)) / _SPACING, np.arange(2 * _REACH)
     shape = np.floor(places.max(axis=0)) + len(reach)
@@ -157,10 +142,10 @@ def _convolve(points: Array, drawn: Array, rng: np.random.Generator) -> bool:
     return True
 
 
-def _whiteners(
+def _factor_remainder(
     term: Term, x: Array, X: Array, table: Array, basis: InducingBasis | None, jitter: float
 ) -> Array:
-    """Factor the blocks of the covariance that `basis` leaves."""
+    """Return `factor_blocks` of the covariance that `basis` leaves."""
     places, real = np.minimum(table, len(X) - 1), table < len(X)
     rows = X[places]
     grams = gram([term], x, rows, rows)[0]
@@ -169,21 +154,21 @@ def _whiteners(
         once, repeats = np.unique(places, return_inverse=True)
         features = basis.features(X[once])[0][repeats]
         grams -= features @ features.mT
-    return factor_blocks(grams[None], noise[:, :, None, None], np.zeros(table.shape), _BLOCK)[0]
+    return factor_blocks(grams[None], noise[:, :, None, None], np.zeros(table.shape), _BLOCK)
 
 
 @jit
-def _substitute(whiteners: Array, table: Array, white: Array, drawn: Array) -> None:
+def _substitute(factors: Array, table: Array, white: Array, drawn: Array) -> None:
     """Solve `U drawn = white` for each block's own rows, in turn."""
-    n_blocks, n_own, size = whiteners.shape
+    (n_blocks, n_own, _), size = white.shape, table.shape[1]
     for b in range(n_blocks):
         for own in range(n_own):
             last, total = size - n_own + own, white[b, own]
             if table[b, last] < len(drawn) - 1:
                 for i in range(last):
-                    weight, known = whiteners[b, own, i], drawn[table[b, i]]
+                    weight, known = factors[b, own, i], drawn[table[b, i]]
                     for c in range(len(total)):
                         total[c] -= weight * known[c]
-                target, scale = drawn[table[b, last]], 1 / whiteners[b, own, last]
+                target, scale = drawn[table[b, last]], 1 / factors[b, own, last]
                 for c in range(len(total)):
                     target[c] = scale * total[c]

@@ -130,9 +130,8 @@ def test_many_rows_at_once_get_the_answers_of_single_rows(case):
 def test_local_posteriors_are_exact_when_all_rows_are_neighbours(case):
     p = Problem(case)
     _, mean, covariance = textbook_posterior(p.kernels, p.X, p.sites, p.new)
-    sites = Sites(p.sites.values[:, :, None], p.sites.noise)
-    given = p.solver, p.x, sites, p.solver.nearness.points, None
-    for posterior in TilePosterior(*given), RowPosterior(*given, None):
+    given = p.solver, p.x, p.sites.noise, p.sites.values[None], False
+    for posterior in TilePosterior(*given), RowPosterior(*given):
         (means, blocks), joint = posterior.marginals(p.new), posterior.covariance(p.new)
         assert_allclose([means.ravel(), posterior.means(p.new).ravel()], [mean, mean], atol=1e-7)
         assert_allclose(joint.reshape(covariance.shape), covariance, atol=1e-7)

@@ -88,6 +88,7 @@ class Filter:
 
     @cached_property
     def _roots(self) -> list[Array]:
+        """The root of each row's process noise, and its derivative in the log rates."""
         pair = self.model.noise_roots(self.x, self.panel.gaps)
         return [matrices.take(self.panel.gap, 0) for matrices in pair]
 
@@ -97,7 +98,7 @@ class Filter:
         return results
 
     def colour(self, white: Array) -> tuple[Array, DrawAdjoint]:
-        (roots, slopes), H = self._roots, self.H
+        (roots, slopes), H, varies = self._roots, self.H, len(self.H) > 1
         white = np.ascontiguousarray(white).reshape(1, -1, self.model.size)
         inputs = multiply_blocks(roots, white)[0]
         states = inputs + self._propagate(inputs, np.zeros(self.noise.shape[:2]))[0]
@@ -107,13 +108,12 @@ class Filter:
             if grad is not None:
                 by_rates = np.einsum("ns,ns->s", after, multiply_blocks(slopes, white)[0])
                 self.model.pullback_rates(by_rates, grad)
-                by_H = by_draw[:, :, None] * states[:, None] if H[1:].size else by_draw.T @ states
-                self.model.pullback(
-                    self.x, self.panel.rows, H, by_H.reshape(H.shape), by_drift, grad
-                )
+                by_H = by_draw[:, :, None] * states[:, None] if varies else by_draw.T @ states
+                by_H = by_H.reshape(H.shape)
+                self.model.pullback(self.x, self.panel.rows, H, by_H, by_drift, grad)
             return multiply_blocks(np.ascontiguousarray(roots.mT), after[None]).ravel()
 
-        draw = np.einsum("nks,ns->nk", H, states) if H[1:].size else np.dot(states, H[0].T)
+        draw = np.einsum("nks,ns->nk", H, states) if varies else np.dot(states, H[0].T)
         return draw, adjoint
 
     def _sides(self, X: Array) -> tuple[Array, interpolation.Sides]:
@@ -141,13 +141,13 @@ class Filter:
         def saved(backward: bool) -> Array:
             counts, start = np.arange(0, n + 1, stride), np.zeros((1, s, width))
             out = np.zeros((len(counts), s, width))
-            kalman.carry(*given, backward, start, n + 1, counts, np.eye(s)[:, :, None], out)
+            kalman.carry(given, backward, start, n + 1, counts, np.eye(s)[:, :, None], out)
             return out
 
         def read(X: Array) -> Array:
             (before, sides), out = self._sides(X), np.zeros((len(X), n_latents, width))
-            kalman.carry(*given, False, saved(False), stride, before, sides.from_left, out)
-            kalman.carry(*given, True, saved(True), stride, n - before, sides.from_right, out)
+            kalman.carry(given, False, saved(False), stride, before, sides.from_left, out)
+            kalman.carry(given, True, saved(True), stride, n - before, sides.from_right, out)
             return out
 
         return read
@@ -179,10 +179,9 @@ class Filter:
         order = np.lexsort((X[:, panel.column], keys, panel.series(X)))
         times, (before, sides) = X[order, panel.column], self._sides(X[order])
         gaps = np.where(np.diff(keys[order], prepend=-1), np.inf, np.diff(times, prepend=0))
-        covariance = interpolation.covariance(
-            self.T, panel.gap, self.H, self.gains, before, *np.split(sides.steps, 2),
-            self.model.transitions(self.x, gaps), *self._loadings(sides), order,
-        )  # fmt: skip
+        direct, loadings = self.model.transitions(self.x, gaps), self._loadings(sides)
+        system = self.T, panel.gap, self.H, self.gains
+        covariance = interpolation.covariance(system, before, sides.steps, direct, loadings, order)
         for k, term, rows in self.model.unseen(X):
             covariance[rows[:, None], k, rows, k] += gram([term], self.x, X[rows], X[rows])[0]
         return covariance

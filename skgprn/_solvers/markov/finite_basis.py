@@ -38,6 +38,7 @@ def _harmonics(log_length: float, count: int) -> tuple[Array, Array]:
 
 
 def count_features(factors: tuple[Factor, ...], x: Array) -> int:
+    """Return the number of features of a finite product; for a cycle, enough at this `x`."""
     if factors and isinstance(factors[0], PeriodicFactor):
         shares = np.cumsum(_harmonics(x[factors[0].lengths[0]], 500)[0] ** 2)
         return 1 + 2 * int(np.searchsorted(shares, 1 - HARMONIC_TOLERANCE).clip(1, 499))
@@ -47,11 +48,12 @@ def count_features(factors: tuple[Factor, ...], x: Array) -> int:
 def exact_width(term: Term, x: Array) -> int:
     """Return a term's number of features; 0 if it is better spanned by inducing rows."""
     width = count_features(term.factors, x) if is_finite(term.factors) else 0
-    return width * (width <= _MAX_WAVES)
+    return width if width <= _MAX_WAVES else 0
 
 
 @jit
 def _waves(cosines: Array, sines: Array, scales: Array) -> Array:
+    """Return the scaled harmonics of these angles, by the angle-addition formulas."""
     count = len(scales) - 1
     out = np.empty((len(sines), 2 * count + 1))
     for t in range(len(sines)):
@@ -63,7 +65,7 @@ def _waves(cosines: Array, sines: Array, scales: Array) -> Array:
 
 
 @jit
-def _turn(waves: Array, by_waves: Array, phases: Array) -> float:
+def _period_gradient(waves: Array, by_waves: Array, phases: Array) -> float:
     """Return the gradient in the log period."""
     count, total = waves.shape[1] // 2, 0.0
     for t in range(len(waves)):
@@ -77,7 +79,8 @@ class FiniteBasis:
     """The `width` features of the term's amplitude times `factors`, at one `x`."""
 
     def __init__(self, term: Term, factors: tuple[Factor, ...], width: int, x: Array) -> None:
-        self.term, self.factor, self.width, self.x = term, (*factors, None)[0], width, x
+        self.term, self.width, self.x = term, width, x
+        self.factor = factors[0] if factors else None
 
     def features(self, X: Array) -> Array:
         factor, scale = self.factor, math.sqrt(self.term.variance(self.x))
@@ -102,6 +105,6 @@ class FiniteBasis:
             grad[factor.lengths[0]] += by_log_scales @ np.concatenate([slopes, slopes[1:]])
             if factor.learns_period:
                 phases = factor.phases(self.x, X)[:, 0]
-                grad[factor.periods[0]] += _turn(features, by_features, phases)
+                grad[factor.periods[0]] += _period_gradient(features, by_features, phases)
         elif factor:
             np.subtract.at(grad, factor.lengths, by_log_scales)

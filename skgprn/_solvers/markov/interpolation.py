@@ -10,6 +10,7 @@ from skgprn._jit import jit
 from skgprn._runtime import Array
 
 _BAND = 2  # a transition's blocks are at most 3 wide
+_NEGLIGIBLE = 1e-100  # smaller numbers are set to zero, since denormal ones are slow
 
 
 @jit
@@ -38,11 +39,15 @@ def _times(A: Array, B: Array, transposed: bool, band: int) -> Array:
 
 
 def _dense(A: Array, matrices: Array, rows: Array, transposed: bool = False) -> Array:
+    """Multiply each new row's A by the full matrix that belongs to its training row."""
     return _times(A, _gather(matrices, rows), transposed, max(matrices.shape[1:]))
 
 
 class Sides:
-    """New rows with their H, the training `rows` on their two sides, and the `steps` between."""
+    """New rows with their H, and the training `rows` (2, n) before and after each.
+
+    `steps` (2 n, s, s) has the transitions from the rows before, then those to the rows after.
+    """
 
     def __init__(self, H: Array, rows: Array, steps: Array) -> None:
         (self.left, self.right), own = rows, np.arange(rows.shape[1])
@@ -68,27 +73,25 @@ class Sides:
 
 
 @jit
-def _advance(T: Array, i: int, errors: Array, out: Array, width: int) -> None:
-    """Write `T[i] errors` for the first `width` columns."""
+def _multiply(A: Array, i: int, B: Array, out: Array, width: int, band: int) -> None:
+    """Write the first `width` columns of `A[i] B`. A is zero beyond `band` of its diagonal."""
     for a in range(len(out)):
         for c in range(width):
             out[a, c] = 0.0
-        for b in range(max(a - _BAND, 0), min(a + _BAND + 1, len(out))):
+        for b in range(max(a - band, 0), min(a + band + 1, len(B))):
             for c in range(width):
-                out[a, c] += T[i, a, b] * errors[b, c]
+                out[a, c] += A[i, a, b] * B[b, c]
 
 
 @jit
-def _link(
-    T: Array, gap: Array, H: Array, gains: Array, first: int, stop: int,
-    onward: Array, into: Array, i: int,
-) -> Array:  # fmt: skip
+def _link(system: tuple, after: Array, steps: Array, i: int) -> Array:
     """Return the matrix that takes the filter's error from new row i - 1, past some rows, to i."""
-    K, s = gains.shape[1:]
-    link, moved, seen = onward[i - 1].copy(), onward[i - 1].copy(), np.empty(K)
-    for t in range(first, stop):
-        if t > first:
-            _advance(T, gap[t], link, moved, s)
+    T, gap, H, gains = system
+    (K, s), onward = gains.shape[1:], steps[len(after) + i - 1]
+    link, moved, seen = onward.copy(), onward.copy(), np.empty(K)
+    for t in range(after[i - 1], after[i]):
+        if t > after[i - 1]:
+            _multiply(T, gap[t], link, moved, s, _BAND)
         for c in range(s):
             for k in range(K):
                 seen[k] = 0.0
@@ -98,36 +101,33 @@ def _link(
                 total = moved[a, c]
                 for k in range(K):
                     total -= gains[t, k, a] * seen[k]
-                link[a, c] = total if abs(total) > 1e-100 else 0.0  # denormal numbers are slow
-    _advance(into, i, link, moved, s)
-    return moved
+                link[a, c] = total if abs(total) > _NEGLIGIBLE else 0.0
+    _multiply(steps, i, link, moved, s, _BAND)
+    return moved.reshape(1, s, s)
 
 
 @jit
 def covariance(
-    T: Array, gap: Array, H: Array, gains: Array, after: Array, into: Array, onward: Array,
-    direct: Array, filtered: Array, smoothed: Array, order: Array,
-) -> Array:  # fmt: skip
+    system: tuple, after: Array, steps: Array, direct: Array, loadings: tuple, order: Array
+) -> Array:
     """Return the joint covariance (n, K, n, K) of new rows, which are given in time `order`.
 
-    `after` is the first training row beyond each, and `direct` the transition from the last one.
+    The filter's error at each new row is carried on to all the later ones. `system` is T, `gap`, H
+    and the gains. `after` is the first training row beyond each new row, and `direct` the
+    transition from the new row before. `steps` and `loadings` are those of `Sides`.
     """
+    filtered, smoothed = loadings
     K, s, n = filtered.shape
     out, errors, moved = np.empty((n * K, n * K)), np.zeros((s, n * K)), np.zeros((s, n * K))
     places, row = np.empty(n * K, np.uint64), np.empty(n * K)
     for i in range(n):
         if i and after[i] == after[i - 1]:
-            _advance(direct, i, errors, moved, i * K)
+            _multiply(direct, i, errors, moved, i * K, _BAND)
         elif i:
-            link = _link(T, gap, H, gains, after[i - 1], after[i], onward, into, i)
+            _multiply(_link(system, after, steps, i), 0, errors, moved, i * K, s)
             for a in range(s):
                 for c in range(i * K):
-                    row[c] = 0.0
-                for b in range(s):
-                    for c in range(i * K):
-                        row[c] += link[a, b] * errors[b, c]
-                for c in range(i * K):
-                    moved[a, c] = row[c] if abs(row[c]) > 1e-100 else 0.0
+                    moved[a, c] = moved[a, c] if abs(moved[a, c]) > _NEGLIGIBLE else 0.0
         errors, moved = moved, errors
         for k in range(K):
             places[i * K + k], width = order[i] * K + k, i * K + k + 1

@@ -298,13 +298,14 @@ def quadratic_gradient(
 
 @jit
 def carry(
-    T: Array, gap: Array, H: Array, vectors: Array, backward: bool, saved: Array, stride: int,
-    counts: Array, loads: Array, out: Array,
-) -> None:  # fmt: skip
+    given: tuple, backward: bool, saved: Array, stride: int, counts: Array, loads: Array, out: Array
+) -> None:
     """Add `loads[:, :, q]` times the state that sums `Hᵀ vectors` over `counts[q]` rows to out[q].
 
-    The rows are the first, or the last if `backward`. `saved[b]` is that state for `b stride` rows.
+    `given` is T, `gap`, H and the vectors. The rows are the first, or the last if `backward`.
+    `saved[b]` is that state for `b stride` rows.
     """
+    T, gap, H, vectors = given
     (n, K, width), s, done = vectors.shape, T.shape[1], -1
     state, moved = scratch(s, saved[0, 0]), scratch(s, saved[0, 0, :1])
     for q in range(len(counts)):

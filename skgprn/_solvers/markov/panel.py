@@ -24,14 +24,16 @@ class Panel(Caching):
         self.times = np.ascontiguousarray(self.rows[:, column])
         self.bounds = np.append(0, np.cumsum(np.bincount(series)))
         self.steps = np.diff(self.times, prepend=self.times[0])
-        # An endless first gap starts the state from its stationary distribution.
+        # An infinite first gap starts the state from its stationary distribution.
         self.gaps, self.gap = self.steps.copy(), np.arange(len(X))
         self.steps[self.bounds[:-1]], self.gaps[self.bounds[:-1]] = 0.0, np.inf
+        # Rows share their transitions where few gaps are distinct.
         if labels or len(np.unique(self.gaps[:1000])) < min(len(X), 1000) / 4:
             self.gaps, self.gap = np.unique(self.gaps, return_inverse=True)
         self.gap = self.gap.astype(np.uint32)  # unsigned, so that indexing skips a sign check
 
     def sort(self, rows: Array) -> Array:
+        """Put an array's first axis in the panel's order."""
         return np.ascontiguousarray(rows) if self.order is None else rows.take(self.order, 0)
 
     def unsort(self, rows: Array) -> Array:
@@ -48,7 +50,7 @@ class Panel(Caching):
 
     @cached_property
     def _places(self) -> Array:
-        """Complex numbers sort by their real part first."""
+        """Each row's series and time as one complex number, which sorts by its real part first."""
         return np.repeat(np.arange(len(self.keys)), np.diff(self.bounds)) + 1j * self.times
 
     def series(self, X: Array) -> Array:
@@ -58,7 +60,7 @@ class Panel(Caching):
     def locate(self, X: Array) -> tuple[Array, Array, Array]:
         """Return how many rows come before each new one, and the rows and gaps (2, n) beside it.
 
-        A gap is endless where the series has no row on that side.
+        A gap is infinite where the series has no row on that side.
         """
         times, (first, last) = X[:, self.column], self.bounds[[0, -1], None]
         if self.labels:

@@ -37,6 +37,7 @@ class Plan(NamedTuple):
 
 
 def unlabelled(latents: Latents) -> Latents:
+    """Return the terms without their `Categorical` factors."""
     return [[within_series(term, label_columns(term)) for term in terms] for terms in latents]
 
 
@@ -54,10 +55,8 @@ def assign_roles(latents: Latents, x: Array, reference: Array) -> list[Plan]:
     `reference` is the `x` that fixes the number of harmonics.
     """
     labelled = [(term, separating_labels(term, x)) for terms in latents for term in terms]
-    plans = []
-    for labels in sorted(
-        {own for _, own in labelled if own is not None}, key=lambda c: (len(c), c)
-    ):
+    splits, plans = {own for _, own in labelled if own is not None}, []
+    for labels in sorted(splits, key=lambda columns: (len(columns), columns)):
         column = time_column(unlabelled([[term for term, own in labelled if own == labels]]))
         if column is not None:
             roles = [[_role(t, x, reference, column, labels) for t in terms] for terms in latents]
@@ -68,6 +67,7 @@ def assign_roles(latents: Latents, x: Array, reference: Array) -> list[Plan]:
 def _role(
     term: Term, x: Array, reference: Array, column: int, labels: tuple[int, ...]
 ) -> tuple[str, int]:
+    """Return a term's role and number of features, where `labels` tell the series apart."""
     role, own = "shared", separating_labels(term, x)
     if own is not None and set(own) >= set(labels):
         if parts := split_term(within_series(term, own), column):

@@ -35,7 +35,7 @@ def build_markov(
 ) -> MarkovSolver | str:
     """Return the solver, or why there is none.
 
-    Unless they are to be `exact`, features need only be good beside the sites' `noise` (K,).
+    Unless they are to be `exact`, features may miss a small share of the sites' `noise` (K,).
     """
     shorter, problem = shortened(latents, x), NO_STATES
     plans = assign_roles(latents, x, shorter if exact or sampling else x)
@@ -43,7 +43,8 @@ def build_markov(
         max_rank = min(_MAX_FEATURES, MAX_FEATURE_CELLS // (len(X) * len(latents) ** 2))
         if plan.labels:
             max_rank = min(max_rank, max(int((_PANEL_WORK / len(X)) ** 0.5), _PANEL_RANK))
-        missed = _span(plan, latents, X, shorter, max_rank, noise * bool(plan.labels or not exact))
+        slack = noise if plan.labels or not exact else 0 * noise
+        missed = _span(plan, latents, X, shorter, max_rank, slack)
         solver = MarkovSolver(latents, X, plan, unroll=len(X) >= _UNROLLED[sampling])
         states = solver.model.size
         if len(X) > (most := MAX_MARKOV_CELLS // states**2):
@@ -74,10 +75,9 @@ def _span(plan: Plan, latents: Latents, X: Array, x: Array, max_rank: int, noise
         for k, own in enumerate(plan.terms(latents, role)):
             if terms := [term for term, width in own if not width]:
                 rows = distinct_rows(terms, x, X)[0] if noise[k] else X
-                tolerance = max(  # repeated rows see a value through all their noises at once
-                    _TOLERANCE * diagonal(terms, x, rows)[0].mean(),
-                    ENOUGH * noise[k] * len(rows) / len(X),
-                )
+                least = _TOLERANCE * diagonal(terms, x, rows)[0].mean()
+                # Repeats of a row average their noise.
+                tolerance = max(least, ENOUGH * noise[k] * len(rows) / len(X))
                 inducing[k], missed = choose_inducing(terms, x, rows, tolerance, max_rank)
                 misses |= missed > max(2 * tolerance, TOLERABLE * noise[k])
     return misses

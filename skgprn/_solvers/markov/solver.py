@@ -84,6 +84,7 @@ class _Layers(Factorisation):
         return self.panel.unsort(draw), lambda by, grad: adjoint(self.panel.sort(by), grad)
 
     def compact(self) -> tuple[Array, ...] | None:
+        """Only a filter with at most a shared layer on top has that form."""
         base, n = self.top, len(self.panel.rows)
         corrections = np.empty((0, n))
         if isinstance(base, FeatureLayer) and not base.private:

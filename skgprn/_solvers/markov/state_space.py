@@ -8,7 +8,6 @@ its labels, and H picks the row's own.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -59,29 +58,30 @@ def split_term(term: Term, column: int) -> tuple[MaternFactor, tuple[Factor, ...
     return None
 
 
-@dataclass(frozen=True, eq=False)
 class _Process:
-    latent: int
-    term: Term
-    matern: MaternFactor
-    others: tuple[Factor, ...]
-    order: int
-    starts: range  # the first state of each copy
-    labels: tuple[int, ...]
-    keys: Array  # of the labels that have copies
+    """One term's states from `start` on: a copy of its Matérn for each label and each feature."""
+
+    def __init__(
+        self, latent: int, term: Term, width: int, column: int, X: Array, start: int
+    ) -> None:
+        self.latent, self.term, self.width, self.labels = latent, term, width, label_columns(term)
+        self.keys = np.unique(row_keys(X if self.labels else X[:1], self.labels))
+        parts = split_term(within_series(term, self.labels), column)
+        assert parts is not None
+        self.matern, self.others = parts
+        self.order, self.copies = int(self.matern.nu + 0.5), width * len(self.keys)
+        self.states = slice(start, start + self.order * self.copies)
+        self.firsts = slice(start, self.states.stop, self.order)  # the states that H reads
 
     def rate(self, x: Array) -> float:
         return math.sqrt(2 * self.matern.nu) * math.exp(min(-x[self.matern.lengths[0]], 200.0))
 
     def basis(self, x: Array) -> FiniteBasis:
-        return FiniteBasis(self.term, self.others, len(self.starts) // len(self.keys), x)
+        return FiniteBasis(self.term, self.others, self.width, x)
 
     def groups(self, X: Array) -> Array:
+        """Return the place of each row's labels in `keys`; one past the last if they are new."""
         return find_keys(self.keys, row_keys(X, self.labels))
-
-    @property
-    def firsts(self) -> slice:
-        return slice(self.starts.start, self.starts.stop, self.order)
 
 
 class StateSpace:
@@ -92,27 +92,22 @@ class StateSpace:
         self.processes = []
         for latent, terms in enumerate(latents):
             for term, width in terms:
-                labels = label_columns(term)
-                keys = np.unique(row_keys(X if labels else X[:1], labels))
-                parts = split_term(within_series(term, labels), column)
-                assert parts is not None
-                order = int(parts[0].nu + 0.5)
-                starts = range(self.size, self.size + order * width * len(keys), order)
-                self.processes.append(_Process(latent, term, *parts, order, starts, labels, keys))
-                self.size = starts.stop
+                self.processes.append(_Process(latent, term, width, column, X, self.size))
+                self.size = self.processes[-1].states.stop
         self.varies = any(own.others or own.labels or own.term.signal for own in self.processes)
 
     def unseen(self, X: Array) -> Iterator[tuple[int, Term, Array]]:
-        """Yield a latent, a term, and the rows whose labels have no states, so keep their prior."""
+        """Yield a latent, a term, and the rows with new labels, where that term keeps its prior."""
         for own in self.processes:
             if own.labels and len(rows := np.flatnonzero(own.groups(X) == len(own.keys))):
                 yield own.latent, own.term, rows
 
     def _assemble(self, blocks: list[Array]) -> Array:
+        """Return block-diagonal matrices, with each process's block once for each of its copies."""
         out = np.zeros((len(blocks[0]), self.size, self.size))
         for process, block in zip(self.processes, blocks, strict=True):
             block = block.reshape(-1, process.order, process.order)
-            for start in process.starts:
+            for start in range(self.size)[process.firsts]:
                 out[:, start : start + process.order, start : start + process.order] = block
         return out
 
@@ -159,20 +154,17 @@ class StateSpace:
     ) -> None:
         """Add the gradient in `x`, given those in H and the drift."""
         for process in self.processes:
-            own = slice(process.starts.start, process.starts.stop)
-            blocks = by_drift[own, own].reshape((len(process.starts), process.order) * 2)
+            own = by_drift[process.states, process.states]
+            blocks = own.reshape((process.copies, process.order) * 2)
             through = np.einsum("cicj,ij->", blocks, _DRIFTS[process.order])
             grad[process.matern.lengths[0]] -= process.rate(x) * through
             loads, by_loads = (a[:, process.latent, process.firsts] for a in (H, by_H))
             if process.labels:
-                picked = np.arange(len(X)), process.groups(X)
-                loads, by_loads = (
-                    a.reshape(len(X), len(process.keys), -1)[picked] for a in (loads, by_loads)
-                )
+                picked, shape = (np.arange(len(X)), process.groups(X)), (len(X), -1, process.width)
+                loads, by_loads = loads.reshape(shape)[picked], by_loads.reshape(shape)[picked]
             process.basis(x).pullback(X, loads, by_loads, grad)
 
     def pullback_rates(self, by_log_rates: Array, grad: Array) -> None:
         """Add the gradient in `x`, given that in each state's log rate."""
         for process in self.processes:
-            own = slice(process.starts.start, process.starts.stop)
-            grad[process.matern.lengths[0]] -= by_log_rates[own].sum()
+            grad[process.matern.lengths[0]] -= by_log_rates[process.states].sum()

@@ -1,28 +1,46 @@
 """The small dense problems of the neighbours solver.
 
 A block has r rows of K latents, row by row: first the neighbours, then its own rows. U is the part
-of the block's L⁻¹ that belongs to its own rows. Small blocks avoid BLAS, on whose lock threads
-would queue.
+of the block's L⁻¹ that belongs to its own rows, and β is C⁻¹ values over the neighbours alone. A
+block's `factors` are U with β as one more row. Small blocks avoid BLAS, on whose lock threads would
+queue.
 """
+
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from skgprn._jit import jit
 from skgprn._runtime import Array
-from skgprn.kernels._terms import Adjoint, Latents, gram
+from skgprn.kernels._terms import Latents, gram
 
 _SMALL = 56  # rows times latents, from which BLAS is quicker than these loops
+_PADDING_NOISE = 1e30  # beside which any kernel is lost in rounding
 
 
-def factor_rows(
-    latents: Latents, x: Array, X: Array, noise: Array, values: Array, n_own: int
-) -> tuple[Array, Array, list[Adjoint]]:
-    """Return `factor_blocks` for rows X (blocks, r, d), and the adjoints of their kernels."""
-    grams, adjoints = zip(*(gram(terms, x, X, X) for terms in latents), strict=True)
+class Rows(NamedTuple):
+    """Rows with their sites. The leading axis is n, or those of a table that they were taken by."""
+
+    X: Array
+    values: Array
+    noise: Array
+
+    def take(self, table: Array) -> "Rows":
+        return Rows(*(array.take(table, 0) for array in self))
+
+    def padded(self) -> "Rows":
+        """Append a row that says nothing, to fill the blocks with too few neighbours."""
+        X, values, noise = self
+        last = X[:1], np.zeros_like(values[:1]), _PADDING_NOISE * np.eye(values.shape[1])[None]
+        return Rows(*(np.vstack(pair) for pair in zip(self, last, strict=True)))
+
+
+def factor_rows(latents: Latents, x: Array, rows: Rows, n_own: int) -> tuple[Array, Any]:
+    """Return `factor_blocks` for blocks of rows, and the adjoints of the latents' kernels."""
+    grams, adjoints = zip(*(gram(terms, x, rows.X, rows.X) for terms in latents), strict=True)
     stacked = grams[0][None] if len(grams) == 1 else np.array(grams)
-    flat = values.reshape(len(X), -1)
-    whiteners, solved = factor_blocks(stacked, noise, flat, n_own * len(latents))
-    return whiteners, solved, list(adjoints)
+    values = rows.values.reshape(len(rows.X), -1)
+    return factor_blocks(stacked, rows.noise, values, n_own * len(latents)), adjoints
 
 
 @jit
@@ -75,15 +93,15 @@ def _subtract_product(left: Array, right: Array, out: Array, width: int, large: 
 
 
 @jit
-def factor_blocks(grams: Array, noise: Array, values: Array, n_own: int) -> tuple[Array, Array]:
-    """Return each block's U, and C⁻¹ values over its neighbours alone.
+def factor_blocks(grams: Array, noise: Array, values: Array, n_own: int) -> Array:
+    """Return the factors (blocks, n_own + 1, r K), where `n_own` counts rows times latents.
 
     `grams` is (K, blocks, r, r), `noise` (blocks, r, K, K) and `values` (blocks, r K).
     """
     K, n_blocks, n_rows, _ = grams.shape
     size = n_rows * K
     matrix, panel = np.zeros((size, size)), np.empty(8 * size)
-    whiteners, solved = np.empty((n_blocks, n_own, size)), np.zeros((n_blocks, size))
+    factors, done = np.zeros((n_blocks, n_own + 1, size)), np.empty((8, n_own + 1))
     for b in range(n_blocks):
         for i in range(n_rows):
             for k in range(K):
@@ -93,16 +111,14 @@ def factor_blocks(grams: Array, noise: Array, values: Array, n_own: int) -> tupl
                     own = grams[k, b, i, i] if m == k else 0.0
                     matrix[i * K + k, i * K + m] = own + noise[b, i, k, m]
         lower = _small_cholesky(matrix) if size <= _SMALL else np.linalg.cholesky(matrix)
-        # Row 0 of `work` solves for the neighbours; the others become U.
-        work = np.zeros((n_own + 1, size))
+        work = factors[b]
         for i in range(size - n_own):
             total = values[b, i]
             for j in range(i):
-                total -= lower[i, j] * work[0, j]
-            work[0, i] = total / lower[i, i]
+                total -= lower[i, j] * work[n_own, j]
+            work[n_own, i] = total / lower[i, i]
         for i in range(n_own):
-            work[i + 1, size - n_own + i] = 1.0
-        done = np.empty((8, n_own + 1))
+            work[i, size - n_own + i] = 1.0
         for stop in range(size, 0, -8):  # back-substitution, eight rows of L at a time
             start = max(stop - 8, 0)
             rows = panel[: (stop - start) * start].reshape(stop - start, start)
@@ -116,44 +132,38 @@ def factor_blocks(grams: Array, noise: Array, values: Array, n_own: int) -> tupl
                     rows[i - start, j] = lower[i, j]
             if start:
                 _subtract_product(done, rows, work, start, size > _SMALL)
-        for i in range(size):
-            solved[b, i] = work[0, i]
-        for c in range(n_own):
-            for i in range(size):
-                whiteners[b, c, i] = work[c + 1, i]
-    return whiteners, solved
+    return factors
 
 
 @jit
-def whiten_blocks(whiteners: Array, values: Array, real: Array) -> tuple[float, float, Array]:
+def whiten_blocks(factors: Array, values: Array, real: Array) -> tuple[float, float, Array]:
     """Return the sum of |U values|², the log determinant, and Uᵀ U values (blocks, r, K).
 
     `real` (blocks, own rows) is false for padding.
     """
-    n_blocks, n_own, size = whiteners.shape
+    n_blocks, n_own, size = len(factors), factors.shape[1] - 1, factors.shape[2]
     flat, alpha = values.reshape(n_blocks, size), np.zeros((n_blocks, size))
     quadratic = log_det = 0.0
     for b in range(n_blocks):
         for c in range(n_own):
             white = 0.0
             for i in range(size):
-                white += whiteners[b, c, i] * flat[b, i]
+                white += factors[b, c, i] * flat[b, i]
             for i in range(size):
-                alpha[b, i] += white * whiteners[b, c, i]
+                alpha[b, i] += white * factors[b, c, i]
             quadratic += white * white
             if real[b, c // values.shape[2]]:
-                log_det -= 2 * np.log(whiteners[b, c, size - n_own + c])
+                log_det -= 2 * np.log(factors[b, c, size - n_own + c])
     return quadratic, log_det, alpha.reshape(values.shape)
 
 
 @jit
-def block_gradients(whiteners: Array, alpha: Array, before: Array) -> tuple[Array, Array, Array]:
+def block_gradients(factors: Array, alpha: Array) -> tuple[Array, Array, Array]:
     """Return the gradient in the Gram matrices, the rows' blocks of Uᵀ U, and that in the noise.
 
-    The gradient in a block's C is the symmetric part of ½ (α (α + 2 β)ᵀ - Uᵀ U), where β is the
-    neighbours' own solution, `before`.
+    The gradient in a block's C is the symmetric part of ½ (α (α + 2 β)ᵀ - Uᵀ U).
     """
-    (n_blocks, n_rows, K), n_own = alpha.shape, whiteners.shape[1]
+    (n_blocks, n_rows, K), n_own = alpha.shape, factors.shape[1] - 1
     by_grams = np.zeros((K, n_blocks, n_rows, n_rows))
     precision, by_noise = np.zeros((n_blocks, n_rows, K, K)), np.empty((n_blocks, n_rows, K, K))
     left, right = np.empty((K, n_own + 1, n_rows)), np.empty((K, n_own + 1, n_rows))
@@ -161,11 +171,11 @@ def block_gradients(whiteners: Array, alpha: Array, before: Array) -> tuple[Arra
         for k in range(K):
             for c in range(n_own):
                 for i in range(n_rows):
-                    left[k, c, i] = whiteners[b, c, i * K + k]
+                    left[k, c, i] = factors[b, c, i * K + k]
                     right[k, c, i] = 0.5 * left[k, c, i]
             for i in range(n_rows):
                 left[k, n_own, i] = alpha[b, i, k]
-                right[k, n_own, i] = -0.5 * alpha[b, i, k] - before[b, i * K + k]
+                right[k, n_own, i] = -0.5 * alpha[b, i, k] - factors[b, n_own, i * K + k]
             _subtract_product(left[k], right[k], by_grams[k, b], n_rows, n_rows * K > _SMALL)
         for k in range(K):
             for m in range(k + 1):
@@ -173,10 +183,8 @@ def block_gradients(whiteners: Array, alpha: Array, before: Array) -> tuple[Arra
                     total = 0.0
                     for c in range(n_own):
                         total += left[k, c, i] * left[m, c, i]
-                    outer = (
-                        left[k, n_own, i] * right[m, n_own, i]
-                        + left[m, n_own, i] * right[k, n_own, i]
-                    )
+                    outer = left[k, n_own, i] * right[m, n_own, i]
+                    outer += left[m, n_own, i] * right[k, n_own, i]
                     precision[b, i, k, m] = precision[b, i, m, k] = total
                     by_noise[b, i, k, m] = by_noise[b, i, m, k] = -0.5 * (outer + total)
     return by_grams, precision, by_noise

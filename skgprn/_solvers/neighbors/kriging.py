@@ -1,10 +1,9 @@
 """Local kriging: each new row is predicted exactly from the training rows near it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
-from typing import ClassVar
+from typing import Any
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -13,78 +12,63 @@ from skgprn._inputs.rows import group_rows
 from skgprn._linalg import invert_blocks
 from skgprn._parallel import parallel_map
 from skgprn._runtime import TINY, Array, chunks
-from skgprn._solvers.contract import Means, Posterior, Sites, Solver
+from skgprn._solvers.contract import Means, Posterior, Sites
 from skgprn._solvers.dense import DenseMeans, DenseSolver
-from skgprn._solvers.neighbors.blocks import factor_rows
+from skgprn._solvers.neighbors.blocks import Rows, factor_rows
 from skgprn._solvers.neighbors.ordering import NeighborSearch, informative_rows, nearest
 
 _JOINT_SUPPORT = 3000  # training rows times latents behind a joint covariance
-_PADDING_NOISE = 1e30  # beside which any kernel is lost in rounding
-
-
-def padded(X: Array, sites: Sites) -> tuple[Array, Sites]:
-    """Append a row that says nothing, to fill the blocks with too few neighbours."""
-    n_latents = sites.values.shape[1]
-    values = np.vstack([sites.values, np.zeros_like(sites.values[:1])])
-    noise = np.vstack([sites.noise, _PADDING_NOISE * np.eye(n_latents)[None]])
-    return np.vstack([X, X[:1]]), Sites(values, noise)
 
 
 def _run_all(function: Callable[..., tuple], tasks: list[tuple]) -> list[tuple]:
     return [function(*task) for task in tasks]
 
 
-@dataclass(eq=False)
 class LocalPosterior(Posterior):
-    """`points` scales rows so that the near ones are the well-correlated ones.
+    """The posterior of a `NeighborSolver` for c sets of site values, `vectors` (c, n, K).
 
-    The sites' values are (n, K, c): c sets of them.
+    With `exact`, a table's means come from the solver's `exact_alpha`, if that converges.
     """
 
-    solver: Solver
-    x: Array
-    sites: Sites
-    points: Callable[[Array], Array]
-    n_jobs: int | None
+    counts: tuple[int, int]  # for one latent: the nearest rows, and those of each sparser layer
 
-    counts: ClassVar[tuple[int, int]]  # for one latent: the nearest rows, and of each sparser layer
+    def __init__(self, solver: Any, x: Array, noise: Array, vectors: Array, exact: bool) -> None:
+        self.solver, self.x, self.exact, self.points = solver, x, exact, solver.nearness.points
+        self.sites, self.vectors = Sites(vectors[0], noise), vectors
 
     @cached_property
-    def known(self) -> tuple[Array, Sites]:
-        """The training rows with their repeats merged, which would crowd out other neighbours."""
-        order = np.lexsort(self.solver.X.T)
-        X = self.solver.X[order]
+    def known(self) -> Rows:
+        """The training rows, with values (n, K, c). Merged repeats cannot crowd others out."""
+        values = np.ascontiguousarray(self.vectors.transpose(1, 2, 0))
+        rows, order = Rows(self.solver.X, values, self.sites.noise), np.lexsort(self.solver.X.T)
+        X = rows.X[order]
         firsts = np.flatnonzero(np.append(True, (X[1:] != X[:-1]).any(axis=1)))
         if len(firsts) == len(X):
-            return self.solver.X, self.sites
-        precision = invert_blocks(self.sites.noise[order])[0]
-        linear = np.add.reduceat(precision @ self.sites.values[order], firsts)
+            return rows
+        precision = invert_blocks(rows.noise[order])[0]
+        linear = np.add.reduceat(precision @ values[order], firsts)
         noise = invert_blocks(np.add.reduceat(precision, firsts))[0]
-        return X[firsts], Sites(noise @ linear, noise)
+        return Rows(X[firsts], noise @ linear, noise)
 
     @cached_property
     def search(self) -> NeighborSearch:
         thinning = min(int(np.sqrt(len(self.solver.latents)) + 0.5), 5)
-        X, sites = self.known
-        counts = (count // thinning for count in self.counts)
-        return NeighborSearch(self.points(X), informative_rows(sites.noise), *counts)
+        counts, (X, _, noise) = (count // thinning for count in self.counts), self.known
+        return NeighborSearch(self.points(X), informative_rows(noise), *counts)
 
     @cached_property
     def evidence(self) -> float:  # type: ignore[override]
-        return self.solver.evidence(
-            self.x, Sites(self.sites.values[:, :, 0], self.sites.noise)
-        ).value
+        return self.solver.evidence(self.x, self.sites).value
 
     def _exact_on(self, rows: Array) -> Posterior:
-        X, (values, noise) = self.known
-        solver = DenseSolver(self.solver.latents, X[rows])
-        factors = solver.factor(self.x, noise[rows], differentiable=False)
-        return factors.condition(values[rows].transpose(2, 0, 1))[0]
+        X, values, noise = self.known.take(rows)
+        factors = DenseSolver(self.solver.latents, X).factor(self.x, noise, differentiable=False)
+        return factors.condition(values.transpose(2, 0, 1))[0]
 
     def _each(self, function: Callable[..., tuple], tasks: list[tuple]) -> list[Array]:
         """Stack what `function` returns. Few jobs, since a cluster is sent `self` with each."""
         jobs = [(function, tasks[some]) for some in chunks(len(tasks), len(tasks) // 16 + 4)]
-        results = chain(*parallel_map(_run_all, jobs, self.n_jobs, threads=True))
+        results = chain(*parallel_map(_run_all, jobs, self.solver.n_jobs, threads=True))
         return [np.vstack(parts) for parts in zip(*results, strict=True)]
 
     def joint(self, X: Array) -> tuple[Array, Array]:
@@ -141,26 +125,20 @@ class TilePosterior(LocalPosterior):
         return mean.swapaxes(0, 1), covariance
 
 
-@dataclass(eq=False)
 class RowPosterior(LocalPosterior):
-    """In a table, each new row has neighbours of its own.
-
-    `solve` returns the exact C⁻¹ values, where they are affordable and found, for the means.
-    """
-
-    solve: Callable[[], Array | None] | None
+    """In a table, each new row has neighbours of its own."""
 
     counts = 128, 42
 
     @cached_property
     def _exact_means(self) -> DenseMeans | None:
-        if self.solve is None or (alpha := self.solve()) is None:
+        if not self.exact or (alpha := self.solver.exact_alpha(self.x, self.sites)) is None:
             return None
         return DenseMeans(self.solver.latents, self.solver.X, self.x, alpha[None])
 
     @cached_property
-    def _padded(self) -> tuple[Array, Sites]:
-        return padded(*self.known)
+    def _padded(self) -> Rows:
+        return self.known.padded()
 
     def means(self, X: Array) -> Array:
         return self._exact_means.means(X) if self._exact_means else self.marginals(X)[0]
@@ -172,13 +150,11 @@ class RowPosterior(LocalPosterior):
 
     def _krige(self, X: Array) -> tuple[Array, Array]:
         """Treat each new row as a block of its own, with unit noise that is then taken off."""
-        unit, (known, sites) = np.eye(len(self.solver.latents)), self._padded
         near = np.column_stack([self.search.find(self.points(X)), np.full(len(X), self.search.n)])
-        rows, noise, values = known[near], sites.noise[near], sites.values[near]
+        (rows, values, noise), unit = self._padded.take(near), np.eye(len(self.solver.latents))
         rows[:, -1], noise[:, -1] = X, unit
-        whiteners, _, _ = factor_rows(
-            self.solver.latents, self.x, rows, noise, np.zeros(noise.shape[:3]), 1
-        )
-        root = np.linalg.inv(whiteners[:, :, -len(unit) :])
-        mean = -root @ (whiteners @ values.reshape(len(X), -1, values.shape[3]))
+        blocks = Rows(rows, np.zeros(noise.shape[:3]), noise)
+        U = factor_rows(self.solver.latents, self.x, blocks, 1)[0][:, :-1]
+        root = np.linalg.inv(U[:, :, -len(unit) :])
+        mean = -root @ (U @ values.reshape(len(X), -1, values.shape[3]))
         return mean.mT, root @ root.mT - unit

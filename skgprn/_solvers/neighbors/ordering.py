@@ -3,6 +3,7 @@
 import operator
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -25,7 +26,7 @@ class Nearness:
 
     def __init__(self, terms: Terms, x: Array, X: Array) -> None:
         self.x, plain = x, []
-        self.maps = []  # turned or spherical factors, which no scaling of the columns can follow
+        self.maps = []  # rotated or spherical factors, which no scaling of the columns can follow
         for term in terms:
             own = [f for f in term.factors if isinstance(f, RotatedFactor | SphereFactor)]
             self.maps += [(factor, term.variance(x) ** 0.5) for factor in own]
@@ -34,9 +35,8 @@ class Nearness:
         reach = weights * np.ptp(X, axis=0)
         self.columns = np.flatnonzero(reach >= max(1e-9 * reach.max(), TINY * bool(self.maps)))
         self.weights, self.origin = weights[self.columns], X[0, self.columns]
-        self.is_map = is_map(
-            X[:, list({*self.columns, *(c for f, _ in self.maps for c in f.columns)})]
-        )
+        used = set(self.columns).union(*(factor.columns for factor, _ in self.maps))
+        self.is_map = is_map(X[:, list(used)])
         self._axes = None
         if self.maps:  # several views of one map span no more dimensions than it has
             points = self.points(thinned(X, 1000))
@@ -62,13 +62,10 @@ def nearest(tree: KDTree, points: Array, count: int) -> Array:
     return tree.query(points, range(1, min(count, tree.n) + 1), eps=slack)[1]
 
 
-def _compact_order(points: Array, size: int) -> Array:
-    """Order the points so that each run of `size` is compact, by halving along the widest axis."""
+def compact_blocks(points: Array, size: int) -> Array:
+    """Return (blocks, size): groups of close rows, found by halving along the widest axis."""
     order, starts = np.arange(len(points)), np.zeros(1, int)
-    while True:
-        lengths = np.diff(starts, append=len(points))
-        if lengths.max() <= size:
-            return order
+    while (lengths := np.diff(starts, append=len(points))).max() > size:
         inside, group = points.take(order, 0), np.repeat(np.arange(len(starts)), lengths)
         low = np.minimum.reduceat(inside, starts)
         widths = np.maximum.reduceat(inside, starts) - low
@@ -76,6 +73,7 @@ def _compact_order(points: Array, size: int) -> Array:
         place = inside[np.arange(len(order)), axis] - low[group, axis]
         order = order[np.argsort(group + place / (2 * widths[group, axis] + TINY))]
         starts = np.union1d(starts, starts + size * (-(-lengths // size) // 2))
+    return np.append(order, np.full(-len(points) % size, len(points))).reshape(-1, size)
 
 
 def conditioning_blocks(points: Array, size: int, n_neighbors: int, n_jobs: int | None) -> Array:
@@ -88,33 +86,21 @@ def conditioning_blocks(points: Array, size: int, n_neighbors: int, n_jobs: int 
     ends = [n]
     while ends[-1] > n_neighbors:
         ends.append(ends[-1] // 4 // size * size)
-    ends.append(0)
-    layers = [
-        (start, end) for start, end in zip(ends[:0:-1], ends[-2::-1], strict=True) if end > start
-    ]
-    # The costly last layer comes first, so that its order and its tree are made side by side.
+    layers = list(pairwise(sorted({0, *ends})))
+    # The costly last layer comes first, so that its blocks and its tree are made side by side.
     jobs: list[tuple] = []
     for start, end in reversed(layers):
-        jobs += [
-            (partial(KDTree, balanced_tree=False), points[shuffled[:end]]),
-            (partial(_compact_order, size=size), points[shuffled[start:end]]),
-        ]
+        jobs.append((partial(KDTree, balanced_tree=False), points[shuffled[:end]]))
+        jobs.append((compact_blocks, points[shuffled[start:end]], size))
     made = list(parallel_map(operator.call, jobs, n_jobs, threads=True))
-    block_of, count, tasks = np.full(n, n), 0, []
+    block_of, count, tasks = np.full(n + 1, n), 0, []
     for start, end in layers:
-        rows, tree = shuffled[start:end][made.pop()], made.pop()
-        block_of[rows] = count + np.arange(len(rows)) // size
-        own = np.append(rows, np.full(-len(rows) % size, n)).reshape(-1, size)
+        own, tree = np.append(shuffled[start:end], n)[made.pop()], made.pop()
+        block_of[own] = count + np.arange(len(own))[:, None]
         count += len(own)
         for some in chunks(len(own), 128):
             tasks.append((tree, points, shuffled, block_of, own[some], n_neighbors))
     return np.vstack(list(parallel_map(_earlier_neighbors, tasks, n_jobs, threads=True)))
-
-
-def compact_blocks(points: Array, size: int) -> Array:
-    """Return (blocks, size): all rows, in groups that lie close together."""
-    padding = np.full(-len(points) % size, len(points))
-    return np.append(_compact_order(points, size), padding).reshape(-1, size)
 
 
 def surrounding(points: Array, own: Array, among: Array, count: int) -> Array:
@@ -124,9 +110,8 @@ def surrounding(points: Array, own: Array, among: Array, count: int) -> Array:
     for some in chunks(len(own), 128):
         members = np.where(own[some] < len(points), own[some], own[some, :1])
         near = among[nearest(tree, points[members], count // 2)]
-        found.append(
-            _share(near, block_of[near] != block_of[members][:, :, None], count, len(points))
-        )
+        outside = block_of[near] != block_of[members][:, :, None]
+        found.append(_pick_in_turns(near, outside, count, len(points)))
     return np.vstack(found)
 
 
@@ -138,6 +123,7 @@ def informative_rows(noise: Array) -> Array:
 
 
 def without_repeats(near: Array, padding: int) -> Array:
+    """Sort each list of neighbours, and replace any row's repeats by padding."""
     near = np.sort(near)
     near[:, 1:][near[:, 1:] == near[:, :-1]] = padding
     return near
@@ -146,14 +132,18 @@ def without_repeats(near: Array, padding: int) -> Array:
 def _earlier_neighbors(
     tree: KDTree, points: Array, shuffled: Array, block_of: Array, own: Array, count: int
 ) -> Array:
+    """Return these blocks' rows of the table. `tree` holds the first of the `shuffled` rows."""
     members = np.where(own < len(points), own, own[:, :1])
     near = shuffled[nearest(tree, points[members], count)]
     earlier = block_of[near] < block_of[members][:, :, None]
-    return np.hstack([_share(near, earlier, count, len(points)), own])
+    return np.hstack([_pick_in_turns(near, earlier, count, len(points)), own])
 
 
-def _share(near: Array, allowed: Array, count: int, padding: int) -> Array:
-    """Let the rows of each block pick their allowed neighbours in turns, nearest first."""
+def _pick_in_turns(near: Array, allowed: Array, count: int, padding: int) -> Array:
+    """Let the rows of each block pick their allowed neighbours in turns, nearest first.
+
+    `near` and `allowed` are (blocks, own rows, candidates); the result is (blocks, count).
+    """
     width = near.shape[2]
     turn = np.where(allowed, allowed.cumsum(axis=2) * width + np.arange(width), width**2 + width)
     span = width**2 + width + 1

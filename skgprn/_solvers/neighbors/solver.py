@@ -8,6 +8,7 @@ the blocks are independent work for threads.
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -18,8 +19,8 @@ from skgprn._parallel import parallel_map
 from skgprn._runtime import Array, chunks
 from skgprn._solvers.contract import Evidence, Posterior, Sites, Solver, log_normal
 from skgprn._solvers.dense import DenseSolver
-from skgprn._solvers.neighbors.blocks import block_gradients, factor_rows, whiten_blocks
-from skgprn._solvers.neighbors.kriging import RowPosterior, TilePosterior, padded
+from skgprn._solvers.neighbors.blocks import Rows, block_gradients, factor_rows, whiten_blocks
+from skgprn._solvers.neighbors.kriging import RowPosterior, TilePosterior
 from skgprn._solvers.neighbors.ordering import (
     Nearness,
     compact_blocks,
@@ -37,20 +38,15 @@ _ALL_NEAR = 256  # rows times latents that would all be one another's neighbours
 
 
 class NeighborSolver(Solver):
-    """`reference` is the `x` whose length scales decide which rows are near."""
+    """The length scales at `x` decide which rows are near. `wide` doubles a table's neighbours."""
 
     name = "neighbors"
 
     def __init__(
-        self,
-        latents: Latents,
-        X: Array,
-        reference: Array,
-        n_jobs: int | None = None,
-        wide: bool = False,
+        self, latents: Latents, X: Array, x: Array, n_jobs: int | None = None, wide: bool = False
     ) -> None:
         super().__init__(latents, X)
-        self.nearness = Nearness([term for terms in latents for term in terms], reference, X)
+        self.nearness = Nearness([term for terms in latents for term in terms], x, X)
         self.is_map = self.is_cheap = self.nearness.is_map
         self.n_jobs = n_jobs
         self.block, self.n_neighbors = _BLOCKS[len(latents) > 1]
@@ -66,17 +62,15 @@ class NeighborSolver(Solver):
 
     @cached_property
     def table(self) -> Array:
-        return conditioning_blocks(
-            self.nearness.points(self.X), self.block, self.n_neighbors, self.n_jobs
-        )
+        """The rows of each block: its earlier neighbours, then its own."""
+        points = self.nearness.points(self.X)
+        return conditioning_blocks(points, self.block, self.n_neighbors, self.n_jobs)
 
     @cached_property
     def _gather(self) -> sparse.csr_array:
         """The sum over all the places where each row stands in the table."""
-        rows = self.table.ravel()
-        return sparse.csr_array(
-            (np.ones(len(rows)), (rows, np.arange(len(rows)))), (len(self.X) + 1, len(rows))
-        )[:-1]
+        size, shape = self.table.size, (len(self.X) + 1, self.table.size)
+        return sparse.csr_array((np.ones(size), (self.table.ravel(), np.arange(size))), shape)[:-1]
 
     def _sum_rows(self, batches: Sequence[Array]) -> Array:
         per_entry = np.concatenate(batches)
@@ -86,32 +80,28 @@ class NeighborSolver(Solver):
     def _batches(self, table: Array) -> list[Array]:
         return [table[some] for some in chunks(len(table), 2**17 // table.shape[1] ** 2 + 1)]
 
+    def _map(self, function: Callable[[Any], Any], items: Sequence) -> list:
+        return list(parallel_map(function, [(item,) for item in items], self.n_jobs, threads=True))
+
     def evidence(self, x: Array, sites: Sites, grad: Array | None = None) -> Evidence:
-        X, filled = padded(self.X, sites)
-        # The split does not depend on n_jobs, so neither does the rounding.
-        tasks = [(x, X, filled, rows, grad is not None) for rows in self._batches(self.table)]
-        results = parallel_map(self._evaluate, tasks, self.n_jobs, threads=True)
+        evaluate = partial(self._evaluate, x, Rows(self.X, *sites).padded(), grad is not None)
+        # The batches do not depend on n_jobs, so neither does the rounding.
+        results = self._map(evaluate, self._batches(self.table))
         grads, quadratic, log_det, *per_entry = zip(*results, strict=True)
         value = log_normal(sum(quadratic), sum(log_det), sites.values.size)
         if grad is not None:
             grad += sum(grads)
-        sums = parallel_map(
-            self._sum_rows, [(part,) for part in per_entry], self.n_jobs, threads=True
-        )
-        return Evidence(value, *sums)
+        return Evidence(value, *self._map(self._sum_rows, per_entry))
 
-    def _evaluate(
-        self, x: Array, X: Array, sites: Sites, rows: Array, differentiate: bool
-    ) -> tuple:
-        values, grad = sites.values.take(rows, 0), np.zeros(len(x))
-        whiteners, before, adjoints = factor_rows(
-            self.latents, x, X.take(rows, 0), sites.noise.take(rows, 0), values, self.block
-        )
-        real = rows[:, -self.block :] < len(self.X)
-        quadratic, log_det, alpha = whiten_blocks(whiteners, values, real)
+    def _evaluate(self, x: Array, rows: Rows, differentiate: bool, table: Array) -> tuple:
+        """Return these blocks' gradient, quadratic form, log determinant and `Evidence` arrays."""
+        blocks, grad = rows.take(table), np.zeros(len(x))
+        factors, adjoints = factor_rows(self.latents, x, blocks, self.block)
+        real = table[:, -self.block :] < len(self.X)
+        quadratic, log_det, alpha = whiten_blocks(factors, blocks.values, real)
         if not differentiate:
             return grad, quadratic, log_det, alpha
-        by_grams, precision, by_noise = block_gradients(whiteners, alpha, before)
+        by_grams, precision, by_noise = block_gradients(factors, alpha)
         for adjoint, by_gram in zip(adjoints, by_grams, strict=True):
             adjoint(by_gram, grad)
         return grad, quadratic, log_det, alpha, precision, by_noise
@@ -122,14 +112,10 @@ class NeighborSolver(Solver):
         Return None if they do not converge, as without noise: the iterate may then be far worse
         than the neighbours' own mean.
         """
-        (X, filled), shape = padded(self.X, sites), sites.values.shape
-        parts = [
-            factor_rows(
-                self.latents, x, X[rows], filled.noise[rows], filled.values[rows], self.block
-            )[0]
-            for rows in self._batches(self.table)
-        ]
-        whiteners, real = np.concatenate(parts), self.table[:, -self.block :] < shape[0]
+        rows, shape = Rows(self.X, *sites).padded(), sites.values.shape
+        batches = map(rows.take, self._batches(self.table))
+        factors = np.vstack([factor_rows(self.latents, x, own, self.block)[0] for own in batches])
+        real = self.table[:, -self.block :] < len(self.X)
         grams = np.empty((shape[1], shape[0], shape[0]))
         for k, terms in enumerate(self.latents):
             for some in chunks(shape[0], 32):
@@ -142,7 +128,7 @@ class NeighborSolver(Solver):
 
         def precondition(flat: Array) -> Array:
             vector = np.vstack([flat.reshape(shape), np.zeros(shape[1])])[self.table]
-            return self._sum_rows([whiten_blocks(whiteners, vector, real)[2]]).ravel()
+            return self._sum_rows([whiten_blocks(factors, vector, real)[2]]).ravel()
 
         square = (sites.values.size,) * 2
         system, guess = (LinearOperator(square, f, dtype=float) for f in (multiply, precondition))
@@ -151,7 +137,7 @@ class NeighborSolver(Solver):
 
     @cached_property
     def _surrounded(self) -> tuple[Array, Array]:
-        """Blocks of rows, and the nearest others with those of a sparser layer."""
+        """Compact blocks of all rows, and each one's neighbours among all and among an eighth."""
         points = self.nearness.points(self.X)
         own, rows = compact_blocks(points, 32), np.random.default_rng(0).permutation(len(points))
         layers = (rows, 64 if self.is_map else 96), (rows[: len(rows) // 8 + 1], 24)
@@ -160,7 +146,7 @@ class NeighborSolver(Solver):
     def left_out(
         self, x: Array, sites: Sites, evidence: Evidence | None = None
     ) -> tuple[Array, Array]:
-        """Solve each block with the rows all around it.
+        """Leave rows out of an exact GP on their block and the rows all around it.
 
         The evidence's own precision will not do: where sites differ widely in noise, it implies
         negative variances.
@@ -168,28 +154,25 @@ class NeighborSolver(Solver):
         (own, near), n = self._surrounded, len(self.X)
         if len(strong := np.flatnonzero(informative_rows(sites.noise))):
             near = np.hstack([near, surrounding(self.nearness.points(self.X), own, strong, 40)])
-        table, (X, filled) = np.hstack([without_repeats(near, n), own]), padded(self.X, sites)
+        table, size = np.hstack([without_repeats(near, n), own]), own.shape[1]
+        rows = Rows(self.X, *sites).padded()
 
-        def solve(rows: Array) -> Array:
-            size, values = own.shape[1], filled.values[rows]
-            U = factor_rows(self.latents, x, X[rows], filled.noise[rows], values, size)[0]
+        def solve(batch: Array) -> Array:
+            blocks = rows.take(batch)
+            U = factor_rows(self.latents, x, blocks, size)[0][:, :-1]
             last = U[:, :, -size:]
-            return np.array([(last * (U @ values)).sum(axis=1), (last**2).sum(axis=1)])
+            return np.array([(last * (U @ blocks.values)).sum(axis=1), (last**2).sum(axis=1)])
 
-        tasks, out = [(rows,) for rows in self._batches(table)], np.empty((2, n + 1))
-        out[:, own] = np.hstack(list(parallel_map(solve, tasks, self.n_jobs, threads=True)))
-        return out[0, :n] / out[1, :n], 1 / out[1, :n]
+        alpha, precision = np.empty((2, n + 1))
+        alpha[own], precision[own] = np.hstack(self._map(solve, self._batches(table)))
+        return alpha[:n] / precision[:n], 1 / precision[:n]
 
     def posterior(self, x: Array, sites: Sites) -> Posterior:
         if sites.values.size <= _ALL_NEAR:
             return DenseSolver(self.latents, self.X).posterior(x, sites)
-        solve = partial(self.exact_alpha, x, sites) if self.has_exact_mean else None
-        return self._local(x, Sites(sites.values[:, :, None], sites.noise), solve)
+        local = TilePosterior if self.is_map else RowPosterior
+        return local(self, x, sites.noise, sites.values[None], self.has_exact_mean)
 
     def smooth(self, x: Array, noise: Array, vectors: Array, X: Array) -> Array:
-        columns = np.ascontiguousarray(vectors.transpose(1, 2, 0))
-        return self._local(x, Sites(columns, noise), None).means(X)
-
-    def _local(self, x: Array, sites: Sites, solve: Callable[[], Array | None] | None) -> Posterior:
-        given = self, x, sites, self.nearness.points, self.n_jobs
-        return TilePosterior(*given) if self.is_map else RowPosterior(*given, solve)
+        local = TilePosterior if self.is_map else RowPosterior
+        return local(self, x, noise, vectors, exact=False).means(X)
