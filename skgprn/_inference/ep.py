@@ -18,7 +18,7 @@ import numpy as np
 from skgprn._inference.isolated import tilted_with_isolated
 from skgprn._inference.optimise import Limits
 from skgprn._inference.rprop import Rprop
-from skgprn._inference.site_update import SETTLED, Damping, SiteUpdate, cavity_of, matching_mean
+from skgprn._inference.site_update import SETTLED, SiteUpdate, cavity_of, matching_mean
 from skgprn._linalg import BREAKDOWNS
 from skgprn._model.latent import NOISE_FLOOR, LatentModel, RowSites, Tilted
 from skgprn._parameters import nudged
@@ -99,7 +99,7 @@ class ExpectationPropagation:
         self._warm_up = 4 if sites is None else 1  # sweeps before the gradient means anything
         self.sites = self._first_sites() if sites is None else sites
         longest = _LONGEST[len(model.kernels) > 1]
-        self._update = SiteUpdate(Damping(0.7 * longest, longest, 0.0, shrink=0.7, grow=1.1))
+        self._update = SiteUpdate(0.7 * longest, longest)
         self.n_sweeps, self.converged = 0, False
         self._build()
 

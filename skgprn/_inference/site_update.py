@@ -11,14 +11,13 @@ That noise can be negative, and the solvers need it positive. So each caller bou
 that suits its likelihoods, and the mean alone always matches.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from skgprn._model.latent import RowSites
 from skgprn._runtime import Array
 
 SETTLED = 0.01  # sites have converged when `SiteUpdate.change` is below this
+_SHRINK, _GROW = 0.5, 1.2  # the factors on the step of a site that oscillates, and of any other
 
 
 def cavity_of(sites: RowSites, residual: Array, total: Array, least: float = 1e-9) -> RowSites:
@@ -41,40 +40,29 @@ def damped(old: RowSites, new: RowSites, step: Array | float) -> RowSites:
     return RowSites((of_old * old.values + of_new * new.values) / precision, 1 / precision)
 
 
-class Damping(NamedTuple):
-    """A rule for each site's step, which starts at `first` and never exceeds `longest`.
-
-    A site oscillates if an update takes back more than the share `reversal` of the one before. Its
-    step is then multiplied by `shrink`, and otherwise by `grow`.
-    """
-
-    first: float
-    longest: float
-    reversal: float
-    shrink: float
-    grow: float
-
-
 class SiteUpdate:
     """Successive damped updates of the same sites, all at once.
+
+    Each site takes a share of its update, its *step*, which starts at `first` and never exceeds
+    `longest`. The step shrinks whenever an update takes back over half of the one before.
 
     The attributes describe the last update before damping. `shift` is each marginal mean's move, in
     deviations, and `sharpening` the rise in its log precision. `change` is their root mean square.
     """
 
-    def __init__(self, damping: Damping) -> None:
-        self.damping, self.steps, self.shift = damping, np.array(damping.first), np.zeros(())
+    def __init__(self, first: float = 1.0, longest: float = 1.0) -> None:
+        self.steps, self.longest, self.shift = np.array(first), longest, np.zeros(())
 
     def __call__(
         self, cavity: RowSites, old: RowSites, slope: Array, precision: Array, shortest: float = 0.0
     ) -> RowSites:
         """Move the sites towards this precision and the tilted mean, by at least `shortest`."""
-        (mean, variance), rule = cavity, self.damping
+        mean, variance = cavity
         marginal = 1 / variance + 1 / old.noise
         shift = variance * (slope - (old.values - mean) / (variance + old.noise)) * marginal**0.5
-        oscillates = shift * self.shift < -rule.reversal * self.shift**2
-        steps = self.steps * np.where(oscillates, rule.shrink, rule.grow)
-        self.steps, self.shift = steps.clip(shortest, rule.longest), shift
+        oscillates = shift * self.shift < -0.5 * self.shift**2
+        steps = self.steps * np.where(oscillates, _SHRINK, _GROW)
+        self.steps, self.shift = steps.clip(shortest, self.longest), shift
         self.sharpening = np.log((1 / variance + precision) / marginal)
         self.change = np.sqrt(np.mean(shift**2 + self.sharpening**2 / 4))
         return damped(old, matching_mean(cavity, slope, 1 / precision), self.steps)

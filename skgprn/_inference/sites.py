@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from skgprn._inference.optimise import Limits, Optimum, maximise, safely
-from skgprn._inference.site_update import SETTLED, Damping, SiteUpdate, cavity_of
+from skgprn._inference.site_update import SETTLED, SiteUpdate, cavity_of
 from skgprn._model.latent import RowSites
 from skgprn._model.process import ProcessModel
 from skgprn._quadrature.convolution import Convolved
@@ -21,7 +21,6 @@ from skgprn._solvers import Solver
 from skgprn._solvers.selection import SolverChoice
 from skgprn.likelihoods import Gaussian, StudentT
 
-_DAMPING = Damping(first=1.0, longest=1.0, reversal=0.5, shrink=0.5, grow=1.2)
 _ROUGHLY = 2.0  # `SETTLED` times the root of the rows, where the hyperparameters will move anyway
 _CONCAVE = 0.3  # the share of its lower bound's curvature that a site keeps at least
 _KEPT = 0.3  # the share of its precision that an interval's site keeps at least, in one sweep
@@ -66,7 +65,7 @@ def settle(model: ProcessModel, x: Array, solver: Solver, roughly: bool = False)
     rows = model.inexact_rows(x)
     if not len(rows):
         return model if model.is_exact else model.changed(held=None)
-    update, left_out = SiteUpdate(_DAMPING), solver.leaving_out(x)
+    update, left_out = SiteUpdate(), solver.leaving_out(x)
     tol = max(SETTLED, roughly * _ROUGHLY / np.sqrt(np.clip(len(rows), 200, 5000)))
     for sweeps_left in reversed(range(_MAX_SWEEPS[roughly])):
         cavity = cavities(model, x, solver, left_out).on_rows(rows)
