@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,19 +20,6 @@ _MIDNIGHT = 1e-9  # days, by which rounding may leave a midnight in the day befo
 # What a calendar says of a day. Days and weeks count from 1 at the start of the month, and back
 # from -1 at its end.
 FIELDS = "month", "weekday", "day", "day_back", "week", "week_back"
-
-
-class Fields(NamedTuple):
-    month: Array
-    weekday: Array
-    day: Array
-    day_back: Array
-    week: Array
-    week_back: Array
-
-
-def fields_of(days: Array) -> Array:
-    return np.stack(list(calendar_fields(days).values()), axis=-1)
 
 
 def day_numbers(times: Array) -> Array:
