@@ -171,24 +171,27 @@ def with_row_scales(
     learn: bool,
     n_rounds: int = 3,
 ) -> tuple[NetworkModel, float]:
-    """Update the rows' noise scales by variational Bayes; return the same as `with_new_sites`."""
+    """Update the rows' noise scales by variational Bayes; return the same as `with_new_sites`.
+
+    Under volatility, its sites take `n_rounds` steps.
+    """
     noise, old = model.noise, model.cells.noise_scale
     if not noise.scales_rows:
         return model, 0.0
     rows = _Misfits(residuals.misfit, (~np.isnan(model.outputs.y)).sum(axis=1))
-    gaussian_terms = -0.5 * (rows.misfit / old + rows.n_values * np.log(old)).sum()
-    dof, volatility = min(noise.dof, _GAUSSIAN_DOF), noise.volatility
+    dof, volatility, log_unit = min(noise.dof, _GAUSSIAN_DOF), noise.volatility, 0.0
     u, divergence = _log_scales(volatility, choice) if volatility else (np.zeros((1, 1)), 0.0)
     for _ in range(n_rounds if volatility else 1):
         if learn and noise.learns_dof:
-            dof, rows = rows.best_dof(u, rescale=not volatility)
+            dof, log_unit = rows.best_dof(u, rescale=not volatility)
         if volatility:
-            volatility = _updated(volatility, u, *rows.slopes(u, dof), learn)
+            volatility = _stepped(volatility, _mean(u), *rows.slopes(u, dof), learn)
             u, divergence = _log_scales(volatility, choice)
     noise = noise._replace(volatility=volatility, dof=dof if noise.learns_dof else noise.dof)
-    cells = model.cells._replace(noise_scale=1 / _mean(rows.precision(u, dof)))
-    gain = rows.expected(u, dof) - divergence - gaussian_terms
-    return model.changed(cells=cells, noise=noise), gain
+    scales = np.exp(-log_unit) / _mean(rows.precision(u + log_unit, dof))
+    as_gaussian = -0.5 * (rows.misfit / old + rows.n_values * np.log(old)).sum()
+    gain = rows.expected(u + log_unit, dof) - divergence - as_gaussian
+    return model.changed(cells=model.cells._replace(noise_scale=scales), noise=noise), gain
 
 
 def _mean(values: Array) -> Array:
@@ -201,13 +204,12 @@ class _Misfits(NamedTuple):
 
     misfit: Array
     n_values: Array
-    log_unit: float = 0.0  # the log of a common factor on the noise, by which Q was divided
 
     def expected(self, u: Array, dof: float) -> float:
         """Return the sum of `E[ℓ]` over the rows."""
         d, log_kernel = self.n_values, np.log1p(self.misfit * np.exp(-u) / dof)
         constant = gammaln((dof + d) / 2) - gammaln(dof / 2) - d / 2 * np.log(dof / 2)
-        return (constant - _mean(d * (u + self.log_unit) + (dof + d) * log_kernel) / 2).sum()
+        return (constant - _mean(d * u + (dof + d) * log_kernel) / 2).sum()
 
     def precision(self, u: Array, dof: float) -> Array:
         """Return `-2 ∂ℓ/∂Q`, the expected precision scale given u."""
@@ -219,24 +221,21 @@ class _Misfits(NamedTuple):
         curvature = weighted * (1 - weighted / (dof + self.n_values))
         return (_mean(weighted) - self.n_values) / 2, _mean(curvature) / 2
 
-    def best_dof(self, u: Array, rescale: bool) -> tuple[float, "_Misfits"]:
-        """Return the most probable ν under the prior of `StudentT`, and the rescaled misfits.
+    def best_dof(self, u: Array, rescale: bool) -> tuple[float, float]:
+        """Return the most probable ν under the prior of `StudentT`, and a shift of all the u.
 
-        Heavier tails fit best with a smaller scale, so with `rescale` a common factor on the noise
-        is optimised along with ν. The network's own noise follows at its next step.
+        Heavier tails fit best with a smaller scale, so with `rescale` that shift is optimised along
+        with ν. The network's own noise takes it over at its next step.
         """
-
-        def rescaled(log_unit: float) -> _Misfits:
-            return _Misfits(self.misfit * np.exp(-log_unit), self.n_values, log_unit)
 
         def loss(point: Array) -> float:
             theta, log_unit = point
             prior = 0.5 * ((theta - np.log(FIRST_DOF - 2)) / StudentT._dof_spread) ** 2
-            return prior - rescaled(log_unit).expected(u, 2 + np.exp(theta))
+            return prior - self.expected(u + log_unit, 2 + np.exp(theta))
 
         bounds = [(-3, 6), (-1, 1) if rescale else (0, 0)]
         theta, log_unit = minimize(loss, [1.0, 0.0], bounds=bounds, tol=1e-6).x
-        return 2 + float(np.exp(theta)), rescaled(log_unit)
+        return 2 + float(np.exp(theta)), log_unit
 
 
 def volatility_solver(volatility: Volatility, choice: SolverChoice) -> Solver:
@@ -258,12 +257,12 @@ def _log_scales(volatility: Volatility, choice: SolverChoice) -> tuple[Array, fl
     return u, expected - evidence.value
 
 
-def _updated(
-    volatility: Volatility, u: Array, slope: Array, curvature: Array, learn: bool
+def _stepped(
+    volatility: Volatility, mean: Array, slope: Array, curvature: Array, learn: bool
 ) -> Volatility:
     """Take a damped step in the sites of u, and with `learn` a short one in its hyperparameters."""
     (model, x), noise = volatility, 1 / curvature.clip(_WEAKEST)[:, None]
-    new = RowSites(_mean(u)[:, None] + slope[:, None] * noise, noise)
+    new = RowSites(mean[:, None] + slope[:, None] * noise, noise)
     values, noise = damped(RowSites(model.outputs.y, model.outputs.y_err**2), new, _STEP)
     model = model.changed(outputs=model.outputs.with_values(values, np.sqrt(noise)))
     if learn:

@@ -19,10 +19,9 @@ from skgprn._solvers import Solver
 from skgprn._solvers.selection import SolverChoice
 
 M = TypeVar("M", bound=Model)
-_MAX_CURVATURE = 250  # parameters for which a dense inverse Hessian is carried along
-# The longest move of a log value in one step. Far beyond, rounding can pass for a gain.
-_REACH = 8.0
-_MAX_HESSIAN = 60  # parameters for which one is computed afresh
+_MAX_CURVATURE = 250  # the most parameters whose inverse Hessian passes to the next run
+_MAX_HESSIAN = 60  # the most for which it is computed afresh, by finite differences
+_REACH = 8.0  # the longest move of a log value in one step; far beyond, rounding can pass for gain
 _OUT_OF_ITERATIONS, _LINE_SEARCH_FAILED = 1, 2  # the statuses of L-BFGS-B
 _ATTEMPTS = 4  # after a failed line search the run goes on from its best point, with no memory
 _ROUNDINGS = 10  # a line search needs a gain of several rounding errors
@@ -47,6 +46,7 @@ class Limits:
     counts: list[int] = field(default_factory=list)
 
     def loosened(self, tol: float, max_iter: int = 100) -> "Limits":
+        """Return limits at least as loose as these arguments, which share the counts."""
         return replace(self, max_iter=min(self.max_iter, max_iter), tol=max(self.tol, tol))
 
 
@@ -64,9 +64,9 @@ class Optimum(Generic[M]):
     inverse_hessian: Any = None
 
     def curvature(self, n_rows: int) -> Array | None:
-        """Return a metric for the same parameters on `n_rows` rows."""
+        """Return a metric for the same parameters on `n_rows` rows; None if they are too many."""
         growth = n_rows / len(self.model.X)
-        if growth > 2 and len(self.model.free) <= _MAX_HESSIAN:  # cheap beside what comes next
+        if growth > 2 and len(self.model.free) <= _MAX_HESSIAN:  # cheap next to the larger fit
             return _inverse_hessian_root(self.model, self.x, self.solver, growth)
         if self.metric.shape[1] > _MAX_CURVATURE:
             return None
@@ -88,7 +88,7 @@ class Optimum(Generic[M]):
 
 
 def square_metric(model: Model, x: Array) -> Array:
-    """Return the model's metric, which may be sparse and have more columns, as a triangle."""
+    """Return a dense, square root of the same covariance as the model's metric."""
     moves = model.metric(x)
     moves = moves @ np.eye(moves.shape[1])
     return np.linalg.cholesky(moves @ moves.T)
@@ -113,7 +113,10 @@ def _inverse_hessian_root(model: Model, x: Array, solver: Solver, growth: float 
 
 
 def curvature_root(gradient: Callable[[Array], Array], root: Array) -> Array:
-    """Improve a guessed `root`, given the gradient as a function of the move."""
+    """Return a root of the inverse Hessian, by differences along the columns of a guessed `root`.
+
+    `gradient` takes a move from the current point. No deviation grows beyond about three guesses.
+    """
     hessian = (gradient(0 * root[0]) - [gradient(1e-3 * move) for move in root.T]) @ root / 1e-3
     values, vectors = np.linalg.eigh((hessian + hessian.T) / 2)
     return root @ vectors / np.sqrt(np.abs(values).clip(0.1))
@@ -130,6 +133,7 @@ def safely(function: Callable[..., float], *arguments: Any) -> float:
 
 
 def score(model: Model, x: Array, solver: Solver) -> float:
+    """Return the objective plus the log prior."""
     return safely(model.objective, x, solver) + model.prior(x)
 
 
@@ -143,15 +147,16 @@ def maximise(
 ) -> Optimum[M]:
     """Maximise the objective plus the log prior from `x`, refining the solver as needed.
 
-    The run gives up once its pace shows that the score will not reach `target`.
+    The run gives up once its progress shows that the score will not reach `target`. An approximate
+    solver is built again at the optimum, and if it has to be larger there, the run goes on.
     """
     choice = choice.for_learning()
     solver, left, rebuilds = model.solver(x, choice), limits.max_iter, _MAX_REBUILDS
     while True:
-        stretch = replace(limits, max_iter=min(left, limits.restart))
-        optimum = _run(model, x, solver, stretch, metric, target)
+        own = replace(limits, max_iter=min(left, limits.restart))
+        optimum = _run(model, x, solver, own, metric, target)
         x, left, metric = optimum.x, left - limits.restart, None
-        if not optimum.converged and left > 0:
+        if not optimum.converged and left > 0:  # a restart, under a fresh metric
             solver = model.solver(x, choice)
             continue
         if not (solver.size and rebuilds) or optimum.score < target:
@@ -164,7 +169,7 @@ def maximise(
 
 
 class _Loss:
-    """Minus the score as a function of the step. It remembers its best point, and the pace."""
+    """Minus the gain in the score, as a function of the step. It remembers its best point."""
 
     def __init__(self, model: Model, start: Array, solver: Solver, metric: Any) -> None:
         self.model, self.start, self.solver, self.metric = model, start, solver, metric
@@ -194,6 +199,7 @@ class _Loss:
 def _run(
     model: M, start: Array, solver: Solver, limits: Limits, metric: Any, target: float
 ) -> Optimum[M]:
+    """Run L-BFGS with one solver and one metric."""
     metric = model.metric(start) if metric is None else metric
     loss = _Loss(model, start, solver, metric)
     if not len(loss.free):
@@ -233,7 +239,7 @@ def _run(
 def _is_lost_in_rounding(
     loss: Callable[[Array], tuple[float, Array]], step: Array, tol: float
 ) -> bool:
-    """Say whether a line search failed only as nothing is left to gain that can be computed.
+    """Say whether a line search failed because the gain that is left is below rounding error.
 
     That is how fits to noise-free data end. The gain is that of a parabola along the gradient.
     """

@@ -31,25 +31,25 @@ def ridge_states(
     `weight` is the probability of this model among those that are averaged.
     """
     model, x, alone = fit.model, fit.x, (fit.x[None], np.ones(1))
-    sites = model.collapse(x).sites
     if len(model.X) > _MAX_ROWS or weight < 3 * _SLIGHT:
         return alone
-    if np.sum(1 - sites.noise.ravel() / fit.solver.left_out(x, sites)[1]) > _MAX_FREEDOM:
+    sites = model.sites(x)
+    leverages = 1 - sites.noise.ravel() / fit.solver.left_out(x, sites)[1]
+    if leverages.sum() > _MAX_FREEDOM:
         return alone
-    shares = np.zeros(len(x))
+    a = np.zeros(len(x))  # each term's log amplitude counts in proportion to its amplitude
     for term in model.latents[0]:
-        shares[term.amplitudes[0]] = np.sqrt(term.variance(x))
-    shares *= model.table.free / shares.sum()
-    table, read = copy.copy(model.table), shares > 0
-    table.centre = table.centre.copy()
-    table.centre[read] += _TILT * shares[read] * table.spread[read] ** 2  # a tilted normal prior
-    table.free = table.free.copy()  # all states share one warp, which keeps their quantiles quick
+        a[term.amplitudes[0]] = np.sqrt(term.variance(x))
+    a *= model.table.free / a.sum()
+    table, used = copy.deepcopy(model.table), a > 0
+    table.centre[used] += _TILT * a[used] * table.spread[used] ** 2  # a tilted normal prior
+    # All the states share one warp and one likelihood, which keeps their quantiles quick.
     table.free[np.append(model.outputs.positions, model.likelihood_slots)] = False
     tilted = model.changed(table=table)
     move = maximise(tilted, x, choice, limits.loosened(0.3, 15), fit.metric_for(tilted)).x - x
-    if not shares @ move > 0.01:
+    if not a @ move > 0.01:
         return alone
-    states = x + np.outer(_NODES, move / np.sqrt(_TILT * shares @ move))
+    states = x + np.outer(_NODES, move / np.sqrt(_TILT * a @ move))
     weights = softmax([fit.score, *(score(model, state, fit.solver) for state in states[1:])])
     kept = (weight * weights > _SLIGHT) | (_NODES == 0)
     return states[kept], weights[kept] / weights[kept].sum()

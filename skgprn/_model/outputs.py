@@ -14,7 +14,7 @@ from skgprn._parameters import Parameters
 from skgprn._runtime import Array, Caching
 from skgprn.warps import Asinh, BoxCox, Log, Tanh, Warp
 
-_NAMED = {"log": Log, "asinh": Asinh, "boxcox": BoxCox, "tanh": Tanh}
+_NAMED: dict[str, type[Warp]] = {"log": Log, "asinh": Asinh, "boxcox": BoxCox, "tanh": Tanh}
 _STRAY_CHANCE = 1e-3  # of a value outside the support, beside the nearest one within it
 _TABLE_REACH = 24.0  # in standard deviations of the warped data
 

@@ -34,8 +34,8 @@ from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels._bound import BoundKernel
 from skgprn.kernels._terms import diagonal
 
-N_WEIGHT_DRAWS = 8  # for each row, whose errors average out over the rows
-FIRST_DOF = 5.0  # the median of the prior of StudentT
+N_WEIGHT_DRAWS = 8  # of changing weights, for each row; the errors average out over the rows
+FIRST_DOF = 5.0  # the median of the prior of Student-t's degrees of freedom
 NOISE_FLOOR = 1e-7  # the least noise variance of a node or a standardised output
 _JOINT_CELLS = 1000, 4500  # rows times nodes that are solved together: in a table, and elsewhere
 _JOINT_ON_MAPS = 4  # nodes that are solved together on a map of any size
@@ -183,17 +183,16 @@ class NetworkModel(Model):
     def solver(self, x: Array, choice: SolverChoice) -> Solver:
         if not self.latents:
             return NodewiseSolver([], self.X, [])
-        # No row tells a private GP from the nodes, so take each one's noise given the others.
+        # One row cannot separate a private GP from the nodes, so take each noise given the others.
         noise = 1 / np.einsum("nkk->nk", np.linalg.inv(self.sites(x).noise)).mean(axis=0)
         latents, X = self.latents, self.X
         if choice.name != "auto" or not self.is_square:
             return choice.build(latents, X, x, noise)
-        # In a long gap of a series the nodes depend on each other, so there a joint solve pays.
-        markov = build_markov(latents, X, x, noise, False, False)
-        size = len(X) * len(latents)
-        if not isinstance(markov, str) and markov_cost(markov) < min(
-            _JOINT_WORK * len(X), size**3 / 50
-        ):
+        # Many nodes are solved one by one, unless a joint solve is affordable: in a long gap of a
+        # series they depend on each other.
+        markov, size = build_markov(latents, X, x, noise, False, False), len(X) * len(latents)
+        affordable = min(_JOINT_WORK * len(X), size**3 / 50)  # the second is a dense solve's cost
+        if not isinstance(markov, str) and markov_cost(markov) < affordable:
             return markov
         if size <= _JOINT_CELLS[is_map(X)]:
             return DenseSolver(latents, X)
@@ -311,7 +310,7 @@ class NetworkModel(Model):
         error = np.sqrt(noise / np.maximum((~np.isnan(self.outputs.y)).sum(axis=0), 1))
         step = self.table.step * min(1.0, 10 / np.sqrt(n))
         step[constant], step[self.offsets] = 2 * error[:, None], 2 * error
-        for j, kernel in self.private.items():  # which can make up for both
+        for j, kernel in self.private.items():  # a private GP can make up for weights and mean
             size = np.sqrt(diagonal(kernel.terms, x, self.X[:1])[0][0])
             step[constant[j]] += 2 * size / np.sqrt(n)
             step[self.offsets[j]] += 0.5 * size

@@ -17,7 +17,7 @@ _HUGE = 1e100  # stands for an infinite end of an interval
 
 
 class Observer(NamedTuple):
-    """A likelihood with its standardised values, and the unconstrained ones that they came from."""
+    """A likelihood with its standardised parameters: `values` by name, and `theta` as learned."""
 
     likelihood: Likelihood = Gaussian()
     values: Values = {"noise": 0.0}  # noqa: RUF012

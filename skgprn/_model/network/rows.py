@@ -13,12 +13,13 @@ from skgprn._runtime import Array
 from skgprn._solvers import Evidence, Sites
 
 _RIDGE = 1e-6  # keeps a site proper along nodes that its row says nothing about
-_CONDITION = 1e10  # of a site at most, or rounding would leave it not positive definite
-_HARMLESS = 1.0  # nats of rounding error over all rows, at most
+_CONDITION = 1e10  # a site's largest condition number, or rounding would make it indefinite
+_HARMLESS = 1.0  # nats of rounding error over all rows that are not charged to the evidence
 _BLAS_WORK = 3.3  # multiplications for each number, from which reordering them for BLAS pays
 
 
 def times(A: Array, B: Array) -> Array:
+    """Multiply two matrices in each lane."""
     a, b, c = *A.shape[:2], B.shape[1]
     if a * b * c <= _BLAS_WORK * (a * b + b * c + a * c):
         return np.einsum("ab...,bc...->ac...", A, B)
@@ -27,6 +28,7 @@ def times(A: Array, B: Array) -> Array:
 
 
 def apply(A: Array, v: Array) -> Array:
+    """Multiply a matrix and a vector in each lane."""
     return np.einsum("ab...,b...->a...", A, v)
 
 
@@ -59,15 +61,17 @@ def observe(
     information = times(weighted, W)
     covariance, log_det = invert_lanes(prior_precision + information)
     shift = apply(covariance, apply(weighted, residual))
-    left = residual - apply(W, shift)
+    error = residual - apply(W, shift)
     # A sum of two squares, since the shorter form cancels when the noise is small.
-    misfit = dot(left * precision, left) + dot(shift, apply(prior_precision, shift))
+    misfit = dot(error * precision, error) + dot(shift, apply(prior_precision, shift))
     normaliser = np.log(np.where(precision > 0, precision / (2 * np.pi), 1.0)).sum(axis=0)
     log_density = 0.5 * (normaliser - misfit - log_det - prior_log_det)
     return Update(shift, covariance, information, log_density)
 
 
 class RowGradients(NamedTuple):
+    """The derivatives of the bound in the arguments of `NetworkRows`; noises are variances."""
+
     weights: Array  # (p, q, J, n)
     residual: Array  # (p, n)
     output_noise: Array  # (p, n)
@@ -75,7 +79,7 @@ class RowGradients(NamedTuple):
 
 
 class NetworkRows:
-    """The log likelihood averaged over draws of W, which is `constant` plus the sites'.
+    """The rows' log likelihood, averaged over draws of W: `constant` plus that of Gaussian `sites`.
 
     The first `n_signal` nodes are GPs plus noise, and the rest are noise alone. `node_noise` is
     (q, n), or (q, 1) where it does not change.
@@ -95,24 +99,19 @@ class NetworkRows:
         self.linear = self.update.shift * self.inverse_noise
         self.quadratic = times(self.update.covariance, self.update.information[:, signal])
         self.quadratic *= self.inverse_noise[:, None]
-        mean = self.quadratic[signal].mean(axis=2)
-        ridge = np.maximum(_RIDGE, np.trace(mean) / _CONDITION)
-        mean = (mean + transposed(mean)) / 2 + ridge * np.eye(n_signal)[:, :, None]
-        self.noise, log_det = invert_lanes(mean)
-        self.noise = (self.noise + transposed(self.noise)) / 2
-        linear = self.linear[signal].mean(axis=1)
+        linear, quadratic = self.linear[signal].mean(axis=1), self.quadratic[signal].mean(axis=2)
+        ridge = np.maximum(_RIDGE, np.trace(quadratic) / _CONDITION)
+        quadratic = (quadratic + transposed(quadratic)) / 2 + ridge * np.eye(n_signal)[:, :, None]
+        noise, log_det = invert_lanes(quadratic)
+        self.noise = (noise + transposed(noise)) / 2
         self.values = apply(self.noise, linear)
-        self.sites = Sites(
-            np.ascontiguousarray(self.values.T), np.ascontiguousarray(self.noise.transpose(2, 0, 1))
-        )
-        self.constant = float(
-            self.update.log_density.mean(axis=0).sum()
-            + 0.5 * (np.vdot(linear, self.values) - log_det.sum() + linear.size * np.log(2 * np.pi))
-        )
+        self.sites = Sites(self.values.T.copy(), self.noise.transpose(2, 0, 1).copy())
+        of_sites = np.vdot(linear, self.values) - log_det.sum() + linear.size * np.log(2 * np.pi)
+        self.constant = self.update.log_density.mean(axis=0).sum() + 0.5 * of_sites
         # With more latents than cells and little noise, a site is so near singular that its
-        # rounding errors could pass for evidence. So their size comes off.
-        rounding = np.abs((linear - apply(mean, self.values)) * self.values).sum()
-        self.constant -= max(float(rounding) - _HARMLESS, 0.0)
+        # rounding errors could pass for evidence. So their size is subtracted.
+        rounding = np.abs((linear - apply(quadratic, self.values)) * self.values).sum()
+        self.constant -= max(rounding - _HARMLESS, 0.0)
 
     def posterior(self, evidence: Evidence) -> tuple[Array, Array]:
         """Return the means (K, n) and covariances (K, K, n) of f that the evidence implies."""
@@ -123,23 +122,22 @@ class NetworkRows:
         return self.values - apply(self.noise, alpha), spread
 
     def gradients(self, mean: Array, spread: Array) -> RowGradients:
-        """Differentiate the collapsed bound: the expected gradient under this posterior of f."""
+        """Return the expected gradient of the log likelihood, under this posterior of f."""
         W, signal, n_draws = self.W, self.signal, self.W.shape[2]
-        mean, spread = mean[:, None], spread[:, :, None]
-        # The nodes plus their noise, given f and the row, are `shift + carry f`.
-        carry = self.update.covariance[:, signal] * self.inverse_noise[signal]
-        total = self.update.shift + apply(carry, mean)
-        total_spread = times(times(carry, spread), transposed(carry)) + self.update.covariance
-        left = (self.residual - apply(W, total)) * self.precision
-        covary = times(W, total_spread)
-        explained = np.einsum("pq...,pq...->p...", covary, W)
-        covary *= self.precision[:, None]
-        by_weights = (left[:, None] * total - covary) / n_draws
-        by_output = 0.5 * (left**2 + self.precision * (explained * self.precision - 1))
-        score = self.linear - apply(self.quadratic, mean)
-        own = np.einsum("ab...,ba...->a...", self.update.covariance, self.update.information)
-        score_variance = np.einsum(
-            "ab...,ab...->a...", times(self.quadratic, spread), self.quadratic
-        )
-        by_node = 0.5 * (score**2 + score_variance - own * self.inverse_noise).mean(axis=1)
-        return RowGradients(by_weights, -left.mean(axis=1), by_output.mean(axis=1), by_node)
+        mean, spread, update = mean[:, None], spread[:, :, None], self.update
+        # The nodes plus their noise, given f and the row, have the mean `shift + carry f`.
+        carry = update.covariance[:, signal] * self.inverse_noise[signal]
+        total = update.shift + apply(carry, mean)
+        total_spread = times(times(carry, spread), transposed(carry)) + update.covariance
+        alpha = (self.residual - apply(W, total)) * self.precision
+        cross = times(W, total_spread)
+        variance = np.einsum("pq...,pq...->p...", cross, W)
+        cross *= self.precision[:, None]
+        by_weights = (alpha[:, None] * total - cross) / n_draws
+        by_output = 0.5 * (alpha**2 + self.precision * (variance * self.precision - 1))
+        # In a node's noise variance, the slope is half its expected squared score plus curvature.
+        score, mixed = self.linear - apply(self.quadratic, mean), times(self.quadratic, spread)
+        squared = score**2 + np.einsum("ab...,ab...->a...", mixed, self.quadratic)
+        leverage = np.einsum("ab...,ba...->a...", update.covariance, update.information)
+        by_node = 0.5 * (squared - leverage * self.inverse_noise).mean(axis=1)
+        return RowGradients(by_weights, -alpha.mean(axis=1), by_output.mean(axis=1), by_node)

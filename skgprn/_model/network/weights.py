@@ -47,6 +47,7 @@ class Weights:
         return np.concatenate([slots.ravel() for slots in self._slots().values()])
 
     def of_node(self, node: int) -> Array:
+        """Return the positions of all that describes one node's weights."""
         return np.concatenate([slots[:, node].ravel() for slots in self._slots().values()])
 
     def on_nodes(self, nodes: list[int]) -> Self:
@@ -69,6 +70,8 @@ class Weights:
 
 @dataclass(frozen=True, eq=False)
 class VaryingWeights(Weights):
+    """Weights with GP deviations, of amplitudes `exp(log_scales)`, and their inducing rows Z."""
+
     log_scales: Array
     kernel: BoundKernel
     inducing: Array
@@ -82,7 +85,7 @@ class VaryingWeights(Weights):
 
 @dataclass(frozen=True, eq=False)
 class SampledWeights(VaryingWeights):
-    """Deviations as features times `loads`, whose prior deviation is the weight's scale."""
+    """For the sampler: a deviation is the features of Z times `loads`, each N(0, scale²)."""
 
     loads: Array
 
@@ -118,7 +121,10 @@ class VariationalWeights(VaryingWeights):
     _per_weight = (*VaryingWeights._per_weight, "targets", "log_precisions")
 
     def _regression(self, x: Array, prior: Array) -> tuple[Array, ...]:
-        """Return the scales, and the noise, targets, C⁻¹, log |C| and C⁻¹ targets at unit scale."""
+        """Return the scales, and at unit scale the noise, targets, C⁻¹, log |C| and C⁻¹ targets.
+
+        C is the `prior` covariance at Z plus the noise. The first axis lists the p q weights.
+        """
         m, scales = len(prior), np.exp(x[self.log_scales]).reshape(-1, 1)
         noise = np.exp(-x[self.log_precisions]).reshape(-1, m) / scales**2
         targets = x[self.targets].reshape(-1, m) / scales
@@ -133,10 +139,9 @@ class VariationalWeights(VaryingWeights):
         solved = (inverse.reshape(-1, len(Z)) @ cross).reshape(len(inverse), len(Z), -1)
         mean = scales * (alpha @ cross)
         variance = scales**2 * np.maximum(own - np.einsum("wmn,mn->wn", solved, cross), 1e-12 * own)
-        kept = noise * np.einsum("wmm->wm", inverse)
-        divergence = 0.5 * (
-            (alpha * (targets - noise * alpha) + kept - 1 - np.log(noise)).sum() + log_det.sum()
-        )
+        kept = noise * np.einsum("wmm->wm", inverse)  # 1 less each target's leverage
+        divergences = alpha * (targets - noise * alpha) + kept - 1 - np.log(noise)
+        divergence = 0.5 * (divergences.sum() + log_det.sum())
 
         def adjoint(by_mean: Array, by_variance: Array, grad: Array) -> None:
             grad[self.constant] += by_mean.sum(axis=2)
