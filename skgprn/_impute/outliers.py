@@ -99,7 +99,9 @@ def real_piles(X: Array, bulk: Array, columns: Array, bounds: Array) -> Array:
             hits = np.isclose(values, end, atol=0)
             if not (hits.any() and outside(values[hits], bulk[:, j]).all()):
                 continue
-            is_code = (end < 0 <= bulk[0, j]) or _CODE.fullmatch(f"{end:g}")
+            # Six digits hide float32's rounding of 77.7, and fifteen spell out 9999999.
+            is_spelt = any(_CODE.fullmatch(f"{values[hits][0]:.{n}g}") for n in (6, 15))
+            is_code = is_spelt or end < 0 <= bulk[0, j]
             seen = ~np.isnan(values)
             if end == bounds[side, j] or (not is_code and _differ(others[seen], hits[seen])):
                 piles[side, j] = values[hits][0]

@@ -103,7 +103,9 @@ def test_a_far_pile_is_real_if_its_rows_differ_or_the_user_says_so(effect, setti
     assert drawn[drawn != 250].max() <= 4
 
 
-@pytest.mark.parametrize(("far", "effect"), [(250, 0), (999, 1.5), (-100, 1.5)])
+@pytest.mark.parametrize(
+    ("far", "effect"), [(250, 0), (999, 1.5), (-100, 1.5), (9_999_998, 1.5), (999_999_999, 1.5)]
+)
 def test_a_code_is_listed_and_announced(far, effect):
     with pytest.warns(UserWarning, match=rf"{far}.0 \(67 times\) in column 0.*max_value"):
         imputer = GaussianImputer().fit(doses(far, effect))
