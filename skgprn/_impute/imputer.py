@@ -192,7 +192,7 @@ class GaussianImputer(Settings, Stored, OneToOneFeatureMixin, TransformerMixin, 
         -------
         filled : ndarray or data frame of shape (n_samples, n_features_out)
             A table of numbers and flags gives an array, of float32 if `X` is and else of float64.
-            A frame with labels or dates gives a frame, with each column in its own dtype.
+            A frame with text, categories or dates gives a frame, with each column in its own dtype.
         """
         table, values = self._read(X)
         self._warn_of_unfilled(values)
@@ -282,7 +282,7 @@ class GaussianImputer(Settings, Stored, OneToOneFeatureMixin, TransformerMixin, 
         Returns
         -------
         tables : ndarray of shape (n_samples, n_rows, n_features_out), or list of data frames
-            A list if `X` is a frame with labels or dates.
+            A list if `X` is a frame with text, categories or dates.
         """
         table, values = self._read(X)
         integer(1).check("n_samples", n_samples)

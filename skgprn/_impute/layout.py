@@ -14,11 +14,13 @@ from narwhals.stable.v2.dependencies import get_pandas, is_polars_dataframe
 from scipy.sparse import issparse
 
 from skgprn._inputs.columns import (
+    LABELS,
     Column,
     as_columns,
     column_names,
     is_frame,
     locate,
+    locate_all,
     open_frame,
     plain_numbers,
     read_table,
@@ -97,8 +99,7 @@ class Layout:
 
     def locate_groups(self, group: Any) -> list[int]:
         """Return the positions of the columns that `group` names."""
-        keys: Any = [] if group is None else np.atleast_1d(np.array(group, object))
-        return [locate(key, self.names, "column for group") for key in keys]
+        return [] if group is None else locate_all(group, self.names, "column for group")
 
     def locate_series(self, time: Any, group: Any) -> tuple[int | None, list[int]]:
         """Return the positions of the columns that `time` and `group` name."""
@@ -118,7 +119,7 @@ class Layout:
         self.kinds[j] = sort if sort in ("duration", "day", "time") else column.kind
         if column.zones:
             self.zones[j] = getattr(getattr(series, "dtype", None), "time_zone", "UTC")
-        if column.kind in ("text", "category") or sort == "flag" or declared:
+        if column.kind in LABELS or sort == "flag" or declared:
             self._add_labels(j, column, series, declared)
             if sort == "flag":
                 self.labels[j] = list(map(bool, self.labels.get(j, [False])))
