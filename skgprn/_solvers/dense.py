@@ -35,7 +35,7 @@ from skgprn._solvers.contract import (
 )
 from skgprn._solvers.lags import TILE, LowerGram
 from skgprn._threads import threaded_if_large
-from skgprn.kernels._terms import Adjoint, Latents, Terms, diagonal, gram
+from skgprn.kernels._terms import Adjoint, Latents, diagonal, gram
 
 _JITTER = 1e-9  # of the variance, which lets a smooth prior be factored for the sampler
 
@@ -56,12 +56,6 @@ class DenseSolver(FactoringSolver):
     def leaving_out(self, x: Array) -> Callable[[Sites], tuple[Array, Array]]:
         prior = self.grams[0](x)[0]
         return lambda sites: self.left_out(x, sites, Evidence(0.0, *_invert(prior.copy(), sites)))
-
-
-def lower_gram(
-    terms: Terms, x: Array, X: Array, differentiable: bool = False
-) -> tuple[Array, list[tuple[slice, Adjoint]]]:
-    return LowerGram(terms, X)(x, differentiable=differentiable)
 
 
 def _invert(prior: Array, sites: Sites) -> tuple[Array, Array]:

@@ -36,6 +36,7 @@ _NUGGET = 1e-4  # the share of what a low rank leaves that stops smooth blocks f
 _SPACING, _REACH = 0.55, 7  # in length scales and in nodes, for a convolution exact to 1e-6
 _BLOCK = 16  # rows that share their neighbours, as in the solver
 _BATCH = 1024  # rows
+_STATE_CELLS = 2**20  # numbers in the states of the rows that are drawn at once
 
 
 def draw_prior(terms: Terms, x: Array, X: Array, count: int, rng: Generator) -> Array:
@@ -67,7 +68,7 @@ def _add_states(term: Term, x: Array, panel: Panel, out: Array, rng: Generator) 
     model = StateSpace([[(replace(term, factors=(matern,)), 1)]], panel.column, panel.rows)
     basis, s = FiniteBasis(term, others, count_features(others, x), x), model.size
     states = np.zeros((1, s, basis.width * out.shape[1]))
-    for some in chunks(len(out), 2**20 // states.size):
+    for some in chunks(len(out), _STATE_CELLS // states.size):
         gaps, gap = np.unique(panel.gaps[panel.gap[some]], return_inverse=True)
         n, roots = len(gap), model.noise_roots(x, gaps)[0].mT.take(gap, 0)
         white = rng.standard_normal((n, basis.width, s, out.shape[1])).swapaxes(1, 2)

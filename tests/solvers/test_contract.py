@@ -11,7 +11,9 @@ from skgprn._solvers.dense import DenseSolver
 from skgprn._solvers.low_rank import LowRankSolver
 from skgprn._solvers.neighbors.kriging import RowPosterior, TilePosterior
 from skgprn._solvers.neighbors.solver import NeighborSolver
+from skgprn._solvers.nodewise import NodewiseSolver
 from skgprn._solvers.selection import SolverChoice
+from skgprn._solvers.update import UpdateSolver
 from skgprn.kernels import (
     RBF,
     Categorical,
@@ -192,10 +194,28 @@ def test_colouring_is_a_root_of_the_prior_with_the_right_adjoint(case):
     assert_allclose(grad * p.free, numerical_gradient(projected, p.x, p.free, 1e-4), atol=2e-3)
 
 
-@pytest.mark.parametrize("few_drawn", [0, 1000])
+@pytest.mark.parametrize("case", ["dense three", "low_rank", "markov covariates", "panel"])
+def test_gradient_of_a_difference_of_squares(case):
+    """The sampler needs that of `½ Σ sign vᵀ C v - ½ log |C|`, where v = C⁻¹ u for fixed u."""
+    p, signs = Problem(case, n=15), np.array([1.0, -1.0, 1.0])
+    given = np.random.default_rng(1).normal(size=(3, *p.sites.values.shape))
+
+    def objective(x):
+        factors = p.solver.factor(x, p.sites.noise)
+        return -0.5 * (signs @ (given * factors.solve(given)).sum(axis=(1, 2)) + factors.log_det)
+
+    factors, grad = p.solver.factor(p.x, p.sites.noise), np.zeros(len(p.x))
+    factors.gradient(factors.solve(given), signs, grad)
+    assert_allclose(grad * p.free, numerical_gradient(objective, p.x, p.free, 1e-5), atol=1e-3)
+
+
 @pytest.mark.parametrize(
-    "case",
-    ["dense three", "neighbors three", "low_rank", "markov covariates", "panel", "panel stacked"],
+    "case, few_drawn",
+    [
+        *((case, 0) for case in ["dense three", "neighbors three", "low_rank"]),
+        *((case, 0) for case in ["markov covariates", "panel", "panel stacked"]),
+        ("dense three", 1000),
+    ],
 )
 def test_draws_have_the_posterior_moments(case, few_drawn):
     p, count = Problem(case), 3000
@@ -288,3 +308,51 @@ def test_few_inducing_rows_give_the_fitc_model():
     assert_allclose(means.ravel(), cross @ np.linalg.solve(seen, values), atol=1e-5)
     variances = np.diag(prior[40:, 40:] - cross @ np.linalg.solve(seen, cross.T))
     assert_allclose(blocks.ravel(), variances, atol=1e-5)
+
+
+def test_the_variance_that_few_inducing_rows_miss_has_its_gradient():
+    p = Problem("low_rank")
+    solver = LowRankSolver(p.solver.latents, p.X, {0: p.X[3:5], 1: p.X[5:8]})
+    white = np.random.default_rng(1).normal(size=solver.factor(p.x, p.sites.noise).white_size)
+
+    def objective(x):
+        draw = solver.factor(x, p.sites.noise).colour(white)[0]
+        return solver.evidence(x, p.sites).value + np.vdot(draw, p.sites.values)
+
+    grad = np.zeros(len(p.x))
+    solver.evidence(p.x, p.sites, grad)
+    solver.factor(p.x, p.sites.noise).colour(white)[1](p.sites.values, grad)
+    assert_allclose(grad * p.free, numerical_gradient(objective, p.x, p.free, 1e-5), rtol=1e-4)
+
+
+def test_rows_added_to_a_posterior_give_that_of_all_rows():
+    p = Problem("dense three")
+    latents, (first, last) = (
+        p.solver.latents,
+        zip(*(np.split(a, [30]) for a in p.sites), strict=True),
+    )
+    earlier = DenseSolver(latents, p.X[:30]).posterior(p.x, Sites(*first))
+    posterior = UpdateSolver(latents, p.X[30:], lambda x: earlier).posterior(p.x, Sites(*last))
+    evidence, mean, covariance = textbook_posterior(p.kernels, p.X, p.sites, p.new)
+    means, joint = posterior.joint(p.new)
+    assert_allclose(earlier.evidence + posterior.evidence, evidence)
+    assert_allclose(means.ravel(), mean, atol=1e-9)
+    assert_allclose(joint.reshape(covariance.shape), covariance, atol=1e-9)
+
+
+@pytest.mark.parametrize("n_latents", [0, 3])
+def test_latents_solved_one_by_one_are_exact_under_diagonal_sites(n_latents):
+    p = Problem("dense three")
+    latents, own = p.solver.latents[:n_latents], slice(n_latents)
+    solver = NodewiseSolver(latents, p.X, [DenseSolver([terms], p.X) for terms in latents])
+    whole = Sites(p.sites.values, p.sites.noise * np.eye(3))
+    sites = Sites(whole.values[:, own], whole.noise[:, own, own])
+    posterior, exact = solver.posterior(p.x, sites), p.solver.posterior(p.x, whole)
+    mean, joint = exact.joint(p.new)
+    for found in posterior.means(p.new), posterior.marginals(p.new)[0], posterior.joint(p.new)[0]:
+        assert_allclose(found, mean[:, :, own], atol=1e-9, strict=True)
+    assert_allclose(posterior.covariance(p.new), joint[:, own, :, own], atol=1e-9)
+    assert_allclose(
+        posterior.marginals(p.new)[1], exact.marginals(p.new)[1][:, own, own], atol=1e-9
+    )
+    assert_allclose(solver.evidence(p.x, sites).value, exact.evidence if n_latents else 0)

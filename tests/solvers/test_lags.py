@@ -9,9 +9,8 @@ from numpy.testing import assert_allclose
 
 from skgprn._inputs import Schema
 from skgprn._parameters import Parameters
-from skgprn._solvers.dense import lower_gram
 from skgprn._solvers.labels import distinct_rows
-from skgprn._solvers.lags import _grid
+from skgprn._solvers.lags import LowerGram, _grid
 from skgprn.kernels import RBF, Calendar, Linear, Matern, Periodic, RationalQuadratic
 from skgprn.kernels._base import as_kernel
 from skgprn.kernels._binding import Binder
@@ -45,7 +44,7 @@ def test_values_and_gradients_equal_the_direct_ones(kernel, zone, jitter):
     terms, x, X = bound(kernel, times)
     assert (_grid(X[:, 0]) is not None) == (jitter == "0s")
     (expected, adjoint), weights = gram(terms, x, X, X), np.tril(rng.normal(size=(300, 300)))
-    found, tiles = lower_gram(terms, x, X, differentiable=True)
+    found, tiles = LowerGram(terms, X)(x, differentiable=True)
     assert_allclose(np.tril(found), np.tril(expected), atol=1e-8)
     wanted, grad = np.zeros((2, len(x)))
     adjoint(weights, wanted)
@@ -57,7 +56,7 @@ def test_values_and_gradients_equal_the_direct_ones(kernel, zone, jitter):
 @pytest.mark.parametrize(("first", "step"), [(1.7e12, 1000.0), (1.7e9, 0.001), (-3.0, 0.1)])
 def test_times_far_from_zero_lose_no_digits(first, step):
     terms, x, X = bound(RBF(10 * step, columns="time"), first + step * np.arange(150))
-    assert_allclose(np.tril(lower_gram(terms, x, X)[0]), np.tril(gram(terms, x, X, X)[0]), 0, 1e-12)
+    assert_allclose(np.tril(LowerGram(terms, X)(x)[0]), np.tril(gram(terms, x, X, X)[0]), 0, 1e-12)
 
 
 def test_compressed_times_and_scaled_series_are_not_stationary():
@@ -67,7 +66,7 @@ def test_compressed_times_and_scaled_series_are_not_stationary():
     X[:, 1] = np.arange(150) % 2
     signal = SeriesFactors(np.array([1]), np.array([[0.0], [1.0]]), np.array([1.0, 9.0, 5.0]))
     terms[1] = replace(terms[1], signal=signal)
-    assert_allclose(np.tril(lower_gram(terms, x, X)[0]), np.tril(gram(terms, x, X, X)[0]))
+    assert_allclose(np.tril(LowerGram(terms, X)(x)[0]), np.tril(gram(terms, x, X, X)[0]))
 
 
 @pytest.mark.parametrize("zone", [None, "Europe/Berlin"])

@@ -52,6 +52,15 @@ def test_prior_draws_have_the_kernels_covariance(name, monkeypatch):
     )
 
 
+def test_state_space_draws_carry_their_states_from_batch_to_batch(monkeypatch):
+    monkeypatch.setattr(simulation, "_STATE_CELLS", 2**16)
+    kernel = Matern(0.5, nu=2.5, amplitude=1.3) * Periodic(3.0, period=0.4, amplitude=1.0)
+    X = np.random.default_rng(0).random((20, 1))
+    (terms,), table = bind([kernel], X)
+    root = simulation.draw_prior(terms, table.start, X, 700, Basis())
+    assert_allclose(root @ root.T, kernel(X), atol=1e-5)
+
+
 @pytest.mark.parametrize(
     "kernel, solver", [("rough", "dense"), ("turned", "neighbors"), ("convolved", "low_rank")]
 )
