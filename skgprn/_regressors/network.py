@@ -24,7 +24,8 @@ from skgprn._regressors.fitting import Fits
 from skgprn._regressors.network_summary import network_lines
 from skgprn._regressors.specs import for_each_output, single_gp_specs
 from skgprn._runtime import Array, Seed
-from skgprn._search.network.fit import NetworkSpec, fit_network
+from skgprn._search.network.fit import fit_network
+from skgprn._search.network.spec import NetworkSpec
 from skgprn._search.spec import Options
 from skgprn._streams.resume import relearned
 from skgprn._streams.stream import Groups
@@ -197,7 +198,7 @@ class GPRNRegressor(Regressor):
         for_each = isinstance(self.likelihood, list | tuple | dict)
         return NetworkSpec(
             n_nodes=n_nodes,
-            node_kernels=nodes or None,
+            node_kernels=nodes,
             weight_kernel=weights,
             has_private=self.private_kernel is not None,
             all_private=private is not None,

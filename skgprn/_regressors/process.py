@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from skgprn._inference.ep import ExpectationPropagation, sweep
+from skgprn._inference.ep import ExpectationPropagation
 from skgprn._inference.optimise import Limits
 from skgprn._inference.sites import settle
 from skgprn._inputs.data import Data
@@ -228,9 +228,9 @@ def _evidence(gp: LatentPredictor, eval_gradient: bool) -> tuple[float, Array]:
     if isinstance(model, ProcessModel):
         model = settle(model, x, solver)
         return model.objective(x, solver, grad if eval_gradient else None), grad
-    run = ExpectationPropagation(model, x, SolverChoice(solver.name), pace=0.0).run(
+    run = ExpectationPropagation(model, x, SolverChoice(solver.name), step_size=0.0).run(
         Limits(500, 0.0)
     )
-    last = sweep(model, run.solvers, x, run.sites)
+    last = run.sweep(x)
     model.prior(x, grad)
     return last.evidence, last.grad - grad

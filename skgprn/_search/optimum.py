@@ -169,7 +169,10 @@ def best_start(model: ProcessModel, x: Array, choice: SolverChoice, *others: Arr
     solver = model.solver(x, choice)
 
     def value_of(start: Array) -> float:
-        return score(model, start, model.solver(start, choice) if solver.size else solver)
+        try:
+            return score(model, start, model.solver(start, choice) if solver.size else solver)
+        except ValueError:  # the solver that was asked for cannot take such short length scales
+            return -np.inf
 
     starts = [*_starts(model, x), *others]
     best = max(starts, key=value_of)

@@ -86,7 +86,7 @@ def _with_smoothness(
     x[lengths] += log_lengthening(old.smoothness or nu, nu)
     kernels[latent] = old.with_smoothness(nu)
     model = run.model.changed(kernels=kernels)
-    trial = ExpectationPropagation(model, x, run.choice, run.sites, pace=0.5)
+    trial = ExpectationPropagation(model, x, run.choice, run.sites, step_size=0.5)
     if trial.run(limits, _TRIAL_SWEEPS // 2).last.score >= run.last.score - TRIAL_WINDOW:
         trial.run(limits, 2 * _TRIAL_SWEEPS)
     return trial
@@ -119,7 +119,7 @@ def _first_run(start: _Start, rows: Array, choice: SolverChoice) -> ExpectationP
         smoothest = _smoothnesses(kernel, model.X, choice)[-1]
         kernels.append(kernel.with_smoothness(1.5 if kernels and _in_time(kernel) else smoothest))
     return ExpectationPropagation(
-        model.changed(kernels=kernels), start.x, choice, pace=start.step_size
+        model.changed(kernels=kernels), start.x, choice, step_size=start.step_size
     )
 
 
@@ -143,7 +143,7 @@ def _race(starts: list[_Start], choice: SolverChoice, limits: Limits) -> Expecta
     if len(rows) == len(whole.X):
         return best
     model = best.model.changed(X=whole.X, outputs=whole.outputs)
-    final = ExpectationPropagation(model, best.x, choice, pace=0.0).run(limits)
+    final = ExpectationPropagation(model, best.x, choice, step_size=0.0).run(limits)
     final.converged &= best.converged
     return final
 

@@ -6,6 +6,7 @@ from skgprn._inputs import is_map
 from skgprn._runtime import TINY, Array
 from skgprn._search.effort import FIRST_ROWS
 
+GROWTH = 9  # the largest ratio of a subset to the one before
 _CLUSTERS = 6  # which together hold half of a map's subset
 
 
@@ -14,7 +15,7 @@ def subset_sizes(n_rows: int, in_time: bool = False) -> list[int]:
     if n_rows <= 2 * FIRST_ROWS:
         return [n_rows]
     # Up to a few thousand rows the cost of a table is cubic, and closer steps pay.
-    growth = 4.5 if n_rows < 3000 and not in_time else 9
+    growth = GROWTH / 2 if n_rows < 3000 and not in_time else GROWTH
     steps = int(np.ceil(np.log(n_rows / FIRST_ROWS) / np.log(growth)))
     return [round(size) for size in np.geomspace(FIRST_ROWS, n_rows, steps + 1)]
 

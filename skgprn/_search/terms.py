@@ -345,7 +345,7 @@ class _Profile(NamedTuple):
 
 def _profile(model: ProcessModel, x: Array, choice: SolverChoice) -> _Profile:
     """Return the profile likelihood: the evidence at the best multiple of the covariance."""
-    sites = model.collapse(x).sites
+    sites = model.sites(x)
     try:
         solver = model.solver(x, choice.for_learning())
         value, alpha = solver.evidence(x, sites)[:2]

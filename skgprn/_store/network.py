@@ -12,7 +12,6 @@ from skgprn._predictive.network.predictor import NetworkPredictor
 from skgprn._predictive.network.private import PrivateProcess
 from skgprn._runtime import Array
 from skgprn._solvers import Solver
-from skgprn._solvers.empty import EmptySolver
 from skgprn._solvers.nodewise import NodewiseSolver
 from skgprn._store.format_2 import _SET_ASIDE
 from skgprn._store.parts import (
@@ -80,7 +79,7 @@ def restore_network(
         j: PrivateProcess(restore(gp, schema), *units)
         for j, (gp, *units) in record.get("separate", {}).items()
     }
-    solver: Solver = EmptySolver([], parts.X)
+    solver: Solver = NodewiseSolver([], parts.X, [])
     if each := record.get("node_solvers"):
         solvers = [
             parts.solver(own, [terms]) for own, terms in zip(each, model.latents, strict=True)

@@ -16,6 +16,7 @@ from skgprn._search.effort import BETWEEN_SWEEPS
 from skgprn._search.fit import Fitted
 from skgprn._search.network.nodes import quick_rows
 from skgprn._search.network.square import learning_rows
+from skgprn._search.priors import TERM_ODDS
 from skgprn._solvers.selection import Budget
 
 
@@ -35,7 +36,9 @@ def resume_network(task: Any, old: NetworkPredictor, data: Data) -> Fitted:
     def learn(model: NetworkModel, x: Array) -> Array:
         nonlocal converged
         if model.is_square:
-            return Unmixing(learning_rows(model), x, task.choice).run(FEW_STEPS, limits).x
+            return (
+                Unmixing(learning_rows(model), x, task.choice, TERM_ODDS).run(FEW_STEPS, limits).x
+            )
         budget = Budget.PRIVATE_STEP if model.private else Budget.NETWORK_STEP
         quick = task.choice.within(budget)
         own = limits if is_gaussian(model) else limits.loosened(*BETWEEN_SWEEPS)

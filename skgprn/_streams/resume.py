@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from skgprn._inference.ep import ExpectationPropagation, matched
+from skgprn._inference.ep import ExpectationPropagation, matching_moments
 from skgprn._inference.optimise import Limits
 from skgprn._inference.sites import fit_with_sites, settle
 from skgprn._inputs.data import Data, stacked
@@ -135,9 +135,8 @@ class _Task:
     def _new_sites(self, old: LatentPredictor, data: Data) -> tuple[Any, RowSites, RowSites]:
         """Return the model of the new rows, their sites, and the old predictions as cavities."""
         model = replace(self, keeps_rows=False).model_on(old.model, data)
-        mean, variance = (part[0] for part in old.all_marginals(data.X, noise=True))
-        precision, linear = matched(mean, variance, model.tilted(old.states[0], mean, variance))
-        return model, RowSites(linear / precision, 1 / precision), RowSites(mean, variance)
+        cavities = RowSites(*(part[0] for part in old.all_marginals(data.X, noise=True)))
+        return model, matching_moments(cavities, model.tilted(old.states[0], *cavities)), cavities
 
     def _first_sites(self, old: LatentPredictor, data: Data) -> RowSites:
         values, noise = np.array([part.held for part in old.components])[:, :, 0].transpose(1, 2, 0)

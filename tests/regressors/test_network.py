@@ -5,7 +5,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import multivariate_normal
 
 from skgprn import GPRegressor, GPRNRegressor
-from skgprn._search.network.few import FewNodes
 from skgprn.datasets import make_gprn
 from skgprn.kernels import RBF, Constant, Matern, Periodic
 from tests.models import related_outputs, sine
@@ -22,7 +21,7 @@ def oracle(request):
         return Coregionalisation(model, X, Y, Y_err)
     Y_err = 0.3 * (Y_err > 0.07)
     with pytest.MonkeyPatch.context() as patch:  # which leaves a node for each output
-        patch.setattr(FewNodes, "rivals", lambda *arguments: [])
+        patch.setattr("skgprn._search.network.fit.few_node_rivals", lambda *arguments: [])
         model = with_known_weights(GPRNRegressor(**GAUSSIAN).fit(X, Y, Y_err))
     assert model.n_nodes_ == 3
     return Coregionalisation(model, X, Y, Y_err)

@@ -261,3 +261,11 @@ def test_a_left_out_outlier_does_not_choose_its_own_hyperparameters():
     left_out = model.fit(X, y).predict_loo(return_std=True)[1][12]
     refit = model.fit(X[rest], y[rest]).predict(X[[12]], return_std=True)[1]
     assert_allclose(left_out, refit, rtol=0.15)
+
+
+def test_a_start_that_the_named_solver_cannot_take_is_skipped():
+    X = np.arange(401.0)[:, None]
+    y = np.sin(X[:, 0] / 50) + np.random.default_rng(0).normal(0, 0.1, len(X))
+    kernel = Matern(nu=2.5) + RBF(200.0)
+    markov, dense = (GPRegressor(kernel, solver=name).fit(X, y) for name in ("markov", "dense"))
+    assert_allclose(markov.predict(X), dense.predict(X), atol=0.02)

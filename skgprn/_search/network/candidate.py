@@ -13,8 +13,8 @@ from skgprn._parameters import Parameters
 from skgprn._runtime import TINY, Array
 from skgprn._search.default_kernels import volatility_kernel
 from skgprn._search.layout import Layout
+from skgprn._search.network.spec import NetworkSearch
 from skgprn._search.priors import CHANCE_GAIN, VOLATILITY_LAGS, VOLATILITY_SCORE
-from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels._binding import Binder
 
 _FIRST_ROUNDS = 12  # of the volatility's sites, from flat ones
@@ -82,10 +82,16 @@ def clustering_column(X: Array, sizes: Array, layout: Layout) -> int | None:
 
 
 def with_volatility(
-    model: NetworkModel, found: Residuals, layout: Layout, choice: SolverChoice
+    model: NetworkModel, x: Array, search: NetworkSearch, found: Residuals | None = None
 ) -> NetworkModel | None:
-    """Let the size of the noise follow a rough GP along one column, if that gains at once."""
-    table, n = Parameters(), len(model.X)
+    """Let the size of the noise follow a rough GP along one column, if that gains at once.
+
+    `found` are the model's residuals at `x`, if they are known.
+    """
+    if not search.spec.may_be_volatile:
+        return None
+    table, n, layout, choice = Parameters(), len(model.X), search.layout, search.choice
+    found = found or model.residuals(x, model.solver(x, choice.for_learning()))
     sizes = np.sqrt(found.misfit / (~np.isnan(model.outputs.y)).sum(axis=1).clip(1))
     column = clustering_column(model.X, sizes, layout)
     if column is None:

@@ -1,7 +1,7 @@
 """The rivals with few nodes: with constant weights, with volatility, and with changing weights."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,97 +12,92 @@ from skgprn._model.network.weights import VariationalWeights
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._runtime import TINY, Array, thinned
 from skgprn._search.effort import BETWEEN_SWEEPS, FEW_ROUNDS
-from skgprn._search.layout import Layout
 from skgprn._search.network.candidate import (
     Candidate,
     small_sample_penalty,
     weight_covariance,
     with_volatility,
 )
-from skgprn._search.network.nodes import Fit, NetworkSearch, node_penalty, quick_rows
+from skgprn._search.network.nodes import Fit, fit_constant, fit_varying, node_penalty, quick_rows
 from skgprn._search.network.own import own_kernel
-from skgprn._search.network.start import NODE_ROWS
+from skgprn._search.network.spec import NetworkSearch
+from skgprn._search.network.start import NODE_ROWS, start_network
 from skgprn._search.priors import CHANCE_GAIN, MOST_PRIVATE_GPS, PRIVATE_SCORE, RIVAL_WINDOW
 from skgprn._solvers.selection import Budget
 from skgprn.kernels._terms import gram
 
 
-@dataclass(frozen=True)
-class FewNodes:
-    """The search among networks with few nodes.
+def few_node_rivals(
+    empty: NetworkModel, search: NetworkSearch, gps: list[LatentPredictor], best: float
+) -> Iterator[Candidate]:
+    """Yield the networks that may rival the score `best`.
 
-    The outputs' own `gps` may become private GPs; with `all_private`, all of them do.
+    The outputs' own `gps`, if any are given, may become private GPs.
     """
+    start = start_network(empty, search)
+    needed = best - RIVAL_WINDOW + node_penalty(start) - _site_terms(start, search)
+    fit = fit_constant(start, start.table.start, search, needed)
+    shared = _on_all_rows(fit, start, search, 1 if fit.score < needed else FEW_ROUNDS)
+    if search.spec.must_vary:
+        fit, shared = _with_private_gps(shared, search, gps) or (fit, shared)
+        yield from _with_changing_weights(fit, shared, search, -np.inf)
+        return
+    rivals = [*_with_constant_weights(fit, shared, search, best)]
+    best = max([best, *(rival.score for rival in rivals)])
+    changing = [*_with_changing_weights(fit, shared, search, best)]
+    yield from rivals + changing
+    # Among many outputs, private GPs that only mimic changing weights would be slow to fit.
+    changes = any(isinstance(own.model.weights, VariationalWeights) for own in changing)
+    if not (changes and search.most_nodes) and (found := _with_private_gps(shared, search, gps)):
+        yield from _with_constant_weights(*found, search, best)
 
-    search: NetworkSearch
-    layout: Layout
-    volatile: bool
-    gps: list[LatentPredictor]
-    all_private: bool
 
-    def rivals(self, empty: NetworkModel, best: float) -> Iterator[Candidate]:
-        """Yield the networks that may rival the score `best`."""
-        search, start = self.search, self.search.start(empty)
-        needed = best - RIVAL_WINDOW + node_penalty(start) - _site_terms(start, search)
-        fit = search.constant(start, start.table.start, needed)
-        shared = _on_all_rows(fit, start, search, 1 if fit.score < needed else FEW_ROUNDS)
-        if search.must_vary:
-            fit, shared = self._with_private_gps(shared) or (fit, shared)
-            yield from self._with_changing_weights(fit, shared, -np.inf)
-            return
-        rivals = [*self._with_constant_weights(fit, shared, best)]
-        best = max([best, *(rival.score for rival in rivals)])
-        changing = [*self._with_changing_weights(fit, shared, best)]
-        yield from rivals + changing
-        # Among many outputs, private GPs that only mimic changing weights would be slow to fit.
-        changes = any(isinstance(own.model.weights, VariationalWeights) for own in changing)
-        if not (changes and search.most_nodes) and (found := self._with_private_gps(shared)):
-            yield from self._with_constant_weights(*found, best)
-
-    def _with_constant_weights(self, fit: Fit, own: Candidate, best: float) -> Iterator[Candidate]:
-        """Unless this network is far behind, yield it without and then with volatility."""
-        if own.score < best - RIVAL_WINDOW:
-            return
+def _with_constant_weights(
+    fit: Fit, own: Candidate, search: NetworkSearch, best: float
+) -> Iterator[Candidate]:
+    """Unless this network is far behind, yield it without and then with volatility."""
+    if own.score >= best - RIVAL_WINDOW:
         yield own
-        if self.volatile:
-            model, x, choice = own.model, own.x, self.search.choice
-            residuals = model.residuals(x, model.solver(x, choice.for_learning()))
-            if found := with_volatility(model, residuals, self.layout, choice):
-                yield _on_all_rows(replace(fit, x=x), found, self.search)
+        if volatile := with_volatility(own.model, own.x, search):
+            yield _on_all_rows(replace(fit, x=own.x), volatile, search)
 
-    def _with_changing_weights(self, fit: Fit, own: Candidate, best: float) -> Iterator[Candidate]:
-        search, model = self.search, own.model
-        if not is_gaussian(model):  # the sites have changed since
-            part = model.on_rows(quick_rows(model, search.choice))
-            once = search.limits.loosened(0, 1)
-            fit = maximise(part, model.table.extended(own.x), search.quick, once)
-        shortfall = max(best - RIVAL_WINDOW - own.score, 0.0)
-        varied = search.varying(fit, model, shortfall / len(model.X))
-        if varied.model is not fit.model:  # or it was refined on more rows
-            yield _on_all_rows(varied, model, search)
 
-    def _with_private_gps(self, shared: Candidate) -> tuple[Fit, Candidate] | None:
-        """Give a GP to each output whose residuals still follow its own kernel."""
-        if not self.gps:
-            return None
-        model, x, table = shared.model, shared.x, shared.model.table
-        error, variance, _ = model.residuals(x, model.solver(x, self.search.choice.for_learning()))
-        scores = np.array([*map(_score_test, self.gps, (error / np.sqrt(variance)).T)])
-        ranked = np.argsort(-scores)[:MOST_PRIVATE_GPS].tolist()
-        chosen = [j for j in ranked if scores[j] > PRIVATE_SCORE or self.all_private]
-        if not chosen:
-            return None
-        binder = self.search.binder
-        private = {j: own_kernel(self.gps[j], binder, []) for j in sorted(chosen)}
-        x = table.extended(x)
-        for j, kernel in private.items():
-            # The output has its own noise, so the private GP's is held.
-            table.free[[term.amplitudes[0] for term in kernel.noise]] = False
-            log_noise = model.log_noise[j]
-            x[log_noise] = min(x[log_noise], 0.5 * np.log(kernel.noise_variance(x)))
-        search = replace(self.search, budget=Budget.PRIVATE_STEP, most_nodes=None)
-        fit = search.constant(model.changed(private=private), x)
-        return fit, _on_all_rows(fit, model, search)
+def _with_changing_weights(
+    fit: Fit, own: Candidate, search: NetworkSearch, best: float
+) -> Iterator[Candidate]:
+    model = own.model
+    if not is_gaussian(model):  # the sites have changed since the fit
+        part = model.on_rows(quick_rows(model, search.choice))
+        fit = maximise(
+            part, model.table.extended(own.x), search.quick, search.limits.loosened(0, 1)
+        )
+    varied = fit_varying(fit, model, search, max(best - RIVAL_WINDOW - own.score, 0.0))
+    if varied.model is not fit.model:  # or it was refined on more rows
+        yield _on_all_rows(varied, model, search)
+
+
+def _with_private_gps(
+    shared: Candidate, search: NetworkSearch, gps: list[LatentPredictor]
+) -> tuple[Fit, Candidate] | None:
+    """Give a GP to each output whose residuals still follow its own kernel."""
+    if not gps:
+        return None
+    model, x, table = shared.model, shared.x, shared.model.table
+    error, variance, _ = model.residuals(x, model.solver(x, search.choice.for_learning()))
+    scores = np.array([*map(_score_test, gps, (error / np.sqrt(variance)).T)])
+    ranked = np.argsort(-scores)[:MOST_PRIVATE_GPS].tolist()
+    chosen = [j for j in ranked if scores[j] > PRIVATE_SCORE or search.spec.all_private]
+    if not chosen:
+        return None
+    private = {j: own_kernel(gps[j], search.binder, []) for j in sorted(chosen)}
+    x = table.extended(x)
+    for j, kernel in private.items():
+        # The output has its own noise, so the private GP's is held.
+        table.free[[term.amplitudes[0] for term in kernel.noise]] = False
+        x[model.log_noise[j]] = min(x[model.log_noise[j]], 0.5 * np.log(kernel.noise_variance(x)))
+    search = replace(search, budget=Budget.PRIVATE_STEP, most_nodes=None)
+    fit = fit_constant(model.changed(private=private), x, search)
+    return fit, _on_all_rows(fit, model, search)
 
 
 def _score_test(gp: LatentPredictor, residuals: Array) -> float:

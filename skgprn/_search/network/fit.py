@@ -7,7 +7,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,13 +22,12 @@ from skgprn._predictive.latent import LatentPredictor
 from skgprn._predictive.network.predictor import NetworkPredictor
 from skgprn._predictive.rivals import averaged
 from skgprn._runtime import Array
-from skgprn._search.default_kernels import default_kernel, total, weight_kernel
+from skgprn._search.default_kernels import total
 from skgprn._search.fit import Fitted
 from skgprn._search.layout import Layout
 from skgprn._search.network import square
 from skgprn._search.network.candidate import Candidate, clustering_column
-from skgprn._search.network.few import FewNodes, with_weight_covariance
-from skgprn._search.network.nodes import NetworkSearch
+from skgprn._search.network.few import few_node_rivals, with_weight_covariance
 from skgprn._search.network.own import (
     comparable_evidence,
     empty_network,
@@ -36,6 +35,7 @@ from skgprn._search.network.own import (
     own_kernel,
     without_tails,
 )
+from skgprn._search.network.spec import NetworkSearch, NetworkSpec
 from skgprn._search.priors import (
     CHANCE_GAIN,
     LEAST_WARP_BEND,
@@ -46,43 +46,14 @@ from skgprn._search.priors import (
     NODE_SMOOTHNESS,
     RIVAL_WINDOW,
 )
-from skgprn._search.spec import Options, Spec
+from skgprn._search.spec import Options
 from skgprn._solvers.selection import SolverChoice
-from skgprn.kernels import Constant, Kernel
 from skgprn.kernels._base import as_kernel
 from skgprn.kernels._binding import Binder
 from skgprn.kernels._library import with_noise
 
 _ROUGHLY = 5  # times the tolerance, for few nodes if a square network is fitted too
 _FIRST_TOL = 5e-3  # of the outputs' own fits while they serve as starts; more for many outputs
-
-
-@dataclass(frozen=True)
-class NetworkSpec:
-    """The model of a network. None means the default kernel, or an open number of nodes.
-
-    `node_kernels` has one for each node, or one for all. `outputs` has each output's model by
-    itself. With `all_private`, every output of a network with few nodes gets a private GP. With
-    `scales_rows`, the outputs' Student-t noise has one scale for each row.
-    """
-
-    n_nodes: int | None
-    node_kernels: list[Kernel] | None
-    weight_kernel: Kernel | None
-    has_private: bool
-    all_private: bool
-    outputs: list[Spec]
-    scales_rows: bool
-    sampled: bool
-
-    @property
-    def must_vary(self) -> bool:
-        return self.weight_kernel is not None and not self.weight_kernel._is_only(Constant)
-
-    @property
-    def is_open(self) -> bool:
-        """Whether the outputs may have a node each, or share none."""
-        return self.n_nodes is None and self.has_private and not self.must_vary
 
 
 def fit_network(
@@ -156,7 +127,7 @@ class _Search:
         limits: Limits,
     ) -> None:  # fmt: skip
         self.spec, self.data, self.gps, self.choice, self.limits = spec, data, gps, choice, limits
-        self.layout, self.volatile = Layout(data.schema, data.X), spec.weight_kernel is None
+        self.layout = Layout(data.schema, data.X)
         # The quantiles of counts and the like are tabulated for one network alone.
         self.averages = all(own.additive for own in spec.outputs)
         # A warp that is nearly straight gains little, and bends the relations between outputs.
@@ -187,9 +158,14 @@ class _Search:
         if squares and squares[0].link_gain > RIVAL_WINDOW:
             to_beat = min(to_beat, top)
         few: list[Candidate] = []
-        fewer, empty = self._few_nodes(squares)
+        empty, search = self._few_nodes(squares)
+        may_be_private = self.spec.has_private and not squares and self.gps[1:]
         try:
-            few.extend(fewer.rivals(empty, max(top, to_beat)))
+            few.extend(
+                few_node_rivals(
+                    empty, search, self.gps if may_be_private else [], max(top, to_beat)
+                )
+            )
         except np.linalg.LinAlgError:
             if not (few or self.spec.is_open):
                 raise
@@ -204,7 +180,7 @@ class _Search:
         ranked = sorted(pairs, key=lambda pair: -pair[1])
         ranked = ranked if self.averages and not self.spec.sampled else ranked[:1]
         return [
-            (own if own.model.is_square else with_weight_covariance(own, fewer.search), weight)
+            (own if own.model.is_square else with_weight_covariance(own, search), weight)
             for own, weight in ranked
             if weight > LEAST_WEIGHT
         ]
@@ -213,7 +189,8 @@ class _Search:
         """Return the outputs whose noise model the search chose, and not the user."""
         return [j for j in model.noise.observers if self.spec.outputs[j].likelihood is None]
 
-    def _empty(self, warped: list[bool]) -> tuple[NetworkModel, Binder]:
+    def _empty(self, warped: list[bool]) -> tuple[NetworkModel, NetworkSearch]:
+        """Return a network with no nodes yet, and a search with a new table for it."""
         table, data, spec = Parameters(), self.data, self.spec
         empty = empty_network(table, data, self.gps, warped, spec.scales_rows)
         # Wild values that lie together are a change in the size of the noise, and no tail.
@@ -221,45 +198,36 @@ class _Search:
         clustered = [
             j
             for j in self._found_tails(empty)
-            if self.volatile and clustering_column(data.X, sizes[:, j], self.layout) is not None
+            if spec.may_be_volatile
+            and clustering_column(data.X, sizes[:, j], self.layout) is not None
         ]
         binder = Binder(data.schema, data.X, table, sampled=spec.sampled)
-        return without_tails(empty, clustered), binder
+        search = NetworkSearch(spec, self.layout, binder, self.choice, self.limits)
+        return without_tails(empty, clustered), search
 
     def _squares(self) -> Iterator[square.Square]:
-        spec, layout, gps = self.spec, self.layout, self.gps
+        layout, gps, given = self.layout, self.gps, self.spec.outputs[0].kernels
         means = np.concatenate([gp.model.latent_means(gp.x) for gp in gps])
-        given, settings = spec.outputs[0].kernels, (layout, self.volatile, self.choice, self.limits)
-        empty, binder = self._empty(self._warped)
+        empty, search = self._empty(self._warped)
         others = [[] if given else square.lacking_terms(gp.model.kernels[0], layout) for gp in gps]
-        nodes = [own_kernel(gp, binder, terms) for gp, terms in zip(gps, others, strict=True)]
-        yield square.fit_square(empty, nodes, means, *settings)
+        nodes = [
+            own_kernel(gp, search.binder, terms) for gp, terms in zip(gps, others, strict=True)
+        ]
+        yield square.fit_square(empty, nodes, means, search)
         if not given:
-            empty, binder = self._empty([not own.open_warp for own in spec.outputs])
+            empty, search = self._empty([not own.open_warp for own in self.spec.outputs])
             empty = without_tails(empty, self._found_tails(empty))
             kernel = with_noise(total(square.rough_terms(layout)))
-            nodes = [binder.bind(as_kernel(kernel)) for _ in gps]
+            nodes = [search.binder.bind(as_kernel(kernel)) for _ in gps]
             nodes = [node.with_smoothness(node.smoothness and NODE_SMOOTHNESS) for node in nodes]
-            yield square.fit_square(empty, nodes, means, *settings)
+            yield square.fit_square(empty, nodes, means, search)
 
-    def _few_nodes(self, squares: list[square.Square]) -> tuple[FewNodes, NetworkModel]:
-        spec, (empty, binder) = self.spec, self._empty(self._warped)
+    def _few_nodes(self, squares: list[square.Square]) -> tuple[NetworkModel, NetworkSearch]:
+        spec, (empty, search) = self.spec, self._empty(self._warped)
         if squares and not spec.scales_rows:  # reuse their sites, which mark lone outliers
             first = squares[0].candidate.model
             empty.cells = first.cells._replace(noise_scale=empty.cells.noise_scale)
             empty.noise = first.noise._replace(volatility=None)
-        nodes = [
-            with_noise(kernel) for kernel in spec.node_kernels or [default_kernel(self.layout)]
-        ]
-        weights = spec.weight_kernel or weight_kernel(self.layout)
-        search = NetworkSearch(
-            node_kernels=nodes * ((spec.n_nodes or 1) // len(nodes)),
-            most_nodes=None if spec.n_nodes else MOST_NODES[not squares],
-            weight_kernel=None if weights._is_only(Constant) else weights,
-            must_vary=spec.must_vary,
-            binder=binder,
-            choice=self.choice,
-            limits=replace(self.limits, tol=self.limits.tol * (_ROUGHLY if squares else 1)),
-        )
-        gps = self.gps if spec.has_private and not squares and self.gps[1:] else []
-        return FewNodes(search, self.layout, self.volatile, gps, spec.all_private), empty
+        limits = replace(self.limits, tol=self.limits.tol * (_ROUGHLY if squares else 1))
+        most_nodes = None if spec.n_nodes else MOST_NODES[not squares]
+        return empty, replace(search, limits=limits, most_nodes=most_nodes)

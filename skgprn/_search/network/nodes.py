@@ -5,17 +5,18 @@
 3. That search runs on a subset and a cheap solver; the result is then refined on more rows.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
 
-from skgprn._inference.optimise import Limits, Optimum, maximise, score
+from skgprn._inference.optimise import Optimum, maximise, score
 from skgprn._model.network.model import N_WEIGHT_DRAWS, NetworkModel
 from skgprn._model.network.weights import VariationalWeights
 from skgprn._runtime import Array
+from skgprn._search.default_kernels import weight_kernel
 from skgprn._search.effort import TRIAL
-from skgprn._search.network.start import start_network
+from skgprn._search.network.spec import NetworkSearch
 from skgprn._search.network.weights import (
     inducing_rows,
     regressed_changes,
@@ -24,75 +25,53 @@ from skgprn._search.network.weights import (
     with_noise_node,
 )
 from skgprn._search.priors import CHANCE_GAIN, WEIGHT_ODDS
-from skgprn._search.subsets import subset
+from skgprn._search.subsets import GROWTH, subset
 from skgprn._solvers.markov.plan import time_column
 from skgprn._solvers.selection import Budget, SolverChoice
-from skgprn.kernels import Kernel
-from skgprn.kernels._binding import Binder
 
 _MAX_BOUND_CELLS = 2**24  # rows times weights times draws in one evaluation of the bound
 _QUICK_CELLS = 8000, 20_000  # rows times nodes in a step of the search, and the same on a series
 _MORE_ROWS = 1.3  # a ratio of rows that is worth another stage
-_LONG_SERIES = 1000  # rows from which a series must keep to the Markov solver
 
 Fit: TypeAlias = Optimum[NetworkModel]
 
 
-@dataclass(frozen=True)
-class NetworkSearch:
-    """The steps of that search. `node_kernels` has one for each node, or one for any number."""
+def fit_constant(
+    model: NetworkModel, x: Array, search: NetworkSearch, needed: float = -np.inf
+) -> Fit:
+    """Fit the constant weights and choose the nodes, on as many rows as is quick.
 
-    node_kernels: list[Kernel]
-    most_nodes: int | None  # None if the number is given
-    weight_kernel: Kernel | None  # None for constant weights
-    must_vary: bool
-    binder: Binder
-    choice: SolverChoice
-    limits: Limits
-    budget: Budget = Budget.NETWORK_STEP
+    The fit is given up once its progress shows that it will not reach the score `needed`.
+    """
+    search.choice.check(model.latents, len(model.X))
+    part = model.on_rows(quick_rows(model, search.choice))
+    target = needed if part is model else -np.inf
+    fit = maximise(part, model.table.extended(x), search.quick, search.limits, target=target)
+    return fit if fit.score < target else _prune(fit, search)
 
-    @property
-    def quick(self) -> SolverChoice:
-        """The solvers for the steps of the search."""
-        n, d = self.binder.X.shape
-        return replace(self.choice, budget=self.budget, states_only=n > _LONG_SERIES and d == 1)
 
-    @property
-    def first(self) -> SolverChoice:
-        """The solvers for the starts, whose few rows would make a requested solver slow."""
-        return self.quick if self.choice.name == "markov" else replace(self.quick, name="auto")
+def fit_varying(fit: Fit, whole: NetworkModel, search: NetworkSearch, needed: float) -> Fit:
+    """Let the weights vary if that gains `needed` nats on `whole`, then refine on more rows.
 
-    def start(self, empty: NetworkModel) -> NetworkModel:
-        kernels, binder = self.node_kernels, self.binder
-        return start_network(empty, kernels, self.most_nodes, binder, self.first, self.limits)
-
-    def constant(self, model: NetworkModel, x: Array, needed: float = -np.inf) -> Fit:
-        """Fit the constant weights and choose the nodes, on as many rows as is quick.
-
-        The fit is given up once its progress shows that it will not reach the score `needed`.
-        """
-        self.choice.check(model.latents, len(model.X))
-        part = model.on_rows(quick_rows(model, self.choice))
-        target = needed if part is model else -np.inf
-        fit = maximise(part, model.table.extended(x), self.quick, self.limits, target=target)
-        if fit.score < target or not self.most_nodes:
-            return fit
-        return _prune(fit, self.quick, self.limits)
-
-    def varying(self, fit: Fit, whole: NetworkModel, needed: float) -> Fit:
-        """Let the weights vary if that gains `needed` nats a row, and refine on more of `whole`."""
-        if self.weight_kernel is not None:
-            # A subset's rows lie far apart and gain less each, so ask for proportionally less.
-            share = len(fit.model.X) / len(whole.X)
-            fit = _let_weights_vary(fit, self, needed * share * len(fit.model.X))
-        fit = replace(fit, x=whole.table.extended(fit.x))
-        lanes = 1 if isinstance(fit.model.weights, VariationalWeights) else N_WEIGHT_DRAWS
-        size = min(_affordable(fit.model) * lanes, 8 * len(fit.model.X), len(whole.X))
-        if size <= _MORE_ROWS * len(fit.model.X):
-            return fit
-        larger = fit.model.on_rows_of(whole).on_rows(subset(whole.X, whole.outputs.y, size))
-        choice = self.quick if larger.private else self.quick.within(Budget.NETWORK_REFINEMENT)
-        return _refine(fit, larger, choice, self.limits.loosened(*TRIAL))
+    Running out of steps in that refinement is no failure to converge.
+    """
+    if search.spec.may_vary:
+        # A subset has fewer rows, which also lie further apart and so gain less each.
+        fit = _let_weights_vary(fit, search, needed * (len(fit.model.X) / len(whole.X)) ** 2)
+    fit, model = replace(fit, x=whole.table.extended(fit.x)), fit.model
+    lanes = 1 if isinstance(model.weights, VariationalWeights) else N_WEIGHT_DRAWS
+    size = min(_affordable(model) * lanes, GROWTH * len(model.X), len(whole.X))
+    if size <= _MORE_ROWS * len(model.X):
+        return fit
+    larger = model.on_rows_of(whole).on_rows(subset(whole.X, whole.outputs.y, size))
+    choice = search.quick if larger.private else search.quick.within(Budget.NETWORK_REFINEMENT)
+    x, metric = fit.x.copy(), None
+    if isinstance(model.weights, VariationalWeights):
+        x[model.weights.log_precisions] += np.log(len(larger.X) / len(model.X))
+    else:
+        metric = fit.curvature(len(larger.X))
+    refined = maximise(larger, x, choice, search.limits.loosened(*TRIAL), metric)
+    return replace(refined, converged=fit.converged)
 
 
 def quick_rows(model: NetworkModel, choice: SolverChoice) -> Array:
@@ -109,25 +88,15 @@ def _affordable(model: NetworkModel) -> int:
     return _MAX_BOUND_CELLS // (len(model.offsets) * width * N_WEIGHT_DRAWS)
 
 
-def _refine(fit: Fit, larger: NetworkModel, choice: SolverChoice, limits: Limits) -> Fit:
-    """Take a few more steps on more rows. Running out of them is no failure to converge."""
-    x, metric = fit.x.copy(), None
-    if isinstance(larger.weights, VariationalWeights):
-        x[larger.weights.log_precisions] += np.log(len(larger.X) / len(fit.model.X))
-    else:
-        metric = fit.curvature(len(larger.X))
-    return replace(maximise(larger, x, choice, limits, metric), converged=fit.converged)
-
-
 def node_penalty(model: NetworkModel) -> float:
     """The rise in the bound that chance alone would give a node's weights and hyperparameters."""
     return CHANCE_GAIN + WEIGHT_ODDS * len(model.offsets)
 
 
-def _prune(fit: Fit, choice: SolverChoice, limits: Limits) -> Fit:
+def _prune(fit: Fit, search: NetworkSearch) -> Fit:
     """Drop the least relevant node for as long as that costs less than its penalty."""
-    first = fit
-    while len(fit.model.nodes) > 1:
+    first, choice, limits = fit, search.quick, search.limits
+    while search.most_nodes and len(fit.model.nodes) > 1:
         model, x = _without_weakest_node(fit, choice)
         target = fit.score - node_penalty(fit.model)
         smaller = maximise(model, x, choice, limits.loosened(*TRIAL), target=target)
@@ -157,7 +126,7 @@ def _let_weights_vary(constant: Fit, search: NetworkSearch, needed: float) -> Fi
     model, x, penalty = constant.model, constant.x, node_penalty(constant.model)
     if search.most_nodes:
         model, x = with_noise_node(model, x, binder)
-    kernel = binder.bind(search.weight_kernel, normalised=True)
+    kernel = binder.bind(search.spec.weight_kernel or weight_kernel(search.layout), normalised=True)
     x = binder.table.extended(x)
     inducing = inducing_rows(model, x, kernel)
     changes = regressed_changes(constant, model, x, kernel, inducing)
@@ -165,14 +134,14 @@ def _let_weights_vary(constant: Fit, search: NetworkSearch, needed: float) -> Fi
     if search.most_nodes and (traded := trading_nodes_for_changes(constant, kernel, inducing)):
         starts.insert(0, traded)
     best, record = constant, -np.inf
-    if not search.must_vary:
+    if not search.spec.must_vary:
         record = constant.score + max(needed, CHANCE_GAIN) - penalty * len(constant.model.nodes)
     for model, x in starts:
         # The new node of noise alone is charged for only if it survives the pruning.
         target = record + penalty * min(len(model.nodes), len(constant.model.nodes))
         varying = maximise(model, binder.table.extended(x), choice, limits, target=target)
-        if varying.score > target and search.most_nodes:
-            varying = _prune(varying, choice, limits)
+        if varying.score > target:
+            varying = _prune(varying, search)
         if (penalised := varying.score - penalty * len(varying.model.nodes)) > record:
             best, record = varying, penalised
     return best

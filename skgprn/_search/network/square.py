@@ -12,7 +12,6 @@ import numpy as np
 from scipy.stats import gmean
 
 from skgprn._inference.network_noise import Cavity, update_sites
-from skgprn._inference.optimise import Limits
 from skgprn._inference.unmixing import FEW_STEPS, STRETCH, Unmixing
 from skgprn._model.latent import MEAN_SPREAD
 from skgprn._model.network.model import NOISE_FLOOR, NetworkModel, Residuals
@@ -28,9 +27,9 @@ from skgprn._search.network.candidate import (
     with_volatility,
 )
 from skgprn._search.network.own import without_tails
-from skgprn._search.priors import CHANCE_GAIN, EXACT_ENOUGH, LINK_ODDS, WEIGHT_SD
+from skgprn._search.network.spec import NetworkSearch
+from skgprn._search.priors import CHANCE_GAIN, EXACT_ENOUGH, LINK_ODDS, TERM_ODDS, WEIGHT_SD
 from skgprn._search.subsets import subset
-from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels import Kernel
 from skgprn.kernels._bound import BoundKernel
 from skgprn.likelihoods import Contaminated
@@ -75,16 +74,10 @@ def learning_rows(model: NetworkModel) -> NetworkModel:
 
 
 def fit_square(
-    empty: NetworkModel,
-    nodes: list[BoundKernel],
-    means: Array,
-    layout: Layout,
-    volatile: bool,
-    choice: SolverChoice,
-    limits: Limits,
+    empty: NetworkModel, nodes: list[BoundKernel], means: Array, search: NetworkSearch
 ) -> Square:
-    """Start from separate GPs with these kernels and means. `volatile` allows volatility."""
-    table, p = empty.table, len(nodes)
+    """Fit by EM, starting from separate GPs with these kernels and means."""
+    table, p, choice, limits = empty.table, len(nodes), search.choice, search.limits
     whole = empty.changed(
         nodes=nodes,
         weights=Weights(table.add(np.eye(p), centre=0.0, spread=WEIGHT_SD)),
@@ -95,7 +88,7 @@ def fit_square(
     # So the tails join only once the weights are roughly known.
     observers = whole.noise.observers
     tails = [j for j, own in observers.items() if isinstance(own.likelihood, Contaminated)]
-    run = Unmixing(learning_rows(without_tails(whole, tails)), table.start, choice)
+    run = Unmixing(learning_rows(without_tails(whole, tails)), table.start, choice, TERM_ODDS)
     if tails:
         run.run(FEW_STEPS, limits)
         run.model.noise = run.model.noise._replace(observers=observers | run.model.noise.observers)
@@ -103,10 +96,9 @@ def fit_square(
     measured = np.isfinite(run.model.outputs.y).mean(axis=0).min()
     run.run(int(_STEPS * np.clip(0.35 / measured**2, 1, 5)) - (FEW_STEPS - 1) * bool(tails), limits)
     on_all_rows = len(run.model.X) == len(whole.X)
-    if volatile and on_all_rows:
-        if found := with_volatility(run.model, run.residuals([]), layout, choice):
-            run.model = found
-            run.run(FEW_STEPS, limits)
+    if on_all_rows and (volatile := with_volatility(run.model, run.x, search, run.residuals([]))):
+        run.model = volatile
+        run.run(FEW_STEPS, limits)
     x, evidence, model = run.x, run.value, run.model
     residuals, growth = run.residuals([*range(p)]), len(whole.X) / len(model.X)
     covariance = weight_covariance(model, run.nodes, np.zeros(p), residuals.variance, growth)
@@ -114,14 +106,10 @@ def fit_square(
     if not on_all_rows:
         model = model.on_rows_of(whole.changed(noise=model.noise))
     if len(run.stretches) > 1:
-        quick = choice.for_learning()
-        model, x, evidence = update_sites(
-            model, x, quick, max_sweeps=1 if on_all_rows else FEW_STEPS
-        )
-        if volatile and not on_all_rows:
-            solver = model.solver(x, quick)
-            if found := with_volatility(model, model.residuals(x, solver), layout, choice):
-                model, x, evidence = update_sites(found, x, quick, max_sweeps=FEW_STEPS)
+        quick, sweeps = choice.for_learning(), 1 if on_all_rows else FEW_STEPS
+        model, x, evidence = update_sites(model, x, quick, max_sweeps=sweeps)
+        if not on_all_rows and (volatile := with_volatility(model, x, search)):
+            model, x, evidence = update_sites(volatile, x, quick, max_sweeps=sweeps)
     penalty = run.occam_factor + LINK_ODDS * run.n_links + CHANCE_GAIN * p
     penalty += small_sample_penalty(model, run.n_links / p)
     return Square(

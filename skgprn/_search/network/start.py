@@ -1,8 +1,10 @@
 """The first state of a network with few nodes: one GP on each well-predicted mix of the outputs."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from skgprn._inference.optimise import Limits, maximise
+from skgprn._inference.optimise import maximise
 from skgprn._inputs import is_map
 from skgprn._model.latent import MEAN_SPREAD
 from skgprn._model.network.model import NetworkModel
@@ -10,15 +12,16 @@ from skgprn._model.network.weights import Weights
 from skgprn._model.outputs import Outputs
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import TINY, Array
+from skgprn._search.default_kernels import default_kernel
 from skgprn._search.effort import EM_STEPS, REGRESSION_ROWS, TRIAL
+from skgprn._search.network.spec import NetworkSearch
 from skgprn._search.optimum import fit_process
 from skgprn._search.priors import NODE_SMOOTHNESS, NOISY_NODE, OUTPUT_NOISE, WEIGHT_SD, WILD_SCORE
 from skgprn._search.subsets import subset
-from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels import Kernel
 from skgprn.kernels._base import as_kernel
-from skgprn.kernels._binding import Binder
 from skgprn.kernels._bound import BoundKernel
+from skgprn.kernels._library import with_noise
 from skgprn.kernels._terms import diagonal, gram
 
 NODE_ROWS = 300  # for one node's first hyperparameters, which the dense solver takes quickly
@@ -37,24 +40,18 @@ def fullest_rows(values: Array) -> Array:
     return np.flatnonzero(n_seen >= np.median(n_seen))
 
 
-def start_network(
-    empty: NetworkModel,
-    kernels: list[Kernel],
-    most: int | None,
-    binder: Binder,
-    choice: SolverChoice,
-    limits: Limits,
-) -> NetworkModel:
-    """Return a model with constant weights on the data of `empty`, whose start is in its table.
-
-    With `most`, it has up to that many nodes of the one kernel.
-    """
-    table, p = binder.table, empty.outputs.y.shape[1]
+def start_network(empty: NetworkModel, search: NetworkSearch) -> NetworkModel:
+    """Return a model with constant weights on the data of `empty`, whose start is in its table."""
+    spec, table, p = search.spec, empty.table, empty.outputs.y.shape[1]
     rows = subset(empty.X, empty.outputs.y, REGRESSION_ROWS)
     X, values = empty.X[rows], without_outliers(empty.on_rows(rows))
     scores, loadings, variances = _principal_components(values)
-    if most:
-        kernels = kernels * _count_nodes(variances, len(X), p, most)
+    kernels = [
+        with_noise(kernel) for kernel in spec.node_kernels or [default_kernel(search.layout)]
+    ]
+    kernels *= (spec.n_nodes or _count_nodes(variances, len(X), p, search.most_nodes or 1)) // len(
+        kernels
+    )
     rank = min(len(kernels), len(variances))
     unexplained, loadings = (loadings[:, rank:] ** 2).sum(axis=1), loadings[:, :rank]
     # In rows with many gaps, the imputed values would show as false steps in the scores.
@@ -62,12 +59,12 @@ def start_network(
     full = full[subset(X[full], values[full], NODE_ROWS)]
     X, scores = X[full], scores[full, :rank]
     if rank > 1:
-        probe, _ = fit_node(kernels[0], binder, X, scores[:, 0], choice, limits)
+        probe, _ = fit_node(kernels[0], X, scores[:, 0], search)
         rotation = _by_predictability(probe, table.start, X, scores)
         scores, loadings = scores @ rotation, loadings @ rotation
     nodes, W = [], np.empty((p, len(kernels)))
     for k, kernel in enumerate(kernels):
-        node, size = fit_node(kernel, binder, X, scores[:, k % rank], choice, limits)
+        node, size = fit_node(kernel, X, scores[:, k % rank], search)
         # A further node on the same component starts smaller, at a finer scale.
         table.start[node.lengths] -= k // rank * np.log(4)
         W[:, k] = (size if k < rank else 0.4 * size) * loadings[:, k % rank]
@@ -130,16 +127,18 @@ def _signs(directions: Array) -> Array:
 
 
 def fit_node(
-    kernel: Kernel, binder: Binder, X: Array, scores: Array, choice: SolverChoice, limits: Limits
+    kernel: Kernel, X: Array, scores: Array, search: NetworkSearch
 ) -> tuple[BoundKernel, float]:
     """Fit `size × node` to the scores, and store its hyperparameters as the table's start."""
+    binder, limits = search.binder, search.limits.loosened(*TRIAL)
     table, binder.measured = binder.table, (X, scores[:, None])
     node = binder.bind(as_kernel(kernel), normalised=True)
     variance = diagonal(node.terms, table.start, X)[0].mean()
     (size,) = table.add([-0.5 * np.log(variance or 1.0)], spread=1.0)
     outputs = Outputs(scores[:, None], np.zeros((len(X), 1)), [None], table)
     model = ProcessModel(table, X, outputs, node.scaled_by(size))
-    limits = limits.loosened(*TRIAL)
+    # On so few rows any solver that was asked for would be slow, but Markov's limits the kernel.
+    choice = search.quick if search.choice.name == "markov" else replace(search.quick, name="auto")
     fit = fit_process(model, table.start.copy(), choice, limits)
     noisy = fit.model.kernel.noise_variance(fit.x) > NOISY_NODE
     if noisy and not is_map(X) and (fit.model.kernel.smoothness or 0) > NODE_SMOOTHNESS:
