@@ -6,6 +6,7 @@ too. A link works in the units of y, or of the log rate for counts, and needs no
 
 import copy
 from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -32,9 +33,7 @@ class Link(BaseEstimator):
     # Inside the models all is standardised: latent k is `centres_[k] + units_[k] F[k]`, and the
     # link's value is `centre_ + unit_ z`. `theta` holds what the link learns.
     _default_latents: int | None = None
-    isolated_ = (
-        0.0  # the probability that a row is an event by itself; only default events have any
-    )
+    isolated_ = 0.0  # the chance that a row is an event by itself; only default events have any
     _max_latents: float = 4  # the quadrature's cost is exponential in their number
 
     def __call__(self, *latents: Array) -> Array:
@@ -53,6 +52,7 @@ class Link(BaseEstimator):
         raise NotImplementedError(f"The link {type(self).__name__} must define __call__.")
 
     def _check_count(self, n_latents: int) -> None:
+        """Refuse more latents than the quadrature can afford."""
         if n_latents > self._max_latents:
             raise ValueError(
                 f"The link {self!r} takes at most {self._max_latents} latent functions; got "
@@ -67,12 +67,16 @@ class Link(BaseEstimator):
         return bound
 
     def _locate(self, n_latents: int) -> tuple[Array, Array]:
-        """Find latents that give the data's centre, and the step in each that gives its spread."""
+        """Find latents that give the data's centre, and the step in each that gives its spread.
+
+        Nothing is known of the link, so each latent in turn tries steps of every size.
+        """
         sizes = np.concatenate([2.0 ** np.arange(-60, 60, 0.125) * s for s in (1, self.unit_)])
         sizes, zero = np.sort(sizes), np.zeros((n_latents, 1))
         centres = zero if np.isfinite(self._raw(zero)).all() else zero + 1
 
         def misfits(base: Array, k: Any, steps: Array, target: Any) -> Array:
+            """Return the link's distances from `target`, with latent k moved by these steps."""
             moved = self._raw(base + np.eye(n_latents)[:, [k]] * steps)
             return np.nan_to_num(np.abs(moved - target) / self.unit_, nan=np.inf)
 
@@ -92,9 +96,11 @@ class Link(BaseEstimator):
         return np.empty(0, int)
 
     def _fitted(self, theta: Array) -> Self:
+        """Return the link with what it learned, in the user's units."""
         return self
 
     def _raw(self, latents: Array) -> Array:
+        """Call the link on latents (K, ...) in the user's units, and refuse a wrong shape."""
         with np.errstate(all="ignore"):
             values = self(*latents)
         if np.shape(values) != latents.shape[1:]:
@@ -109,7 +115,7 @@ class Link(BaseEstimator):
         return (self.centres_ + self.units_ * latents.T).T
 
     def _components(self, latents: Array) -> Array:
-        """Turn latents (K, ...), or their variances, into the components' in place."""
+        """Turn latents (K, ...) into the components that users see, in place; variances alike."""
         return latents
 
     def _standardised(self, latents: Array, theta: Array) -> Array:
@@ -126,7 +132,11 @@ class Link(BaseEstimator):
             return ((values - self.centre_) / self.unit_).clip(-1e50, 1e50)
 
     def _split(self, variance: Array) -> tuple[Array, Array]:
-        """Return the root (n, K, D) that needs a lattice, and the variance (n,) that does not."""
+        """Split the latents' variances (n, K) by whether the link is linear in that direction.
+
+        Return a root (n, K, D) of the part that needs quadrature, and the variance (n,) that the
+        rest adds to z.
+        """
         root = np.sqrt(variance)[:, :, None] * np.eye(variance.shape[1])
         return root, np.zeros(len(variance))
 
@@ -140,7 +150,7 @@ class Link(BaseEstimator):
         return linearised(grid, values, root, shared)
 
     def _n_points(self, n_latents: int, coarse: bool = False) -> int:
-        """Return the evaluations of the link for one row."""
+        """Return how often `_gaussian_sum` evaluates the link for one row."""
         dimension = self._split(np.ones((1, n_latents)))[0].shape[2]
         return len(lattice(dimension, coarse).points)
 
@@ -168,6 +178,7 @@ class Sum(Link):
         return 1
 
 
+@dataclass(repr=False, eq=False)
 class LogSumExp(Link):
     """Neal's soft maximum ``η log Σ exp(F / η)``: whichever latent is on top shows.
 
@@ -198,16 +209,13 @@ class LogSumExp(Link):
     array([5., 3., 1.])
     """
 
+    scale: float | str = "auto"
+    _: KW_ONLY
+    relative: bool = False
+    gap: float | None = None
+
     _default_latents, _max_latents = 2, 10
     _first_scale = 0.5  # of the data's spread: about as soft as an event's flank is high
-    gap: float | None = None  # for links that were stored without one
-
-    def __init__(
-        self, scale: float | str = "auto", *, relative: bool = False, gap: float | None = None
-    ) -> None:
-        self.scale = scale
-        self.relative = relative
-        self.gap = gap
 
     def __call__(self, *latents: Array) -> Array:
         scale = 1.0 if self.scale == "auto" else float(self.scale)
@@ -222,7 +230,10 @@ class LogSumExp(Link):
         return log_sum_exp(self._components(latents)) - log_sum_exp(mirrored)
 
     def _locate(self, n_latents: int) -> tuple[Array, Array]:
-        """A soft minimum is the soft maximum of latents that point downwards."""
+        """Check the arguments, and return the data's centre and spread for the latents.
+
+        A soft minimum has negative units, which make it the soft maximum of standardised latents.
+        """
         (AUTO | NOT_ZERO).check("scale", self.scale)
         (NONE | POSITIVE).check("gap", self.gap)
         if self.gap and not self.relative:
@@ -269,7 +280,7 @@ class LogSumExp(Link):
         return np.concatenate([shares[:1] + dips.sum(axis=0), shares[1:] - dips])
 
     def _split(self, variance: Array) -> tuple[Array, Array]:
-        """Given their differences, the latents move together, and z with them."""
+        """Leave only the latents' differences to quadrature: a common shift just adds to z."""
         n, n_latents = variance.shape
         root, shared = np.zeros((n, n_latents, n_latents - 1)), variance[:, 0]
         if self.relative:

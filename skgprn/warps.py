@@ -5,6 +5,7 @@ regressor keeps a copy with the learned values in `warp_`.
 """
 
 from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any, Self
 
@@ -68,15 +69,16 @@ class Warp(BaseEstimator):
             raise NotFittedError("This warp has no values yet. Use `warp_` of a fitted regressor.")
 
     def _finish(self, theta: Array, offset: float, factor: float) -> Self:
+        """Keep the learned parameters; users then see `offset + factor · curve`."""
         self.theta_, self.offset_, self.factor_ = theta, offset, factor
         return self
 
     def _bind(self, y: Array, table: Parameters) -> Array:
-        """Adapt to the measured values; return the positions of the parameters."""
+        """Check the arguments, adapt to the measured values, and return `theta`'s positions."""
         return np.empty(0, int)
 
     def _shown(self, y: Array) -> tuple[Array, Array | float]:
-        """Return values with the mean and spread of the warped scale that users see, and slopes."""
+        """Return values whose mean and spread the users' warped scale is to have, and slopes."""
         return (y, 0.0) if self._keeps_spread else self._curve(np.empty(0), y)
 
     def _curve(self, theta: Array, y: Array) -> tuple[Array, Array]:
@@ -84,10 +86,11 @@ class Warp(BaseEstimator):
         raise NotImplementedError
 
     def _invert(self, theta: Array, z: Array) -> Array:
+        """Return the y at which the curve is z."""
         raise NotImplementedError
 
     def _quick_inverse(self, theta: Array, low: Array, high: Array) -> Callable[[Array], Array]:
-        """Return an inverse for very many values, most of them between these (S, 1)."""
+        """Return `_invert` as a function for very many z, mostly from `low` to `high` (S, 1)."""
         return partial(self._invert, theta)
 
     def _derivatives(self, theta: Array, y: Array) -> tuple[Array, Array]:
@@ -95,6 +98,7 @@ class Warp(BaseEstimator):
         raise NotImplementedError
 
 
+@dataclass(repr=False, eq=False)
 class Log(Warp):
     """The logarithm, for positive outputs whose noise grows with their size.
 
@@ -105,12 +109,10 @@ class Log(Warp):
         scale then cannot make predictions explode.
     """
 
-    _needs_positive = True
-    _keeps_spread = False
     linear_above: float | None = None
 
-    def __init__(self, linear_above: float | None = None) -> None:
-        self.linear_above = linear_above
+    _needs_positive = True
+    _keeps_spread = False
 
     def _bind(self, y: Array, table: Parameters) -> Array:
         (POSITIVE | NONE).check("linear_above of Log", self.linear_above)
@@ -129,6 +131,7 @@ class Log(Warp):
         return np.exp(below) + (z - below) * self.linear_above
 
 
+@dataclass(repr=False, eq=False)
 class Asinh(Warp):
     """The shifted logarithm ``stretch * asinh((y - centre) / width)``, for outputs of any sign.
 
@@ -146,28 +149,21 @@ class Asinh(Warp):
         Beyond these values the curve goes on along its tangent, so that predictions cannot explode.
     """
 
+    centre: float | None = None
+    width: float | None = None
+    _: KW_ONLY
+    stretch: float = 1.0
+    linear_below: float | None = None
+    linear_above: float | None = None
+
     _sharpness = 20.0  # widths from the centre to the lowest values, where it is a log to 0.1%
     # The logarithm of that distance lies `pull · sinh(theta)` from its start, for a standard normal
-    # theta. So a positive output keeps its plain logarithm, unless the data speak clearly.
+    # theta. The second pull is for a positive output, which so keeps its plain logarithm unless the
+    # evidence against that is strong.
     _pulls = 1.0, 0.1
-    # The most ranges of y in that distance. The curve is then straight, and further out it would
-    # lose its digits, which can pass for evidence.
+    # The longest such distance, in ranges of y. The curve is then straight, and further out its
+    # rounding errors can pass for evidence.
     _most_ranges = 1e4
-
-    def __init__(
-        self,
-        centre: float | None = None,
-        width: float | None = None,
-        *,
-        stretch: float = 1.0,
-        linear_below: float | None = None,
-        linear_above: float | None = None,
-    ) -> None:
-        self.centre = centre
-        self.width = width
-        self.stretch = stretch
-        self.linear_below = linear_below
-        self.linear_above = linear_above
 
     @property
     def _keeps_spread(self) -> bool:  # type: ignore[override]
@@ -175,12 +171,12 @@ class Asinh(Warp):
 
     @staticmethod
     def _first_distance(y: Array) -> tuple[float, float]:
-        """Return a low value that no stray cell decides, and the first centre's distance below."""
+        """Return the lowest y apart from outliers, and how far below it the centre starts."""
         low, quartile = np.quantile(y, 0.02, method="higher"), np.quantile(np.unique(y), 0.25)
         above = y[y > low].min() if (y > low).any() else low + 1
         if low > 0:
             return float(low), float(low)
-        # The centre stays below the ordinary values, which it would turn into wild ones.
+        # Keep the centre below the ordinary values, or the warp would turn them into outliers.
         centre = 2 * low - max(quartile, above)
         low = y[y >= (low + centre) / 2].min()
         return float(low), float(low - centre)
@@ -188,9 +184,8 @@ class Asinh(Warp):
     def _bind(self, y: Array, table: Parameters) -> Array:
         for name in "centre", "linear_below", "linear_above":
             (NUMBER | NONE).check(f"{name} of Asinh", getattr(self, name))
-        (NONE if self.centre is None else POSITIVE).check(
-            "width of Asinh, like centre,", self.width
-        )
+        width_rule = NONE if self.centre is None else POSITIVE
+        width_rule.check("width of Asinh, like centre,", self.width)
         POSITIVE.check("stretch of Asinh", self.stretch)
         if self.centre is not None:
             return np.empty(0, int)
@@ -208,6 +203,7 @@ class Asinh(Warp):
         return self._low - distance, distance / self._sharpness
 
     def _curved(self, y: Array) -> Array:
+        """Clip y to the stretch between the two tangents."""
         y = y if self.linear_below is None else np.maximum(y, self.linear_below)
         return y if self.linear_above is None else np.minimum(y, self.linear_above)
 
@@ -231,16 +227,17 @@ class Asinh(Warp):
         return curved + (z - reached) / slope
 
     def _derivatives(self, theta: Array, y: Array) -> tuple[Array, Array]:
+        # Each `by_` is a derivative in the log distance, whose own derivative in theta is `rate`.
         (centre, width), curved = self._shape(theta), self._curved(y)
         radius, distance = np.hypot(curved - centre, width), self._low - centre
         slope = self.stretch / radius
-        by_slope = (
-            -slope * ((curved - centre) / radius * distance + width / radius * width) / radius
-        )
+        growth = ((curved - centre) / radius * distance + width / radius * width) / radius
+        by_slope = -slope * growth
         by_curve, rate = slope * (self._low - curved), self._pull * np.cosh(theta[:1, None])
         return rate * (by_curve + by_slope * (y - curved)), rate * by_slope
 
 
+@dataclass(repr=False, eq=False)
 class BoxCox(Warp):
     """The power transformation ``(y**power - 1) / power``, for positive outputs.
 
@@ -258,10 +255,9 @@ class BoxCox(Warp):
         The power in use.
     """
 
-    _needs_positive = True
+    power: float | None = None
 
-    def __init__(self, power: float | None = None) -> None:
-        self.power = power
+    _needs_positive = True
 
     def _bind(self, y: Array, table: Parameters) -> Array:
         if self.power is not None and not self.power > 0:
@@ -292,6 +288,7 @@ class BoxCox(Warp):
         return (log_size * (1 + power * curve) - curve)[None], (power * log_size * slope)[None]
 
 
+@dataclass(repr=False, eq=False)
 class Tanh(Warp):
     """The sum of steps ``y + Σ a tanh(b (y - c))`` of Snelson, Rasmussen and Ghahramani (2003).
 
@@ -304,8 +301,7 @@ class Tanh(Warp):
         The number of steps.
     """
 
-    def __init__(self, n_steps: int = 3) -> None:
-        self.n_steps = n_steps
+    n_steps: int = 3
 
     def _bind(self, y: Array, table: Parameters) -> Array:
         integer(1).check("n_steps of Tanh", self.n_steps)
@@ -314,13 +310,12 @@ class Tanh(Warp):
         self._steepest = min(0.5 / spacing, 10.0)
         ones, places = np.ones(self.n_steps), np.linspace(-2, 2, self.n_steps + 2)[1:-1]
         steepness = -np.log(max(self._steepest - 1, 1.0))
-        return np.concatenate([
-            table.add(np.log(0.5) * ones, spread=2.0),
-            table.add(steepness * ones, spread=1.0, step=0.3),
-            table.add(places, spread=2.0, step=0.3),
-        ])  # fmt: skip
+        heights = table.add(np.log(0.5) * ones, spread=2.0)
+        steepnesses = table.add(steepness * ones, spread=1.0, step=0.3)
+        return np.concatenate([heights, steepnesses, table.add(places, spread=2.0, step=0.3)])
 
     def _steps(self, theta: Array) -> Any:
+        """Return a, b and c of each step, for y in standard units."""
         heights, steepness, places = theta.reshape(3, self.n_steps, *theta.shape[1:])
         return zip(np.exp(heights), self._steepest * expit(steepness), places, strict=True)
 
