@@ -34,6 +34,11 @@ Values = dict[str, Any]  # numbers, or arrays that broadcast against f
 _CHECKED = 200  # values of y, with both ends, that are tried against a user's likelihood
 
 
+def _at_rows(values: Values, shape: tuple[int, ...], rows: Array) -> Values:
+    """Return these rows of the values, which broadcast to `shape`."""
+    return {name: np.broadcast_to(value, shape)[rows] for name, value in values.items()}
+
+
 class Likelihood(BaseEstimator):
     """Base class of the likelihoods. A subclass defines `log_density` and `sample`.
 
@@ -60,6 +65,8 @@ class Likelihood(BaseEstimator):
     """
 
     learned: ClassVar[dict[str, float]] = {}
+    _log_spread = 5.0  # of the prior of a learned value's logarithm: wide, as its unit is unknown
+    _in_units: tuple[str, ...] = ()  # the values that are standardised along with y
 
     def log_density(self, y: Array, f: Array, **values: Any) -> Array:
         """Return the log density, or log mass, of y, with its normalising constant.
@@ -101,23 +108,28 @@ class Likelihood(BaseEstimator):
         """Register what the likelihood learns, and return the positions of `theta`."""
         for name, start in self.learned.items():
             POSITIVE.check(f"The start of {name} in {type(self).__name__}.learned", start)
-        return table.add(np.log(list(self.learned.values())), spread=5.0)  # its unit is unknown
+        return table.add(np.log(list(self.learned.values())), spread=self._log_spread)
 
     def _values(self, theta: Array) -> Values:
         """Name the values; the first axis of `theta` lists them."""
         return dict(zip(self.learned, np.exp(theta), strict=True))
 
     def _dispersion(self, values: Values) -> Any:
-        """Return the variance of an observation of f that no count, however large, gets below."""
+        """Return the dispersion of counts, whose variance is `mean + dispersion · mean²`."""
         return 0.0
 
     def _noisier(self, values: Values, factor: Any) -> Values:
-        """Return the values that multiply the variance of the noise, or the dispersion."""
+        """Return the values under which the noise variance, or dispersion, is `factor` as large."""
         return values
 
+    def _scaled(self, values: Values, unit: Any) -> Values:
+        """Return the values for a y that is `unit` times as large."""
+        return values | {name: values[name] * unit for name in self._in_units if name in values}
+
     def _fitted(self, values: Values, unit: float) -> Self:
+        """Return a copy that shows these values in the user's units."""
         fitted = copy.copy(self)
-        fitted.values_ = {name: float(value) for name, value in values.items()}
+        fitted.values_ = {name: float(value) for name, value in self._scaled(values, unit).items()}
         return fitted
 
     def _check(self, y: Array, name: Any) -> None:
@@ -131,7 +143,7 @@ class Likelihood(BaseEstimator):
         if densities.shape != (len(some), len(f)) or np.isnan(densities).all():
             return  # the method is at fault, which `_checked` reports
         best = np.where(np.isfinite(densities), densities, -np.inf).max(axis=1)
-        rng = np.random.default_rng(0)
+        rng = np.random.default_rng(0)  # draws show whether the density is a probability mass
         discrete = support.is_whole(self._sample(np.linspace(-1, 1, 100), rng, values)[None])
         for i in np.flatnonzero((best == -np.inf) | (discrete[0] & (best > 1e-3))):
             found = "no finite log density" if best[i] < 0 else "a probability above 1"
@@ -141,9 +153,8 @@ class Likelihood(BaseEstimator):
                 "log_density, which must include its normalising constant."
             )
 
-    def _checked(
-        self, method: str, shape: tuple[int, ...], values: Values, *arguments: Any
-    ) -> Array:
+    def _checked(self, method: str, shape: tuple, values: Values, *arguments: Any) -> Array:
+        """Call a method that the user may have written, and refuse NaN or a wrong shape."""
         with np.errstate(all="ignore"):
             result = np.asarray(getattr(self, method)(*arguments, **values), float)
         if result.shape != shape or np.isnan(result).any():
@@ -165,25 +176,29 @@ class Likelihood(BaseEstimator):
         typical = {name: np.median(value) for name, value in values.items()}
         return support.log_tail(self._log_density, self._sample, typical, y, f, side)
 
+    def _log_terms(self, y: Array, f: Array, side: Array | None, values: Values) -> Array:
+        """Return the same, but the log density in the rows whose `side` is 0."""
+        if side is None or not side.any():
+            return self._log_density(y, f, values)
+        terms, rows = np.empty(f.shape), side[:, 0] != 0
+        terms[rows] = self._log_tail(y[rows], f[rows], side[rows], _at_rows(values, y.shape, rows))
+        if not rows.all():
+            terms[~rows] = self._log_density(y[~rows], f[~rows], _at_rows(values, y.shape, ~rows))
+        return terms
+
     def _convolve(
         self, y: Array, mean: Array, variance: Array, values: Values, side: Array | None = None
     ) -> Convolved:
-        """Convolve with Gaussians f (n, J), for y and `side` (n, 1)."""
-        sides = np.zeros(y.shape) if side is None else side
-        y, sides, *flat = (
-            np.broadcast_to(a, mean.shape).ravel() for a in (y, sides, *values.values())
-        )
+        """Return `log ∫ p(y | f) N(f | mean, variance) df` (n, J), and its slopes in the mean.
+
+        y and `side` are (n, 1).
+        """
+        parts = y, 0 if side is None else side, *values.values()
+        columns = np.array([np.broadcast_to(part, mean.shape).reshape(-1, 1) for part in parts])
 
         def log_density(entries: Array, f: Array) -> Array:
-            out, censored = np.empty(f.shape), sides[entries] != 0
-            for rows in (np.flatnonzero(part) for part in (censored, ~censored) if part.any()):
-                own = {name: v[entries[rows], None] for name, v in zip(values, flat, strict=True)}
-                seen, direction = y[entries[rows], None], sides[entries[rows], None]
-                if direction.any():
-                    out[rows] = self._log_tail(seen, f[rows], direction, own)
-                else:
-                    out[rows] = self._log_density(seen, f[rows], own)
-            return out
+            y, side, *own = columns[:, entries]
+            return self._log_terms(y, f, side, dict(zip(values, own, strict=True)))
 
         return convolution.adaptive(log_density, mean, variance)
 
@@ -193,24 +208,25 @@ class Likelihood(BaseEstimator):
 
 
 class _ScaleMixture(Likelihood):
-    """Noise added to f, from Gaussians of several widths: all its integrals are in closed form.
+    """Noise added to f, from a mixture of Gaussians, so that its integrals are in closed form.
 
     Its scale `noise` is the amplitude of the kernel's `White` term. Inside the models, y and f
-    are standardised.
+    are standardised. Unless a subclass says otherwise, the mixture is a single Gaussian.
     """
 
     support: Support | None = None
-    _in_units = "noise", "error_scale", "error_shift"  # the values that have the unit of y
+    _in_units = "noise", "error_scale", "error_shift"
 
     def __init__(self, support: Support | None = None) -> None:
         self.support = support
 
     def _widths(self, noise: Any, **values: Any) -> tuple[Array, Array]:
         """Return the Gaussians' log weights and variances, listed on a new first axis."""
-        raise NotImplementedError
+        variances = np.square(noise)[None]
+        return np.zeros(variances.shape), variances
 
     def _shifts(self, noise: Any, **values: Any) -> Array:
-        """Return their means."""
+        """Return the Gaussians' means, listed likewise."""
         return np.zeros((1, *np.shape(noise)))
 
     def _check(self, y: Array, name: Any) -> None:
@@ -224,14 +240,8 @@ class _ScaleMixture(Likelihood):
         """Return what the noise adds to a prediction's variance."""
         return noise**2
 
-    def _scaled(self, values: Values, unit: Any) -> Values:
-        return values | {name: values[name] * unit for name in self._in_units if name in values}
-
     def _noisier(self, values: Values, factor: Any) -> Values:
         return self._scaled(values, np.sqrt(factor))
-
-    def _fitted(self, values: Values, unit: float) -> Self:
-        return super()._fitted(self._scaled(values, unit), unit)
 
     def log_density(self, y: Array, f: Array, **values: Any) -> Array:
         return self._convolve(np.asarray(y), np.asarray(f), np.zeros(()), values).log_z
@@ -251,7 +261,7 @@ class _ScaleMixture(Likelihood):
         self, low: Array, high: Array, mean: Array, variance: Array, values: Values,
         concave: bool = False,
     ) -> Convolved:  # fmt: skip
-        """The same for values known to lie in intervals; `concave` as in `truncated_mixture`."""
+        """Convolve for a y known to lie between `low` and `high`; see `truncated_mixture`."""
         low, high = low - mean, high - mean
         lifted = {name: np.array(v, ndmin=low.ndim) for name, v in values.items()}
         log_weights, widths = self._widths(**lifted)
@@ -269,10 +279,6 @@ class Gaussian(_ScaleMixture):
     support : Support, default=None
         The values that the output can take, to which f plus the noise is rounded. None is any.
     """
-
-    def _widths(self, noise: Any, **values: Any) -> tuple[Array, Array]:
-        variances = np.square(noise)[None]
-        return np.zeros(variances.shape), variances
 
 
 class StudentT(_ScaleMixture):
@@ -295,14 +301,14 @@ class StudentT(_ScaleMixture):
 
     def _parameters(self, table: Parameters) -> Array:
         (POSITIVE | NONE).check("dof of StudentT", self.dof)
-        return table.add(np.log([3.0] * (self.dof is None)), spread=self._dof_spread)
+        return table.add([np.log(3.0)] if self.dof is None else [], spread=self._dof_spread)
 
     def _values(self, theta: Array) -> Values:
         return {"dof": 2 + np.exp(theta[0]) if self.dof is None else float(self.dof)}
 
     def _widths(self, noise: Any, **values: Any) -> tuple[Array, Array]:
-        """The precision is gamma distributed; this is the trapezoid rule in its logarithm."""
-        shape = values["dof"] / 2 + 0 * np.asarray(noise)
+        """Discretise the gamma distribution of the precision, by the trapezoid rule in its log."""
+        shape = np.zeros(np.shape(noise)) + values["dof"] / 2
         steps = np.arange(self._n_widths).reshape(-1, *[1] * shape.ndim)
         top = np.log(1 + 6 / np.sqrt(shape) + 10 / shape)
         log_precisions = top - steps * np.minimum(0.9 / np.sqrt(shape + 0.7), 0.6 + 0.2 / shape)
@@ -311,7 +317,7 @@ class StudentT(_ScaleMixture):
 
     def _variance(self, noise: Any, **values: Any) -> Any:
         with np.errstate(divide="ignore"):
-            return noise**2 * values["dof"] / np.maximum(values["dof"] - 2, np.zeros(()))
+            return noise**2 * values["dof"] / np.maximum(values["dof"] - 2, 0.0)
 
     def log_density(self, y: Array, f: Array, **values: Any) -> Array:
         dof, scale = values["dof"], values["noise"]
@@ -337,6 +343,7 @@ class Contaminated(_ScaleMixture):
         return table.add(self._start(0.02, 1.0, 0.0), spread=[1.5, 2.0, 1.5])
 
     def _start(self, rate: float, scale: float, shift: float) -> Array:
+        """Return the `theta` that stands for these values."""
         share = np.clip(rate / self._highest_rate, 1e-6, 0.9)
         return np.array([logit(share), np.log(scale), shift / scale])
 
@@ -349,7 +356,7 @@ class Contaminated(_ScaleMixture):
         return np.log([1 - rate, rate]), np.array([noise**2, noise**2 + scale**2])
 
     def _shifts(self, noise: Any, error_shift: Any = 0.0, **values: Any) -> Array:
-        return np.array(np.broadcast_arrays(0 * np.asarray(noise), error_shift))
+        return np.array(np.broadcast_arrays(np.zeros(np.shape(noise)), error_shift))
 
     def _mean(self, noise: Any, error_shift: Any = 0.0, **values: Any) -> Any:
         return values["error_rate"] * error_shift
@@ -390,7 +397,7 @@ class _Counts(Likelihood):
         result = convolution.counts(y[:, 0], mean, variance, self._dispersion(values))
         result.log_z[:] += self._log_constant(y, values)
         if side is not None and (rows := side[:, 0] != 0).any():
-            own = {name: np.broadcast_to(v, mean.shape)[rows] for name, v in values.items()}
+            own = _at_rows(values, mean.shape, rows)
             censored = super()._convolve(y[rows], mean[rows], variance[rows], own, side[rows])
             for whole, part in zip(result, censored, strict=True):
                 whole[rows] = part
@@ -420,10 +427,7 @@ class NegativeBinomial(_Counts):
     The size is learned.
     """
 
-    learned = {"size": 20.0}
-
-    def _parameters(self, table: Parameters) -> Array:
-        return table.add([np.log(self.learned["size"])], spread=3.0)
+    learned, _log_spread = {"size": 20.0}, 3.0
 
     def _dispersion(self, values: Values) -> Any:
         return 1 / values["size"]

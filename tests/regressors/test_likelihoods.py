@@ -210,10 +210,10 @@ def test_a_link_that_is_even_in_a_latent_finds_its_signal(seed, unit):
 
 
 def test_a_fit_that_breaks_down_points_to_the_link(monkeypatch):
-    def singular(*arguments):
+    def singular(*arguments, **options):
         raise np.linalg.LinAlgError
 
-    monkeypatch.setattr("skgprn._inference.ep.sweep", singular)
+    monkeypatch.setattr("skgprn._inference.ep.ExpectationPropagation.sweep", singular)
     with pytest.raises(ValueError, match="link of your own must be finite"):
         LatentGPRegressor(np.divide, kernels=[RBF(), RBF()]).fit(*sine(20))
 

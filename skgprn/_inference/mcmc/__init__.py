@@ -1,7 +1,12 @@
-"""Hamiltonian Monte Carlo. `sampling` runs the chains, and `hmc` has their transition.
+"""Split Hamiltonian Monte Carlo (HMC), started from the usual fit.
 
-Its targets are `collapsed`, where the latents integrate out, with `network` for a network's
-weights, and `latent`, where they are sampled through the reparameterisation in `whitening`.
+    posterior, network   the ways in: choose a target, sample it, and name the draws
+    sampling             draw until the `diagnostics` pass
+    warm_up, chains      adapt the sampler, and run its chains
+    hmc                  one transition, and what it needs of a target
+
+There are two kinds of target. In `collapsed`, `changing` and `square` the latents integrate out.
+In `latent` they are sampled too, by way of `whitening`, `sites`, `rows` and `trajectory`.
 """
 
 from skgprn._inference.mcmc.chains import Schedule

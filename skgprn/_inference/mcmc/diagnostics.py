@@ -11,6 +11,8 @@ N_FITTED = 500  # the most fitted values that are diagnosed, as each takes a sor
 
 
 class Report(NamedTuple):
+    """The fields of `diagnostics_`; `worst` names the quantity that is furthest from passing."""
+
     max_rhat: float
     min_ess: float
     n_divergent: int
@@ -20,6 +22,11 @@ class Report(NamedTuple):
     @property
     def passed(self) -> bool:
         return self.max_rhat <= MAX_RHAT and self.min_ess >= MIN_ESS
+
+    @property
+    def shortfall(self) -> float:
+        """How many times too poor the worse of the two figures is; up to 1 passes."""
+        return max((self.max_rhat - 1) / (MAX_RHAT - 1), MIN_ESS / max(self.min_ess, 1e-9))
 
     def trouble(self) -> str | None:
         """Return the text of a warning, or None if the chains mixed."""
@@ -34,8 +41,8 @@ class Report(NamedTuple):
 
 
 def combine_reports(reports: list[Report]) -> Report:
-    worst = max(reports, key=lambda report: (not report.passed, report.max_rhat))
-    return worst._replace(
+    """Return the worst figures of several reports, and the total of their divergences."""
+    return max(reports, key=lambda report: report.shortfall)._replace(
         max_rhat=max(report.max_rhat for report in reports),
         min_ess=min(report.min_ess for report in reports),
         n_divergent=sum(report.n_divergent for report in reports),
@@ -52,26 +59,24 @@ def diagnose(named: dict[str, Array], fitted: Array, n_divergent: int, thorough:
 
     Unless `thorough`, the many fitted values are checked only once all else has passed.
     """
+    reports = [Report(1.0, np.inf, int(n_divergent), "", fitted.shape[1])]
+    for name, draws in named.items():
+        varies = np.ptp(draws, axis=(0, 1)) > 0  # some entries of an array may be held
+        if varies.any():
+            reports.append(_report(name, draws[:, :, varies]))
+    if thorough or combine_reports(reports).passed:
+        reports.append(_report("the fitted values", fitted))
+    return combine_reports(reports)
+
+
+def _report(name: str, draws: Array) -> Report:
+    """Diagnose draws (chain, draw, entry). A figure that cannot be computed fails."""
     from arviz_stats.base import array_stats  # slow to import, and only sampling needs it
 
-    report = Report(1.0, np.inf, int(n_divergent), "", fitted.shape[1])
-    worst = 0.0
-    for name, draws in [*named.items(), ("the fitted values", fitted)]:
-        if draws is fitted and not (thorough or report.passed):
-            break
-        series = draws.reshape(*draws.shape[:2], -1).transpose(2, 0, 1)
-        series = series[np.ptp(series, axis=(1, 2)) > 0] if draws is not fitted else series
-        if not len(series):
-            continue
-        if series.shape[1] == 1:  # one chain is compared with itself, half against half
-            series = series[:, 0, series.shape[2] % 2 :].reshape(len(series), 2, -1)
-        with np.errstate(all="ignore"):
-            rhat = float(np.nan_to_num(np.max(array_stats.rhat(series)), nan=np.inf, posinf=np.inf))
-            ess = float(np.nan_to_num(np.min(array_stats.ess(series))))
-        badness = max((rhat - 1) / (MAX_RHAT - 1), MIN_ESS / max(ess, 1e-9))
-        report = report._replace(
-            max_rhat=max(report.max_rhat, rhat), min_ess=min(report.min_ess, ess)
-        )
-        if badness > worst:
-            report, worst = report._replace(worst=name), badness
-    return report
+    series, (n_chains, n_draws, n_entries) = draws.transpose(2, 0, 1), draws.shape
+    if n_chains == 1:  # it is compared with itself, half against half
+        series = series[:, 0, n_draws % 2 :].reshape(n_entries, 2, -1)
+    with np.errstate(all="ignore"):
+        rhat = np.nan_to_num(np.max(array_stats.rhat(series)), nan=np.inf, posinf=np.inf)
+        ess = np.nan_to_num(np.min(array_stats.ess(series)))
+    return Report(float(rhat), float(ess), 0, name, n_draws)

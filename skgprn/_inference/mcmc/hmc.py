@@ -3,20 +3,22 @@
 For a standard normal, Hamiltonian dynamics rotate position and momentum, so times are angles. The
 integrator alternates that exact rotation with momentum updates ("kicks") by the gradient of the
 rest of the log density. So a nearly Gaussian target takes very few steps. Two kinds of trajectory
-use it, in turns:
+take turns:
 
-- An outer one moves the hyperparameters, whitened by a `Metric`, while the white noise behind the
-  latent values is held. The latents follow, and each step needs a new factorisation.
-- An inner one moves that white noise while the kernels are held, on one factorisation.
+- An outer one moves the hyperparameters `hyper = x[free]`, while the white noise behind the latent
+  values is held. The latents follow, and each step needs a new factorisation.
+- An inner one moves that white noise while the kernels are held, on one factorisation. Only a
+  target that samples its latents has one.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 
 from skgprn._linalg import BREAKDOWNS
 from skgprn._runtime import Array
@@ -32,8 +34,23 @@ class Density(NamedTuple):
 
     value: float
     by_hyper: Array
+    x: Array  # all of the model's parameters at this point
     latents: Array  # whatever `Target.fitted` needs of them
-    fit: float = 0.0  # the log likelihood, where the latents are sampled
+    log_likelihood: float = 0.0  # only where the latents are sampled
+
+
+class State(NamedTuple):
+    """A point of a chain; `position` is `hyper` in the whitened coordinates of `Dynamics`.
+
+    `value` is the log density less the standard normal's, and `force` its gradient in `position`.
+    """
+
+    position: Array
+    hyper: Array
+    white: Array
+    value: float
+    force: Array
+    density: Density
 
 
 class Path(NamedTuple):
@@ -45,142 +62,132 @@ class Path(NamedTuple):
 
 
 class Transition(NamedTuple):
+    """The outcome of one trajectory. `end` is None if it was rejected."""
+
     acceptance: float
     divergent: bool
     n_steps: int
-    angle: float = 0.0  # how far the accepted state has rotated
+    end: Any = None
 
 
 class Target(ABC):
-    """A posterior over `x[free]`, and over `n_white` normals that it maps to latent values."""
+    """A posterior over `x[free]`, and over `n_white` normals that it maps to latent values.
 
-    x: Array
-    free: Array
+    `size` is the rows times the latents, to which the cost of a gradient is about proportional.
+    """
+
     n_white = 0
     inner_path = Path()  # its `step` is an upper limit; the default suits a near-Gaussian target
-    cost: float  # rows times latents, which the sampling budget counts
+
+    def __init__(self, model: Any, x: Array, size: int) -> None:
+        self.model, self.x, self.size = model, x.copy(), size
+        self.free, self.prior = model.free, model.prior
 
     @property
     def slack(self) -> float:
         """The largest fall in log likelihood that is tolerated when the target is adapted."""
-        return 30 + 0.2 * self.cost
+        return 30 + 0.2 * self.size
 
-    def expand(self, hypers: Array) -> Array:
-        """Turn values of `x[free]` into whole vectors `x`."""
-        full = np.empty((*hypers.shape[:-1], len(self.x)))
-        full[:] = self.x
-        full[..., self.free] = hypers
-        return full
+    def expand(self, hyper: Array) -> Array:
+        """Return a whole vector `x`, with `hyper` at its free positions."""
+        x = self.x.copy()
+        x[self.free] = hyper
+        return x
 
     @abstractmethod
     def density(self, hyper: Array, white: Array, factors: Any = None) -> Density:
-        """Evaluate the unnormalised posterior."""
+        """Evaluate the unnormalised posterior, reusing the kernels' `factors` if they are given."""
 
     @abstractmethod
-    def fitted(self, hyper: Array, latents: Array, rng: np.random.Generator) -> Array:
-        """Return up to 500 fitted values, for the diagnostics."""
+    def fitted(self, density: Density, rng: Generator) -> Array:
+        """Return up to 500 fitted values at this point, for the diagnostics."""
 
     def guessed_root(self) -> Array:
-        """Return moves of `x[free]`, as columns, of about one posterior deviation."""
-        return np.eye(len(self.free))
+        """Return moves of `hyper`, as columns, of about one posterior deviation."""
+        return np.diag(self.model.table.step[self.free])
 
-    def move_latents(
-        self, hyper: Array, white: Array, latents: Array, path: Path, rng: np.random.Generator
-    ) -> tuple[Transition, tuple[Array, Array, Any] | None]:
-        """Run an inner trajectory; if it is accepted, also return the arguments of `density`."""
-        raise NotImplementedError
+    def move_latents(self, state: State, path: Path, rng: Generator) -> Transition:
+        """Run an inner trajectory. Its `end` has the arguments of `density`."""
+        return Transition(1.0, False, 0)
 
-    def adapted(self, hypers: Array, latents: Array) -> "Target":
+    def adapted(self, xs: Array, latents: Array) -> "Target":
         """Return a target of the same posterior, preconditioned by these warm-up draws."""
         return self
 
 
-@dataclass(frozen=True, eq=False)
-class Metric:
-    """`hyper = centre + root @ position`; `duration` is a typical outer trajectory's length."""
+def propose(integrate: Callable[[float, int], Any], path: Path, rng: Generator) -> Transition:
+    """Run a trajectory of random length and step, and accept it by Metropolis' rule.
 
-    centre: Array
-    root: Array
-    duration: float = np.pi / 2
-
-    @cached_property
-    def _inverse(self) -> Array:
-        return np.linalg.inv(self.root)
-
-    def position(self, hyper: Array) -> Array:
-        return self._inverse @ (hyper - self.centre)
-
-
-class State(NamedTuple):
-    """A point of an outer trajectory.
-
-    `value` is the log density less the standard normal's, and `force` its gradient in `position`.
-    """
-
-    position: Array
-    value: float
-    force: Array
-    hyper: Array
-    density: Density
-
-
-def propose(
-    integrate: Callable[[float, int], Any], path: Path, rng: np.random.Generator
-) -> tuple[Transition, Any]:
-    """Run a trajectory of random length and step; return its end if that is accepted.
-
-    `integrate(step, n_steps)` returns the energy error, and then the end.
+    `integrate(step, n_steps)` returns the energy error and the end.
     """
     step, duration = path.step * rng.uniform(0.6, 1.2), path.duration * rng.uniform(0.6, 1.4)
     n_steps = min(int(np.ceil(duration / step)), path.max_steps)
     step = min(step, duration / n_steps) / (3 if rng.random() < _CAUTIOUS else 1)
     try:
-        error, *end = integrate(step, n_steps)
+        error, end = integrate(step, n_steps)
     except (*BREAKDOWNS, ValueError):  # a user's function may give NaN at extreme values
         error = np.inf
     if not -np.inf < error < _DIVERGENCE:
-        return Transition(0.0, True, n_steps), None
+        return Transition(0.0, True, n_steps)
     acceptance = float(np.exp(min(-error, 0.0)))
-    if rng.random() < acceptance:
-        return Transition(acceptance, False, n_steps, step * n_steps), end
-    return Transition(acceptance, False, n_steps), None
+    return Transition(acceptance, False, n_steps, end if rng.random() < acceptance else None)
 
 
-def evaluate(
-    target: Target, metric: Metric, white: Array, position: Array, factors: Any = None
-) -> State | None:
-    """Return the state at an outer position, or None where the arithmetic breaks down."""
-    hyper = metric.centre + metric.root @ position
-    try:
-        density = target.density(hyper, white, factors)
-    except BREAKDOWNS:
-        return None
-    force = density.by_hyper @ metric.root + position
-    value = density.value + 0.5 * (position @ position)
-    if not np.isfinite(value + force @ force):
-        return None
-    return State(position, value, force, hyper, density)
+@dataclass(frozen=True, eq=False)
+class Dynamics:
+    """A target under a metric: `hyper = centre + root @ position`, for a near-normal position.
 
+    `duration` is the typical length of an outer trajectory.
+    """
 
-def move_outer(
-    target: Target, metric: Metric, start: State, white: Array, path: Path, rng: np.random.Generator
-) -> tuple[State, Transition]:
-    """Make one HMC transition of the hyperparameters, with the white noise held."""
+    target: Target
+    centre: Array
+    root: Array
+    duration: float = np.pi / 2
 
-    def integrate(step: float, n_steps: int) -> tuple[float, Any]:
-        state, velocity = start, rng.standard_normal(len(start.position))
-        cosine, sine, energy = np.cos(step), np.sin(step), start.value
-        for taken in range(n_steps + 1):
-            kick = state.force * (step if 0 < taken < n_steps else step / 2)
+    def state_at(self, hyper: Array, white: Array, factors: Any = None) -> State | None:
+        """Return the state at these hyperparameters, or None where the arithmetic breaks down."""
+        return self.evaluate(np.linalg.solve(self.root, hyper - self.centre), white, factors)
+
+    def evaluate(self, position: Array, white: Array, factors: Any = None) -> State | None:
+        """The same, at a whitened position."""
+        hyper = self.centre + self.root @ position
+        try:
+            density = self.target.density(hyper, white, factors)
+        except BREAKDOWNS:
+            return None
+        force = density.by_hyper @ self.root + position
+        value = density.value + 0.5 * (position @ position)
+        if not np.isfinite(value + force @ force):
+            return None
+        return State(position, hyper, white, value, force, density)
+
+    def iterate(
+        self, state: State, steps: Array, max_steps: int, rng: Generator
+    ) -> tuple[State, Transition, Transition]:
+        """Run an inner trajectory and then an outer one; return the state, the outer and the inner.
+
+        `steps` has the step sizes of the outer and the inner.
+        """
+        path = Path(steps[1], self.target.inner_path.duration, max_steps)
+        inner = self.target.move_latents(state, path, rng)
+        if inner.end:
+            state = self.state_at(*inner.end) or state
+        path = Path(steps[0], self.duration, max_steps)
+        outer = propose(partial(self._integrate, state, rng), path, rng)
+        return outer.end or state, outer, inner
+
+    def _integrate(self, state: State, rng: Generator, step: float, n_steps: int) -> tuple:
+        """Return the energy error and the end of an outer trajectory with a fresh velocity."""
+        velocity = rng.standard_normal(len(state.position))
+        cosine, sine, energy = np.cos(step), np.sin(step), state.value
+        for taken in range(n_steps):
+            kick = state.force * (step if taken else step / 2)
             energy += float(kick @ (velocity + kick / 2))
-            if taken == n_steps:
-                break
-            position, velocity = state.position, velocity + kick
-            moved = evaluate(target, metric, white, cosine * position + sine * velocity)
+            velocity = velocity + kick
+            moved = self.evaluate(cosine * state.position + sine * velocity, state.white)
             if moved is None or energy - moved.value > _DIVERGENCE:
                 return np.inf, None
-            state, velocity = moved, cosine * velocity - sine * position
-        return energy - state.value, state
-
-    transition, end = propose(integrate, path, rng)
-    return end[0] if end else start, transition
+            state, velocity = moved, cosine * velocity - sine * state.position
+        kick = state.force * step / 2
+        return energy + kick @ (velocity + kick / 2) - state.value, state

@@ -9,16 +9,18 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
 from skgprn._inference.mcmc.diagnostics import monitored_rows
-from skgprn._inference.mcmc.expansions import Expanded
-from skgprn._inference.mcmc.hmc import Density, Path, Target, Transition, propose
+from skgprn._inference.mcmc.expansions import expand_terms
+from skgprn._inference.mcmc.hmc import Density, Path, State, Target, Transition, propose
 from skgprn._inference.mcmc.rows import DIFFERENCE, RowTerms
-from skgprn._inference.mcmc.sites import MovingSites, fit_sites, perturbed, with_anchor
+from skgprn._inference.mcmc.sites import MovingSites, fit_sites
 from skgprn._inference.mcmc.trajectory import ScaleMove, System, integrate
 from skgprn._inference.mcmc.whitening import Whitening, WithMean
 from skgprn._inference.optimise import safely
 from skgprn._model.latent import LatentModel, RowSites
+from skgprn._parameters import nudged
 from skgprn._runtime import Array
 from skgprn._solvers.markov.plan import time_column, unlabelled
 from skgprn._solvers.selection import SolverChoice
@@ -38,30 +40,32 @@ class LatentTarget(Target):
     Its `Density.latents` (2, K, n) are the latents' values, and the log density's slopes in them.
     """
 
+    sites: MovingSites
     speed = 0.0  # of the log-sum-exp's log scale, in inner trajectories
 
     def __init__(self, model: LatentModel, choice: SolverChoice, x: Array, sites: RowSites) -> None:
-        self.model, self.choice, self.x, self.free = model, choice, x, model.free
-        self.row_values = model.row_positions[model.table.free[model.row_positions]]
-        self.rows, self.cost = monitored_rows(len(model.X)), sites.values.size
+        super().__init__(model, x, sites.values.size)
+        self.choice, self.rows = choice, monitored_rows(len(model.X))
+        self.differenced = model.free_row_positions
         values, noise = (np.ascontiguousarray(part.T) for part in sites)
-        drift, zeros = np.zeros((*values.shape, len(model.link_slots))), np.zeros(len(model.X))
         self.solvers = self._solvers(x[None], noise)
-        self._set_sites(x, MovingSites(noise, values, drift, zeros, zeros))
+        self._set_sites(MovingSites(noise, values, 0 * noise, 0, *np.zeros((2, len(model.X)))))
         # The latent that is drawn last compensates for the others. That is the background of a
         # log-sum-exp model, and otherwise the latent that the data determine best.
-        information = [w.factors.log_det - np.log(w.noise).sum() for w in self._whitenings(x)]
-        self.last = 0 if isinstance(model.link, LogSumExp) else int(np.argmax(information))
+        if not isinstance(model.link, LogSumExp):
+            information = [w.factors.log_det - np.log(w.noise).sum() for w in self._whitenings(x)]
+            self.sites = self.sites._replace(last=int(np.argmax(information)))
         if len(model.kernels) > 1:
             self.inner_path = _LONG_PATH
 
-    def _set_sites(self, x: Array, sites: MovingSites) -> None:
-        self.x, self.sites, self.y = x, sites, RowTerms(self.model, x).y[:, 0]
-        ends = np.cumsum([whitening.size for whitening in self._whitenings(x)]).tolist()
-        self.n_white, self.slots = ends[-1], list(map(slice, [0, *ends], ends))
+    def _set_sites(self, sites: MovingSites) -> None:
+        """Take these sites, and find which slice of the white noise belongs to each latent."""
+        self.sites = sites
+        ends = np.cumsum([whitening.size for whitening in self._whitenings(self.x)]).tolist()
+        self.n_white, self.slices = ends[-1], list(map(slice, [0, *ends], ends))
 
     def _solvers(self, xs: Array, noise: Array) -> list[Any]:
-        """Return solvers that are accurate for these values of `x`."""
+        """Return a solver or an expansion for each latent, accurate around these values of `x`."""
         model, x, free = self.model, xs.mean(axis=0), self.model.table.free
         margin = free * (np.maximum(3 * xs.std(axis=0), 0.2) if len(xs) > 1 else _FIRST_MARGIN)
         room = min(_MAX_FEATURES, 2**26 // len(model.X), max(len(model.X), 100))
@@ -70,7 +74,7 @@ class LatentTarget(Target):
             solver: Any = None
             has_states = time_column(unlabelled([kernel.terms])) is not None
             if self.choice.name == "low_rank" or (self.choice.name == "auto" and not has_states):
-                solver = Expanded.of(kernel.terms, model.X, free, x - margin, x + margin, room)
+                solver = expand_terms(kernel.terms, model.X, x - margin, x + margin, room)
             solvers.append(solver or self.choice.build([kernel.terms], model.X, x, typical[[k]]))
         return solvers
 
@@ -78,114 +82,114 @@ class LatentTarget(Target):
         parts = zip(self.solvers, self.sites.noise, self.model.white_variances(x), strict=True)
         return [Whitening(solver, x, noise, white) for solver, noise, white in parts]
 
-    def _values(self, x: Array, rows: RowTerms) -> Array:
-        """Return the sites' values at `x`, before the last latent's are adjusted for the others."""
-        values = self.sites.values + np.dot(self.sites.drift, (x - self.x)[self.model.link_slots])
-        values[self.last] += self.sites.gain * (rows.y[:, 0] - self.y)
-        return values
-
-    def density(self, hyper: Array, white: Array, maps: list[Whitening] | None = None) -> Density:
-        model, x, last, (*_, anchor, gain) = self.model, self.expand(hyper), self.last, self.sites
-        rows, means, maps = RowTerms(model, x), model.latent_means(x), maps or self._whitenings(x)
-        values, F, drawn = self._values(x, rows), np.tile(anchor, (len(maps), 1)), {}
+    def density(self, hyper: Array, white: Array, factors: Any = None) -> Density:
+        model, x, sites, last = self.model, self.expand(hyper), self.sites, self.sites.last
+        rows, means = RowTerms(model, x), model.latent_means(x)
+        maps = factors or self._whitenings(x)
+        # Draw the other latents, and then the last one from sites that depend on them.
+        values, F, drawn = sites.values_at(rows), np.tile(sites.anchor, (len(maps), 1)), {}
         for k in sorted(range(len(maps)), key=lambda k: k == last):
             if k == last:
-                anchored, shares = rows.link(F)
-            residual = values[k] - means[k] - (gain * anchored if k == last else 0.0)
-            drawn[k] = maps[k].draw(residual, white[self.slots[k]])
+                anchored, by_latents, _ = rows.link(F, 0.0)
+                values[k] -= sites.gain * anchored
+            drawn[k] = maps[k].draw(values[k] - means[k], white[self.slices[k]])
             F[k] = drawn[k].latent + means[k]
-        (fit, slopes), grad, by_values = rows.total(F), np.zeros(len(x)), np.empty(F.shape)
+        log_likelihood, slopes = rows.total(F)
+
+        # Pass the slopes back through the draws, in the opposite order.
+        grad, by_values = np.zeros(len(x)), np.empty(F.shape)
         for k in reversed(drawn):
             if k != last:
-                slopes[k] -= gain * shares[k] * by_values[last]
+                slopes[k] -= sites.gain * by_latents[k] * by_values[last]
             by_values[k], by_variance = drawn[k].adjoint(slopes[k], grad)
             model.kernels[k].pullback_noise(x, by_variance, grad)
         grad[model.means] += (slopes - by_values).sum(axis=1)
-        for position, moved in zip(self.row_values, perturbed(x, self.row_values), strict=True):
-            other = RowTerms(model, moved)
-            change = self._values(moved, other) - values
-            change[last] -= gain * (other.link(with_anchor(F, last, anchor))[0] - anchored)
-            grad[position] += (other.total(F)[0] - fit + np.vdot(by_values, change)) / DIFFERENCE
-        value = fit + sum(draw.correction for draw in drawn.values()) + model.prior(x, grad)
-        return Density(value, grad[self.free], np.array([F, slopes]), fit)
+        for position in self.differenced:  # the hyperparameters of the link and the likelihood
+            moved = RowTerms(model, nudged(x, position, DIFFERENCE))
+            change = np.vdot(by_values, sites.values_given(moved, F) - values)
+            grad[position] += (moved.total(F)[0] - log_likelihood + change) / DIFFERENCE
+        value = log_likelihood + sum(draw.correction for draw in drawn.values())
+        value += self.prior(x, grad)
+        return Density(value, grad[self.free], x, np.array([F, slopes]), log_likelihood)
 
-    def move_latents(
-        self, hyper: Array, white: Array, F: Array, path: Path, rng: np.random.Generator
-    ) -> tuple[Transition, tuple[Array, Array, Any] | None]:
+    def move_latents(self, state: State, path: Path, rng: Generator) -> Transition:
         """Run an inner trajectory, in which the latents' means and the link's scale move too.
 
         Those set how often events occur, and so depend strongly on the latents.
         """
-        model, x, last, F = self.model, self.expand(hyper), self.last, F[0]
-        rows, maps, (noise, *_, anchor, gain) = RowTerms(model, x), self._whitenings(x), self.sites
-        centres, before = model.table.centre[model.means], self._residuals(x, F)
-        roots = list(map(WithMean, maps, model.table.spread[model.means]))
+        model, sites, table = self.model, self.sites, self.model.table
+        x, F, white = state.density.x.copy(), state.density.latents[0], state.white.copy()
+        rows, maps, centres = RowTerms(model, x), self._whitenings(x), table.centre[model.means]
+        roots = list(map(WithMean, maps, table.spread[model.means]))
         solves = tuple(root.inverse() for root in roots)
-        alpha = np.array([solve(vector) for solve, vector in zip(solves, before, strict=True)])
-        means = centres[:, None] + before - noise * alpha
-        offsets, means[last] = F - means, centres[last]
-        system = System(
-            solves, rows.link, rows.likelihood, noise, self._values(x, rows), means,
-            last, anchor, gain, scale_move := self._scale_move(x, solves, alpha),
-        )  # fmt: skip
-        fresh = [rng.standard_normal(whitening.size + 1) for whitening in maps]
-        velocity = np.array([root.apply(u) for root, u in zip(roots, fresh, strict=True)])
-        trajectory = partial(integrate, system, offsets, velocity, rng.standard_normal())
-        transition, end = propose(trajectory, path, rng)
-        if end is None:
-            return transition, None
-        (offsets, kicks, tau), angle, whites = end, transition.angle, []
-        x[model.link_slots] += tau
-        after = self._residuals(x, means + offsets + tau * scale_move.response)
-        for k, (root, mean) in enumerate(zip(roots, model.means, strict=True)):
-            u = (x[mean] - centres[k]) / root.deviation - root.column @ before[k]
-            u = np.cos(angle) * np.append(white[self.slots[k]], u) + np.sin(angle) * fresh[k]
-            u += root.transposed(kicks[k])
-            x[mean] = centres[k] + root.deviation * (u[-1] + root.column @ after[k])
-            whites.append(u[:-1])
-        return transition, (x[self.free], np.concatenate(whites), maps)
 
-    def _residuals(self, x: Array, F: Array) -> Array:
-        """Return the sites' values less the prior means of the latents' means."""
-        rows, (*_, anchor, gain) = RowTerms(self.model, x), self.sites
-        out = self._values(x, rows) - self.model.table.centre[self.model.means, None]
-        out[self.last] -= gain * rows.link(with_anchor(F, self.last, anchor))[0]
-        return out
+        # Split the latents into their posterior means under the sites, and offsets from those.
+        # `before` and `after` are the sites' residuals at the two ends of the trajectory.
+        values = sites.values_given(rows, F)
+        before = values - centres[:, None]
+        alpha = _solve_each(solves, before)
+        means = values - sites.noise * alpha
+        offsets = F - means
+        means[sites.last] = centres[sites.last]  # the trajectory conditions this one at each step
+
+        scale_move = self._scale_move(x, solves, alpha)
+        current = sites._replace(values=sites.values_at(rows))
+        system = System(solves, rows.link, rows.likelihood, current, means, scale_move)
+        momenta = [rng.standard_normal(whitening.size + 1) for whitening in maps]
+        velocity = np.array([root.apply(u) for root, u in zip(roots, momenta, strict=True)])
+        trajectory = partial(integrate, system, offsets, velocity, rng.standard_normal())
+        transition = propose(trajectory, path, rng)
+        if transition.end is None:
+            return transition
+
+        # Find the white noise and the means that give the trajectory's last latents.
+        offsets, kicks, tau, angle = transition.end
+        x[model.link_slots] += tau
+        F = means + offsets + tau * scale_move.response
+        after = sites.values_given(RowTerms(model, x), F) - centres[:, None]
+        for k, (root, mean) in enumerate(zip(roots, model.means, strict=True)):
+            of_mean = (x[mean] - centres[k]) / root.deviation - root.column @ before[k]
+            u = np.cos(angle) * np.append(white[self.slices[k]], of_mean)
+            u += np.sin(angle) * momenta[k] + root.transposed(kicks[k])
+            white[self.slices[k]] = u[:-1]
+            x[mean] = centres[k] + root.deviation * (u[-1] + root.column @ after[k])
+        return transition._replace(end=(x[self.free], white, maps))
 
     def _scale_move(self, x: Array, solves: tuple, alpha: Array) -> ScaleMove:
-        drift, table, slot = self.sites.drift.sum(axis=2), self.model.table, self.model.link_slots
+        """Return how the sites' Gaussian posterior depends on the link's log scale."""
+        drift, table, slots = self.sites.drift, self.model.table, self.model.link_slots
         if not self.speed:
-            return ScaleMove(0.0, drift, drift, 0.0, 0.0)
-        solved = np.array([solve(vector) for solve, vector in zip(solves, drift, strict=True)])
-        precision = table.spread[slot[0]] ** -2
-        slope = precision * (table.centre[slot[0]] - x[slot[0]]) - np.vdot(drift, alpha)
+            return ScaleMove(0.0, drift, 0.0, 0.0)
+        solved, precision = _solve_each(solves, drift), table.spread[slots[0]] ** -2
+        slope = precision * (table.centre[slots[0]] - x[slots[0]]) - np.vdot(drift, alpha)
         response = drift - self.sites.noise * solved
-        return ScaleMove(self.speed, drift, response, slope, precision + np.vdot(drift, solved))
+        return ScaleMove(self.speed, response, slope, precision + np.vdot(drift, solved))
 
-    def guessed_root(self) -> Array:
-        return np.diag(self.model.table.step[self.free])
+    def fitted(self, density: Density, rng: Generator) -> Array:
+        theta = density.x[self.model.link_slots]
+        return self.model.link._standardised(density.latents[0][:, self.rows], theta)
 
-    def fitted(self, hyper: Array, latents: Array, rng: np.random.Generator) -> Array:
-        theta = self.expand(hyper)[self.model.link_slots]
-        return self.model.link._standardised(latents[0][:, self.rows], theta)
-
-    def adapted(self, hypers: Array, latents: Array) -> "LatentTarget":
+    def adapted(self, xs: Array, latents: Array) -> "LatentTarget":
         """Return a target whose sites and solvers are fitted to these warm-up draws.
 
         If the new sites overshoot, they are damped as in Levenberg and Marquardt's method.
         """
-        xs, target = self.expand(hypers), copy.copy(self)
-        x, usual = xs.mean(axis=0), RowTerms(self.model, xs[-1]).total(latents[-1, 0])[0]
-        if type(self.model.link) is LogSumExp and self.model.table.free[self.model.link_slots[0]]:
-            target.speed = _SPEED * float(xs[:, self.model.link_slots].std())
-        target.solvers = self._solvers(xs, self.sites.noise)
+        model, last, target = self.model, self.sites.last, copy.copy(self)
+        target.x, target.solvers = xs.mean(axis=0), self._solvers(xs, self.sites.noise)
+        if model.table.free[model.link_slots].any():
+            target.speed = _SPEED * float(xs[:, model.link_slots].std())
+        least = RowTerms(model, xs[-1]).total(latents[-1, 0])[0] - self.slack
         for damping in (0.0, 0.1, 1.0, 10.0, 1e3):
-            solver = target.solvers[self.last]
-            target._set_sites(x, fit_sites(self.model, xs, latents, self.last, solver, damping))
-            if safely(target._central_fit) > usual - self.slack:
+            target._set_sites(fit_sites(model, xs, latents, last, target.solvers[last], damping))
+            if safely(target._central_log_likelihood) > least:
                 break
         return target
 
-    def _central_fit(self) -> float:
-        """Return the log likelihood where the white noise is zero."""
-        return self.density(self.x[self.free], np.zeros(self.n_white)).fit
+    def _central_log_likelihood(self) -> float:
+        """Return the log likelihood at `x`, where the white noise is zero."""
+        return self.density(self.x[self.free], np.zeros(self.n_white)).log_likelihood
+
+
+def _solve_each(solves: tuple, vectors: Array) -> Array:
+    """Apply each latent's C⁻¹ to its row of `vectors` (K, n)."""
+    return np.array([solve(vector) for solve, vector in zip(solves, vectors, strict=True)])

@@ -4,25 +4,22 @@ Rotating nodes that have the same kernel leaves the likelihood unchanged. So con
 on `W Wᵀ`, which is identified, and not on the weights W.
 """
 
-from typing import Any
+from functools import partial
 
 import numpy as np
+from numpy.random import Generator
 from scipy.optimize import linear_sum_assignment
 
 from skgprn._inference.mcmc.chains import Schedule
+from skgprn._inference.mcmc.changing import ChangingTarget
 from skgprn._inference.mcmc.collapsed import CollapsedTarget
-from skgprn._inference.mcmc.diagnostics import Report, monitored_rows
-from skgprn._inference.mcmc.hmc import Density, Target
+from skgprn._inference.mcmc.diagnostics import N_FITTED, Report, monitored_rows
 from skgprn._inference.mcmc.sampling import sample
 from skgprn._inference.mcmc.square import SquareTarget
-from skgprn._linalg import cholesky_adjoint, jittered_cholesky
 from skgprn._model.network.model import NetworkModel
 from skgprn._model.network.weights import SampledWeights, VariationalWeights
 from skgprn._runtime import Array
-from skgprn._solvers import Solver
-from skgprn._solvers.inducing import _JITTER
 from skgprn._solvers.selection import Budget, SolverChoice
-from skgprn.kernels._terms import Adjoint, gram
 
 TYPICAL_CHANGE = 0.2  # the prior median of a weight's change, in deviations of its output
 _SLIGHT = 0.05  # a site counts as exact if its variance is below this share of the noise's
@@ -30,85 +27,21 @@ _SCALE_LOG_SD = 1.0  # around a term's fitted length scale, which keeps it to it
 MAX_SAMPLED = 2000  # parameters, for which the metric is a dense matrix
 
 
-class ChangingTarget(CollapsedTarget):
-    """The target for weights that change with X, in a partially centred parameterisation.
-
-    The chains move `h = w / error + loads / scale`. Here `w = constant + L loads` is the weight at
-    the inducing rows, and `error` its deviation there under the variational fit. So when the kernel
-    moves, w stays where the data fix it, and follows the kernel where they do not.
-    """
-
-    def __init__(self, model: NetworkModel, solver: Solver, x: Array, inverse_error: Array) -> None:
-        assert isinstance(model.weights, SampledWeights)
-        self.weights, self.inverse_error = model.weights, inverse_error
-        matrices, shift, *_ = self._map(x)
-        super().__init__(model, solver, x.copy())
-        self.x[self.weights.loads] = np.vecdot(matrices, x[self.weights.loads][:, :, None]) + shift
-
-    def _map(self, x: Array) -> tuple[Array, Array, Array, Adjoint]:
-        """Return A and b of `h = A loads + b`, then L and the adjoint of L Lᵀ."""
-        weights, Z = self.weights, self.weights.inducing
-        prior, adjoint = gram(weights.kernel.terms, x, Z, Z)
-        lower, inverse_scales = jittered_cholesky(prior, _JITTER), np.exp(-x[weights.log_scales])
-        matrices = self.inverse_error[..., None] * lower + inverse_scales[..., None, None] * np.eye(
-            len(Z)
-        )
-        return matrices, self.inverse_error * x[weights.constant][..., None], lower, adjoint
-
-    def _with_loads(self, x: Array, matrices: Array, shift: Array) -> None:
-        slots = self.weights.loads
-        x[slots] = np.linalg.solve(matrices, (x[slots] - shift)[..., None])[..., 0]
-
-    def expand(self, hypers: Array) -> Array:
-        xs = super().expand(hypers)
-        for x in xs.reshape(-1, len(self.x)):
-            self._with_loads(x, *self._map(x)[:2])
-        return xs
-
-    def density(self, hyper: Array, white: Array, factors: None = None) -> Density:
-        weights, x, grad = self.weights, super().expand(hyper), np.zeros(len(self.x))
-        matrices, shift, lower, adjoint = self._map(x)
-        self._with_loads(x, matrices, shift)
-        (value, latents), diagonals = self._evidence(x, grad), np.einsum("...ii->...i", matrices)
-        grad[weights.loads] = by_h = np.linalg.solve(matrices.mT, grad[weights.loads, None])[..., 0]
-        by_matrices = -by_h[..., None] * x[weights.loads][:, :, None]
-        by_matrices -= np.eye(len(lower)) / diagonals[..., None]
-        grad[weights.constant] -= np.vecdot(by_h, self.inverse_error)
-        grad[weights.log_scales] -= np.einsum("...ii", by_matrices) * np.exp(-x[weights.log_scales])
-        by_lower = np.einsum("pqi,pqij->ij", self.inverse_error, by_matrices)
-        adjoint(cholesky_adjoint(lower, lower.T @ by_lower, _JITTER), grad)
-        return Density(value - np.log(diagonals).sum(), grad[self.free], latents)
-
-
 def sample_network(
-    model: NetworkModel,
-    x: Array,
-    choice: SolverChoice,
-    schedule: Schedule,
-    rng: np.random.Generator,
+    model: NetworkModel, x: Array, choice: SolverChoice, schedule: Schedule, rng: Generator
 ) -> tuple[NetworkModel, Array, dict[str, Array], Report]:
     """Start from a variational fit; return the model, its kept states, all draws and a report."""
     target = with_sampled_weights(_set_free(model, x), x, choice.within(Budget.NETWORK_STEP))
-    model, x = target.model, target.expand(target.x[target.free])
-    has_twins = len({node.kind for node in model.nodes}) < len(model.nodes)
-
-    def invariants(hypers: Array) -> dict[str, Array]:
-        # Only the nodes' order needs the loads of changing weights, which are slow to expand.
-        xs = (Target if isinstance(target, ChangingTarget) else type(target)).expand(target, hypers)
-        named = _named(model, align_nodes(model, target.expand(hypers), x) if has_twins else xs)
-        W = named.pop("weights") / model.outputs.unit[:, None]
-        if "weight_scales" in named:
-            named["weight_scales"] = np.linalg.norm(named["weight_scales"], axis=-1)
-        return named | {"weights": (W @ W.mT)[..., *np.triu_indices(W.shape[-2])][..., :500]}
-
-    samples = sample(target, schedule, rng, invariants)
-    xs = align_nodes(model, target.expand(samples.hypers), x)
+    model, start = target.model, target.model.table.extended(x)
+    samples = sample(target, schedule, rng, partial(_identified_draws, model, start))
+    xs = align_nodes(model, samples.xs, start)
     model = model.by_relevance(np.median(xs, axis=(0, 1)))
-    return model, xs[samples.kept], _named(model, xs), samples.report
+    return model, np.concatenate(xs[:, samples.kept]), _named_draws(model, xs), samples.report
 
 
 def _set_free(model: NetworkModel, x: Array) -> NetworkModel:
-    """Free the warps that the fit held, unless an output's fixed sites depend on its warp."""
+    """Choose what is sampled, and under which priors, where that differs from the usual fit."""
+    # Free the warps that the fit held, unless an output's fixed sites depend on its warp.
     sited = model.cells.site_variance.max(axis=0) > _SLIGHT * model.row_noise(x)
     for j, slots in model.outputs.slots.items():
         # A value that the output's own fit held has no prior, and stays held.
@@ -122,7 +55,8 @@ def _set_free(model: NetworkModel, x: Array) -> NetworkModel:
     return model.changed(weight_covariance=None)
 
 
-def _named(model: NetworkModel, xs: Array) -> dict[str, Array]:
+def _named_draws(model: NetworkModel, xs: Array) -> dict[str, Array]:
+    """Return the draws (chain, draw, len(x)) by name, in the user's units."""
     outputs, weights, free = model.outputs, model.weights, model.table.free
     named = {
         "mean": outputs.centre + outputs.unit * xs[..., model.offsets],
@@ -139,7 +73,18 @@ def _named(model: NetworkModel, xs: Array) -> dict[str, Array]:
     return named | outputs.named_draws(xs)
 
 
-def with_sampled_weights(model: NetworkModel, x: Array, choice: SolverChoice) -> Any:
+def _identified_draws(model: NetworkModel, start: Array, xs: Array) -> dict[str, Array]:
+    """Return the named draws, with the weights in forms that no rotation of the nodes changes."""
+    if len({node.kind for node in model.nodes}) < len(model.nodes):  # like nodes may have swapped
+        xs = align_nodes(model, xs, start)
+    named = _named_draws(model, xs)
+    if "weight_scales" in named:
+        named["weight_scales"] = np.linalg.norm(named["weight_scales"], axis=-1)
+    W = xs[..., model.weights.constant]
+    return named | {"weights": (W @ W.mT)[..., *np.triu_indices(W.shape[-2])][..., :N_FITTED]}
+
+
+def with_sampled_weights(model: NetworkModel, x: Array, choice: SolverChoice) -> CollapsedTarget:
     """Return the target, with any variational weights replaced by free ones at their mean."""
     old = model.weights
     if isinstance(old, VariationalWeights):
@@ -159,12 +104,15 @@ def with_sampled_weights(model: NetworkModel, x: Array, choice: SolverChoice) ->
 
 
 def align_nodes(model: NetworkModel, draws: Array, reference: Array) -> Array:
-    """Undo switches of sign and of label in draws (..., len(x)) by matching the weights."""
+    """Undo switches of sign and of label in draws (..., len(x)) by matching the weights.
+
+    Each draw's nodes are assigned to those of a reference so that their weights overlap most.
+    """
     weights, rows = model.weights, model.X[monitored_rows(len(model.X), 25)]
     signed = [weights.constant, *([weights.loads] if isinstance(weights, SampledWeights) else [])]
     places = [np.append(node.positions, weights.of_node(k)) for k, node in enumerate(model.nodes)]
     kinds = np.array([node.kind for node in model.nodes])
-    barred = 1e12 * (kinds[:, None] != kinds)
+    barred = 1e12 * (kinds[:, None] != kinds)  # the cost of swapping unlike nodes
     wanted, aligned = weights.at(reference, rows).mean, draws.copy()
     flat = aligned.reshape(-1, len(reference))
     matrices = np.array([weights.at(x, rows).mean for x in flat])

@@ -1,6 +1,7 @@
 """Sample a fitted latent model, and name its draws."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -45,34 +46,29 @@ def sample_posterior(
 
     With `components`, the draws are named for each latent, and otherwise for a single kernel.
     """
-    target: CollapsedTarget | LatentTarget
+    name = partial(_named_draws, model, components)
     if isinstance(model, ProcessModel) and model.is_exact:
-        target = CollapsedTarget(model, model.solver(x, choice.within(Budget.PROCESS_STEP)), x)
-    else:
-        assert sites
-        factoring = replace(choice, latent_draws=True, budget=Budget.LATENT_STEP)
-        target = LatentTarget(model, factoring, x, sites)
+        solver = model.solver(x, choice.within(Budget.PROCESS_STEP))
+        xs, kept, _, _, report = sample(CollapsedTarget(model, solver, x), schedule, rng, name)
+        states = np.concatenate(xs[:, kept])
+        solver = model.solver(np.median(states, axis=0), choice)
+        return Sampled([solver], states, None, name(xs), report)
 
-    def describe(hypers: Array) -> dict[str, Array]:
-        return _named(model, relabelled(model, target.expand(hypers))[0], components)
-
-    samples = sample(target, schedule, rng, describe)
-    states, sources = relabelled(model, target.expand(samples.hypers[samples.kept]))
-    draws, x = describe(samples.hypers), np.median(states, axis=0)
-    if isinstance(model, ProcessModel) and model.is_exact:
-        return Sampled([model.solver(x, choice)], states, None, draws, samples.report)
-    assert isinstance(samples.target, LatentTarget)
-    variances, choice = prior_variances(model, x), factoring.within(Budget.EACH_DRAW)
-    # Draws from an approximate prior are only interpolated safely under that same prior.
-    solvers = [
-        solver
-        if isinstance(solver, Solver)
-        else choice.build([model.kernels[k].terms], model.X, x, _MISSED * variances[[k]])
-        for k, solver in enumerate(samples.target.solvers)
-    ]
-    latents = np.take_along_axis(samples.latents[:, 0].mT, sources[:, None], axis=2)
-    held = RowSites(latents, np.tile(_JITTER * variances, (len(model.X), 1)))
-    return Sampled(solvers, states, held, draws, samples.report)
+    assert sites
+    choice = replace(choice, latent_draws=True, budget=Budget.LATENT_STEP)
+    first = LatentTarget(model, choice, x, sites)
+    xs, kept, latents, target, report = sample(first, schedule, rng, name)
+    states, sources = relabelled(model, np.concatenate(xs[:, kept]))
+    x, choice = np.median(states, axis=0), choice.within(Budget.EACH_DRAW)
+    variances, solvers = prior_variances(model, x), list(target.solvers)
+    # Draws from an approximate prior are only interpolated safely under that same prior. So each
+    # solver is kept, unless it is an expansion, which cannot predict.
+    for k, kernel in enumerate(model.kernels):
+        if not isinstance(solvers[k], Solver):
+            solvers[k] = choice.build([kernel.terms], model.X, x, _MISSED * variances[[k]])
+    values = np.take_along_axis(np.concatenate(latents[:, :, 0]).mT, sources[:, None], axis=2)
+    held = RowSites(values, np.tile(_JITTER * variances, (len(model.X), 1)))
+    return Sampled(solvers, states, held, name(xs), report)
 
 
 def relabelled(model: LatentModel, xs: Array) -> tuple[Array, Array]:
@@ -85,34 +81,29 @@ def relabelled(model: LatentModel, xs: Array) -> tuple[Array, Array]:
     first = {Sum: 0, LogSumExp: 1}.get(type(model.link), len(kernels))  # a background stays first
     for kind in {kernel.kind for kernel in kernels[first:]}:
         twins = np.array([k for k in range(first, len(kernels)) if kernels[k].kind == kind])
-        if len(twins) > 1:
-            lengths = [
-                [p for term in kernels[k].terms for f in term.factors for p in f.lengths]
-                for k in twins
-            ]
-            rank = np.argsort(-xs[..., np.array(lengths, int)].sum(axis=-1), kind="stable")
-            places = np.array([[*kernels[k].positions, model.means[k]] for k in twins])
-            xs[..., places] = np.take_along_axis(xs[..., places], rank[..., None], axis=-2)
-            sources[..., twins] = twins[rank]
+        factors = [[factor for term in kernels[k].terms for factor in term.factors] for k in twins]
+        lengths = np.array([[p for factor in own for p in factor.lengths] for own in factors], int)
+        rank = np.argsort(-xs[..., lengths].sum(axis=-1), kind="stable")
+        places = np.array([[*kernels[k].positions, *model.means[k : k + 1]] for k in twins])
+        xs[..., places] = np.take_along_axis(xs[..., places], rank[..., None], axis=-2)
+        sources[..., twins] = twins[rank]
     return xs, sources
 
 
-def _named(model: LatentModel, xs: Array, components: bool) -> dict[str, Array]:
-    """Return the draws (chain, draw, len(x)) in the user's units."""
+def _named_draws(model: LatentModel, components: bool, xs: Array) -> dict[str, Array]:
+    """Return the draws (chain, draw, len(x)) by name, relabelled and in the user's units."""
     link, free, unit = model.link, model.table.free, model.outputs.unit[0]
+    xs = relabelled(model, xs)[0]
     named = model.outputs.named_draws(xs)
     for k, kernel in enumerate(model.kernels):
         named |= kernel.named_draws(f"component_{k}" if components else "kernel", xs, free)
     if components or len(model.means):
         means = xs[..., model.means] if len(model.means) else np.zeros((*xs.shape[:-1], 1))
         named["mean"] = (link.centres_ + link.units_ * means)[..., slice(None) if components else 0]
-    if isinstance(link, LogSumExp) and free[model.link_slots[0]]:
+    if free[model.link_slots].any():
         named["scale"] = link.units_[0] * np.exp(xs[..., model.link_slots[0]])
     if components and model.noise:
-        variances = [model.noise.noise_variance(x) for x in xs.reshape(-1, xs.shape[-1])]
-        named["noise_std"] = unit * np.sqrt(variances).reshape(xs.shape[:-1])
+        named["noise_std"] = unit * np.sqrt(np.apply_along_axis(model.noise.noise_variance, -1, xs))
     learned = model.likelihood._values(np.moveaxis(xs[..., model.likelihood_slots], -1, 0))
-    for name, values in learned.items():
-        if np.ndim(values):
-            named[name] = values * (unit if name in ("error_scale", "error_shift") else 1.0)
-    return named
+    learned = model.likelihood._scaled(learned, unit)
+    return named | {name: values for name, values in learned.items() if np.ndim(values)}

@@ -20,67 +20,68 @@ DIFFERENCE = 1e-6  # the finite difference: about the root of the rounding error
 
 
 class RowTerms:
-    """`link` maps latents (K, n) to z and its slopes; `likelihood` z to a sum and its slopes.
+    """Two functions of all rows, in the form that `trajectory` calls:
 
-    `constant` is what that sum leaves out, and `y` is on the scale of z if the noise is additive.
+    - `link(F, τ)` maps latents (K, n) to z, its slopes in them, and its slope in τ, which is a
+      change in the log scale of a log-sum-exp.
+    - `likelihood(z)` returns the log likelihood less `constant`, and its slopes (n,).
+
+    `y` is on the scale of z if the noise is added to z, and otherwise 0.
     """
 
-    link: Any
-    likelihood: Any
-
     def __init__(self, model: LatentModel, x: Array) -> None:
-        self.model, self.theta, self.values = model, x[model.link_slots], model.values(x)
-        self.x, link, likelihood, outputs = x, model.link, model.likelihood, model.outputs
-        self.link, self.likelihood = self._any_link, self._any_likelihood
-        if type(link) is LogSumExp:
-            scale, gap = link._sign * math.exp(self.theta[0]), (link.gap or math.inf) / link.unit_
-            self.link = SoftMaximum(scale, bool(link.relative), gap)
-        elif type(link) is Sum:
-            self.link = SoftMaximum(0.0, False)
-        self.y, self.constant = outputs.y, 0.0
-        if model.additive:
-            (self.y, self.errors), self.constant = outputs.standardise(x)[:2], model.log_jacobian(x)
-        else:
-            self.offset = outputs.centre[0] + model.log_exposure(model.X)
-        self.floor = isolated_log_density(model, x) - model.log_slopes(x)
-        if outputs.censored is not None or outputs.supports:
-            return
-        y = self.y[:, 0].copy()
-        if type(likelihood) is Gaussian:
-            precision = 1 / (self.errors[:, 0] + self.values["noise"] ** 2)
-            constants = 0.5 * np.log(precision / (2 * np.pi))
-            self.likelihood = RowScores(y, precision, 0.0, 0.0, self.floor - constants)
-        elif type(likelihood) is Poisson or type(likelihood) is NegativeBinomial:
-            constants, offset = likelihood._log_constant(y, self.values), self.offset[:, 0]
-            dispersion, floor = float(likelihood._dispersion(self.values)), self.floor - constants
-            self.likelihood = RowScores(y, offset, outputs.unit[0], dispersion, floor)
-        else:
-            return
-        self.constant += constants.sum()
+        self.model, self.x, outputs = model, x, model.outputs
+        self.values = model.by_series(model.values(x), model.X)
+        self.y = outputs.standardise(x).values[:, 0] if model.additive else np.zeros(len(model.X))
+        self.offset = outputs.centre[0] + model.log_exposure(model.X)
+        log_slopes = model.log_slopes(x)
+        self.log_isolated = isolated_log_density(model, x) - log_slopes
+        self.link = self._link()
+        self.likelihood, constant = self._likelihood()
+        self.constant = constant + log_slopes.sum()
 
     def total(self, F: Array) -> tuple[float, Array]:
         """Return the log likelihood, and its slopes in the latents."""
-        z, shares = self.link(F)
+        z, by_latents, _ = self.link(F, 0.0)
         value, scores = self.likelihood(z)
-        return value + self.constant, shares * scores
+        return value + self.constant, by_latents * scores
 
-    def _any_link(self, F: Array) -> tuple[Array, Array]:
+    def _link(self) -> Any:
+        link = self.model.link
+        if isinstance(link, LogSumExp):
+            scale = link._sign * math.exp(self.x[self.model.link_slots[0]])
+            return SoftMaximum(scale, bool(link.relative), (link.gap or math.inf) / link.unit_)
+        return SoftMaximum(0.0, False, math.inf) if isinstance(link, Sum) else self._any_link
+
+    def _likelihood(self) -> tuple[Any, float]:
+        """Return the likelihood, compiled if it can be, and the constant that it leaves out."""
+        likelihood, outputs = self.model.likelihood, self.model.outputs
+        is_plain = outputs.censored is None and not outputs.supports
+        if is_plain and type(likelihood) is Gaussian:
+            variances = outputs.standardise(self.x).variances + self.values["noise"] ** 2
+            constants = -0.5 * np.log(2 * np.pi * variances[:, 0])
+            fields = self.y, variances[:, 0], self.offset[:, 0], 0.0
+        elif is_plain and (type(likelihood) is Poisson or type(likelihood) is NegativeBinomial):
+            constants = likelihood._log_constant(outputs.y, self.values)[:, 0]
+            dispersions = np.zeros(outputs.y.shape) + likelihood._dispersion(self.values)
+            fields = outputs.y[:, 0].copy(), dispersions[:, 0], self.offset[:, 0], outputs.unit[0]
+        else:
+            return self._any_likelihood, 0.0
+        return RowScores(*fields, self.log_isolated - constants), constants.sum()
+
+    def _any_link(self, F: Array, tau: float) -> tuple[Array, Array, Array]:
         perturbed = F[:, None] + DIFFERENCE * np.eye(len(F), len(F) + 1, 1)[:, :, None]
-        z = self.model.link._standardised(perturbed, self.theta)
-        return z[0], (z[1:] - z[0]) / DIFFERENCE
+        z = self.model.link._standardised(perturbed, self.x[self.model.link_slots])
+        return z[0], (z[1:] - z[0]) / DIFFERENCE, np.zeros(len(z[0]))
 
     def _any_likelihood(self, z: Array) -> tuple[float, Array]:
-        model, side = self.model, self.model.outputs.censored
+        model, outputs = self.model, self.model.outputs
         if model.additive:
             exact = model.convolve_rows(self.x, slice(None), z[:, None], np.zeros(()))
-            return self._with_isolated(exact.log_z[:, 0], exact.slope[:, 0])
-        likelihood = model.likelihood
-        f = self.offset + model.outputs.unit * (z[:, None] + [0, DIFFERENCE])
-        values = likelihood._log_density(self.y, f, self.values)
-        if side is not None and (rows := side[:, 0] != 0).any():
-            values[rows] = likelihood._log_tail(self.y[rows], f[rows], side[rows], self.values)
-        return self._with_isolated(values[:, 0], (values[:, 1] - values[:, 0]) / DIFFERENCE)
-
-    def _with_isolated(self, terms: Array, slopes: Array) -> tuple[float, Array]:
-        mixed = np.logaddexp(terms, self.floor)
+            terms, slopes = exact.log_z[:, 0], exact.slope[:, 0]
+        else:
+            f = self.offset + outputs.unit * (z[:, None] + [0, DIFFERENCE])
+            both = model.likelihood._log_terms(outputs.y, f, outputs.censored, self.values)
+            terms, slopes = both[:, 0], (both[:, 1] - both[:, 0]) / DIFFERENCE
+        mixed = np.logaddexp(terms, self.log_isolated)
         return mixed.sum(), slopes * np.exp(terms - mixed)

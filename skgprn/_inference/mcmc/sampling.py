@@ -1,15 +1,14 @@
 """Sample until the chains agree, or the budget is spent."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from skgprn._inference.mcmc.chains import Chain, Round, Schedule, advance, start_chains
+from skgprn._inference.mcmc.chains import Chains, Schedule
 from skgprn._inference.mcmc.diagnostics import Report, diagnose
-from skgprn._inference.mcmc.hmc import MAX_STEPS, Metric, Target
-from skgprn._inference.mcmc.warm_up import first_metric, split_warm_up, warm_up
-from skgprn._parallel import parallel_map
+from skgprn._inference.mcmc.hmc import MAX_STEPS, Target
+from skgprn._inference.mcmc.warm_up import split_warm_up, warm_up
 from skgprn._runtime import Array
 
 MAX_STATES = 120  # draws kept for prediction
@@ -20,100 +19,75 @@ _ROUND = 50  # iterations between reports of progress and chances to stop
 _FIRST_CHECK = 400  # draws over all chains before the first diagnosis, as fewer seldom pass
 _MAX_RESTARTS = 3  # of the warm-up; more than this no longer help
 
+# Names what is diagnosed of the draws (chain, draw, len(x)), with any label switching undone.
+Namer: TypeAlias = Callable[[Array], dict[str, Array]]
+
 
 class Samples(NamedTuple):
-    """All draws as (chain, draw, ...), and the (chain, draw) pairs whose latents were kept."""
+    """All draws `xs` (chain, draw, len(x)), and the latents (chain, kept, ...) of those `kept`."""
 
-    hypers: Array
-    kept: tuple[Array, Array]
+    xs: Array
+    kept: list[int]
     latents: Array
-    target: Target
+    target: Any  # as the warm-up has adapted it
     report: Report
 
 
-def sample(
-    target: Target,
-    schedule: Schedule,
-    rng: np.random.Generator,
-    describe: Callable[[Array], dict[str, Array]],
-) -> Samples:
+def sample(target: Target, schedule: Schedule, rng: np.random.Generator, name: Namer) -> Samples:
     """Warm up the chains, and draw until they pass the diagnostics or the budget is spent.
 
-    `describe` names the hyperparameter draws, with any label switching undone. If the chains stay
-    far apart, adaptation ended too early: their draws are dropped, and the warm-up resumes.
+    If the chains stay far apart, adaptation ended too early: their draws are dropped, and the last
+    windows of the warm-up are repeated.
     """
-    metric = first_metric(target)
-    chains = start_chains(target, metric, rng, schedule.n_chains)
-    windows = split_warm_up(schedule.n_warmup)
-    budget = min(MAX_AUTO_GRADIENTS, MAX_AUTO_WORK / target.cost)
-    for restarts_left in range(_MAX_RESTARTS, -1, -1):
-        target, metric, chains = warm_up(target, metric, chains, windows, schedule)
-        final = not (restarts_left and windows)
-        samples, chains, budget = _draw(target, metric, chains, schedule, describe, budget, final)
+    chains, windows = Chains(target, schedule, rng), split_warm_up(schedule.n_warmup)
+    budget = min(MAX_AUTO_GRADIENTS, MAX_AUTO_WORK / target.size)
+    restarts = _MAX_RESTARTS if windows and schedule.n_draws == "auto" else 0
+    while True:
+        warm_up(chains, windows)
+        samples, work = _draw(chains, name, budget, restarts > 0)
         if samples:
-            break
-        windows = windows[-3:]
-    assert samples
-    return samples
+            return samples
+        windows, budget, restarts = windows[-3:], budget - work, restarts - 1
 
 
-def _draw(
-    target: Target,
-    metric: Metric,
-    chains: list[Chain],
-    schedule: Schedule,
-    describe: Callable[[Array], dict[str, Array]],
-    budget: float,
-    final: bool,
-) -> tuple[Samples | None, list[Chain], float]:
-    """Return the draws, the chains, and the budget that is left.
-
-    Unless this attempt is `final`, the draws may be None, which asks for more warm-up.
-    """
-    automatic = schedule.n_draws == "auto"
-    limit = MAX_AUTO_DRAWS if automatic else int(schedule.n_draws)
-    check_at = max(_FIRST_CHECK // len(chains), _ROUND) if automatic else limit
-    history: list[list[Round]] = []
-    kept: dict[tuple[int, int], Array] = {}
-    done, work = 0, 0.0
+def _draw(chains: Chains, name: Namer, budget: float, may_restart: bool) -> tuple:
+    """Return the `Samples`, or None to ask for more warm-up, and the gradients that were spent."""
+    n_chains, n_draws = chains.schedule.n_chains, chains.schedule.n_draws
+    if isinstance(n_draws, str):
+        limit, check_at = MAX_AUTO_DRAWS, max(_FIRST_CHECK // n_chains, _ROUND)
+    else:
+        limit, check_at, budget = n_draws, n_draws, np.inf
+    kept: dict[int, Array] = {}  # the latents of all chains, by the number of the draw
+    xs, fitted, done, work, n_divergent = [], [], 0, 0.0, 0
     while True:
         count = min(_ROUND, limit - done)
-        stride = max(max(done + count, check_at) * len(chains) // (2 * MAX_STATES), 1)
-        tasks = [(target, metric, chain, count, 0.0, stride, MAX_STEPS) for chain in chains]
-        rounds = list(parallel_map(advance, tasks, schedule.n_jobs))
-        schedule.report(count * len(chains))
-        for c, result in enumerate(rounds):
-            kept.update({(done + i * stride, c): f for i, f in enumerate(result.latents)})
-        history.append([result._replace(latents=[]) for result in rounds])
-        chains, done = [result.chain for result in rounds], done + count
-        kept = _thin(kept, done, 2 * MAX_STATES)
-        work += sum(result.work for result in rounds)
-        spent = done >= limit or (automatic and work > budget)
-        may_restart = automatic and not (final or spent) and 3 * work < budget
-        if may_restart and any(result.n_divergent > count / 2 for result in rounds):
-            return None, chains, budget - work
-        if done < check_at and not spent:
+        stride = max(max(done + count, check_at) * n_chains // (2 * MAX_STATES), 1)
+        run = chains.advance(count, stride, gain=0.0, max_steps=MAX_STEPS)
+        xs.append(run.xs)
+        fitted.append(run.fitted)
+        kept.update(zip(range(done, done + count, stride), run.latents.swapaxes(0, 1), strict=True))
+        done, work = done + count, work + run.work.sum()
+        n_divergent += run.n_divergent.sum()
+        kept = _thinned(kept, done, 2 * MAX_STATES // n_chains)
+        is_spent = done >= limit or work > budget
+        may_restart = may_restart and not is_spent and 3 * work < budget
+        if may_restart and run.n_divergent.sum(axis=1).max() > count / 2:
+            return None, work
+        if done < check_at and not is_spent:
             continue
-        hypers = np.concatenate([[result.hypers for result in rs] for rs in history], axis=1)
-        fitted = np.concatenate([[result.fitted for result in rs] for rs in history], axis=1)
-        n_divergent = sum(result.n_divergent for rs in history for result in rs)
-        report = diagnose(describe(hypers), fitted, n_divergent, thorough=spent)
-        if report.passed or spent:
-            kept = _thin(kept, done, MAX_STATES)
-            (draw, chain), latents = np.array(list(kept)).T, np.array(list(kept.values()))
-            return Samples(hypers, (chain, draw), latents, target, report), chains, budget - work
+        report = diagnose(name(np.hstack(xs)), np.hstack(fitted), n_divergent, thorough=is_spent)
+        if report.passed or is_spent:
+            kept = _thinned(kept, done, MAX_STATES // n_chains)
+            latents = np.stack(list(kept.values()), axis=1)
+            return Samples(np.hstack(xs), list(kept), latents, chains.dynamics.target, report), work
         if may_restart and report.max_rhat > 1.1 + 20 / done:  # more than short runs explain
-            return None, chains, budget - work
+            return None, work
         check_at = int(1.2 * done)
 
 
-def _thin(
-    kept: dict[tuple[int, int], Array], n_draws: int, count: int
-) -> dict[tuple[int, int], Array]:
-    """Keep about `count` draws, evenly spread over the run."""
+def _thinned(kept: dict[int, Array], n_draws: int, count: int) -> dict[int, Array]:
+    """Keep the last draw in each of `count` equal stretches of the run."""
     if len(kept) <= count:
         return kept
-    n_bins = max(count // len({chain for _, chain in kept}), 1)
-    return dict(
-        {(key[0] * n_bins // n_draws, key[1]): (key, f) for key, f in kept.items()}.values()
-    )
+    lasts = {draw * count // n_draws: draw for draw in kept}
+    return {draw: kept[draw] for draw in lasts.values()}

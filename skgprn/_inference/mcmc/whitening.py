@@ -20,7 +20,11 @@ from skgprn._runtime import Array
 
 
 class Drawn(NamedTuple):
-    """`adjoint(by_latent, grad)` returns the gradients in the values and the White variance."""
+    """One latent's values, and the log of the factor that makes up for its sites.
+
+    `adjoint(by_latent, grad)` adds the gradient in the kernel's hyperparameters, and returns those
+    in the sites' values and in the White variance.
+    """
 
     latent: Array
     correction: float
@@ -40,18 +44,21 @@ class Whitening:
         self.size = self.n_smooth + len(noise) * (1 + bool(variance))
 
     def solve(self, vector: Array) -> Array:
+        """Apply C⁻¹."""
         return self.factors.solve(vector[None, :, None])[0, :, 0]
 
     def _parts(self, white: Array) -> tuple[Array, Array, Callable[..., Array]]:
         """Return p + e, e and the adjoint of the solver's share of p."""
         n, (prior, adjoint) = len(self.noise), self.factors.colour(white[: self.n_smooth])
-        jitter = self.root * white[self.n_smooth :][:n]
-        return prior[:, 0] + self.deviation * white[-n:] + jitter, jitter, adjoint
+        error = self.root * white[self.n_smooth :][:n]
+        return prior[:, 0] + self.deviation * white[-n:] + error, error, adjoint
 
     def draw(self, values: Array, white: Array) -> Drawn:
-        factors, noise, (seen, jitter, prior_adjoint) = self.factors, self.noise, self._parts(white)
+        """Return the latent for these values v of the sites, and this white noise."""
+        factors, noise = self.factors, self.noise
+        seen, error, prior_adjoint = self._parts(white)
         alpha, beta = factors.solve(np.array([values, values - seen])[:, :, None])[:, :, 0]
-        misfit = jitter + noise * beta
+        misfit = error + noise * beta  # v - f
         correction = 0.5 * (misfit @ (misfit / noise) - alpha @ values - factors.log_det)
 
         def adjoint(by_latent: Array, grad: Array) -> tuple[Array, float]:
@@ -84,23 +91,21 @@ class WithMean:
     def inverse(self) -> Any:
         """Return a function that applies that inverse, in compiled form if the solver has one."""
         if form := self.whitening.factors.compact():
-            return Inverse._make(
-                [*form[:-1], np.ascontiguousarray(np.vstack([form[-1], self.column]))]
-            )
+            corrections = np.ascontiguousarray(np.vstack([form[-1], self.column]))
+            return Inverse._make(form)._replace(corrections=corrections)
         return lambda vector: self.whitening.solve(vector) - (self.column @ vector) * self.column
 
     def apply(self, white: Array) -> Array:
         """Return `R white`."""
         whitening = self.whitening
-        seen, jitter, _ = whitening._parts(white[:-1])
-        return whitening.noise * (whitening.solve(seen) + white[-1] * self.column) - jitter
+        seen, error, _ = whitening._parts(white[:-1])
+        return whitening.noise * (whitening.solve(seen) + white[-1] * self.column) - error
 
     def transposed(self, vector: Array) -> Array:
         """Return `Rᵀ vector`."""
         whitening, scaled = self.whitening, self.whitening.noise * vector
         gamma = whitening.solve(scaled)
         smooth = whitening.factors.colour(np.zeros(whitening.n_smooth))[1](gamma[:, None], None)
-        rough = whitening.deviation * gamma if whitening.deviation else gamma[:0]
-        return np.concatenate(
-            [smooth, whitening.root * (gamma - vector), rough, [self.column @ scaled]]
-        )
+        error = whitening.root * (gamma - vector)
+        rough = whitening.deviation * gamma if whitening.deviation else np.empty(0)
+        return np.concatenate([smooth, error, rough, [self.column @ scaled]])
