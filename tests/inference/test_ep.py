@@ -109,18 +109,17 @@ def test_the_gradient_is_that_of_the_settled_evidence(model, side, monkeypatch):
     assert_allclose(settled(x).grad * free, expected, rtol=0.03, atol=0.1)
 
 
-@pytest.mark.parametrize("solver", ["markov", "neighbors", "low_rank"])
-def test_every_solver_gives_the_dense_answer(solver):
+def test_every_solver_gives_the_dense_answer():
     (X, y), rng = sine(400, noise=0), np.random.default_rng(0)
     counts = rng.poisson(30 * np.exp(0.3 * y) + 60 * np.exp(-(((X[:, 0] - 0.6) / 0.02) ** 2)))
     options = {"kernels": [Matern(0.5, nu=2.5), Matern(0.05, nu=2.5)], "likelihood": "poisson"}
-    dense, other = (
-        LogSumExpGPRegressor(solver=s, **options).fit(X, counts) for s in ("dense", solver)
-    )
+    dense = LogSumExpGPRegressor(solver="dense", **options).fit(X, counts)
     mean, std = dense.predict(X[::7], return_std=True, noise=False)
-    assert other.solver_ == solver
-    assert np.abs((other.predict(X[::7]) - mean) / std).max() < 0.5
-    assert_allclose(other.log_marginal_likelihood_, dense.log_marginal_likelihood_, atol=1.5)
+    for solver in "markov", "neighbors", "low_rank":
+        other = LogSumExpGPRegressor(solver=solver, **options).fit(X, counts)
+        assert other.solver_ == solver
+        assert np.abs((other.predict(X[::7]) - mean) / std).max() < 0.5, solver
+        assert abs(other.log_marginal_likelihood_ - dense.log_marginal_likelihood_) < 1.5, solver
 
 
 def test_sweeps_that_have_not_settled_warn_once():

@@ -1,15 +1,18 @@
-"""A failed line search is no convergence."""
+"""The optimiser: failed line searches, priors, and the states around an optimum."""
 
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.special import softmax
 from sklearn.exceptions import ConvergenceWarning
 
 from skgprn import GPRegressor
 from skgprn._inference import optimise
-from skgprn._parameters import Parameters, Prior
+from skgprn._inference.ridge import ridge_states
+from skgprn._parameters import Parameters, Prior, nudged
+from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels import RBF, LogNormal, White
 from tests.models import sine
 
@@ -76,3 +79,21 @@ def test_a_prior_moves_the_optimum_to_the_posterior_mode():
     mode = lengths[np.argmax(evidence - 0.5 * (np.log(lengths / 0.8) / 0.4) ** 2)]
     assert 1.3 * lengths[evidence.argmax()] < mode < 0.8 / 1.3
     assert_allclose(fitted(LogNormal(0.8, 0.4)).kernel_.k1.length_scale, mode, rtol=0.04)
+
+
+def test_the_ridge_states_follow_the_posterior_of_the_amplitude():
+    """They lie 0, 1.5 and 3 deviations up, and are weighted by their density."""
+    gp = GPRegressor(RBF(0.25, fixed="length_scale")).fit(*sine(40))._groups[0][1]
+    model, limits = gp.model, optimise.Limits(100, 1e-6)
+    fit = optimise.maximise(model, gp.x, SolverChoice(), limits)
+    states, weights = ridge_states(fit, 1.0, SolverChoice(), limits)
+    (amplitude,) = model.kernel.terms[0].amplitudes
+
+    def profile(rise):
+        return optimise.score(model, nudged(fit.x, amplitude, rise), fit.solver)
+
+    rises, grid = states[:, amplitude] - fit.x[amplitude], np.linspace(-2, 4, 121)
+    deviation = np.cov(grid, aweights=softmax([*map(profile, grid)]), bias=True) ** 0.5
+    assert len(states) > 1
+    assert_allclose(rises / deviation, [0, 1.5, 3][: len(states)], rtol=0.3)
+    assert_allclose(weights, softmax([*map(profile, rises)]), atol=0.01)

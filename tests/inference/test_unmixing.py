@@ -61,7 +61,7 @@ def log_density(model, x):
 @given(st.integers(0, 1000))
 def test_the_evidence_its_gradient_and_the_left_out_cells_are_exact(seed):
     model, x = random_network(seed)
-    run = unmixing.Unmixing(model, x, SolverChoice()).run(0, Limits(10, 0.0))
+    run = unmixing.Unmixing(model, x, SolverChoice(), 1.5).run(0, Limits(10, 0.0))
     assert_allclose(run.value, log_density(model, x), rtol=1e-6)
 
     grad, positions = np.zeros(len(x)), np.concatenate([node.positions for node in model.nodes])
@@ -101,7 +101,7 @@ def test_the_chains_see_the_exact_posterior_of_the_inverse_weights(seed, jointly
 def test_blocks_give_a_close_lower_bound(monkeypatch):
     monkeypatch.setattr(unmixing, "_BLOCK", (6, 6))
     model, x = random_network(0)
-    run = unmixing.Unmixing(model, x, SolverChoice()).run(0, Limits(10, 0.0))
+    run = unmixing.Unmixing(model, x, SolverChoice(), 1.5).run(0, Limits(10, 0.0))
     assert len(run.stretches[0].blocks) > 2
     assert 0 < log_density(model, x) - run.value < 1.5
 
@@ -112,10 +112,19 @@ def test_em_links_only_the_related_outputs():
     Y[:, 1] += 2 * Y[:, 0]
     Y[rng.random(Y.shape) < 0.15] = np.nan
     model, x = square_network(X, Y, np.zeros(Y.shape), np.eye(3))
-    unrelated = unmixing.Unmixing(model, x, SolverChoice()).run(0, Limits(100, 0.0))
-    run = unmixing.Unmixing(model, x, SolverChoice()).run(30, Limits(100, 0.0))
+    unrelated = unmixing.Unmixing(model, x, SolverChoice(), 1.5).run(0, Limits(100, 0.0))
+    run = unmixing.Unmixing(model, x, SolverChoice(), 1.5).run(30, Limits(100, 0.0))
     assert np.abs([run.A[2, :2], run.A[:2, 2]]).max() < 0.03 * run.A[2, 2]
     assert log_density(run.model, run.x) > unrelated.value + 100 and run.link_gain > 100
+
+
+def test_em_drops_the_term_of_an_output_that_is_noise_alone():
+    rng, X = np.random.default_rng(0), np.linspace(0, 1, 100)[:, None]
+    noise = np.diff(rng.normal(0, 0.2, (101, 3)), axis=0)  # so that chance gives it no slow wave
+    Y = np.sin(X * [9, 17, 0]) + noise
+    model, x = square_network(X, Y, np.zeros(Y.shape), np.eye(3))
+    run = unmixing.Unmixing(model, x, SolverChoice(), 1.5).run(16, Limits(100, 0.0))
+    assert [len(node.terms) for node in run.model.nodes] == [1, 1, 0]
 
 
 @settings(max_examples=6)

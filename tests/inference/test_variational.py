@@ -5,12 +5,14 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
-from skgprn import GPRNRegressor
+from skgprn import GPRegressor, GPRNRegressor
 from skgprn._inference import network_noise
+from skgprn._model.network.model import Volatility
 from skgprn._model.network.weights import VariationalWeights
 from skgprn._solvers.selection import SolverChoice
-from skgprn.kernels import Matern
+from skgprn.kernels import Matern, OrnsteinUhlenbeck
 from skgprn.kernels._terms import gram
+from tests.models import sine
 
 
 def divergence(prior, noise, targets):
@@ -55,10 +57,8 @@ def test_the_weights_draws_have_their_moments(network):
 
 
 def test_the_volatilitys_divergence():
-    rng, X = np.random.default_rng(0), np.arange(300.0)[:, None]
-    Y = np.exp(np.sin(X / 20)) * rng.normal(rng.normal(size=(300, 1)), 0.5, (300, 3))
-    volatility = GPRNRegressor().fit(X, Y)._groups[0][1].most_probable.model.noise.volatility
-    model, x = volatility
+    gp = GPRegressor(OrnsteinUhlenbeck()).fit(*sine(40), y_err=0.3)._groups[0][1]
+    model, x = volatility = Volatility(gp.model, gp.x)
     prior, sites = gram(model.kernels[0].terms, x, model.X, model.X)[0], model.collapse(x).sites
     expected = divergence(prior, sites.noise[:, 0, 0], sites.values[:, 0])
     assert_allclose(network_noise._log_scales(volatility, SolverChoice())[1], expected, rtol=1e-5)
@@ -74,3 +74,10 @@ def test_a_student_t_rows_density_and_expected_precision():
     posterior *= stats.norm.pdf(y[:, None], 0, np.sqrt(np.exp(0.7) / precisions)).prod(axis=0)
     expected = np.average(precisions, weights=posterior) / np.exp(0.7)
     assert_allclose(rows.precision(u, dof), expected, rtol=1e-5)
+
+
+def test_the_degrees_of_freedom_are_learned_together_with_the_scale():
+    y = stats.multivariate_t(shape=0.6 * np.eye(3), df=4, seed=0).rvs(5000)
+    rows = network_noise._Misfits((y**2).sum(axis=1), np.full(len(y), 3))
+    dof, shift = rows.best_dof(np.zeros((1, 1)), rescale=True)
+    assert_allclose([dof, np.exp(shift)], [4, 0.6], rtol=0.1)
