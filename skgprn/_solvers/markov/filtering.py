@@ -5,7 +5,7 @@ order, and its vectors have shape (n, K, c).
 """
 
 from collections.abc import Callable, Sized
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -15,11 +15,12 @@ from skgprn._runtime import Array
 from skgprn._solvers.contract import DrawAdjoint
 from skgprn._solvers.features import Signed
 from skgprn._solvers.markov import interpolation, kalman
+from skgprn._solvers.markov.interpolation import Sides
 from skgprn._solvers.markov.panel import Panel
 from skgprn._solvers.markov.state_space import StateSpace
 from skgprn.kernels._terms import diagonal, gram
 
-Reader = Callable[[Array], Array]  # maps new rows to an array (rows, K, c)
+Reader = Callable[[Sides], Array]  # maps new rows to an array (rows, K, c)
 _SAVED = 2**22  # numbers; beyond that, states are kept only at every few rows
 _MAX_STRIDE = 64  # rows that a prediction may have to step through
 
@@ -39,7 +40,7 @@ class Filter:
         self.unroll = unroll and kalman.can_unroll(*lengths)
         states, latents = ((0,) * n if self.unroll else np.zeros(n) for n in lengths)
         self.system = self.T, panel.gap, panel.steps, self.H, states, latents
-        self._last: tuple = (None,)
+        self.locate = partial(Sides, model, panel, x)  # once for all layers, for some new rows
         self._filter(history)
 
     def _filter(self, history: bool) -> None:
@@ -116,18 +117,6 @@ class Filter:
         draw = np.einsum("nks,ns->nk", H, states) if varies else np.dot(states, H[0].T)
         return draw, adjoint
 
-    def _sides(self, X: Array) -> tuple[Array, interpolation.Sides]:
-        """Return how many rows come before each new one, and its links to its neighbours.
-
-        Every layer asks about the same batch of rows in turn.
-        """
-        if (last := self._last)[0] is not X:
-            before, rows, gaps = self.panel.locate(X)
-            steps = self.model.transitions(self.x, gaps.ravel())
-            last = X, before, interpolation.Sides(self.model.observations(self.x, X), rows, steps)
-            self._last = last
-        return last[1:]
-
     def cross(self, vectors: Array) -> Reader:
         """Return the function that multiplies the vectors by new rows' prior covariances.
 
@@ -144,8 +133,8 @@ class Filter:
             kalman.carry(given, backward, start, n + 1, counts, np.eye(s)[:, :, None], out)
             return out
 
-        def read(X: Array) -> Array:
-            (before, sides), out = self._sides(X), np.zeros((len(X), n_latents, width))
+        def read(sides: Sides) -> Array:
+            before, out = sides.before, np.zeros((len(sides.X), n_latents, width))
             kalman.carry(given, False, saved(False), stride, before, sides.from_left, out)
             kalman.carry(given, True, saved(True), stride, n - before, sides.from_right, out)
             return out
@@ -161,26 +150,26 @@ class Filter:
     def _information(self) -> Array:
         return self._look_back(history=True)[0]
 
-    def _loadings(self, sides: interpolation.Sides) -> tuple[Array, Array]:
+    def _loadings(self, sides: Sides) -> tuple[Array, Array]:
         information = self._information  # first, as it makes the filter keep its history
         return sides.loadings(self.H, self.gains, self.explained, information)
 
-    def blocks(self, X: Array) -> Array:
+    def blocks(self, sides: Sides) -> Array:
         """Return the posterior covariances (n, K, K) at new rows."""
-        blocks = np.einsum("ksn,lsn->kln", *self._loadings(self._sides(X)[1])).T
-        for k, term, rows in self.model.unseen(X):
-            blocks[rows, k, k] += diagonal([term], self.x, X[rows])[0]
+        blocks = np.einsum("ksn,lsn->kln", *self._loadings(sides)).T
+        for k, term, rows in self.model.unseen(sides.X):
+            blocks[rows, k, k] += diagonal([term], self.x, sides.X[rows])[0]
         return blocks
 
-    def covariance(self, X: Array) -> Array:
+    def covariance(self, new: Sides) -> Array:
         """Return the joint posterior covariance (n, K, n, K) of new rows."""
-        panel = self.panel
+        panel, X = self.panel, new.X
         keys = series_of(X, panel.labels)
         order = np.lexsort((X[:, panel.column], keys, panel.series(X)))
-        times, (before, sides) = X[order, panel.column], self._sides(X[order])
+        times, sides = X[order, panel.column], self.locate(X[order])
         gaps = np.where(np.diff(keys[order], prepend=-1), np.inf, np.diff(times, prepend=0))
         direct, loadings = self.model.transitions(self.x, gaps), self._loadings(sides)
-        system = self.T, panel.gap, self.H, self.gains
+        system, before = (self.T, panel.gap, self.H, self.gains), sides.before
         covariance = interpolation.covariance(system, before, sides.steps, direct, loadings, order)
         for k, term, rows in self.model.unseen(X):
             covariance[rows[:, None], k, rows, k] += gram([term], self.x, X[rows], X[rows])[0]

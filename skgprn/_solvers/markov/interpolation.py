@@ -8,6 +8,8 @@ import numpy as np
 
 from skgprn._jit import jit
 from skgprn._runtime import Array
+from skgprn._solvers.markov.panel import Panel
+from skgprn._solvers.markov.state_space import StateSpace
 
 _BAND = 2  # a transition's blocks are at most 3 wide
 _NEGLIGIBLE = 1e-100  # smaller numbers are set to zero, since denormal ones are slow
@@ -44,14 +46,16 @@ def _dense(A: Array, matrices: Array, rows: Array, transposed: bool = False) -> 
 
 
 class Sides:
-    """New rows with their H, and the training `rows` (2, n) before and after each.
+    """New rows X with their H, and their links to the training rows on the left and right.
 
-    `steps` (2 n, s, s) has the transitions from the rows before, then those to the rows after.
+    `before` counts the training rows before each. `steps` (2 n, s, s) has the transitions from the
+    left, then those to the right.
     """
 
-    def __init__(self, H: Array, rows: Array, steps: Array) -> None:
-        (self.left, self.right), own = rows, np.arange(rows.shape[1])
-        self.H, self.steps = _gather(H, own), steps
+    def __init__(self, model: StateSpace, panel: Panel, x: Array, X: Array) -> None:
+        self.before, (self.left, self.right), gaps = panel.locate(X)
+        steps, own = model.transitions(x, gaps.ravel()), np.arange(len(X))
+        self.X, self.H, self.steps = X, _gather(model.observations(x, X), own), steps
         self.into, self.onward = _gather(steps, own), _gather(steps, own + len(own))
         self.from_left = _times(self.H, self.into, False, _BAND)
 

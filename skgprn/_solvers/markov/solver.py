@@ -7,6 +7,7 @@ then those that all share.
     C = K(states) + noise + Φ(private) Φ(private)ᵀ + Φ(shared) Φ(shared)ᵀ
 """
 
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -16,6 +17,7 @@ from skgprn._solvers.contract import DrawAdjoint, FactoringSolver, Factorisation
 from skgprn._solvers.features import Bases
 from skgprn._solvers.markov.features import FeatureTerms, MixedBasis
 from skgprn._solvers.markov.filtering import Filter, Reader
+from skgprn._solvers.markov.interpolation import Sides
 from skgprn._solvers.markov.panel import Panel
 from skgprn._solvers.markov.plan import Plan
 from skgprn._solvers.markov.state_space import StateSpace
@@ -109,8 +111,8 @@ class _Smoother(Posterior):
     def __init__(self, top: Filter | FeatureLayer, read: Reader, batch: int) -> None:
         self.top, self._read, self.batch = top, read, batch
 
-    def _batches(self, X: Array) -> list[Array]:
-        return [X[rows] for rows in chunks(len(X), self.batch)]
+    def _batches(self, X: Array) -> Iterator[Sides]:
+        return (self.top.locate(X[rows]) for rows in chunks(len(X), self.batch))
 
     def means(self, X: Array) -> Array:
         return np.vstack([self._read(rows) for rows in self._batches(X)]).transpose(2, 0, 1)
@@ -121,5 +123,4 @@ class _Smoother(Posterior):
         return means.transpose(2, 0, 1), blocks
 
     def joint(self, X: Array) -> tuple[Array, Array]:
-        # A new view, since the filter knows the last rows that it was given by their identity.
-        return self.means(X), self.top.covariance(X[:])
+        return self.means(X), self.top.covariance(self.top.locate(X))

@@ -17,6 +17,7 @@ from skgprn._solvers.contract import DrawAdjoint
 from skgprn._solvers.features import Bases, Features, Signed
 from skgprn._solvers.labels import split_into_runs
 from skgprn._solvers.markov.filtering import Filter, Reader
+from skgprn._solvers.markov.interpolation import Sides
 from skgprn._solvers.markov.panel import Panel
 
 _KEPT = 2**23  # numbers in Φ, beyond which it is computed again whenever it is needed
@@ -46,6 +47,7 @@ class FeatureLayer:
         for group, rows in runs:
             _flat(solved[rows])[:] = np.dot(_flat(solved[rows]), self.inverse[group])
         self.corrections: Array = solved
+        self.locate: Callable[[Array], Sides] = self.base.locate
         self.white_size: int = features.white_size + self.base.white_size
 
     def _stack(self, values: dict[int, Array]) -> Array:
@@ -99,8 +101,8 @@ class FeatureLayer:
 
     def _reader(self, weights: Array, base: Reader) -> Reader:
         """Return the function that adds new rows' weighted features to what `base` gives."""
-        prior_mean = np.zeros(weights.shape[1:])
-        return lambda X: base(X) + self._times(X, self.bases.at(X)[0], weights, prior_mean)
+        zeros = np.zeros(weights.shape[1:])
+        return lambda new: base(new) + self._times(new.X, self.bases.at(new.X)[0], weights, zeros)
 
     def cross(self, vectors: Array) -> Reader:
         return self._reader(self.features.project(vectors), self.base.cross(vectors))
@@ -116,21 +118,22 @@ class FeatureLayer:
         """The part of `Φ L⁻ᵀ` at new rows that the base predicts from the training rows."""
         return self.base.cross(self.corrections)
 
-    def _root(self, X: Array, values: dict) -> Array:
+    def _root(self, new: Sides, values: dict) -> Array:
         """Return a root (n, K, rank) of the covariance that the uncertain weights cause."""
-        return self._times(X, values, self.inverse, np.eye(self.bases.rank)) - self._absorbed(X)
+        whitened = self._times(new.X, values, self.inverse, np.eye(self.bases.rank))
+        return whitened - self._absorbed(new)
 
-    def blocks(self, X: Array) -> Array:
-        values, rest = self.bases.at(X)
-        return row_products(self._root(X, values)) + diagonal_blocks(rest) + self.base.blocks(X)
+    def blocks(self, new: Sides) -> Array:
+        values, rest = self.bases.at(new.X)
+        return row_products(self._root(new, values)) + diagonal_blocks(rest) + self.base.blocks(new)
 
-    def covariance(self, X: Array) -> Array:
-        values, _ = self.bases.at(X)
-        covariance = self.bases.covariance(self._root(X, values), X, values)
+    def covariance(self, new: Sides) -> Array:
+        values, _ = self.bases.at(new.X)
+        covariance = self.bases.covariance(self._root(new, values), new.X, values)
         if self.private:
-            keys = series_of(X, self.panel.labels)
+            keys = series_of(new.X, self.panel.labels)
             covariance *= (keys[:, None] == keys)[:, None, :, None]
-        return covariance + self.base.covariance(X)
+        return covariance + self.base.covariance(new)
 
 
 LayerMaker = Callable[[Array], Filter | FeatureLayer]  # factors a covariance, given its noise
