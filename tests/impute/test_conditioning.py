@@ -55,10 +55,8 @@ def test_conditioning_matches_the_textbook(n_rows, n_columns, n_components, miss
 def test_rows_with_hundreds_of_gaps(make_table):
     table, gappy = make_table(40, 400, missing=0.9)
     imputer = GaussianImputer().fit(table)
-    fills = imputer.transform(gappy)
-    for index in range(0, 40, 4):
-        expected = textbook(gappy[index], imputer.mean_, imputer.covariance_)[0]
-        assert_allclose(fills[index], expected, atol=1e-8)
+    for row, filled in zip(gappy[::4], imputer.transform(gappy[::4]), strict=True):
+        assert_allclose(filled, textbook(row, imputer.mean_, imputer.covariance_)[0], atol=1e-8)
 
 
 def test_rows_with_several_gaps_get_the_exact_conditional(make_table):

@@ -11,10 +11,11 @@ ROWS = np.tile([0.5, np.nan, np.nan, np.nan, np.nan], (8000, 1))
 
 
 def test_draws_have_the_conditional_mean_and_std(gappy, options):
-    plain = GaussianImputer(**options).fit(gappy)
-    draws = GaussianImputer(sample_posterior=True, **options).fit(gappy).transform(ROWS)
-    assert_allclose(draws.mean(axis=0), plain.transform(ROWS[:1])[0], atol=0.05)
-    assert_allclose(draws.std(axis=0), plain.transform_std(ROWS[:1])[0], rtol=0.05)
+    imputer = GaussianImputer(**options).fit(gappy)
+    mean, std = imputer.transform(ROWS[:1])[0], imputer.transform_std(ROWS[:1])[0]
+    draws = imputer.set_params(sample_posterior=True).transform(ROWS)
+    assert_allclose(draws.mean(axis=0), mean, atol=0.05)
+    assert_allclose(draws.std(axis=0), std, rtol=0.05)
 
 
 def test_gaps_of_a_row_are_drawn_jointly(gappy):

@@ -11,16 +11,14 @@ from scipy import stats
 from skgprn import GaussianImputer
 
 
-@pytest.mark.parametrize(
-    ("scale", "shift"), [([1e-9, 1e12, 1, 1e3, 1e-3], 0), (1e200, 0), (1e-200, 0), (1, -1e9)]
-)
-def test_fills_do_not_depend_on_units(gappy, options, scale, shift):
+def test_fills_do_not_depend_on_units(gappy, options):
     plain = GaussianImputer(**options).fit(gappy)
-    moved = GaussianImputer(**options).fit(gappy * scale + shift)
-    fills = (moved.transform(gappy * scale + shift) - shift) / scale
-    assert_allclose(fills, plain.transform(gappy), atol=1e-4)
-    std = moved.transform_std(gappy * scale + shift) / scale
-    assert_allclose(std, plain.transform_std(gappy), atol=1e-4)
+    fills, std = plain.transform(gappy), plain.transform_std(gappy)
+    for scale, shift in ([1e-9, 1e12, 1, 1e3, 1e-3], 0), (1e200, 0), (1e-200, 0), (1, -1e9):
+        table = gappy * scale + shift
+        moved = GaussianImputer(**options).fit(table)
+        assert_allclose((moved.transform(table) - shift) / scale, fills, atol=1e-4)
+        assert_allclose(moved.transform_std(table) / scale, std, atol=1e-4)
 
 
 def _awkward_table(kind, make_table):

@@ -29,3 +29,14 @@ def test_tables_of_a_skewed_column_differ_by_the_standard_error():
     assert means.std() == pytest.approx(
         np.nanstd(table[:, 1]) * np.sqrt(1 / 150 - 1 / 1000), rel=0.25
     )
+
+
+def test_draws_from_a_small_table_are_as_wide_as_the_posterior():
+    """At the predictors' mean that is Student's t, with 14 - 4 degrees of freedom."""
+    table = np.random.default_rng(0).normal(size=(18, 4))
+    known = table[:14]
+    table[14:] = *known[:, :3].mean(axis=0), np.nan
+    squares = np.linalg.lstsq(np.column_stack([np.ones(14), known[:, :3]]), known[:, 3])[1][0]
+    drawn = GaussianImputer(shrinkage=0).fit(table).sample(table, 60, 0)[:, 14:, 3]
+    variance = squares / (10 - 2) * (1 + 1 / 14)
+    assert drawn.var() == pytest.approx(variance, rel=0.3)  # the bootstrap alone gives 0.4 of it

@@ -73,3 +73,11 @@ def test_draws_of_a_point_mass_are_exact(seed):
     drawn = GaussianImputer().fit(table).sample(table, 2, 0)[:, ::3, 1]
     for mass in 0, 30.3:
         assert np.mean(drawn == mass) == np.mean(np.abs(drawn - mass) < 1e-9) > 0.1
+
+
+def test_a_flag_that_nothing_predicts_is_filled_with_its_share():
+    table = np.random.default_rng(0).normal(size=(450, 41))
+    table[:, 0] = table[:, 0] > 0
+    table[150:, 0] = np.nan
+    fills = GaussianImputer().fit(table[:150]).transform(table[150:])[:, 0]
+    assert np.sqrt(np.mean((fills - 0.5) ** 2)) < 0.15  # a probit on in-sample means gives over 0.2
