@@ -28,6 +28,7 @@ _EDGE = 0.25  # the least effect that puts a row in an event, in its deviations 
 _STEP_SCORE = 2.33  # the z-score of a step that chance exceeds in one window of a hundred
 _ABSORBED = 0.75  # the share of such a step that the background must take up, for a warning
 _FLAT = 1e8  # the noise variance of a site that carries no information
+_HELD = 1e-12  # the variance of an event latent that is held at one value
 _N_PROBES = 32  # prior draws of the shared terms, for Monte Carlo estimates of their effect
 
 
@@ -53,6 +54,7 @@ class EventFreeBackground(Component):
 
     @cached_property
     def _materns(self) -> list[Term]:
+        """The Matérn terms that are independent between the series."""
         terms = self.model.kernels[0].terms
         return [t for t in terms if label_columns(t) and isinstance(t.factors[0], MaternFactor)]
 
@@ -62,12 +64,15 @@ class EventFreeBackground(Component):
         X, x = self.model.X, self.states[0]
         if not (shared := [within_series(term, label_columns(term)) for term in self._materns]):
             return []
-        # The method of moments, on the products of two series' residuals at one time.
+        # The method of moments: compare the products of two series' residuals at one time with
+        # what they would be if all of those terms' variance were shared.
         probes = draw_prior(shared, x, X, _N_PROBES, np.random.default_rng(0))
         residuals = _solve(self, np.hstack([self.sites(0).values, probes]).T)
         times = distinct_rows(shared, x, X)[1]
         found, *probed = (r @ (np.bincount(times, r)[times] - r) for r in residuals)
-        return [_scaled(t, found / np.mean(probed)) for t in shared if min(found, sum(probed)) > 0]
+        if min(found, sum(probed)) <= 0:
+            return []
+        return [_scaled(term, found / np.mean(probed)) for term in shared]
 
     def latent_draws(self, state: int, X: Array, count: int, rng: np.random.Generator) -> Array:
         """Return joint draws by Matheron's rule, from a prior that includes the shared terms.
@@ -77,8 +82,8 @@ class EventFreeBackground(Component):
         if not self.shared_terms:
             return super().latent_draws(state, X, count, rng)
         x, (values, noise), n = self.states[state], self.sites(state), len(self.model.X)
-        left = 1 - self.shared_terms[0].variance(x) / self._materns[0].variance(x)
-        terms = [_scaled(t, left) if t in self._materns else t for t in self.model.kernels[0].terms]
+        own = 1 - self.shared_terms[0].variance(x) / self._materns[0].variance(x)
+        terms = [_scaled(t, own) if t in self._materns else t for t in self.model.kernels[0].terms]
         rows, out = np.vstack([self.model.X, X]), np.empty((count, len(X), 1))
         for some in chunks(count, CELLS // len(rows)):
             drawn = draw_prior(terms + self.shared_terms, x, rows, len(out[some]), rng).T[..., None]
@@ -104,21 +109,22 @@ class Baseline(LatentPredictor):
 
     def _without_events(self, mean: Array, variance: Array) -> tuple[Array, Array]:
         """Return the latents' means and variances (S, n, K) with the events at their prior mean."""
-        is_event = np.arange(mean.shape[2]) > 0
-        return np.where(is_event, self.offsets[0], mean), np.where(is_event, 1e-12, variance)
+        is_event, prior = np.arange(mean.shape[2]) > 0, self.latent_constants[0]
+        return np.where(is_event, prior, mean), np.where(is_event, _HELD, variance)
 
     @cached_property
     def effects(self) -> tuple[Array, Array]:
-        """What events add to each training row's expected y, and y's deviation with no event."""
+        """What events add to each training row's expected y, and y's deviation with no event.
+
+        A row that is more probably an isolated event is raised all the way to its own y.
+        """
         model, x = self.model, self.states[0]
         rise, deviation = np.empty((2, len(model.X)))
         for rows, mean, variance in self._fitted.marginals(model.X, noise=True):
             own = model.on_rows(np.arange(rows.start, rows.stop))
             no_events, held = self._without_events(mean, variance)
-            with_events, without = (
-                self.mixture(own.X, self.linked(latents, held), True, Detail.MOMENTS)
-                for latents in (mean, no_events)
-            )
+            with_events = self.mixture(own.X, self.linked(mean, held), True, Detail.MOMENTS)
+            without = self.mixture(own.X, self.linked(no_events, held), True, Detail.MOMENTS)
             ordinary, deviation[rows] = np.squeeze(without.moments(), 2)
             isolated = isolated_log_density(own, x) > own.tilted(x, mean[0], variance[0]).rows[0]
             raised = np.where(isolated, own.outputs.y[:, 0], with_events.expectation()[:, 0])
@@ -130,7 +136,9 @@ class Baseline(LatentPredictor):
         """For each training row: 1 in a peak, -1 in a dip, and 0 outside events."""
         (rise, deviation), link = self.effects, self.model.link
         signs = np.sign(rise) * (np.abs(rise) > _EDGE * deviation)
-        return signs if getattr(link, "gap", None) else signs * (signs * link.units_[0] > 0)
+        if getattr(link, "gap", None):
+            return signs
+        return signs * (signs * link.units_[0] > 0)  # without a gap, events have only one sign
 
     @property
     def shared_terms(self) -> list[Term]:

@@ -1,15 +1,18 @@
 """The latents of a latent model as users see them: its components, in the units of y."""
 
 import numpy as np
+from numpy.random import Generator
 from scipy.special import softmax
 
-from skgprn._predictive.base import Detail, resample_states
+from skgprn._predictive.base import Detail
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._predictive.mixtures import total_moments
-from skgprn._predictive.rates import with_linear_top
 from skgprn._quadrature.gaussian_sum import latents_at, lattice
 from skgprn._runtime import TINY, Array
 from skgprn.links import LogSumExp
+
+_LARGEST = 1e87  # an expected count, whose square and its inflation stay finite
+_COST = 32  # the numbers held for each point of the link's lattice
 
 
 def _are_counts(predictor: LatentPredictor) -> bool:
@@ -19,22 +22,20 @@ def _are_counts(predictor: LatentPredictor) -> bool:
 
 
 def _in_user_units(predictor: LatentPredictor, state: int, X: Array, latents: Array) -> Array:
-    """Turn one state's standardised latents (K, ..., n) into components."""
-    model, link = predictor.model, predictor.model.link
+    """Turn one state's standardised latents (K, draws, n) into components; they are overwritten."""
+    link = predictor.model.link
     if not _are_counts(predictor):
         return link._components(link._natural(latents))
-    theta = predictor.states[state, model.link_slots]
-    shares = link._shares(latents, theta) if isinstance(link, LogSumExp) else np.ones(latents.shape)
-    log_rate = link.centre_ + link.unit_ * link._standardised(latents.copy(), theta)
-    log_rate = with_linear_top(log_rate, predictor.rate_limit)
-    return shares * np.exp((log_rate + model.log_exposure(X)[:, 0]).clip(max=200))
+    theta = predictor.states[state, predictor.model.link_slots]
+    shares = link._shares(latents, theta) if isinstance(link, LogSumExp) else 1.0
+    return shares * predictor.observe(state, X, latents)[..., 0].clip(max=_LARGEST)
 
 
 def component_moments(predictor: LatentPredictor, X: Array) -> Array:
     """Return the components' means and deviations (2, n, K)."""
     link, weights = predictor.model.link, predictor.weights[:, None, None]
     out = np.empty((2, len(X), len(predictor.components)))
-    for rows, mean, variance in predictor.marginals(X, noise=False, cost=32):
+    for rows, mean, variance in predictor.marginals(X, False, predictor.rows_at(_COST)):
         if not _are_counts(predictor):
             mean = link._components(link._natural(mean.T)).T
             variance = link._components(variance.T).T
@@ -43,14 +44,16 @@ def component_moments(predictor: LatentPredictor, X: Array) -> Array:
         total = predictor.mixture(X[rows], predictor.linked(mean, variance), False, Detail.MOMENTS)
         out[:, rows] = total.moments()
         if len(predictor.components) > 1:
-            each = (_counts(predictor, s, X[rows], mean[s], variance[s]) for s in range(len(mean)))
-            means, deviations = np.stack(list(each), axis=1)
+            states = enumerate(zip(mean, variance, strict=True))
+            each = [_count_moments(predictor, state, X[rows], *own) for state, own in states]
+            means, deviations = np.stack(each, axis=1)
             centre, deviation = total_moments(means, deviations, weights)
+            # Rescale the means, so that they add up to the prediction exactly.
             out[:, rows] = centre * out[0, rows] / centre.sum(axis=1, keepdims=True), deviation
     return out
 
 
-def _counts(
+def _count_moments(
     predictor: LatentPredictor, state: int, X: Array, mean: Array, variance: Array
 ) -> Array:
     """Return the moments (2, n, K) of each component's expected count, by the trapezoid rule."""
@@ -66,12 +69,10 @@ def _counts(
     return np.array([first * np.sqrt(inflation) + TINY, deviation]).mT
 
 
-def sample_components(
-    predictor: LatentPredictor, X: Array, count: int, rng: np.random.Generator
-) -> Array:
+def sample_components(predictor: LatentPredictor, X: Array, count: int, rng: Generator) -> Array:
     """Return joint draws (K, count, n)."""
     out = np.empty((len(predictor.components), count, len(X)))
-    for state, which in resample_states(predictor.weights, count, rng):
+    for state, which in predictor.resample_states(count, rng):
         latents = predictor.draw_latents(state, X, len(which), rng, noise=False)
         out[:, which] = _in_user_units(predictor, state, X, latents)
     return out

@@ -53,7 +53,8 @@ def excess_quantiles(predictor: Predictor, rows: Data, firsts: Array, levels: Ar
     censored = np.flatnonzero([] if rows.censored is None else rows.censored)
     parts = []
     for some in chunks(count, 8 * CELLS // n_rows):
-        observed = np.tile(rows.y[:, 0], (size := some.stop - some.start, 1))
+        size = some.stop - some.start
+        observed = np.tile(rows.y[:, 0], (size, 1))
         if len(censored):
             observed[:, censored] = _beyond_bounds(predictor, rows.on_rows(censored), size, rng)
         observed -= sample_expected(predictor, rows.X, size, rng)
@@ -84,9 +85,10 @@ def find_events(
     model gives it must be significant, and the interval of its excess must exclude zero. The second
     test alone would pass the many runs of high rows that arise by chance.
     """
-    baseline, order, runs = baseline_of(predictor), np.lexsort([data.X[:, time], series]), []
+    baseline = baseline_of(predictor)
     (rise, deviation), signs = baseline.effects, baseline.signs
-    for rows in np.split(order, np.flatnonzero(np.diff(series[order])) + 1):
+    order, runs = np.lexsort([data.X[:, time], series]), []
+    for rows in np.split(order, np.flatnonzero(np.diff(series[order])) + 1):  # each series in time
         gaps = np.diff(data.X[rows, time])
         usual = np.median(gaps[gaps > 0]) if gaps.any() else 0.0
         cuts = np.flatnonzero((np.diff(signs[rows]) != 0) | (gaps > _BREAK * usual)) + 1

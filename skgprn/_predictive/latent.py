@@ -7,83 +7,65 @@ into y.
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
 from skgprn._inference.isolated import isolated_log_density
 from skgprn._model.base import Model
 from skgprn._model.latent import LatentModel, RowSites
 from skgprn._model.outputs import Scale
-from skgprn._predictive.base import Conditioned, Detail, Predictor, resample_states
-from skgprn._predictive.covariances import total_covariance, with_deviations
-from skgprn._predictive.mixtures import ExpectedMixture, GaussianMixture, Mixture
+from skgprn._predictive.base import CELLS, Conditioned, Detail, Predictor, Request
+from skgprn._predictive.mixtures import IDENTITY, ONE, ExpectedMixture, GaussianMixture, Mixture
+from skgprn._predictive.output import Output
 from skgprn._predictive.rates import mixture_with_linear_top, with_linear_top
-from skgprn._predictive.rounding import ExpectedOutput, expected_outputs
-from skgprn._predictive.tabulated import TabulatedMixture, pooled
 from skgprn._quadrature.mehler import correlation_of, hermite_rule
-from skgprn._runtime import TINY, Array, Caching, log_sum_exp
+from skgprn._runtime import Array, Caching
 from skgprn._solvers import Sites, Solver
-from skgprn.likelihoods import Gaussian, Likelihood, StudentT, Values, _ScaleMixture
+from skgprn.likelihoods import Gaussian, Likelihood, Values
 from skgprn.links import Sum
-from skgprn.warps import Asinh, BoxCox, Log
 
 _MANY = 16  # from this many states, a coarse lattice will do, as its errors average out
-_POOLED = 100  # components in a row, beyond which those of similar mean are merged for quantiles
 # The numbers held for each point of the link's quadrature lattice, which set the size of a batch:
 # for a Gaussian mixture, for a log density, and for a tabulated distribution.
 _GAUSSIAN_COST, _DENSITY_COST, _TABLE_COST = 8, 50, 400
 
 
+@dataclass(eq=False, repr=False)
 class Component(Conditioned):
     """The posterior of one latent's zero-mean GP.
 
     `held` (S or 1, n) are its sites from EP or MCMC. If it is None, the model gives the sites.
     """
 
-    def __init__(
-        self,
-        model: LatentModel,
-        latent: int,
-        solver: Solver,
-        states: Array,
-        held: RowSites | None = None,
-    ) -> None:
-        super().__init__(solver, states)
-        self.model, self.latent, self.held = model, latent, held
+    model: LatentModel
+    latent: int
+    solver: Solver
+    states: Array
+    held: RowSites | None = None
 
     def sites(self, state: int) -> Sites:
         if self.held is None:
             assert isinstance(self.model, Model)
-            return self.model.collapse(self.states[state]).sites
+            return self.model.sites(self.states[state])
         values, noise = (part[min(state, len(part) - 1)] for part in self.held)
         return self.model.sites_of(self.latent, self.states[state], values, noise)
 
 
-class Linked(NamedTuple):
-    """The link's value z at n rows, as Gaussians (n, S · J) listed state by state.
-
-    `values` are the likelihood's parameters for each of them, and `scale` maps z to y.
-    """
-
-    weights: Array
-    mean: Array
-    variance: Array
-    values: Values
-    scale: Scale
-
-
 class LatentPredictor(Caching, Predictor):
-    """Predicts one output from its latents' posteriors. The states' `weights` (S,) sum to one."""
+    """Predicts one output from its latents' posteriors."""
 
     _n_drawn: int | None = None  # if set, draws hold the latents after these at their prior means
 
     def __init__(self, components: list[Component], weights: Array | None = None) -> None:
         self.components = components
         self.model, self.states = components[0].model, components[0].states
-        count = len(self.states)
+        count, outputs = len(self.states), self.model.outputs
         self.weights = np.full(count, 1 / count) if weights is None else weights
+        self.has_exact_covariance = self.model.is_exact and not (outputs.warps or outputs.supports)
 
     @classmethod
     def of(
@@ -114,15 +96,14 @@ class LatentPredictor(Caching, Predictor):
 
     @property
     def fitted_likelihood(self) -> Likelihood:
-        model = self.model
-        return model.likelihood._fitted(model.values(self.x), model.outputs.unit[0])
+        return self.model.likelihood._fitted(self.output.values, self.model.outputs.unit[0])
 
     def processes(self, noise: bool = False) -> list[Conditioned]:
         return list(self.components)
 
     @cached_property
-    def offsets(self) -> tuple[Array, Array]:
-        """The latents' constant means and their own noise variances, (S, 1, K)."""
+    def latent_constants(self) -> tuple[Array, Array]:
+        """The latents' constant means, and the variances of their white noise, (S, 1, K)."""
         means = np.array([self.model.latent_means(x) for x in self.states])
         whites = np.array([self.model.white_variances(x) for x in self.states])
         return means[:, None], whites[:, None]
@@ -138,22 +119,18 @@ class LatentPredictor(Caching, Predictor):
         return Scale.stack([self.model.scale(x) for x in self.states])
 
     @cached_property
-    def _expected_outputs(self) -> dict[float, Array]:
-        """A cache of the expected y on a grid of z, by the factor on a series' noise variance."""
-        return {}
+    def output(self) -> Output:
+        model, x = self.model, self.x
+        return Output(model.likelihood, model.values(x), model.scale(x), merges=True)
 
-    def _expected_scale(self, X: Array) -> Scale:
-        """Return the map from the link's value to the expected y, for an output with a support."""
-        model, tables = self.model, self._expected_outputs
-        likelihood, scale = model.likelihood, model.scale(self.x)
-        assert isinstance(likelihood, _ScaleMixture)
-        factors, which = np.unique(model.noise_factors(X), return_inverse=True)
-        for factor in set(factors.tolist()) - set(tables):
-            values = likelihood._noisier(model.values(self.x), factor)
-            log_weights, variances = likelihood._widths(**values)
-            shifts = likelihood._shifts(**values)
-            tables[factor] = expected_outputs(scale, np.exp(log_weights), shifts, variances)
-        return ExpectedOutput([tables[factor] for factor in factors.tolist()], which).as_scale()
+    @cached_property
+    def rate_limit(self) -> float:
+        """The log rate beyond which a predicted rate grows linearly."""
+        model = self.model
+        if model.headroom == np.inf:
+            return np.inf
+        log_rates = np.log(model.outputs.y + 0.5) - model.log_exposure(model.X)
+        return np.log(model.headroom) + log_rates.max()
 
     @cached_property
     def _has_linear_mean(self) -> bool:
@@ -168,180 +145,155 @@ class LatentPredictor(Caching, Predictor):
         noise *= np.sqrt(model.series_noise.factors.min()) if model.series_noise else 1.0
         return all(s.step < noise and not s.is_bounded for s in scale.supports.values())
 
-    @property
-    def _coarse(self) -> bool:
-        return len(self.states) >= _MANY
-
-    def marginals(
-        self, X: Array, noise: bool, spread: bool = True, cost: int = _GAUSSIAN_COST
-    ) -> Iterator[tuple[slice, Array, Array]]:
-        """Yield batches of rows with the latents' means and variances (S, n, K).
+    def _with_constants(
+        self, mean: Array, variance: Array, noise: bool, states: Any = slice(None)
+    ) -> tuple[Array, Array]:
+        """Turn the moments (S, n, K) of the zero-mean GPs into those of the latents.
 
         `noise` adds each latent's white noise. Without it, a log rate is raised by half that
-        variance, so that the expected count is the same. Without `spread`, the GPs' variances are
-        not computed.
+        variance, so that the expected count is the same.
         """
-        (means, whites), link = self.offsets, self.model.link
+        means, whites = (part[states] for part in self.latent_constants)
         if self.model.counts and not noise:
-            means = means + whites * link.units_ / 2
-        cells = cost * len(self.states) * link._n_points(len(self.components), self._coarse)
-        batches = (component.latent_batches(X, cells, spread) for component in self.components)
+            means = means + whites * self.model.link.units_ / 2
+        return mean + means, np.maximum(variance, 1e-150) + noise * whites
+
+    def marginals(
+        self, X: Array, noise: bool, size: int | None = None, spread: bool = True
+    ) -> Iterator[tuple[slice, Array, Array]]:
+        """Yield `size` rows at a time, with the latents' means and variances (S, n, K).
+
+        Without `spread`, the GPs' variances are not computed.
+        """
+        size = size or self.rows_at(_GAUSSIAN_COST)
+        batches = (component.latent_batches(X, size, spread) for component in self.components)
         for latents in zip(*batches, strict=True):
-            mean, variance = np.empty((2, *latents[0][1].shape[1:], len(latents)))
-            for k, (_, latent_mean, latent_variance) in enumerate(latents):
-                mean[:, :, k], variance[:, :, k] = latent_mean[0], latent_variance[0, 0]
-            yield latents[0][0], mean + means, np.maximum(variance, 1e-150) + noise * whites
+            mean = np.dstack([means[0] for _, means, _ in latents])
+            variance = np.dstack([covariances[0, 0] for _, _, covariances in latents])
+            yield latents[0][0], *self._with_constants(mean, variance, noise)
 
     def all_marginals(self, X: Array, noise: bool) -> tuple[Array, Array]:
         """Return the means and variances of `marginals` for all the rows at once."""
-        _, means, variances = zip(*self.marginals(X, noise), strict=True)
-        return np.concatenate(means, axis=1), np.concatenate(variances, axis=1)
+        return next(self.marginals(X, noise, len(X)))[1:]
 
-    def linked(self, mean: Array, variance: Array) -> Linked:
-        """Pass each state's Gaussian latents (S, n, K) through the link."""
-        link, thetas = self.model.link, self.states[:, self.model.link_slots]
-        if mean.shape[2] == 1 and isinstance(link, Sum):
-            return Linked(self.weights, mean[..., 0].T, variance[..., 0].T, self.values, self.scale)
-        states = zip(mean, variance, thetas, strict=True)
-        sums = [link._gaussian_sum(*state, self._coarse) for state in states]
-        count = len(sums[0].log_weights)
-        return Linked(
-            np.outer(self.weights, np.exp(sums[0].log_weights)).ravel(),
-            np.hstack([z.mean for z in sums]),
-            np.hstack([z.variance for z in sums]),
-            {name: values.repeat(count) for name, values in self.values.items()},
-            self.scale.repeated(count),
-        )
+    def rows_at(self, cost: int) -> int:
+        """Return the rows in a batch, if each point of the link's lattice holds `cost` numbers."""
+        n_points = self.model.link._n_points(len(self.components), len(self.states) >= _MANY)
+        return max(CELLS // (cost * len(self.states) * n_points), 1)
 
-    @cached_property
-    def rate_limit(self) -> float:
-        """The log rate beyond which a predicted rate grows linearly."""
+    def batch_size(self, request: Request) -> int:
+        """Return far fewer rows if each Gaussian is tabulated, or split into many."""
         model = self.model
-        if model.headroom == np.inf:
-            return np.inf
-        log_rates = np.log(model.outputs.y + 0.5) - model.log_exposure(model.X)
-        return np.log(model.headroom) + log_rates.max()
-
-    def _limited(self, z: Linked) -> Linked:
-        """Give a default model's log rate its linear top."""
-        if self.model.headroom == np.inf:
-            return z
-        centre, unit = self.model.outputs.centre[0], self.model.outputs.unit[0]
-        weights, mean, variance = mixture_with_linear_top(
-            z.weights, centre + unit * z.mean, unit**2 * z.variance, self.rate_limit,
-            split=isinstance(self.model.link, Sum),
-        )  # fmt: skip
-        count = mean.shape[1] // z.mean.shape[1]
-        values = {name: np.repeat(each, count, axis=-1) for name, each in z.values.items()}
-        return Linked(weights, (mean - centre) / unit, variance / unit**2, values, z.scale)
-
-    def mixture(self, X: Array, z: Linked, noise: bool, detail: Detail) -> Mixture:
-        """Return the distribution of y, or without `noise` that of the link's value or the rate."""
-        likelihood, z = self.model.likelihood, self._limited(z)
-        z = z._replace(values=self.model.by_series(z.values, X))
-        if isinstance(likelihood, _ScaleMixture):
-            if noise or not z.scale.supports:
-                return _with_noise(likelihood, z, detail) if noise else _gaussians(z, detail)
-            expected = _gaussians(z._replace(scale=self._expected_scale(X)), detail)
-            return ExpectedMixture(**vars(expected), observed=_with_noise(likelihood, z, detail))
-        unit = self.model.outputs.unit[0]
-        f = self.model.outputs.centre[0] + self.model.log_exposure(X) + unit * z.mean
-        if noise:
-            return TabulatedMixture(likelihood, z.weights, f, unit**2 * z.variance, z.values)
-        curves = {0: (Log(), np.empty((0, 1, 1)))} if self.model.counts else {}
-        scale = Scale(np.zeros((1, 1, 1)), np.ones((1, 1, 1)), curves)
-        return _gaussians(z._replace(mean=f, variance=unit**2 * z.variance, scale=scale), detail)
-
-    def mixtures(
-        self, X: Array, noise: bool, given: Array | None = None, detail: Detail = Detail.SHAPE
-    ) -> Iterator[Mixture]:
-        model, linear = self.model, self._has_linear_mean
-        closed_form = detail < Detail.SHAPE and (linear or model.counts)
+        closed_form = request.detail < Detail.SHAPE and (self._has_linear_mean or model.counts)
         cheap = closed_form or isinstance(model.likelihood, Gaussian)
         may_split = model.headroom < np.inf and isinstance(model.link, Sum)
-        cost = _GAUSSIAN_COST if cheap and not may_split else _TABLE_COST
-        for rows, *latents in self.marginals(X, noise, detail > Detail.MEAN or not linear, cost):
-            yield self.mixture(X[rows], self.linked(*latents), noise, detail)
+        return self.rows_at(_GAUSSIAN_COST if cheap and not may_split else _TABLE_COST)
 
-    def log_density(
-        self, X: Array, y: Array, given: Array | None = None, censored: Array | None = None
-    ) -> Array:
+    def linked(self, mean: Array, variance: Array, state: int | None = None) -> GaussianMixture:
+        """Return z, for Gaussian latents (S, n, K) in every state, or (1, n, K) in one `state`."""
+        model, states = self.model, self.states
+        weights, scale, values = self.weights, self.scale, self.values
+        if state is not None:
+            states, weights, scale = states[[state]], ONE, model.scale(states[state])
+            values = {name: each[[state]] for name, each in values.items()}
+        sums = mean.sum(axis=2, keepdims=True), variance.sum(axis=2, keepdims=True)
+        z = GaussianMixture(weights[:, None, None], *sums, scale, values)
+        if isinstance(model.link, Sum):
+            return z
+        latents = zip(mean, variance, states[:, model.link_slots], strict=True)
+        each = [model.link._gaussian_sum(*own, len(states) >= _MANY) for own in latents]
+        moments = np.stack([(own.mean, own.variance) for own in each], axis=2)  # (2, n, S, J)
+        mean, variance = np.moveaxis(moments, 1, -1)[..., None]
+        return z.split(np.exp(each[0].log_weights)[:, None, None], mean, variance)
+
+    def _for_likelihood(self, X: Array, z: GaussianMixture) -> GaussianMixture:
+        """Return what the likelihood acts on.
+
+        That is z itself if noise is added to it. Otherwise it is f, in the user's units, with any
+        linear top and the log exposure.
+        """
+        if self.model.additive:
+            return z
+        mean, variance = z.scale.inverse(z.mean), z.scale.spread**2 * z.variance
+        f = GaussianMixture(z.weights, mean, variance, IDENTITY, z.values)
+        if self.rate_limit < np.inf:
+            f = mixture_with_linear_top(f, self.rate_limit, split=isinstance(self.model.link, Sum))
+        return replace(f, mean=f.mean + self.model.log_exposure(X))
+
+    def mixture(self, X: Array, z: GaussianMixture, noise: bool, detail: Detail) -> Mixture:
+        """Return the distribution of y, or without `noise` that of the noise-free function."""
+        z, factors = self._for_likelihood(X, z), self.model.noise_factors(X)
+        if noise:
+            return self.output.observed(z, detail, factors)
+        expected = self.output.expected(z, detail, factors)
+        if detail == Detail.SHAPE or not z.scale.supports:
+            return expected
+        return ExpectedMixture(**vars(expected), observed=self.output.observed(z, detail, factors))
+
+    def mixtures(self, request: Request, size: int) -> Iterator[Mixture]:
+        X, noise, _, detail = request
+        spread = detail > Detail.MEAN or not self._has_linear_mean
+        for rows, mean, variance in self.marginals(X, noise, size, spread):
+            yield self.mixture(X[rows], self.linked(mean, variance), noise, detail)
+
+    def log_density(self, X: Array, y: Array, given: Array | None, censored: Array | None) -> Array:
         model, out = self.model, np.zeros(len(X))
         measured = np.flatnonzero(~np.isnan(y[:, 0]))
-        for some, *latents in self.marginals(X[measured], True, cost=_DENSITY_COST):
-            z, rows = self._limited(self.linked(*latents)), measured[some]
-            z = z._replace(values=model.by_series(z.values, X[rows]))
-            values, side = y[rows], None if censored is None else censored[rows]
-            log_weights = np.log(z.weights + TINY)
-            with np.errstate(over="ignore", invalid="ignore"):  # derivatives overflow in the tails
-                if isinstance(model.likelihood, _ScaleMixture):
-                    *ends, log_slope = (part[:, :, 0].T for part in z.scale.intervals(values, side))
-                    low, high = np.clip(ends, -1e100, 1e100)
-                    noisy = model.likelihood._convolve_intervals(low, high, *z[1:4])
-                    log_z = noisy.log_z + log_slope
-                else:
-                    log_z = model.convolve(X[rows], values, side, *z[1:4]).log_z
-            out[rows] = log_sum_exp((log_z + log_weights).T)
+        sides = np.zeros(y.shape) if censored is None else censored
+        for some, mean, variance in self.marginals(X[measured], True, self.rows_at(_DENSITY_COST)):
+            rows = measured[some]
+            z = self._for_likelihood(X[rows], self.linked(mean, variance))
+            factors = model.noise_factors(X[rows])
+            out[rows] = self.output.log_density(z, y[rows], sides[rows], factors)
             if model.link.isolated_:  # the row may be an isolated event
-                own = model.outputs.with_values(values, np.zeros(values.shape), side)
+                own = model.outputs.with_values(y[rows], np.zeros((len(rows), 1)), sides[rows])
                 isolated = isolated_log_density(model.changed(X=X[rows], outputs=own), self.x)
                 out[rows] = np.logaddexp(out[rows] + np.log1p(-model.link.isolated_), isolated)
         return out
 
-    def covariance(self, X: Array, noise: bool) -> tuple[Array, Array]:
-        states = range(len(self.states))
-        if self.model.is_exact and self.scale.is_linear:
-            exact = (self._gaussian_covariance(state, X, noise) for state in states)
-            mean, covariance = total_covariance(exact, self.weights)
-            covariance *= self.scale.spread[0] ** 2
-            return self.scale.inverse(mean[:, None])[:, :, 0], covariance[None]
-        mean, variance = self.all_marginals(X, noise)
-        each = (self._linked_covariance(s, X, mean[s], variance[s], noise) for s in states)
-        centre, deviation = self.moments(X, noise).mT
-        return centre, with_deviations(total_covariance(each, self.weights)[1], deviation)
-
-    def _gaussian_covariance(self, state: int, X: Array, noise: bool) -> tuple[Array, Array]:
+    def state_covariance(self, state: int, X: Array, noise: bool) -> tuple[Array, Array]:
+        if not self.has_exact_covariance:
+            return self._linked_covariance(state, X, noise)
         mean, covariance = self.components[0].posterior(state).joint(X)
-        covariance = covariance.reshape(len(X), len(X))
+        covariance = covariance.reshape(1, len(X), len(X))
         variances = self.model.noise_factors(X) * self.values["noise"][state] ** 2
         covariance.flat[:: len(X) + 1] += noise * variances
-        return mean.ravel() + self.offsets[0][state, 0], covariance
+        covariance *= self.scale.spread**2
+        return self.scale.inverse(mean + self.latent_constants[0][state])[..., 0], covariance
 
-    def _linked_covariance(
-        self, state: int, X: Array, mean: Array, variance: Array, noise: bool
-    ) -> tuple[Array, Array]:
-        """Return one state's means and covariances by Mehler's series, from its latents (n, K)."""
-        model, x = self.model, self.states[state]
-        z = model.link._gaussian_sum(mean, variance, x[model.link_slots])
-        values = {name: np.full(len(z.log_weights), v) for name, v in model.values(x).items()}
-        linked = Linked(np.exp(z.log_weights), z.mean, z.variance, values, model.scale(x))
-        centre, deviation = np.squeeze(self.mixture(X, linked, noise, Detail.MOMENTS).moments(), 2)
-        if noise and linked.scale.curves and not linked.scale.supports:
+    def _linked_covariance(self, state: int, X: Array, noise: bool) -> tuple[Array, Array]:
+        """Return `state_covariance` by Mehler's series.
+
+        The series gives the correlations of the noise-free function. Noise adds to the diagonal.
+        """
+        model, joints = self.model, [part.posterior(state).joint(X) for part in self.components]
+        matrices = [covariance[:, 0, :, 0] for _, covariance in joints]
+        latents = np.dstack([mean for mean, _ in joints]), np.dstack([*map(np.diag, matrices)])
+        mean, variance = self._with_constants(*latents, noise, [state])
+        z = self.linked(mean, variance, state)
+        centre, deviation = np.squeeze(self.mixture(X, z, noise, Detail.MOMENTS).moments(), 2)
+        if noise and z.scale.curves and not z.scale.supports:
             # The noise is added before the warp, so it goes through the warp with the signal.
-            variance = variance + model.noise_factors(X)[:, None] * model.noise_variance(x)
-        spread = np.sqrt(variance.T)
-        correlations = [
-            (part.posterior(state).covariance(X)[:, 0, :, 0] / np.outer(sd, sd)).clip(-1, 1)
-            for part, sd in zip(self.components, spread, strict=True)
-        ]
-        latents = mean.T[:, None] + hermite_rule(len(spread))[0][:, :, None] * spread[:, None]
-        correlation, signal = correlation_of(self.observe(state, X, latents), correlations)
+            variance += model.noise_factors(X)[:, None] * self.values["noise"][state] ** 2
+        spread = np.sqrt(variance[0].T)
+        for matrix, own in zip(matrices, spread, strict=True):  # turn them into correlations
+            np.clip(matrix / np.outer(own, own), -1, 1, out=matrix)
+        points = mean[0].T[:, None] + hermite_rule(len(spread))[0][:, :, None] * spread[:, None]
+        correlation, signal = correlation_of(self.observe(state, X, points)[..., 0], matrices)
         if noise and not (model.additive or model.counts):
             # Carry the deviation of f over to y by a central difference of E[y | f].
             step = signal[:, None] / model.outputs.unit
-            shifted = (linked._replace(mean=z.mean + side * step) for side in (-0.5, 0.5))
+            shifted = (replace(z, mean=z.mean + side * step) for side in (-0.5, 0.5))
             low, high = (self.mixture(X, end, True, Detail.MEAN).expectation() for end in shifted)
             signal = (high - low)[:, 0]
         signal = signal.clip(-deviation, deviation) if noise else deviation
         covariance = correlation * np.outer(signal, signal)
         np.fill_diagonal(covariance, deviation**2)
-        return centre, covariance
+        return centre[None], covariance[None]
 
-    def draw_latents(
-        self, state: int, X: Array, count: int, rng: np.random.Generator, noise: bool
-    ) -> Array:
-        """Return joint draws (K, count, n)."""
-        means, whites = (part[state, 0] for part in self.offsets)
+    def draw_latents(self, state: int, X: Array, count: int, rng: Generator, noise: bool) -> Array:
+        """Return joint draws (K, count, n). `noise` is as in `_with_constants`."""
+        means, whites = (part[state, 0] for part in self.latent_constants)
         draws = np.tile(means[:, None, None], (count, len(X)))
         for k, component in enumerate(self.components[: self._n_drawn]):
             draws[k] += component.latent_draws(state, X, count, rng)[:, :, 0]
@@ -351,75 +303,21 @@ class LatentPredictor(Caching, Predictor):
                 draws[k] += whites[k] * self.model.link.units_[k] / 2
         return draws
 
-    def observe(
-        self, state: int, X: Array, latents: Array, rng: np.random.Generator | None = None
-    ) -> Array:
-        """Return y (draws, n) for standardised latents, which are overwritten; `rng` adds noise."""
+    def observe(self, state: int, X: Array, latents: Array, rng: Generator | None = None) -> Array:
+        """Return the noise-free function (draws, n, 1), or with `rng` a draw of y.
+
+        The standardised latents (K, draws, n) are overwritten.
+        """
         model, x = self.model, self.states[state]
-        z, scale = model.link._standardised(latents, x[model.link_slots]), model.scale(x)
-        if model.additive:
-            if rng:
-                noise = model.likelihood._sample(np.zeros(z.shape), rng, model.values(x))
-                z = z + np.sqrt(model.noise_factors(X)) * noise
-            elif scale.supports:
-                scale = self._expected_scale(X)
-            return scale.rounded(scale.inverse(z[:, :, None]))[:, :, 0]
-        f = scale.inverse(z[:, :, None])[:, :, 0]
-        f = with_linear_top(f, self.rate_limit) + model.log_exposure(X).T
+        z = model.link._standardised(latents, x[model.link_slots])[:, :, None]
+        scale, factors = model.scale(x), model.noise_factors(X)
+        if not model.additive:
+            z = with_linear_top(scale.inverse(z), self.rate_limit) + model.log_exposure(X)
+            scale = IDENTITY
         if rng:
-            values = model.likelihood._noisier(model.values(x), model.noise_factors(X))
-            return model.likelihood._sample(f, rng, values)
-        return np.exp(f.clip(max=300)) if self.model.counts else f
+            return self.output.draws(z, scale, model.values(x), rng, factors)
+        return self.output.expected_scale(scale, factors).inverse(z)
 
-    def sample(self, X: Array, count: int, rng: np.random.Generator, noise: bool) -> Array:
-        out = np.empty((count, len(X), 1))
-        for state, which in resample_states(self.weights, count, rng):
-            latents = self.draw_latents(state, X, len(which), rng, noise)
-            out[which, :, 0] = self.observe(state, X, latents, rng if noise else None)
-        return out
-
-
-def _gaussians(z: Linked, detail: Detail) -> GaussianMixture:
-    """Return z as a mixture. For quantiles, many components are first merged into fewer."""
-    weights, mean, variance = np.atleast_2d(z.weights), z.mean, z.variance
-    if detail == Detail.SHAPE and mean.shape[1] > 2 * _POOLED and len(z.scale.shift) == 1:
-        weights, mean, variance = pooled(z.weights, mean, variance)
-    return GaussianMixture(
-        mean.T[:, :, None], variance.T[:, :, None], z.scale, weights.T[:, :, None]
-    )
-
-
-def _with_noise(likelihood: _ScaleMixture, z: Linked, detail: Detail) -> GaussianMixture:
-    """Convolve z with the noise, itself a mixture of Gaussians.
-
-    Where only linear moments are needed, the noise's mean and variance are simply added.
-    """
-    if detail < Detail.SHAPE and isinstance(likelihood, StudentT):
-        check_mean_exists(z.values["dof"].min(), z.scale)
-    if isinstance(likelihood, Gaussian) or (detail < Detail.SHAPE and z.scale.is_linear):
-        mean, variance = likelihood._mean(**z.values), likelihood._variance(**z.values)
-        return _gaussians(z._replace(mean=z.mean + mean, variance=z.variance + variance), detail)
-    values = {name: np.atleast_2d(each) for name, each in z.values.items()}
-    if z.mean.shape[1] > _POOLED and len(z.scale.shift) == 1:
-        values = {name: np.median(each, 1, keepdims=True) for name, each in values.items()}
-    signal = _gaussians(z, Detail.SHAPE if values["noise"].shape[1] == 1 else Detail.MOMENTS)
-    parts = *likelihood._widths(**values), likelihood._shifts(**values)
-    log_weights, widths, shifts = (part.transpose(2, 0, 1)[..., None] for part in parts)
-    return signal.plus_noise(np.exp(log_weights), shifts, widths)
-
-
-def check_mean_exists(dof: float, scale: Scale) -> None:
-    """Raise a ValueError if Student-t noise has no mean in the units of y.
-
-    Undoing a warp of power λ raises the noise to the power 1 / λ, so the mean needs `dof · λ > 1`.
-    A logarithm counts as λ = 0.
-    """
-    for warp, theta in scale.curves.values() or [(None, np.zeros(1))]:
-        exponential = isinstance(warp, Log | Asinh) and warp.linear_above is None
-        power = np.exp(theta).min() if isinstance(warp, BoxCox) else 1.0 - exponential
-        if dof * power <= 1:
-            under = f" under the {type(warp).__name__} warp" if power != 1 else ""
-            raise ValueError(
-                f"Student-t noise with dof={dof:.3g}{under} has no mean. Use predict_quantiles for "
-                "the median and intervals, or noise=False."
-            )
+    def draws(self, state: int, X: Array, n_draws: int, rng: Generator, noise: bool) -> Array:
+        latents = self.draw_latents(state, X, n_draws, rng, noise)
+        return self.observe(state, X, latents, rng if noise else None)

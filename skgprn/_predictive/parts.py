@@ -1,4 +1,7 @@
-"""The posterior of each addend of one GP's kernel: `K_part C⁻¹ values`, with its variance."""
+"""The posterior of each addend of one GP's kernel.
+
+mean = K_part C⁻¹ values,   variance = K_part - K_part C⁻¹ K_part
+"""
 
 import numpy as np
 
@@ -12,7 +15,7 @@ from skgprn.kernels._terms import diagonal, gram
 
 
 def part_moments(predictor: LatentPredictor, X: Array, spread: bool) -> Array:
-    """Return the means and deviations (2, n, parts) of the kernel's addends."""
+    """Return the addends' means and deviations (2, n, parts); the latter need `spread`."""
     model, (component,) = predictor.model, predictor.components
     solver, parts = component.solver, model.kernels[0].addends()
     if not isinstance(solver, FactoringSolver):  # neighbours cannot give the solves with all rows

@@ -3,8 +3,11 @@
 Where a log rate is very uncertain, its far upper tail would otherwise decide the mean.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
+from skgprn._predictive.mixtures import GaussianMixture
 from skgprn._quadrature.gaussian_sum import lattice
 from skgprn._runtime import Array
 
@@ -17,31 +20,26 @@ def with_linear_top(log_rate: Array, limit: float) -> Array:
     return np.minimum(log_rate, limit) + np.log1p(np.maximum(log_rate - limit, 0))
 
 
-def mixture_with_linear_top(
-    weights: Array, mean: Array, variance: Array, limit: float, split: bool
-) -> tuple[Array, Array, Array]:
-    """Do the same for a mixture of Gaussian log rates (n, J); return its weights and moments.
+def mixture_with_linear_top(f: GaussianMixture, limit: float, split: bool) -> GaussianMixture:
+    """Apply `with_linear_top` to a mixture of log rates, by linearising within each component.
 
     With `split`, each Gaussian of a row that reaches the limit is first cut into narrow pieces. The
     other rows get as many, but all their weight stays on the first.
     """
-    cut = _reaches(mean, variance, limit)[:, :, None].any(axis=1, keepdims=True)
+    cut = _reaches(f, limit).any(axis=0)
     if not cut.any():
-        return weights, mean, variance
+        return f
     if split:
         grid = lattice(1)
-        centres, shares = grid.points[: len(grid.log_weights), 0], np.exp(grid.log_weights)
-        pieces = np.broadcast_arrays(
-            weights[..., None] * np.where(cut, shares, np.arange(len(shares)) == 0),
-            mean[..., None] + cut * np.sqrt(variance)[..., None] * centres,
-            variance[..., None] * np.where(cut, grid.spacing**2 / 3, 1.0),
-        )
-        weights, mean, variance = (part.reshape(len(mean), -1) for part in pieces)
-    narrowed = np.minimum(variance / (1 + np.maximum(mean - limit, 0)) ** 2, _WIDEST)
-    variance = np.where(_reaches(mean, variance, limit), narrowed, variance)
-    return weights, with_linear_top(mean, limit), variance
+        shares = np.exp(grid.log_weights)[:, None, None]
+        shares = np.where(cut, shares, np.arange(len(shares))[:, None, None] == 0)
+        mean = f.mean[:, None] + cut * f.deviation[:, None] * grid.points[: len(shares), :, None]
+        f = f.split(shares, mean, f.variance[:, None] * np.where(cut, grid.spacing**2 / 3, 1.0))
+    narrowed = np.minimum(f.variance / (1 + np.maximum(f.mean - limit, 0)) ** 2, _WIDEST)
+    variance = np.where(_reaches(f, limit), narrowed, f.variance)
+    return replace(f, mean=with_linear_top(f.mean, limit), variance=variance)
 
 
-def _reaches(mean: Array, variance: Array, limit: float) -> Array:
+def _reaches(f: GaussianMixture, limit: float) -> Array:
     """Say whether rates beyond the limit are likely, or would decide the mean."""
-    return mean + np.maximum(_REACH * np.sqrt(variance), variance) > limit
+    return f.mean + np.maximum(_REACH * f.deviation, f.variance) > limit

@@ -9,69 +9,55 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 from scipy.special import ndtri, softmax
 
-from skgprn._predictive.base import CELLS, Conditioned, Detail, Predictor, resample_states
-from skgprn._predictive.covariances import total_covariance
-from skgprn._predictive.mixtures import Mixture, solve_quantiles, total_moments
-from skgprn._predictive.tabulated import TabulatedMixture
+from skgprn._predictive.base import CELLS, Conditioned, Predictor, Request
+from skgprn._predictive.mixtures import Mixture, SideBySide, average, solve_quantiles, total_moments
+from skgprn._predictive.tabulated import TabulatedMixture, tabulated_quantiles
 from skgprn._runtime import TINY, Array, chunks, log_sum_exp
 
-_COMPONENTS = 64  # the mixture components assumed for each cell and rival, to size the batches
+_PER_CELL = 64  # the numbers that a rival may hold for each cell, which limits the rows at a time
 
 
 @dataclass(frozen=True, eq=False)
 class MixtureOfRivals(Mixture):
-    """`batches` has, for each rival, the consecutive batches of the same rows."""
+    """The rivals' distributions of the same cells, with `weights` (rivals, n or 1, 1)."""
 
-    batches: list[list[Any]]
-    weights: Array  # (rivals, n or 1, 1), the most probable rival's first
-
-    @property
-    def n_rows(self) -> int:
-        return sum(batch.n_rows for batch in self.batches[0])
-
-    def _each(self, method: str, *arguments: Any) -> Array:
-        """Stack every rival's answer, whose last axes are (n, p)."""
-        answers = [[getattr(b, method)(*arguments) for b in rival] for rival in self.batches]
-        return np.array([np.concatenate(answer, axis=-2) for answer in answers])
+    parts: list[Any]
+    weights: Array
 
     def expectation(self) -> Array:
-        return (self.weights * self._each("expectation")).sum(axis=0)
+        return average(np.array([part.expectation() for part in self.parts]), self.weights)
 
     def moments(self) -> tuple[Array, Array]:
-        means, deviations = self._each("moments").swapaxes(0, 1)
+        means, deviations = np.stack([part.moments() for part in self.parts], axis=1)
         return total_moments(means, deviations, self.weights)
 
-    def _distribution(self, y: Array) -> tuple[Array, Array]:
-        total = np.zeros((2, *y.shape))
-        for weight, rival in zip(self.weights, self.batches, strict=True):
-            parts = np.split(y, np.cumsum([batch.n_rows for batch in rival[:-1]], dtype=int), 1)
-            answers = [batch.distribution(part) for batch, part in zip(rival, parts, strict=True)]
-            total += weight * np.concatenate(answers, axis=-2)
-        return total[0], total[1]
+    def of_output(self, j: int) -> Mixture:
+        return MixtureOfRivals([part.of_output(j) for part in self.parts], self.weights)
 
     def quantiles(self, levels: Array) -> Array:
-        first = self.batches[0][0]
-        if isinstance(first, TabulatedMixture):
-            return TabulatedMixture.of_rivals(self.batches, self.weights[:, :, 0]).quantiles(levels)
-        scores = ndtri(levels)[:, None, None]
-        guess = (self.weights[:, None] * self._each("rough_quantiles", scores)).sum(axis=0)
-        low, high = self._each("bracket", scores).swapaxes(0, 1)
-        found = solve_quantiles(self._distribution, scores, low.min(0), high.max(0), guess)
-        return first.scale.rounded(found)
+        for part in self.parts:
+            if isinstance(part, SideBySide):
+                return SideBySide([*map(self.of_output, range(len(part.parts)))]).quantiles(levels)
+        if isinstance(self.parts[0], TabulatedMixture):
+            return tabulated_quantiles(self.parts, self.weights, levels)
+        found = solve_quantiles(self.parts, self.weights, ndtri(levels)[:, None, None])
+        return self.parts[0].scale.rounded(found)
 
 
 class Rivals(Predictor):
     """A weighted average of predictors of the same outputs, with the same supports.
 
-    `members` are sorted with the most probable first.
+    Its states are the `members`, which are sorted with the most probable first.
     """
 
     def __init__(self, members: list[Any], weights: Array) -> None:
         order = np.argsort(-weights, kind="stable")
         total = round(weights.sum(), 12)  # rounded, so that stored weights are restored exactly
         self.members, self.weights = [members[i] for i in order], weights[order] / total
+        self.n_outputs = members[0].n_outputs
 
     @property
     def most_probable(self) -> Any:
@@ -81,35 +67,34 @@ class Rivals(Predictor):
         return [process for member in self.members for process in member.processes(noise)]
 
     def _weights_given(self, X: Array, given: Array | None) -> Array:
-        """Return the weights (rivals, n or 1)."""
+        """Return the weights (rivals, n)."""
         if given is None:
-            return self.weights[:, None]
+            return self.weights[:, None].repeat(len(X), axis=1)
         densities = [member.log_density_of_given(X, given) for member in self.members]
         return softmax(np.log(self.weights)[:, None] + densities, axis=0)
 
-    def mixtures(
-        self, X: Array, noise: bool, given: Array | None = None, detail: Detail = Detail.SHAPE
-    ) -> Iterator[Mixture]:
-        cells_per_row = _COMPONENTS * len(self.members) * len(self.most_probable.model.outputs.unit)
-        for rows in chunks(len(X), CELLS // cells_per_row):
-            known = None if given is None else given[rows]
-            batches = [[*member.mixtures(X[rows], noise, known, detail)] for member in self.members]
-            yield MixtureOfRivals(batches, self._weights_given(X[rows], known)[:, :, None])
+    def batch_size(self, request: Request) -> int:
+        return min(member.batch_size(request) for member in self.members)
 
-    def log_density(
-        self, X: Array, y: Array, given: Array | None = None, censored: Array | None = None
-    ) -> Array:
+    def mixtures(self, request: Request, size: int) -> Iterator[Mixture]:
+        per_row = _PER_CELL * len(self.members) * self.n_outputs
+        for outer in chunks(len(request.X), CELLS // per_row):
+            block = request.on_rows(outer)
+            weights = self._weights_given(block.X, block.given)[:, :, None]
+            each = [member.mixtures(block, size) for member in self.members]
+            for rows, *parts in zip(chunks(len(block.X), size), *each, strict=True):
+                yield MixtureOfRivals(parts, weights[:, rows])
+
+    def log_density(self, X: Array, y: Array, given: Array | None, censored: Array | None) -> Array:
         densities = [member.log_density(X, y, given, censored) for member in self.members]
         total = log_sum_exp(np.log(self._weights_given(X, given) + TINY) + densities)
         return np.where(np.isnan(y).all(axis=1), 0.0, total)
 
-    def covariance(self, X: Array, noise: bool) -> tuple[Array, Array]:
-        return total_covariance((m.covariance(X, noise) for m in self.members), self.weights)
+    def state_covariance(self, state: int, X: Array, noise: bool) -> tuple[Array, Array]:
+        return self.members[state].covariance(X, noise)
 
-    def sample(self, X: Array, count: int, rng: np.random.Generator, noise: bool) -> Array:
-        sources = list(resample_states(self.weights, count, rng))
-        draws = [self.members[index].sample(X, len(which), rng, noise) for index, which in sources]
-        return np.concatenate(draws)[np.argsort(np.concatenate([which for _, which in sources]))]
+    def draws(self, state: int, X: Array, n_draws: int, rng: Generator, noise: bool) -> Array:
+        return self.members[state].sample(X, n_draws, rng, noise)
 
 
 def averaged(members: list[Any], weights: Array) -> Predictor:

@@ -6,7 +6,6 @@ Sheppard's correction to the variance.
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,7 @@ from skgprn.warps import Warp
 
 _REACH = 7.0  # deviations of z on either side of its mean, beyond which the mass is negligible
 _N_LEVELS = 16  # more than 2 * _REACH, so any levels that remain are less than a deviation apart
-_N_NODES = 32
-_legendre = cache(np.polynomial.legendre.leggauss)
+_NODES, _WEIGHTS = np.reshape(np.polynomial.legendre.leggauss(32), (2, -1, 1, 1, 1))
 # Standardised values of the latent, at which the expected y is tabulated.
 _GRID = np.sinh(np.sinh(np.linspace(-3, 3, 2001)))
 
@@ -28,33 +26,34 @@ def rounded_moments(mean: Array, deviation: Array, scale: Scale) -> tuple[Array,
     """Return the mean and deviation of y, for Gaussians (S, n, 1) and the scale of one output."""
     support, step = scale.supports[0], scale.supports[0].step
 
-    def scores(edges: Array) -> Array:
-        finite = np.isfinite(edges)
-        z = np.where(finite, scale.forward(np.where(finite, edges, median))[0], edges)
+    def y_at(score: Any) -> Array:
+        return scale.inverse(mean + score * deviation, exact=False)
+
+    def score_at(y: Array) -> Array:
+        finite = np.isfinite(y)
+        z = np.where(finite, scale.forward(np.where(finite, y, origin))[0], y)
         return (z - mean) / deviation
 
-    median, lowest, above = (
-        scale.inverse(mean + k * deviation, exact=False) for k in (0, -_REACH, 1)
-    )
-    unit, median = np.abs(above - median) + step + TINY, support.nearest(median)
+    # The sums are taken about the median and in deviations, so that they cannot overflow.
+    median = y_at(0)
+    origin, unit = support.nearest(median), np.abs(y_at(1) - median) + step + TINY
+    # The lowest levels, each with its upper edge.
     counted = np.arange(_N_LEVELS if step else 1).reshape(-1, 1, 1, 1)
-    levels = support.nearest(support.nearest(lowest) + step * counted)
-    edges, top = (
-        scores(support.intervals(levels)[1]),
-        scores(support.ceiling - step / 2 + 0 * median),
-    )
+    levels = support.nearest(support.nearest(y_at(-_REACH)) + step * counted)
+    edges = score_at(support.intervals(levels)[1])
+    # The integral, from the last of those edges to the lower edge of the ceiling.
     low = edges[-1].clip(-_REACH, _REACH)
-    high, (nodes, weights) = top.clip(low, _REACH), _legendre(_N_NODES)
-    nodes = low + (high - low) / 2 * (1 + nodes.reshape(-1, 1, 1, 1))
-    between = weights.reshape(-1, 1, 1, 1) * np.exp(-0.5 * nodes**2)
+    high = score_at(np.full(median.shape, support.ceiling - step / 2)).clip(low, _REACH)
+    nodes = low + (high - low) / 2 * (1 + _NODES)
+    between, y = _WEIGHTS * np.exp(-0.5 * nodes**2), y_at(nodes)
     between *= (ndtr(-low) - ndtr(-high)) / between.sum(axis=0)
-    y = scale.inverse(mean + deviation * nodes, exact=False)
-    mass = np.concatenate([np.diff(ndtr(edges), axis=0, prepend=0), between, [ndtr(-high)]])
+    # The ceiling takes what is left.
     last = np.minimum(support.ceiling, np.maximum(y[-1], levels[-1]) + unit * _REACH)
-    offsets = (np.concatenate([levels, y, [last]]) - median) / unit
+    mass = np.concatenate([np.diff(ndtr(edges), axis=0, prepend=0), between, [ndtr(-high)]])
+    offsets = (np.concatenate([levels, y, [last]]) - origin) / unit
     first = (mass * offsets).sum(axis=0)
     second = (mass * (offsets - first) ** 2).sum(axis=0) + between.sum(0) * (step / unit) ** 2 / 12
-    return (median + unit * first).clip(support.floor, support.ceiling), unit * np.sqrt(second)
+    return (origin + unit * first).clip(support.floor, support.ceiling), unit * np.sqrt(second)
 
 
 def expected_outputs(scale: Scale, weights: Array, shifts: Array, variances: Array) -> Array:
@@ -70,11 +69,8 @@ class ExpectedOutput(Warp):
     It interpolates `tables` made by `expected_outputs`. `which` (n or 1,) is each row's table.
     """
 
-    def __init__(self, tables: list[Array], which: Any = (0,)) -> None:
+    def __init__(self, tables: list[Array], which: Array) -> None:
         self.tables, self.which = tables, which
-
-    def as_scale(self) -> Scale:
-        return Scale(np.zeros((1, 1, 1)), np.ones((1, 1, 1)), {0: (self, np.empty((0, 1, 1)))})
 
     def _by_table(self, function: Callable[[Array, Array], Array], cells: Array) -> Array:
         if len(self.tables) == 1:

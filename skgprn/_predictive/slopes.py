@@ -4,12 +4,14 @@ Differences serve every link, warp, solver and kernel alike, a user's own includ
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from itertools import chain
+from typing import Any
 
 import numpy as np
 
-from skgprn._predictive.base import CELLS, Predictor
+from skgprn._predictive.base import CELLS, Conditioned, Predictor
 from skgprn._runtime import TINY, Array, chunks, thinned
+from skgprn.kernels._terms import Term
 
 _STEP = 1e-4  # the step for the mean of a slope, in length scales
 # The step for its deviation, by the Matérn smoothness ν. Second differences of a covariance lose
@@ -21,52 +23,72 @@ _OFF = 1e6  # a length scale of this many times its column's range means that th
 _JOINT = 128  # rows in one joint covariance
 
 
-class _Steps(NamedTuple):
-    """Each column's step for a slope's mean and deviation; infinite if no kernel reads it."""
+def _factors(predictor: Predictor) -> Iterator[tuple[Conditioned, Term, Any]]:
+    """Yield every factor of the GPs' kernels, with its GP and its term."""
+    for process in predictor.processes():
+        for term in chain(*process.solver.latents):
+            yield from ((process, term, factor) for factor in term.factors)
 
-    mean: Array
-    deviation: Array
 
+def _steps(predictor: Predictor, width: int) -> tuple[Array, Array]:
+    """Return each column's step for a slope's mean and for its deviation.
 
-def _steps(predictor: Predictor, width: int) -> _Steps:
+    They are infinite for a column that has no length scale. Along a rough column (ν = 1/2), the
+    second is at least the usual gap between the training rows.
+    """
     lengths, windows = np.full((2, width), np.inf)
     rough, gaps = np.zeros(width, bool), np.zeros(width)
-    for process in predictor.processes():
-        x, X = process.states[0], process.solver.X
-        spreads = np.ptp(thinned(X, 1000), axis=0)
-        for terms in process.solver.latents:
-            for factor in (f for term in terms if term.variance(x) > _FADED for f in term.factors):
-                columns, nu = factor.columns, getattr(factor, "nu", np.inf)
-                own = 1 / np.maximum(factor.inverse_lengths(x), TINY)
-                read = own < _OFF * spreads[columns]
-                columns, own = columns[read], np.minimum(own, spreads[columns])[read]
-                lengths[columns] = np.minimum(lengths[columns], own)
-                share = _WINDOWS.get(nu, _WINDOWS[np.inf])
-                windows[columns] = np.minimum(windows[columns], share * own)
-                for column in columns[~rough[columns]] if nu == 0.5 else ():
-                    rough[column] = True
-                    gaps[column] = np.median(np.diff(np.unique(X[:, column])))
-    windows = np.where(rough, np.maximum(_WINDOWS[0.5] * lengths, gaps), windows)
-    return _Steps(_STEP * lengths, windows)
+    for process, term, factor in _factors(predictor):
+        x, X, nu = process.states[0], process.solver.X, getattr(factor, "nu", np.inf)
+        if term.variance(x) <= _FADED:
+            continue
+        ranges = np.ptp(thinned(X, 1000)[:, factor.columns], axis=0)
+        own = 1 / np.maximum(factor.inverse_lengths(x), TINY)
+        read = own < _OFF * ranges
+        columns, own = factor.columns[read], np.minimum(own, ranges)[read]
+        lengths[columns] = np.minimum(lengths[columns], own)
+        windows[columns] = np.minimum(windows[columns], _WINDOWS.get(nu, _WINDOWS[np.inf]) * own)
+        if nu == 0.5:
+            for column in columns[~rough[columns]]:
+                rough[column], gaps[column] = True, np.median(np.diff(np.unique(X[:, column])))
+    return _STEP * lengths, np.where(rough, np.maximum(_WINDOWS[0.5] * lengths, gaps), windows)
 
 
-def _moved(
-    X: Array, columns: Array, steps: Array, multiples: Array, count: int
-) -> Iterator[tuple[Array, Array]]:
-    """Shift each row along each column by `multiples` of its step, `count` such pairs at a time.
+def _places_read(predictor: Predictor, X: Array, columns: Array) -> Array:
+    """Return the places in `columns` of those that may change the prediction.
 
-    Yield the shifted rows (pairs, multiples, width), and the distances between adjacent ones
-    (pairs, multiples - 1, 1).
+    Each column's differences cost a prediction, so a wide table is cheap only if the unused columns
+    are skipped. Those that no GP's kernel reads may still act as an exposure, or on a network's
+    weights. They are moved all at once, and left out if that changes nothing.
     """
-    for some in chunks(len(X) * len(columns), count):
-        row, place = np.divmod(np.arange(some.start, some.stop), len(columns))
-        values, own = X[row, columns[place]], steps[columns[place]]
-        sizes = np.where(np.isfinite(own), own, _STEP * np.abs(values) + 1e-100)
-        sizes = np.maximum(sizes, 16 * np.spacing(np.abs(values)))
-        places = values[:, None] + sizes[:, None] * multiples
-        rows = X[row, None].repeat(len(multiples), axis=1)
-        rows[np.arange(len(row)), :, columns[place]] = places
-        yield rows, np.diff(places)[..., None]
+    read = np.isin(columns, [j for *_, factor in _factors(predictor) for j in factor.columns])
+    if not read.all():
+        moved = X.copy()
+        moved[:, columns[~read]] += np.abs(X[:, columns[~read]]) + 1
+        read |= not np.array_equal(predictor.mean(moved), predictor.mean(X))
+    return np.flatnonzero(read)
+
+
+def _moved(X: Array, row: Array, column: Array, steps: Array, reach: int) -> tuple[Array, Array]:
+    """Shift each `row` along its `column`, by every whole number of steps up to ±`reach`.
+
+    Return the shifted rows (pairs · (2 reach + 1), width), and the distances between adjacent ones
+    (pairs, 2 reach, 1).
+    """
+    values, multiples = X[row, column], np.arange(-reach, reach + 1)
+    sizes = np.where(np.isfinite(steps[column]), steps[column], _STEP * np.abs(values) + 1e-100)
+    sizes = np.maximum(sizes, 16 * np.spacing(np.abs(values)))
+    shifted = values[:, None] + sizes[:, None] * multiples
+    rows = X[row, None].repeat(len(multiples), axis=1)
+    rows[np.arange(len(row)), :, column] = shifted
+    return rows.reshape(-1, X.shape[1]), np.diff(shifted)[..., None]
+
+
+def _pairs(n_rows: int, places: Array, size: int) -> Iterator[tuple[Array, Array]]:
+    """Yield every row with every place, `size` such pairs at a time."""
+    for some in chunks(n_rows * len(places), size):
+        row, which = np.divmod(np.arange(some.start, some.stop), len(places))
+        yield row, places[which]
 
 
 def mean_slopes(predictor: Predictor, X: Array, columns: Array) -> Array:
@@ -75,11 +97,13 @@ def mean_slopes(predictor: Predictor, X: Array, columns: Array) -> Array:
     The median of four adjacent differences is the central one where the mean is smooth or has a
     kink. It also ignores a jump, as between two tiles of the neighbours solver.
     """
-    steps, width, slopes = _steps(predictor, X.shape[1]).mean, X.shape[1], []
-    for rows, intervals in _moved(X, columns, steps, np.arange(-2, 3), CELLS // (5 * width)):
-        means = predictor.mean(rows.reshape(-1, width)).reshape(*rows.shape[:2], -1)
-        slopes.append(np.median(np.diff(means, axis=1) / intervals, axis=1))
-    return np.concatenate(slopes).reshape(len(X), len(columns), -1).mT
+    steps, places = _steps(predictor, X.shape[1])[0], _places_read(predictor, X, columns)
+    out = np.zeros((len(X), predictor.n_outputs, len(columns)))
+    for row, place in _pairs(len(X), places, CELLS // (5 * X.shape[1])):
+        rows, intervals = _moved(X, row, columns[place], steps, reach=2)
+        means = predictor.mean(rows).reshape(len(row), 5, -1)
+        out[row, :, place] = np.median(np.diff(means, axis=1) / intervals, axis=1)
+    return out
 
 
 def slope_deviations(predictor: Predictor, X: Array, columns: Array) -> Array:
@@ -89,15 +113,15 @@ def slope_deviations(predictor: Predictor, X: Array, columns: Array) -> Array:
     white noise and swamp a difference. So every row is passed twice, and the covariance between the
     two copies is used, which lacks that remainder.
     """
-    steps, variances = _steps(predictor, X.shape[1]).deviation, []
+    steps, places = _steps(predictor, X.shape[1])[1], _places_read(predictor, X, columns)
+    out = np.zeros((len(X), predictor.n_outputs, len(columns)))
     # Neighbours are chosen for all the rows of a joint covariance together, and may jump.
     local = any(process.solver.name == "neighbors" for process in predictor.processes())
-    batches = _moved(X, columns, steps, np.arange(-1, 2), len(columns) if local else _JOINT // 6)
-    for rows, intervals in batches:
-        twice = np.tile(rows.reshape(-1, X.shape[1]), (2, 1))
-        count, joint = len(rows), predictor.covariance(twice, False)[1].T
-        across = joint[: 3 * count, 3 * count :].reshape(count, 3, count, 3, -1)
+    for row, place in _pairs(len(X), places, len(places) if local else _JOINT // 6):
+        rows, intervals = _moved(X, row, columns[place], steps, reach=1)
+        joint = predictor.covariance(np.vstack([rows, rows]), False)[1].T
+        across = joint[: len(rows), len(rows) :].reshape(len(row), 3, len(row), 3, -1)
         differences = np.diff(np.diff(np.einsum("iaibp->iabp", across), axis=1), axis=2)
         sides = np.einsum("iaap->iap", differences) / intervals**2
-        variances.append(sides.min(axis=1) if local else sides.mean(axis=1))
-    return np.sqrt(np.concatenate(variances).clip(0)).reshape(len(X), len(columns), -1).mT
+        out[row, :, place] = sides.min(axis=1) if local else sides.mean(axis=1)
+    return np.sqrt(out.clip(0))

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import erfcx, log_ndtr
 
 from skgprn._jit import jit
 from skgprn._runtime import Array, chunks
@@ -39,20 +38,12 @@ def normalised(log_terms: Array, axis: int = -1) -> tuple[Array, Array]:
         return (top + np.log(total)).squeeze(axis), shares
 
 
-def gaussian(residual: Array, variance: Array, side: Array | None = None) -> Convolved:
-    """A Gaussian density, or where `side` is -1 or 1, the mass below or above the value."""
+def gaussian(residual: Array, variance: Array) -> Convolved:
+    """A Gaussian likelihood; `variance` is the sum of its own and that of f."""
     precision = 1 / variance
     slope = residual * precision
     log_z = 0.5 * (np.log(precision / (2 * np.pi)) - slope * residual)
-    result = Convolved(log_z, slope, np.zeros(slope.shape) - precision)
-    if side is not None and side.any():
-        rows = np.broadcast_to(side != 0, slope.shape)
-        rate = np.broadcast_to(side * np.sqrt(precision), slope.shape)[rows]
-        score = -slope[rows] / rate
-        hazard = np.sqrt(2 / np.pi) / erfcx(np.maximum(-score, -37.0) / np.sqrt(2))
-        result.log_z[rows], result.slope[rows] = log_ndtr(score), hazard * rate
-        result.curvature[rows] = -(hazard * (score + hazard)).clip(0, 1) * rate**2
-    return result
+    return Convolved(log_z, slope, np.zeros(slope.shape) - precision)
 
 
 @jit

@@ -119,10 +119,15 @@ def single(mean: Array, variance: Array) -> GaussianSum:
 
 
 @jit
-def _moments(
-    weights: Array, slope: Array, curvature: Array, slopes: Array, root: Array, shared: Array,
-    centres: Array, width: float, variance: Array,
-) -> tuple[Array, Array]:  # fmt: skip
+def tilted_moments(
+    z: GaussianSum, variance: Array, weights: Array, slope: Array, curvature: Array
+) -> tuple[Array, Array]:
+    """Return how far the latents' means move (n, K), and their variances, under a likelihood.
+
+    `weights` (n, J) are the components' posterior probabilities; `slope` and `curvature` are the
+    derivatives of each one's log normaliser in its mean.
+    """
+    root, shared, slopes, centres, width = z.root, z.shared, z.slopes, z.centres, z.width
     n, n_latents, dimension = root.shape
     shifts, variances = np.empty((n, n_latents)), np.empty((n, n_latents))
     for i in range(n):
@@ -141,16 +146,3 @@ def _moments(
                 second += weights[i, j] * (offset * offset + covariance**2 * curvature[i, j])
             shifts[i, k], variances[i, k] = first, within + second - first * first
     return shifts, variances
-
-
-def tilted_moments(
-    z: GaussianSum, variance: Array, weights: Array, slope: Array, curvature: Array
-) -> tuple[Array, Array]:
-    """Return how far the latents' means move (n, K), and their variances, under a likelihood.
-
-    `weights` (n, J) are the components' posterior probabilities; `slope` and `curvature` are the
-    derivatives of each one's log normaliser in its mean.
-    """
-    return _moments(
-        weights, slope, curvature, z.slopes, z.root, z.shared, z.centres, z.width, variance
-    )

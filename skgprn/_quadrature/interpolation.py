@@ -1,6 +1,5 @@
 """Costly smooth functions, read from tables of cubics on an even grid."""
 
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -58,43 +57,31 @@ class Table(NamedTuple):
         return _read_all(self.cubics, places.reshape(-1, *places.shape[-2:])).reshape(places.shape)
 
 
-@cache
-def _normal_cubics() -> Array:
-    z = np.arange(-_NORMAL_REACH, _NORMAL_REACH + 2 / _NORMAL_STEPS, 1 / _NORMAL_STEPS)
-    return _cubics(ndtr(z), np.exp(-0.5 * z**2) / np.sqrt(2 * np.pi) / _NORMAL_STEPS)
+_SCORES = np.arange(-_NORMAL_REACH, _NORMAL_REACH + 2 / _NORMAL_STEPS, 1 / _NORMAL_STEPS)
+_NORMAL = _cubics(ndtr(_SCORES), np.exp(-0.5 * _SCORES**2) / np.sqrt(2 * np.pi) / _NORMAL_STEPS)
 
 
 @jit
-def _mix(
-    cubics: Array, z: Array, slopes: Array, means: Array, inverse_deviations: Array, weights: Array
-) -> tuple[Array, Array]:
-    below, density = np.full(z.shape[:2], np.nan), np.full(z.shape[:2], np.nan)
+def mixed_normal(z: Array, slopes: Array, means: Array, rates: Array, weights: Array) -> Array:
+    """Return the distribution function and the density (2, points, cells) of Gaussian mixtures.
+
+    Their `means`, inverse deviations `rates`, and `weights` are (cells, S). Each component sees a
+    point as `z` (points, cells, S or 1), whose derivative is `slopes`. A NaN point costs nothing.
+    """
+    out = np.full((2, *z.shape[:2]), np.nan)
     centre, shared = _NORMAL_REACH * _NORMAL_STEPS, z.shape[2] == 1
     for cell in range(z.shape[1]):
-        own = weights[min(cell, len(weights) - 1)]
         for i in range(len(z)):
             if not np.isnan(z[i, cell, 0]):
-                total = rate = 0.0
+                below = density = 0.0
                 for s in range(means.shape[1]):
-                    t, steps = 0 if shared else s, _NORMAL_STEPS * inverse_deviations[cell, s]
+                    t, steps = 0 if shared else s, _NORMAL_STEPS * rates[cell, s]
                     place = centre + (z[i, cell, t] - means[cell, s]) * steps
                     if place >= 2 * centre:
-                        total += own[s]
+                        below += weights[cell, s]
                     elif place > 0:
-                        value, slope = _read(cubics, place)
-                        total += own[s] * value
-                        rate += own[s] * slope * steps * slopes[i, cell, t]
-                below[i, cell], density[i, cell] = total, rate
-    return below, density
-
-
-def mixed_normal(
-    z: Array, slopes: Array, means: Array, inverse_deviations: Array, weights: Array
-) -> tuple[Array, Array]:
-    """Return the distribution function and the density (points, cells) of Gaussian mixtures.
-
-    `means` and `inverse_deviations` are (cells, S), and `weights` (cells or 1, S).
-    Each component sees a point as `z` (points, cells, S or 1), which moves by `slopes`. A NaN
-    point costs nothing.
-    """
-    return _mix(_normal_cubics(), z, slopes, means, inverse_deviations, weights)
+                        value, slope = _read(_NORMAL, place)
+                        below += weights[cell, s] * value
+                        density += weights[cell, s] * slope * steps * slopes[i, cell, t]
+                out[0, i, cell], out[1, i, cell] = below, density
+    return out

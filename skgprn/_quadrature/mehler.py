@@ -37,12 +37,12 @@ def hermite_terms(values: Array, n_latents: int) -> tuple[Array, Array]:
     return np.tensordot((basis * weights[:, None]).mT, values / deviation, 1), deviation
 
 
-def mehler_series(terms: Array, correlation: Array, paired: str = "i,j->ij") -> Array:
-    """Return one latent's sum over m, by Horner's rule. The einsum `paired` forms `a_i a_j`."""
+def mehler_series(terms: Array, correlation: Array) -> Array:
+    """Return one latent's sum over m, by Horner's rule, for terms (m, ..., n)."""
     sizes = np.abs(terms).reshape(len(terms), -1).max(axis=1)
     total = np.zeros(correlation.shape)
     for term in terms[np.flatnonzero(sizes > _NEGLIGIBLE).max(initial=0) :: -1]:
-        total = (total + np.einsum(paired, term, term)) * correlation
+        total = (total + term[..., :, None] * term[..., None, :]) * correlation
     return total
 
 

@@ -6,12 +6,17 @@ from numpy.testing import assert_allclose
 from scipy.integrate import cumulative_trapezoid
 
 from skgprn import GPRNRegressor, LatentGPRegressor
-from skgprn.kernels import RBF, Matern
-from tests.models import MAKERS, short_chains, sine
+from skgprn._predictive import base
+from skgprn._predictive.base import Detail, Request
+from skgprn._predictive.rivals import Rivals
+from skgprn.kernels import RBF, Constant, Matern
+from skgprn.likelihoods import StudentT
+from tests.models import MAKERS, related_outputs, short_chains, sine
 from tests.own_parts import Gamma
 
 pytestmark = short_chains
 NEW, LEVELS, N_DRAWS = np.array([[0.3], [0.33], [1.08]]), np.array([0.05, 0.5, 0.9]), 20_000
+ONE_NETWORK = {"node_kernel": RBF(), "weight_kernel": Constant(), "private_kernel": None}
 CONTINUOUS = [
     (name, {"warp": warp}) for name in ("gp", "gprn") for warp in (None, "log", "boxcox", "tanh")
 ]
@@ -97,3 +102,37 @@ def test_doubt_about_a_weight_where_its_node_is_well_known():
     Y[40:85, 0] = np.nan
     model = GPRNRegressor(1, weight_kernel=Matern(2.0, fixed="length_scale"), private_kernel=None)
     assert_variances_agree(model.fit(X, Y), np.array([[4.7], [5.7]]))
+
+
+def test_correlations_of_warped_outputs_with_heavy_tails():
+    X, Y = related_outputs(40)
+    model = GPRNRegressor(1, likelihood=StudentT(8), warp="boxcox", **ONE_NETWORK)
+    draws = model.fit(X, np.exp(Y / 3) + 1).sample_y(X[:2] + 0.1, N_DRAWS, 0)
+    assert_allclose(model.output_correlation(X[:2] + 0.1), [*map(np.corrcoef, draws)], atol=0.03)
+
+
+def test_rival_networks_of_a_count_and_a_measurement():
+    """The rivals differ in their noise too, and are asked for two rows at a time."""
+    X, Y = related_outputs(30)
+    Y = np.column_stack([np.round(6 * np.exp(Y[:, 0])), Y[:, 1]])
+    members = [
+        GPRNRegressor(1, likelihood=["poisson", noise], **ONE_NETWORK).fit(X, y)._groups[0][1]
+        for noise, y in [("gaussian", Y), ("student_t", Y * [2, 1] + [0, 1])]
+    ]
+    rivals = Rivals([member.most_probable for member in members], np.array([0.3, 0.7]))
+    batches = rivals.mixtures(Request(X[:5], True, None, Detail.SHAPE), 2)
+    quantiles = np.hstack([batch.quantiles(LEVELS) for batch in batches])[:, None]
+    draws = rivals.sample(X[:5], N_DRAWS, np.random.default_rng(0), True)
+    assert ((draws <= quantiles).mean(axis=1).T > LEVELS - 0.015).all()
+    assert ((draws < quantiles).mean(axis=1).T < LEVELS + 0.015).all()
+
+
+def test_small_batches_change_no_answer(monkeypatch):
+    X, y = sine(30)
+    model = MAKERS["gp"]().fit(X, np.exp(y))
+    predictor = model._groups[0][1]
+    monkeypatch.setattr(base, "_MAX_ROWS", 7)
+    batches = [*predictor.mixtures(Request(X, True, None, Detail.SHAPE), 3)]
+    assert isinstance(predictor, Rivals) and len(batches) == 10
+    quantiles = np.hstack([batch.quantiles(LEVELS) for batch in batches])
+    assert_allclose(quantiles[:, :, 0].T, model.predict_quantiles(X, LEVELS))

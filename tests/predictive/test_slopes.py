@@ -78,3 +78,15 @@ def test_dates_are_per_day_and_labels_have_no_slope():
     assert_allclose(slope[:, 1], 3, atol=0.3)
     assert_allclose(std[:, 1], 24 * 0.01 * np.sqrt(2 - 2 * np.exp(-10 / 24)), rtol=0.1)
     assert not slope[:, 2].any()
+
+
+def test_unused_columns_cost_nothing_but_an_exposure_has_a_slope(monkeypatch):
+    X = np.random.default_rng(0).uniform(1, 2, (40, 30))
+    y, kernel = np.round(20 * X[:, 0] * X[:, 1]), RBF(columns=[0])
+    model = LogSumExpGPRegressor(kernels=[kernel], likelihood="poisson", exposure=1).fit(X, y)
+    assert_allclose(model.predict_gradient(X[:3])[:, 1], model.predict(X[:3]) / X[:3, 1])
+    model, sizes = GPRegressor(kernel).fit(X, y), []
+    mean = model._groups[0][1].mean
+    monkeypatch.setattr(model._groups[0][1], "mean", lambda X: sizes.append(len(X)) or mean(X))
+    slope = model.predict_gradient(X[:3])
+    assert slope[:, 0].all() and not slope[:, 1:].any() and sum(sizes) < 3 * 10

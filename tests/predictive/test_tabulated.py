@@ -9,7 +9,7 @@ from scipy.stats import nbinom, norm, poisson
 
 from skgprn._model.outputs import Outputs, Scale
 from skgprn._parameters import Parameters
-from skgprn._predictive.mixtures import GaussianMixture
+from skgprn._predictive.mixtures import IDENTITY, GaussianMixture
 from skgprn._predictive.tabulated import TabulatedMixture
 from skgprn.likelihoods import NegativeBinomial, Poisson
 from skgprn.warps import Tanh
@@ -24,16 +24,16 @@ LEVELS = np.array([0.5, 1e-9, 0.03, 0.9, 0.9, 1 - 1e-6])
 def test_quantiles_of_gaussian_mixtures(seed, log_apart, weighted):
     rng = np.random.default_rng(seed)
     mean, std = 10**log_apart * rng.normal(size=(7, 4, 2)), rng.lognormal(size=(7, 4, 2))
-    weights = rng.dirichlet(np.ones(7), 4).T[:, :, None] if weighted else None
+    weights = rng.dirichlet(np.ones(7), 4).T[:, :, None] if weighted else np.full((7, 1, 1), 1 / 7)
     scale = Scale(np.full((1, 1, 2), 5.0), np.full((1, 1, 2), 3.0), {})
-    quantiles = GaussianMixture(mean, std**2, scale, weights).quantiles(LEVELS)
-    below = norm.cdf(quantiles[:, None], 5 + 3 * mean, 3 * std) * (weights if weighted else 1 / 7)
+    quantiles = GaussianMixture(weights, mean, std**2, scale).quantiles(LEVELS)
+    below = norm.cdf(quantiles[:, None], 5 + 3 * mean, 3 * std) * weights
     assert_allclose(norm.ppf(below.sum(axis=1)).T - norm.ppf(LEVELS), 0, atol=1e-5)
 
 
 def test_components_without_variance_give_the_quantiles_of_points():
     points = np.array([0.0, 1.0, 2.0, 10.0])[:, None, None]
-    mixture = GaussianMixture(points, 0 * points, Scale(np.zeros(1), np.ones(1), {}))
+    mixture = GaussianMixture(np.full((4, 1, 1), 0.25), points, 0 * points, IDENTITY)
     assert_allclose(mixture.quantiles(np.array([0.3, 0.6, 0.9])).ravel(), [1, 2, 10])
 
 
@@ -41,10 +41,11 @@ def test_components_without_variance_give_the_quantiles_of_points():
 @given(seeds, st.floats(-2, 3), st.sampled_from([None, 3.0]))
 def test_quantiles_of_count_mixtures(seed, log_rate, size):
     means = np.log(10) * log_rate + np.random.default_rng(seed).normal(0, 0.7, (3, 6))
-    likelihood, values = NegativeBinomial(), {"size": np.full(6, size)}
+    likelihood, values = NegativeBinomial(), {"size": np.full((1, 1, 1), size)}
     if size is None:
         likelihood, values = Poisson(), {}
-    mixture = TabulatedMixture(likelihood, np.full(6, 1 / 6), means, np.full((3, 6), 0.16), values)
+    weights, variances = np.full((6, 1, 1), 1 / 6), np.full((6, 3, 1), 0.16)
+    mixture = TabulatedMixture(likelihood, weights, means.T[:, :, None], variances, values)
     levels = np.array([0.5, 0.001, 0.03, 0.9, 0.9, 0.999])
     quantiles = mixture.quantiles(levels)
     scores = norm.ppf((np.arange(1000) + 0.5) / 1000)

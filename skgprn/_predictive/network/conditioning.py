@@ -36,8 +36,8 @@ class Conditional(NamedTuple):
 class PerOutput(NamedTuple):
     """What each output adds to `W f` by itself: a mean and two variances, (p, 1, n).
 
-    `signal` is the variance from the weights' uncertainty times f, and from any separate private
-    GP. `noise` is that from the weights' uncertainty times the node noise.
+    `mean` is that of any separate private GP. `signal` is its variance, plus that from the weights'
+    uncertainty times f. `noise` is that from the weights' uncertainty times the node noise.
     """
 
     mean: Array
@@ -76,9 +76,8 @@ class NodeMixture(NamedTuple):
         mean, measured = observed.offsets + self.own.mean + apply(W, self.total), ~np.isnan(y.T)
         measured[[] if exact else list(inexact)] = False
         seen = measured[:, None] & np.isfinite(z)
-        prior, log_det = invert_lanes(
-            self.total_spread + _JITTER * np.eye(W.shape[1])[:, :, None, None]
-        )
+        jitter = _JITTER * np.eye(W.shape[1])[:, :, None, None]
+        prior, log_det = invert_lanes(self.total_spread + jitter)
         residual = np.where(seen, z - mean, 0.0)
         shift, covariance, _, log_density = observe(W, residual, seen / noise, prior, log_det)
         for j in () if exact else sorted(inexact):
@@ -86,15 +85,10 @@ class NodeMixture(NamedTuple):
                 continue
             cross, observer = apply(covariance, W[j]), self.observers.get(j, Observer())
             cavity = np.broadcast_arrays(mean[j] + dot(W[j], shift), dot(W[j], cross) + noise[j])
+            cells = y[rows, j], sides[rows, j], cavity[0][:, rows], cavity[1][:, rows]
             tilted = np.zeros((3, *cavity[0].shape))
             with np.errstate(over="ignore", invalid="ignore"):  # derivatives overflow far out
-                tilted[:, :, rows] = observer.convolve(
-                    scale.of_output(j),
-                    y[rows, j],
-                    sides[rows, j],
-                    cavity[0][:, rows],
-                    cavity[1][:, rows],
-                )
+                tilted[:, :, rows] = observer.convolve(scale.of_output(j), *cells)
             shift, log_density = shift + cross * tilted[1], log_density + tilted[0]
             covariance = covariance + cross * cross[:, None] * tilted[2]
         with np.errstate(divide="ignore"):  # a value outside the warp's domain has density zero
@@ -107,22 +101,22 @@ class NodeMixture(NamedTuple):
         The posterior of f already includes the counted cells, so they only update the node noise.
         They enter through their `sites`, as they did in the fit.
         """
-        nodes, spread, covary = self, self.signal_spread, self.signal_spread
+        nodes, cross = self, self.signal_spread  # the covariance of f plus its noise with f
         if not np.isnan(counted).all():
             node_noise = diagonal_matrix(self.observed.node_noise)
             old = self._replace(total_spread=node_noise, own=sites).update(counted, exact=True)
-            carry = times(old.covariance, old.prior)
-            covary = times(carry, spread)
+            carry = times(old.covariance, old.prior)  # how f moves f plus its noise, given those
+            cross = times(carry, cross)
             nodes = self._replace(
                 total=self.signal + old.shift,
-                total_spread=times(covary, transposed(carry)) + old.covariance,
+                total_spread=times(cross, transposed(carry)) + old.covariance,
             )
         seen = nodes.update(new)
-        gain = transposed(times(seen.prior, covary))
+        gain = transposed(times(seen.prior, cross))
         learned = times(times(gain, nodes.total_spread - seen.covariance), transposed(gain))
         return self._replace(
             signal=self.signal + apply(gain, seen.shift),
-            signal_spread=spread - learned,
+            signal_spread=self.signal_spread - learned,
             total=nodes.total + seen.shift,
             total_spread=seen.covariance,
             log_weights=self.log_weights + seen.log_density,
@@ -130,12 +124,12 @@ class NodeMixture(NamedTuple):
 
     def values(self, noise: bool) -> GaussianMixture:
         """Return the distribution of the outputs' Gaussian values z."""
-        mean, spread = (self.total, self.total_spread) if noise else self[1:3]
-        variance = np.einsum("pq...,pq...->p...", times(self.W, spread), self.W).clip(0)
-        variance = (
-            variance + self.own.signal + noise * (self.observed.output_noise + self.own.noise)
-        )
+        mean, spread, own = self.signal, self.signal_spread, self.own.signal
+        if noise:
+            mean, spread = self.total, self.total_spread
+            own = own + self.own.noise + self.observed.output_noise
+        variance = own + np.einsum("pq...,pq...->p...", times(self.W, spread), self.W).clip(0)
         mean = self.observed.offsets + self.own.mean + apply(self.W, mean)
-        parts = [mean, variance, softmax(self.log_weights, axis=0)]
-        mean, variance, weights = (a.transpose(1, 2, 0) for a in np.broadcast_arrays(*parts))
-        return GaussianMixture(mean, variance, self.observed.scale, weights)
+        mean, variance = (part.transpose(1, 2, 0) for part in np.broadcast_arrays(mean, variance))
+        weights = softmax(self.log_weights, axis=0)[:, :, None]
+        return GaussianMixture(weights, mean, variance, self.observed.scale)

@@ -1,38 +1,20 @@
 """Turn a network's Gaussian values z into its outputs y, each by its own observation model."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
 from skgprn._model.network.model import NetworkModel
 from skgprn._model.network.observers import Observer
 from skgprn._model.outputs import Scale
 from skgprn._predictive.base import Detail
-from skgprn._predictive.latent import check_mean_exists
-from skgprn._predictive.mixtures import GaussianMixture, Mixture
-from skgprn._predictive.rounding import ExpectedOutput, expected_outputs
-from skgprn._predictive.tabulated import TabulatedMixture
+from skgprn._predictive.mixtures import ONE, GaussianMixture, Mixture, SideBySide
+from skgprn._predictive.output import Output, check_mean_exists
 from skgprn._runtime import Array
-from skgprn.likelihoods import _Counts
-from skgprn.warps import Log
-
-
-@dataclass(frozen=True, eq=False)
-class SideBySide(Mixture):
-    """One distribution for each output."""
-
-    parts: list[Mixture]
-
-    @property
-    def n_rows(self) -> int:
-        return self.parts[0].n_rows
-
-    def moments(self) -> tuple[Array, Array]:
-        return tuple(np.concatenate([part.moments() for part in self.parts], axis=2))
-
-    def quantiles(self, levels: Array) -> Array:
-        return np.concatenate([part.quantiles(levels) for part in self.parts], axis=2)
+from skgprn.likelihoods import StudentT
 
 
 class Observing:
@@ -41,96 +23,53 @@ class Observing:
     def __init__(self, model: NetworkModel, x: Array) -> None:
         self.model, self.x, self.observers = model, x, model.noise.observers
         self.each = [self.observers.get(j, Observer()) for j in range(len(model.offsets))]
+        self.scale = model.outputs.standardise(x).scale
+        # Whether y is z plus noise, apart from its unit.
+        self.is_linear = self.scale.is_linear and all(observer.additive for observer in self.each)
 
     @cached_property
-    def gaussians(self) -> Array:
-        """The weights, means and variances (3, M, p) of the Gaussians that are added to z."""
-        each = [observer.gaussians() for observer in self.each]
-        most = max(own.shape[1] for own in each)
-        return np.dstack([np.pad(own, [(0, 0), (0, most - own.shape[1])]) for own in each])
+    def _outputs(self) -> dict[int, Output]:
+        """The outputs that have a support or their own likelihood. The others are z, unwarped."""
+        special, scale = {*self.observers, *self.scale.supports}, self.scale
+        noise = self.model.row_noise(self.x) if special else ONE
+        return {j: Output(*self.each[j][:2], scale.of_output(j), noise[j]) for j in sorted(special)}
 
     @cached_property
-    def added(self) -> tuple[Array, Array]:
-        """The mean and variance (p,) that the likelihoods add to z.
+    def added(self) -> Array:
+        """The mean and variance (2, p) that the likelihoods add to z.
 
         For counts and the like, the variance is that of the typical site.
         """
-        weights, shifts, variances = self.gaussians
-        mean = (weights * shifts).sum(axis=0)
-        variance = (weights * (variances + (shifts - mean) ** 2)).sum(axis=0)
+        mean, variance = moments = np.zeros((2, len(self.each)))
         for j, observer in self.observers.items():
+            weights, shifts, variances = observer.gaussians()
+            mean[j] = weights @ shifts
+            variance[j] = weights @ (variances + (shifts - mean[j]) ** 2)
             if not observer.additive:
                 seen = ~np.isnan(self.model.outputs.y[:, j])
                 variance[j] = np.median(self.model.cells.site_variance[seen, j])
-        return mean, variance
-
-    @cached_property
-    def _expected(self) -> dict[int, tuple[Scale, float]]:
-        """For each count or rounded output: the scale of its expected y, and a shift of z."""
-        model, found = self.model, {}
-        scale, noise = model.outputs.standardise(self.x).scale, model.row_noise(self.x)
-        for j, observer in enumerate(self.each):
-            own, (weights, shifts, variances) = scale.of_output(j), observer.gaussians()
-            if own.supports:
-                table = expected_outputs(own, weights, shifts, variances + noise[j])
-                found[j] = ExpectedOutput([table]).as_scale(), 0.0
-            elif isinstance(observer.likelihood, _Counts):
-                rate = replace(own, curves={0: (Log(), np.empty((0, 1, 1)))})
-                found[j] = rate, own.spread.item() * noise[j] / 2
-        return found
-
-    def noise_free(self, scale: Scale) -> tuple[Scale, Array]:
-        """Return the scale between the signal and the expected y, and what to add to the signal."""
-        offsets = np.zeros(len(self.each))
-        if not self._expected:
-            return scale, offsets
-        shift, spread, curves = scale.shift.copy(), scale.spread.copy(), dict(scale.curves)
-        for j, (own, offsets[j]) in self._expected.items():  # noqa: B020
-            shift[..., j], spread[..., j], curves[j] = own.shift[0], own.spread[0], own.curves[0]
-        return Scale(shift, spread, curves), offsets
-
-    @property
-    def is_linear(self) -> bool:
-        """Whether y is z plus noise, apart from its unit."""
-        outputs = self.model.outputs
-        return not (outputs.warps or outputs.supports) and all(o.additive for o in self.each)
+        return moments
 
     def mixture(self, z: GaussianMixture, noise: bool, detail: Detail) -> Mixture:
-        """Return the distribution of y, or without `noise` that of the expected y."""
-        if not noise:
-            scale, offsets = self.noise_free(z.scale)
-            return replace(z, mean=z.mean + offsets, scale=scale)
-        for j, observer in self.observers.items():
-            if detail < Detail.SHAPE and "dof" in observer.values:
-                check_mean_exists(observer.values["dof"], z.scale.of_output(j))
-        if detail < Detail.SHAPE and self.is_linear:
+        """Return the distribution of y, or without `noise` that of the noise-free function."""
+        if self.is_linear and noise and detail < Detail.SHAPE:  # all the outputs at once
+            for likelihood, values, _ in self.observers.values():
+                if isinstance(likelihood, StudentT):
+                    check_mean_exists(values["dof"], z.scale)
             return replace(z, mean=z.mean + self.added[0], variance=z.variance + self.added[1])
-        if all(observer.additive for observer in self.each):
-            return z.plus_noise(*self.gaussians[:, :, None])
-        assert z.weights is not None
-        parts: list[Mixture] = []
-        for j, (likelihood, values, _) in enumerate(self.each):
-            mean, variance, weights = (part[..., [j]] for part in (z.mean, z.variance, z.weights))
-            own = GaussianMixture(mean, variance, z.scale.of_output(j), weights)
-            if self.each[j].additive:
-                parts.append(own.plus_noise(*self.each[j].gaussians()[..., None, None]))
-                continue
-            f = weights, own.scale.inverse(mean), own.scale.spread**2 * variance
-            each = {name: np.full(len(mean), value) for name, value in values.items()}
-            weights, mean, variance = (part[..., 0].T for part in f)
-            parts.append(TabulatedMixture(likelihood, weights, mean, variance, each))
+        if (self.is_linear and not noise) or not self._outputs:
+            return z
+        parts: list[Any] = [z.of_output(j) for j in range(len(self.each))]
+        for j, output in self._outputs.items():
+            parts[j] = (output.observed if noise else output.expected)(parts[j], detail)
         return SideBySide(parts)
 
-    def draws(self, z: Array, scale: Scale, noise: bool, rng: np.random.Generator) -> Array:
-        """Return y for draws (count, n, p) of z, which are overwritten."""
-        if not noise:
-            scale, offsets = self.noise_free(scale)
-            return scale.inverse(z + offsets)
-        for j, (likelihood, values, _) in self.observers.items():
-            if self.each[j].additive:
-                z[..., j] = likelihood._sample(z[..., j], rng, values)
-        y = scale.rounded(scale.inverse(z))
-        for j, (likelihood, values, _) in self.observers.items():
-            if not self.each[j].additive:
-                y[..., j] = likelihood._sample(y[..., j], rng, values)
+    def observe(self, z: Array, scale: Scale, rng: Generator | None = None) -> Array:
+        """Return the noise-free function at values z (draws, n, p), or with `rng` a draw of y."""
+        y = scale.inverse(z)
+        for j, output in self._outputs.items():
+            if rng:
+                y[..., [j]] = output.draws(z[..., [j]], scale.of_output(j), output.values, rng, ONE)
+            else:
+                y[..., [j]] = output.expected_scale(scale.of_output(j)).inverse(z[..., [j]])
         return y

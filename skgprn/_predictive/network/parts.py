@@ -5,37 +5,41 @@ noise       E[W diag(node noise) Wᵀ] + diag(output noise)
 predictive  the noise, plus the posterior covariance of W f + g
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from skgprn._model.network.rows import apply, diagonal_matrix, times
+from skgprn._model.network.rows import apply, diagonal_matrix, times, transposed
 from skgprn._predictive.base import CELLS, Detail
 from skgprn._predictive.constant import ConstantPredictor
-from skgprn._predictive.covariances import as_correlation, total_covariance, with_deviations
+from skgprn._predictive.covariances import total_covariance, transformed, with_deviations
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._predictive.mixtures import total_moments
 from skgprn._predictive.network.conditioning import NodeMixture
-from skgprn._predictive.network.predictor import NetworkPredictor
+from skgprn._predictive.network.predictor import NetworkPredictor, unwarped
 from skgprn._predictive.rivals import Rivals
 from skgprn._runtime import Array, chunks
 from skgprn.kernels._terms import diagonal
 
 _INDUCING = 32  # the most inducing points of a weight, to size the batches
+_HERMITE = 40  # the points of the quadrature through a warp, to size the batches
 
 
-def _over_states(means: Array, variances: Array) -> Array:
+def _over_states(network: NetworkPredictor, means: Array, variances: Array) -> Array:
     """Turn moments (..., states, n) into the mixture's mean and deviation (2, n, ...)."""
     means, variances = (np.moveaxis(part, (-2, -1), (0, 1)) for part in (means, variances))
-    return np.array(total_moments(means, np.sqrt(variances.clip(0)), None))
+    weights = network.weights.reshape(-1, *[1] * (means.ndim - 1))
+    return np.array(total_moments(means, np.sqrt(variances.clip(0)), weights))
 
 
 def node_moments(network: NetworkPredictor, X: Array, detail: Detail) -> Array:
     """Return the shared nodes' means and deviations (2, n, q), without their noise."""
-    out, first = np.zeros((2, len(X), len(network.model.nodes))), len(network.model.private)
-    for rows, means, covariances in network.node_batches(X, detail):
-        out[:, rows] = _over_states(means[first:], np.einsum("kk...->k...", covariances)[first:])
-    return out
+    out = np.zeros((2, len(X), network.q))  # which stays zero for a node that is only noise
+    size = network.rows_at(detail)
+    for rows, mean, spread in network.latent_batches(X, size, detail > Detail.MEAN):
+        out[:, rows, : len(mean)] = _over_states(network, mean, np.einsum("kk...->k...", spread))
+    return out[:, :, len(network.model.private) :]
 
 
 def weight_moments(network: NetworkPredictor, X: Array) -> Array:
@@ -43,20 +47,17 @@ def weight_moments(network: NetworkPredictor, X: Array) -> Array:
 
     For a node that is only noise, the weights are multiplied by the volatility `exp(u / 2)`.
     """
-    model, p, q = network.model, network.p, network.q
-    out, first = np.empty((2, len(X), p, len(model.nodes))), len(model.private)
-    noise_alone = (np.arange(first, q) >= len(model.latents))[:, None, None]
+    model, p, q = network.model, network.n_outputs, network.q
+    out = np.empty((2, len(X), p, q))
+    noise_alone = (np.arange(q) >= len(model.latents))[:, None, None]
     for rows in chunks(len(X), CELLS // (p * (q + 1) * (len(network.states) + _INDUCING))):
         mean, deviation = network.log_scale(X[rows])
         size = np.exp(noise_alone * (mean / 2 + deviation**2 / 8))  # moments of exp(u / 2)
         square = np.exp(noise_alone * (mean + deviation**2 / 2))
-        W, variance = (part[:, first:] for part in network.weight_moments(X[rows]))
-        if model.weight_covariance is not None:
-            variance = (
-                variance + np.einsum("pkk->pk", model.weight_covariance)[:, first:-1, None, None]
-            )
-        out[:, rows] = _over_states(W * size, variance * square + W**2 * (square - size**2))
-    return out * model.outputs.unit[:, None]
+        W, variance = network.weight_moments(X[rows])
+        variance = (variance + network.constant_weight_variance[:, :, None, None]) * square
+        out[:, rows] = _over_states(network, W * size, variance + W**2 * (square - size**2))
+    return out[..., len(model.private) :] * model.outputs.unit[:, None]
 
 
 def private_kernel(network: NetworkPredictor, output: int, x: Array) -> Any:
@@ -79,29 +80,26 @@ def output_covariance(predictor: Any, X: Array, part: str) -> Array:
     `part` is one of the three above. The signal and the noise are those of the most probable model,
     on its warped scale.
     """
-    top, predictive = predictor.most_probable, part == "predictive"
+    top = predictor.most_probable
     if isinstance(top, ConstantPredictor):
-        return (predictive and top.y_err.any()) * top.moments(X, True)[1][:, :, None] ** 2
+        return (part == "predictive" and top.y_err.any()) * top.moments(X, True)[1][..., None] ** 2
     if isinstance(top, LatentPredictor):
-        variance = predictor.moments(X, True)[1] ** 2 if predictive else _variance(top, X, part)
+        is_predictive = part == "predictive"
+        variance = predictor.moments(X, True)[1] ** 2 if is_predictive else _variance(top, X, part)
         return variance.reshape(-1, 1, 1)
-    if predictive and isinstance(predictor, Rivals):
-        each = ((m.moments(X, True)[0], output_covariance(m, X, part)) for m in predictor.members)
+    if isinstance(predictor, Rivals) and part == "predictive":
+        each = ((m.mean(X, True), output_covariance(m, X, part)) for m in predictor.members)
         return total_covariance(each, predictor.weights)[1]
-    out, detail = np.empty((len(X), top.p, top.p)), Detail.MEAN
-    if predictive:
-        detail = Detail.MOMENTS if top.observing.is_linear else Detail.SHAPE
-    for rows, nodes in top.batches(X, detail, top.p**2):
-        covariance = _standardised_covariance(top, X[rows], nodes, part)
-        if predictive:
-            z = nodes.values(True)
-            correlation = z.unwarp_correlation(as_correlation(covariance), "ni,nj->nij")
-            deviations = top.observing.mixture(z, True, Detail.MOMENTS).moments()[1]
-            covariance = with_deviations(correlation, deviations)
-        else:
-            covariance *= np.outer(top.model.outputs.unit, top.model.outputs.unit)
-        out[rows] = (covariance + covariance.mT) / 2
-    return out
+    p, is_linear = top.n_outputs, top.observing.is_linear
+    detail = Detail.SHAPE if part == "predictive" and not is_linear else Detail.MOMENTS
+    out, size = np.empty((len(X), p, p)), top.rows_at(detail, p * (p + _HERMITE))
+    if part == "predictive":
+        for rows, nodes in top.batches(X, detail, size):
+            out[rows] = _predictive_covariance(top, nodes)
+    else:
+        for rows in chunks(len(X), size):
+            out[rows] = _prior_covariance(top, X[rows], part)
+    return (out + out.mT) / 2
 
 
 def _variance(gp: LatentPredictor, X: Array, part: str) -> Array:
@@ -114,37 +112,35 @@ def _variance(gp: LatentPredictor, X: Array, part: str) -> Array:
     return model.outputs.unit**2 * variance
 
 
-def _standardised_covariance(
-    network: NetworkPredictor, X: Array, nodes: NodeMixture, part: str
-) -> Array:
-    """Return `E[W inner Wᵀ] + diag(variances)`, where `inner` is the nodes' covariance."""
-    (W, weight_variance), noise = network.weight_moments(X), network.expected_noise(X)
-    n_states, predictive = len(network.states), part == "predictive"
-    step = nodes.signal.shape[1] // n_states  # the components of one state
-    mean, spread = nodes.signal[:, ::step], nodes.signal_spread[:, :, ::step]
-    W = np.broadcast_to(W, (*W.shape[:3], len(X)))
+def _mixed(W: Array, covariance: Array) -> Array:
+    """Return `W covariance Wᵀ` for each component and row, (S, n, p, p)."""
+    return times(times(W, covariance), transposed(W)).transpose(2, 3, 0, 1)
+
+
+def _predictive_covariance(network: NetworkPredictor, nodes: NodeMixture) -> Array:
+    """Pass each Gaussian component through the warps by Mehler's series, and mix the results."""
+    z, observing = nodes.values(noise=True), network.observing
+    mean, covariance = z.mean, _mixed(nodes.W, nodes.total_spread)
+    np.einsum("snii->sni", covariance)[:] = z.variance + observing.added[1]
+    if not z.scale.is_linear:
+        mean, covariance = transformed(partial(unwarped, scale=z.scale), mean, covariance)
+    total = total_covariance(zip(mean, covariance, strict=True), z.weights.ravel())[1]
+    return with_deviations(total, observing.mixture(z, True, Detail.MOMENTS).moments()[1])
+
+
+def _prior_covariance(network: NetworkPredictor, X: Array, part: str) -> Array:
+    """Return the signal's or the noise's covariance (n or 1, p, p), in the warped units."""
+    nodes = np.zeros((network.q, len(network.states), len(X)))
+    own = np.zeros((network.n_outputs, 1, 1))
     if part == "signal":
-        inner, variances = diagonal_matrix(_prior_variances(network, X)), np.zeros((len(W), 1, 1))
-        variances[list(network.separate), 0, 0] = [gp.signal for gp in network.separate.values()]
+        for state, x in enumerate(network.states):
+            for k, terms in enumerate(network.solver.latents):
+                nodes[k, state] = diagonal(terms, x, X)[0]
+        own[list(network.separate), 0, 0] = [gp.signal for gp in network.separate.values()]
     else:
-        inner = diagonal_matrix(noise.node_noise) + spread
-        variances = noise.output_noise + network.observing.added[1][:, None, None]
-        variances = variances + predictive * (nodes.own.signal + nodes.own.noise)
-    squares = np.einsum("kk...->k...", inner) + predictive * mean**2
-    variances = variances + apply(weight_variance, squares)
-    shape = len(X), network.p, network.q * n_states
-    left, right = (A.transpose(3, 0, 1, 2).reshape(shape) for A in (times(W, inner), W))
-    covariance = left @ right.mT / n_states + variances.mean(axis=1).T[:, :, None] * np.eye(len(W))
-    if predictive:
-        centres = (network.observed.offsets + apply(W, mean)).transpose(2, 0, 1)
-        centres -= centres.mean(axis=2, keepdims=True)
-        covariance += centres @ centres.mT / n_states
-    return covariance
-
-
-def _prior_variances(network: NetworkPredictor, X: Array) -> Array:
-    variances = np.zeros((network.q, len(network.states), len(X)))
-    for state, x in enumerate(network.states):
-        for k, terms in enumerate(network.solver.latents):
-            variances[k, state] = diagonal(terms, x, X)[0]
-    return variances
+        _, nodes, own, _ = network.expected_noise(X)
+        own = own + network.observing.added[1][:, None, None]
+    W, weight_variance = network.weight_moments(X)
+    own = (own + apply(weight_variance, nodes)).mean(axis=1).T
+    covariance = _mixed(W, diagonal_matrix(nodes)).mean(axis=0) + own[:, :, None] * np.eye(len(W))
+    return covariance * np.outer(network.model.outputs.unit, network.model.outputs.unit)

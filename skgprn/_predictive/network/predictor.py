@@ -9,25 +9,29 @@ from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
+from numpy.random import Generator
 from scipy.special import log_softmax
 
-from skgprn._inference.network_noise import Cavity, volatility_solver
+from skgprn._inference.network_noise import volatility_solver
 from skgprn._model.base import Observation
 from skgprn._model.network.model import NetworkModel
 from skgprn._model.network.rows import apply, diagonal_matrix
 from skgprn._model.network.weights import VariationalWeights
 from skgprn._model.outputs import Scale
-from skgprn._predictive.base import CELLS, Conditioned, Detail, Predictor, resample_states
-from skgprn._predictive.covariances import as_correlation, total_covariance, with_deviations
-from skgprn._predictive.latent import LatentPredictor, check_mean_exists
-from skgprn._predictive.mixtures import GaussianMixture, Mixture
+from skgprn._predictive.base import CELLS, Conditioned, Detail, Predictor, Request
+from skgprn._predictive.covariances import transformed
+from skgprn._predictive.latent import LatentPredictor
+from skgprn._predictive.mixtures import Mixture
 from skgprn._predictive.network.conditioning import NodeMixture, PerOutput
 from skgprn._predictive.network.observing import Observing
 from skgprn._predictive.network.private import PrivateProcess
-from skgprn._runtime import TINY, Array, chunks
+from skgprn._predictive.output import check_mean_exists
+from skgprn._runtime import Array
 from skgprn._solvers import Sites, Solver
 from skgprn._solvers.selection import SolverChoice
 from skgprn.likelihoods import StudentT
+
+Separate = dict[int, PrivateProcess]
 
 _WEIGHT_DRAWS = 128  # for each row; a draw costs as much as a prediction with constant weights
 _MANY_OUTPUTS = 50  # from this many outputs, only a quarter of those draws are taken
@@ -37,7 +41,8 @@ _SAME = 1e-7  # the relative difference that float32 makes to a value
 class NetworkPredictor(Conditioned, Predictor):
     """Predicts p outputs from q nodes, which include the outputs' private GPs.
 
-    `separate` has the private GPs that version 0.2.0 solved apart; q does not count those.
+    `observed` has the states' offsets and noise variances, (p or q, S, 1). `separate` has the
+    private GPs that version 0.2.0 solved apart; q does not count those.
     """
 
     def __init__(
@@ -45,24 +50,22 @@ class NetworkPredictor(Conditioned, Predictor):
         model: NetworkModel,
         solver: Solver,
         states: Array,
-        separate: dict[int, PrivateProcess] | None = None,
+        separate: Separate | None = None,
         volatility: LatentPredictor | None = None,
     ) -> None:
-        super().__init__(solver, states)
-        self.model, self.separate, self.volatility = model, separate or {}, volatility
-        self.p, self.q = len(model.offsets), len(model.private) + len(model.nodes)
+        self.model, self.solver, self.states = model, solver, states
+        self.separate, self.volatility = separate or {}, volatility
+        self.n_outputs, self.q = len(model.offsets), len(model.private) + len(model.nodes)
+        self.weights = np.full(len(states), 1 / len(states))
         *parts, scales = zip(*map(model.observation, states), strict=True)
         offsets, node_noise, output_noise = (np.array(part).T[:, :, None] for part in parts)
         self.observed = Observation(offsets, node_noise, output_noise, Scale.stack(list(scales)))
         self.observing = Observing(model, self.x)
+        self.has_exact_covariance = self.observing.is_linear
 
     @classmethod
     def of(
-        cls,
-        model: NetworkModel,
-        x: Array,
-        choice: SolverChoice,
-        separate: dict[int, PrivateProcess] | None = None,
+        cls, model: NetworkModel, x: Array, choice: SolverChoice, separate: Separate | None = None
     ) -> "NetworkPredictor":
         """Return the predictor of an optimum."""
         scales = None
@@ -79,12 +82,9 @@ class NetworkPredictor(Conditioned, Predictor):
     @property
     def solver_name(self) -> str:
         """The name of the nodes' solver, or if no node has a GP, of the first private GP's."""
-        gps = (
-            []
-            if self.model.latents
-            else [gp.predictor.most_probable for gp in self.separate.values()]
-        )
-        return gps[0].solver_name if gps else self.solver.name
+        if self.model.latents or not self.separate:
+            return self.solver.name
+        return next(iter(self.separate.values())).predictor.most_probable.solver_name
 
     def processes(self, noise: bool = False) -> list[Conditioned]:
         inner = [gp.predictor for gp in self.separate.values()]
@@ -92,7 +92,7 @@ class NetworkPredictor(Conditioned, Predictor):
         return [self, *(process for predictor in inner for process in predictor.processes())]
 
     def sites(self, state: int) -> Sites:
-        return self.model.collapse(self.states[state]).sites
+        return self.model.sites(self.states[state])
 
     @cached_property
     def _noise_rule(self) -> list[Array]:
@@ -112,25 +112,23 @@ class NetworkPredictor(Conditioned, Predictor):
         return [part.reshape(-1, 1) for part in grid]
 
     @cached_property
-    def _normals(self) -> dict[Detail, Array]:
-        """Fixed standard normal draws (p, q, J, 1) for the weights; 2 q give exact moments."""
-        normals = dict.fromkeys(Detail, np.zeros((self.p, self.q, 1, 1)))
-        if isinstance(self.model.weights, VariationalWeights):
-            count = _WEIGHT_DRAWS // (1 if self.p < _MANY_OUTPUTS else 4)
-            if (n_scales := len(self._noise_rule[0])) > 1:  # each scale gets a few of its own
-                count = count // 16 * n_scales
-            for detail, needed in (Detail.MOMENTS, 2 * self.q), (Detail.SHAPE, count):
-                normals[detail] = _whitened_normals(needed, self.p, self.q)[..., None]
-        return normals
+    def _normals(self) -> Array:
+        """Fixed standard normal draws (p, q, J, 1) for variational weights; else a single zero."""
+        if not isinstance(self.model.weights, VariationalWeights):
+            return np.zeros((1, 1, 1, 1))
+        count = _WEIGHT_DRAWS // (1 if self.n_outputs < _MANY_OUTPUTS else 4)
+        if (n_scales := len(self._noise_rule[0])) > 1:  # each scale gets a few of its own
+            count = count // 16 * n_scales
+        return _whitened_normals(count, self.n_outputs, self.q)[..., None]
 
     def log_scale(self, X: Array) -> tuple[Array, Array]:
-        """Return the mean and the deviation (n,) of the volatility u."""
+        """Return the mean and deviation (n or 1,) of u, the log factor on the noise's variance."""
         if not self.volatility:
             return np.zeros(1), np.zeros(1)
         return tuple(self.volatility.moments(X, False)[..., 0])
 
     def expected_noise(self, X: Array) -> Observation:
-        """Return the noise with its expected scale at each row."""
+        """Return `observed`, with the noise's variances at their expected size for each row."""
         (mean, deviation), dof = self.log_scale(X), self.model.noise.dof
         heavy = StudentT()._variance(1.0, dof=dof) if dof < np.inf else 1.0
         return _scaled(self.observed, min(heavy, 1e100) * np.exp(mean + deviation**2 / 2))
@@ -142,45 +140,72 @@ class NetworkPredictor(Conditioned, Predictor):
         variance = np.zeros(means.shape) if moments[0][1] is None else moments[0][1][:, :, None]
         return self.model.with_private(means), self.model.with_private(variance, 0.0)
 
-    def node_batches(
-        self, X: Array, detail: Detail, width: int = 1
-    ) -> Iterator[tuple[slice, Array, Array]]:
-        """Yield `latent_batches`, padded with zeros for the nodes that are only noise."""
-        n_scales = len(self._noise_rule[0]) if detail == Detail.SHAPE else 1
-        n_components = len(self.states) * max(self._normals[detail].shape[2], n_scales)
-        cells = n_components * (self.q + 1) * (self.p + self.q) + width
-        for rows, mean, covariance in self.latent_batches(X, cells, detail > Detail.MEAN):
-            if len(mean) < self.q:
-                pad, rest = (0, self.q - len(mean)), [(0, 0)] * 2
-                mean, covariance = np.pad(mean, [pad, *rest]), np.pad(covariance, [pad, pad, *rest])
-            yield rows, mean, covariance
+    @cached_property
+    def _weight_root(self) -> Array:
+        """R (p, r, q + 1), where Rᵀ R is the covariance of each output's weights and mean."""
+        if self.model.weight_covariance is None:
+            return np.zeros((self.n_outputs, 0, self.q + 1))
+        values, vectors = np.linalg.eigh(self.model.weight_covariance)
+        return np.sqrt(values.clip(0))[:, :, None] * vectors.mT
+
+    @cached_property
+    def constant_weight_variance(self) -> Array:
+        """The posterior variances (p, q) of the constant part of the weights."""
+        return (self._weight_root[:, :, :-1] ** 2).sum(axis=1)
+
+    def _weight_errors(self, nodes: Array) -> Array:
+        """Return what the constant weights' errors add to the signal, for nodes' means (K, n).
+
+        It is a root (p, r, n) of each output's covariance between the rows.
+        """
+        return self._weight_root[:, :, : len(nodes)] @ nodes + self._weight_root[:, :, -1:]
 
     def separate_moments(self, X: Array, detail: Detail) -> Array:
         """Return the means and variances (2, p, 1, n) of the private GPs in `separate`."""
-        moments = np.zeros((2, self.p, 1, len(X)))
+        moments = np.zeros((2, self.n_outputs, 1, len(X)))
         for j, process in self.separate.items():
             moments[:, j, 0] = process.moments(X, detail)
         return moments
 
-    def batches(
-        self, X: Array, detail: Detail, width: int = 1
-    ) -> Iterator[tuple[slice, NodeMixture]]:
-        """Yield batches of rows with their nodes, leaving the caller `width` numbers a row."""
-        for outer in chunks(len(X), 2 * CELLS // self.p):  # private GPs are faster in large batches
-            private = self.separate_moments(X[outer], detail)
-            for inner, mean, covariance in self.node_batches(X[outer], detail, width):
-                rows = slice(outer.start + inner.start, outer.start + inner.stop)
-                yield rows, self._nodes(X[rows], mean, covariance, private[..., inner], detail)
+    def rows_at(self, detail: Detail, more: int = 0) -> int:
+        """Return the rows in a batch, if the caller holds `more` numbers for each component."""
+        count = len(self.states)
+        if detail == Detail.SHAPE:
+            count *= max(self._normals.shape[2], len(self._noise_rule[0]))
+        return CELLS // (count * ((self.q + 1) * (self.n_outputs + self.q) + more))
+
+    def batches(self, X: Array, detail: Detail, size: int) -> Iterator[tuple[slice, NodeMixture]]:
+        """Yield `size` rows at a time, with their nodes."""
+        private = self.separate_moments(X, detail)
+        for rows, mean, spread in self.latent_batches(X, size, detail > Detail.MEAN):
+            if len(mean) < self.q:  # the last nodes are only noise
+                pad, rest = (0, self.q - len(mean)), [(0, 0)] * 2
+                mean, spread = np.pad(mean, [pad, *rest]), np.pad(spread, [pad, pad, *rest])
+            yield rows, self._nodes(X[rows], mean, spread, private[..., rows], detail)
 
     def _nodes(
         self, X: Array, mean: Array, spread: Array, private: Array, detail: Detail
     ) -> NodeMixture:
-        (W, variance), normals = self.weight_moments(X), self._normals[detail]
-        if normals.shape[2] > 1:
-            W = W + np.sqrt(variance) * normals
-        observed, log_weights = self.observed, np.zeros((W.shape[2], 1))
+        """Join the nodes' posterior with the weights and the noise.
+
+        For the moments, one Gaussian for each state is enough, and the weights' variances are added
+        in closed form. For the shape, there is one for each draw of W and scale of the noise.
+        """
+        W, weight_variance = self.weight_moments(X)
+        observed = self.expected_noise(X) if detail > Detail.MEAN else self.observed
+        # Only an optimum has a covariance of its constant weights, so the first state will do.
+        own_signal = private[1] + (self._weight_errors(mean[:, 0]) ** 2).sum(axis=1)[:, None]
+        own_noise = apply(self.constant_weight_variance, observed.node_noise[:, :1])
+        if detail == Detail.MOMENTS:
+            squares = mean**2 + np.einsum("kk...->k...", spread)
+            own_signal = own_signal + apply(weight_variance, squares)
+            own_noise = own_noise + apply(weight_variance, observed.node_noise)
+        elif detail == Detail.SHAPE:
+            W = W + np.sqrt(weight_variance) * self._normals
+        log_weights = np.zeros((W.shape[2], 1))
         if detail == Detail.SHAPE and self.model.noise.scales_rows:
-            log_weights, scales, scores = self._noise_rule
+            # Each state takes every scale of the noise, and draws of W take the scales in turn.
+            (log_weights, scales, scores), observed = self._noise_rule, self.observed
             centre, deviation = self.log_scale(X)
             count, scales = len(scales), scales * np.exp(centre + deviation * scores)
             if len(self.states) > 1:
@@ -190,34 +215,9 @@ class NetworkPredictor(Conditioned, Predictor):
             copies = max(W.shape[2] // count, 1), 1
             observed = _scaled(observed, np.tile(scales, copies))
             log_weights = np.tile(log_weights, copies)
-        elif detail == Detail.MOMENTS:
-            observed = self.expected_noise(X)
         total, observers = spread + diagonal_matrix(observed.node_noise), self.model.noise.observers
-        by_signal, by_noise = self.weight_uncertainty(X, mean[:, 0])
-        signal_variance = private[1] + (by_signal**2).sum(axis=1)[:, None]
-        own = PerOutput(private[0], signal_variance, by_noise[:, None])
+        own = PerOutput(private[0], own_signal, own_noise)
         return NodeMixture(W, mean, spread, mean, total, observed, own, observers, log_weights)
-
-    @cached_property
-    def _weight_root(self) -> Array:
-        """R (p, r, q + 1), where Rᵀ R is the covariance of each output's weights and mean."""
-        if self.model.weight_covariance is None:
-            return np.zeros((self.p, 0, self.q + 1))
-        values, vectors = np.linalg.eigh(self.model.weight_covariance)
-        return np.sqrt(values.clip(0))[:, :, None] * vectors.mT
-
-    def weight_uncertainty(self, X: Array, nodes: Array) -> tuple[Array, Array]:
-        """Return what the uncertainty of the constant weights adds, at these nodes' means (q, n).
-
-        That is a root (p, r, n) of each output's covariance between the rows, and a variance
-        (p, n or 1) that comes with the node noise.
-        """
-        root = self._weight_root
-        by_signal = root[:, :, :-1] @ nodes + root[:, :, -1:]
-        if not root.size:
-            return by_signal, np.zeros((self.p, 1))
-        node_noise = self.expected_noise(X).node_noise[:, 0]
-        return by_signal, (root[:, :, :-1] ** 2).sum(axis=1) @ node_noise
 
     def _given(self, nodes: NodeMixture, X: Array, given: Array | None) -> NodeMixture:
         """Condition the nodes on the given cells; codes for a missing value are ignored."""
@@ -232,13 +232,18 @@ class NetworkPredictor(Conditioned, Predictor):
 
     @cached_property
     def _row_index(self) -> dict[bytes, list[int]]:
+        """The positions of the training rows, by their X."""
         index: dict[bytes, list[int]] = {}
         for position, row in enumerate(self.model.X + 0.0):  # the sum turns -0.0 into 0.0
             index.setdefault(row.tobytes(), []).append(position)
         return index
 
     def _counted(self, X: Array, given: Array) -> tuple[Array, PerOutput]:
-        """Return a mask (n, p) of the given cells that were training data, and their sites."""
+        """Return a mask (n, p) of the given cells that were training data, and their sites.
+
+        A row is matched with the training row at the same X that shares the most values with it,
+        among those that contradict none.
+        """
         outputs, matched_rows = self.model.outputs, np.zeros(len(X), int)
         counted = np.zeros(given.shape, bool)
         for i, row in enumerate(X + 0.0):
@@ -254,134 +259,107 @@ class NetworkPredictor(Conditioned, Predictor):
         variance = known + cells.private_variance[matched_rows] + cells.site_variance[matched_rows]
         return counted, PerOutput(shift.T[:, None], variance.T[:, None], np.zeros(1))
 
-    def mixtures(
-        self, X: Array, noise: bool, given: Array | None = None, detail: Detail = Detail.SHAPE
-    ) -> Iterator[Mixture]:
-        scale, dof = self.observed.scale, self.model.noise.dof
-        if noise and detail < Detail.SHAPE and dof < np.inf:
-            check_mean_exists(dof, scale)
-        needed = Detail.SHAPE if given is not None or not self.observing.is_linear else detail
-        for rows, nodes in self.batches(X, needed):
-            known = None if given is None else given[rows]
-            yield self.observing.mixture(
-                self._given(nodes, X[rows], known).values(noise), noise, detail
-            )
+    def _node_detail(self, request: Request) -> Detail:
+        """Return the detail needed of the nodes: all, unless y is linear in them."""
+        is_linear = request.given is None and self.observing.is_linear
+        return request.detail if is_linear else Detail.SHAPE
 
-    def leave_one_out(self) -> list[Array]:
-        """Return each output's means and deviations (2, n), given all the other cells."""
-        model, each = self.model, np.zeros((2, len(self.states), len(self.model.X), self.p))
-        for state, x in enumerate(self.states):
-            residuals = model.residuals(x, self.solver)
-            for j in range(self.p):
-                cavity = Cavity.of(model, x, residuals, j)
-                each[:, state, :, j][:, cavity.rows] = cavity[1:]
-        weights = np.full(each[0].shape, 1 / len(self.states))
-        z = GaussianMixture(each[0], each[1] + TINY, self.observed.scale, weights)
-        moments = np.array(self.observing.mixture(z, True, Detail.MOMENTS).moments())
-        return [moments[:, ~np.isnan(y), j] for j, y in enumerate(model.outputs.y.T)]
+    def batch_size(self, request: Request) -> int:
+        return self.rows_at(self._node_detail(request))
+
+    def mixtures(self, request: Request, size: int) -> Iterator[Mixture]:
+        if request.noise and request.detail < Detail.SHAPE and self.model.noise.dof < np.inf:
+            check_mean_exists(self.model.noise.dof, self.observed.scale)
+        for rows, nodes in self.batches(request.X, self._node_detail(request), size):
+            X, noise, given, detail = request.on_rows(rows)
+            yield self.observing.mixture(self._given(nodes, X, given).values(noise), noise, detail)
 
     def log_density_of_given(self, X: Array, given: Array) -> Array:
         """Return the log density (n,) of the given cells, except those that were training data."""
         out, counted = np.zeros(len(X)), self._counted(X, given)[0]
         new = np.flatnonzero((~np.isnan(given) & ~counted).any(axis=1))
-        for some, prior in self.batches(X[new], Detail.SHAPE) if len(new) else ():
-            rows = new[some]
-            out[rows] = self._given(prior, X[rows], given[rows]).log_mass() - prior.log_mass()
+        if len(new):
+            for some, prior in self.batches(X[new], Detail.SHAPE, self.rows_at(Detail.SHAPE)):
+                rows = new[some]
+                out[rows] = self._given(prior, X[rows], given[rows]).log_mass() - prior.log_mass()
         return out
 
-    def log_density(
-        self, X: Array, y: Array, given: Array | None = None, censored: Array | None = None
-    ) -> Array:
+    def log_density(self, X: Array, y: Array, given: Array | None, censored: Array | None) -> Array:
         out = np.empty(len(X))
-        for rows, prior in self.batches(X, Detail.SHAPE):
+        for rows, prior in self.batches(X, Detail.SHAPE, self.rows_at(Detail.SHAPE)):
             known, sides = (None if table is None else table[rows] for table in (given, censored))
             nodes = self._given(prior, X[rows], known)
             out[rows] = nodes.log_mass(nodes.update(y[rows], sides).log_density) - nodes.log_mass()
         return np.where(np.isnan(y).all(axis=1), 0.0, out)
 
     def _joint(self, state: int, X: Array, noise: bool) -> tuple[Array, Array]:
-        """Return one state's means (p, n) and covariances (p, n, n) on the standardised scale."""
-        model, x, n_signal = self.model, self.states[state], len(self.solver.latents)
+        """Return one state's means (p, n) and covariances (p, n, n) of z.
+
+        For independent w and f, `Cov(w f, w' f') = E[w] E[w'] Cov(f, f') + Cov(w, w') E[f f']`.
+        """
+        model, x, p = self.model, self.states[state], self.n_outputs
         (mean, spread), weights = self.posterior(state).joint(X), model.weights.at(x, X)
-        nodes, covariance = mean[0].T, np.zeros((self.p, len(X), len(X)))
-        W = np.broadcast_to(model.with_private(weights.mean), (self.p, self.q, len(X)))
-        for k in range(n_signal):
+        nodes, W = mean[0].T, np.broadcast_to(model.with_private(weights.mean), (p, self.q, len(X)))
+        errors, of_gps = self._weight_errors(nodes), W[:, : len(nodes)]
+        covariance = errors.mT @ errors
+        for k in range(len(nodes)):
+            node = k - len(model.private)  # among the shared nodes, whose weights may vary
             crosses = np.ascontiguousarray(spread[:, k].transpose(2, 0, 1))
-            node = k - len(model.private)
-            for j in range(self.p):
-                mixed = np.einsum("lim,lm->im", crosses, W[j, :n_signal])
-                covariance[j] += W[j, k, :, None] * mixed
+            for j in range(p):
+                covariance[j] += W[j, k, :, None] * np.einsum("lim,lm->im", crosses, of_gps[j])
                 if weights.variance is not None and node >= 0:
                     second = crosses[k] + np.outer(nodes[k], nodes[k])
                     covariance[j] += model.weights.covariance(x, X, j, node) * second
         for j, process in self.separate.items():
             covariance[j] += process.covariance(X)
-        all_nodes = np.pad(nodes, [(0, self.q - n_signal), (0, 0)])
-        by_signal, by_noise = self.weight_uncertainty(X, all_nodes)
-        covariance += by_signal.mT @ by_signal
         offsets, node_noise, output_noise = (part[:, state] for part in self.expected_noise(X)[:3])
         if noise:
-            squares = W**2
+            squares = W**2 + self.constant_weight_variance[:, :, None]
             if weights.variance is not None:
                 squares += model.with_private(weights.variance, 0.0)
-            shift, added = (part[:, None] for part in self.observing.added)
+            shift, added = self.observing.added[:, :, None]
             offsets, variances = offsets + shift, np.einsum("pii->pi", covariance)
-            variances += apply(squares, node_noise) + output_noise + by_noise + added
+            variances += apply(squares, node_noise) + output_noise + added
         private = self.separate_moments(X, Detail.MEAN)[0, :, 0]
-        return offsets + private + apply(W[:, :n_signal], nodes), covariance
+        return offsets + private + apply(of_gps, nodes), covariance
 
-    def _unwarped(self, state: int, X: Array, noise: bool) -> tuple[Array, Array]:
-        """Return `_joint` in the units of y."""
+    def state_covariance(self, state: int, X: Array, noise: bool) -> tuple[Array, Array]:
         mean, covariance = self._joint(state, X, noise)
         scale = self.model.observation(self.states[state]).scale
-        if self.observing.is_linear:
+        if self.has_exact_covariance:
             covariance *= scale.spread.T**2
-            return scale.inverse(mean.T[None])[0].T, covariance
-        scale, offsets = (scale, 0.0) if noise else self.observing.noise_free(scale)
-        mixture = GaussianMixture(
-            mean.T[None] + offsets, np.einsum("pii->ip", covariance)[None], scale
-        )
-        centre, deviation = mixture.moments()
-        correlation = mixture.unwarp_correlation(as_correlation(covariance), "ip,jp->pij")
-        return centre.T, with_deviations(correlation, deviation.T)
+            return scale.inverse(mean.T)[0].T, covariance
+        if noise:
+            return transformed(lambda z: unwarped(z.mT, scale).mT, mean, covariance)
+        return transformed(lambda z: self.observing.observe(z.mT, scale).mT, mean, covariance)
 
-    def covariance(self, X: Array, noise: bool) -> tuple[Array, Array]:
-        count = len(self.states)
-        each = (self._unwarped(state, X, noise) for state in range(count))
-        mean, covariance = total_covariance(each, np.full(count, 1 / count))
-        if not self.observing.is_linear:
-            # `_joint` takes z as Gaussian; the marginals do not, so their moments are better.
-            mean, deviation = self.moments(X, noise).mT
-            covariance = with_deviations(covariance, deviation)
-        return mean, covariance
-
-    def sample(self, X: Array, count: int, rng: np.random.Generator, noise: bool) -> Array:
-        model, out = self.model, np.zeros((count, len(X), self.p))
-        sizes = np.full((count, len(X)), float(noise))
+    def draws(self, state: int, X: Array, n_draws: int, rng: Generator, noise: bool) -> Array:
+        model, x, normal = self.model, self.states[state], rng.standard_normal
+        offsets, node_noise, output_noise, scale = model.observation(x)
+        sizes = np.full((n_draws, len(X)), float(noise))  # the factor on the noise's deviations
         if noise and self.volatility:
-            sizes *= np.exp(self.volatility.sample(X, count, rng, False)[:, :, 0] / 2)
+            sizes *= np.exp(self.volatility.sample(X, n_draws, rng, False)[:, :, 0] / 2)
         if noise and (dof := model.noise.dof) < np.inf:
             sizes *= np.sqrt(dof / rng.chisquare(dof, sizes.shape))
+        nodes = np.sqrt(node_noise)[:, None, None] * sizes * normal((self.q, *sizes.shape))
+        if model.latents:
+            signal = self.latent_draws(state, X, n_draws, rng).transpose(2, 0, 1)
+            nodes[: len(signal)] += signal
+        z = apply(model.with_private(model.weights.draws(x, X, n_draws, rng)), nodes)
+        z += np.sqrt(output_noise)[:, None, None] * sizes * normal(z.shape)
         for j, process in self.separate.items():
-            out[:, :, j] = process.draws(X, count, rng)
+            z[j] += process.draws(X, n_draws, rng)
         if model.weight_covariance is not None:
-            means = np.hstack([nodes[:, 0] for _, nodes, _ in self.node_batches(X, Detail.MEAN)])
-            by_signal, by_noise = self.weight_uncertainty(X, means)
-            out += (rng.standard_normal((self.p, count, self.q + 1)) @ by_signal).transpose(1, 2, 0)
-            out += noise * np.sqrt(by_noise.T) * rng.standard_normal(out.shape)
-        for state, which in resample_states(np.ones(len(self.states)), count, rng):
-            x, size = self.states[state], sizes[which]
-            offsets, node_noise, output_noise, scale = model.observation(x)
-            nodes = np.sqrt(node_noise)[:, None, None] * size
-            nodes *= rng.standard_normal(nodes.shape)
-            if model.latents:
-                drawn = self.latent_draws(state, X, len(which), rng)
-                nodes[: len(model.latents)] += drawn.transpose(2, 0, 1)
-            W = model.with_private(model.weights.draws(x, X, len(which), rng))
-            z = out[which] + offsets + apply(W, nodes).transpose(1, 2, 0)
-            z += np.sqrt(output_noise) * size[:, :, None] * rng.standard_normal(z.shape)
-            out[which] = self.observing.draws(z, scale, noise, rng)
-        return out
+            errors = self._weight_errors(self.latent_means(state, X))
+            z += normal((len(z), n_draws, self.q + 1)) @ errors
+            variance = apply(self.constant_weight_variance, self.expected_noise(X).node_noise)
+            z += noise * np.sqrt(variance[:, :1]) * normal(z.shape)
+        return self.observing.observe(offsets + z.transpose(1, 2, 0), scale, rng if noise else None)
+
+
+def unwarped(z: Array, scale: Scale) -> Array:
+    """Return the y of values z (..., n, p) that include their noise."""
+    return scale.rounded(scale.inverse(z, exact=False))
 
 
 def _whitened_normals(count: int, groups: int, size: int) -> Array:
@@ -395,7 +373,7 @@ def _whitened_normals(count: int, groups: int, size: int) -> Array:
     return np.concatenate([half, -half], axis=1).mT
 
 
-def _scaled(observed: Observation, scale: Array) -> Observation:
-    return observed._replace(
-        node_noise=observed.node_noise * scale, output_noise=observed.output_noise * scale
-    )
+def _scaled(observed: Observation, factor: Array) -> Observation:
+    """Multiply the variances of the node noise and of the output noise."""
+    offsets, node_noise, output_noise, unwarping = observed
+    return Observation(offsets, node_noise * factor, output_noise * factor, unwarping)
