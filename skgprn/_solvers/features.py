@@ -7,7 +7,9 @@ Rows may fall into independent groups. All groups use the same columns, each wit
 """
 
 from collections.abc import Iterable
+from functools import reduce
 from itertools import accumulate, pairwise
+from operator import iadd
 from typing import Any
 
 import numpy as np
@@ -92,30 +94,31 @@ class Features:
         if self.rest.any():
             squares = sum(sign * np.vecdot(vectors, vectors) for vectors, sign in signed)
             by_rest = 0.5 * (squares - np.einsum("nkk->nk", precision))
-        projected = [(vectors, sign * self.project(vectors)) for vectors, sign in signed]
+        products = [(vectors, sign * self.project(vectors)) for vectors, sign in signed]
+        self._pullback([(corrections, -inverse), *products], corrections, by_rest, grad)
+
+    def _pullback(self, products: list[tuple], space: Array, by_rest: Array, grad: Array) -> None:
+        """Add the gradient in `x`, where that in Φ is `Σ vectors weightsᵀ` over the `products`.
+
+        The sum is written to `space` (n, K, rank), which may be one of the vectors.
+        """
         for k, slot in self.bases.slots.items():
-            by_values, negated = corrections[:, k, slot], -inverse[:, slot]
+            by_values = space[:, k, slot]
             for group, rows in self.runs:
-                total = np.dot(corrections[rows, k], negated[group].T)
-                for vectors, weights in projected:
-                    total += np.dot(vectors[rows, k], weights[group, slot].T)
-                by_values[rows] = total
+                terms = (np.dot(left[rows, k], right[group, slot].T) for left, right in products)
+                by_values[rows] = reduce(iadd, terms)
             self.bases.each[k].pullback(self.X, self.values[k], by_values, by_rest[:, k], grad)
 
     def colour(self, white: Array) -> tuple[Array, DrawAdjoint]:
         """Map white noise to a draw (n, K) of the features plus independent noise for the rest."""
-        weights = white[: -self.rest.size].reshape(self.n_groups, -1)
+        weights = white[: -self.rest.size].reshape(self.n_groups, -1, 1)
         rough, scale = white[-self.rest.size :].reshape(self.rest.shape), np.sqrt(self.rest)
 
         def adjoint(by_draw: Array, grad: Array | None) -> Array:
             if grad is not None:
                 by_rest = 0.5 * by_draw * rough / np.maximum(scale, 1e-10)
-                for k, slot in self.bases.slots.items():
-                    by_values = np.empty((len(self.X), slot.stop - slot.start))
-                    for group, rows in self.runs:
-                        np.outer(by_draw[rows, k], weights[group, slot], out=by_values[rows])
-                    basis = self.bases.each[k]
-                    basis.pullback(self.X, self.values[k], by_values, by_rest[:, k], grad)
+                space = np.empty((*self.rest.shape, self.bases.rank))
+                self._pullback([(by_draw[:, :, None], weights)], space, by_rest, grad)
             return np.append(self.project(by_draw[:, :, None]), scale * by_draw)
 
-        return self.expand(weights[:, :, None])[:, :, 0] + scale * rough, adjoint
+        return self.expand(weights)[:, :, 0] + scale * rough, adjoint
