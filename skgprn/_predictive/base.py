@@ -66,10 +66,6 @@ class Predictor(ABC):
         """The most probable of the averaged models, which the fitted attributes describe."""
         return self
 
-    @property
-    def heaviest(self) -> Any:
-        return self.most_probable
-
     def processes(self, noise: bool = False) -> list["Conditioned"]:
         """Return every GP posterior in the model; with `noise`, also that of the volatility."""
         return []
@@ -163,6 +159,7 @@ class Conditioned(Caching, ABC):
         """Return the sites of one state."""
 
     def posterior(self, state: int) -> Posterior:
+        """Return one state's posterior, and cache as much of it as there is room for."""
         if state in self._posteriors:
             return self._posteriors[state]
         posterior = self.solver.posterior(self.states[state], self.sites(state))

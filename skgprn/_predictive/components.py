@@ -32,7 +32,10 @@ def _in_user_units(predictor: LatentPredictor, state: int, X: Array, latents: Ar
 
 
 def component_moments(predictor: LatentPredictor, X: Array) -> Array:
-    """Return the components' means and deviations (2, n, K)."""
+    """Return the components' means and deviations (2, n, K).
+
+    A component of a measurement is linear in the latents. That of a count is its share of the rate.
+    """
     link, weights = predictor.model.link, predictor.weights[:, None, None]
     out = np.empty((2, len(X), len(predictor.components)))
     for rows, mean, variance in predictor.marginals(X, False, predictor.rows_at(_COST)):

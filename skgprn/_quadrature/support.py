@@ -2,7 +2,8 @@
 
 Between two tabulated values the density is taken as exponential, so the mass between them is an
 integral, or for whole numbers a geometric series, in closed form. The masses add up to one only if
-that is so, which tells where it is not: beside a point mass, or a pole of the density.
+that is a good approximation. So their sum shows where it is not: near a point mass, or a pole of
+the density.
 """
 
 from collections.abc import Callable
@@ -51,7 +52,8 @@ def draws(
 ) -> Array:
     """Return sorted draws of y, for one row's weights, means and variances (3, J) of f.
 
-    The draws of f are stratified. Each row has the same seed, whatever its batch.
+    The draws of f are stratified, and their deviations are multiplied by `wider`. Every row has the
+    same seed, so that its result does not depend on its batch.
     """
     (weights, mean, variance), levels = mixture, (np.arange(count) + 0.5) / count
     chosen = np.searchsorted(weights.cumsum()[:-1], levels)
@@ -95,13 +97,17 @@ def masses(support: Array, log_density: Array) -> tuple[Array, Array, Array]:
 
 
 def is_whole(support: Array) -> Array:
+    """Say for each row (n, 1) whether all its values are whole numbers, and so discrete."""
     return (support == np.round(support)).all(axis=1, keepdims=True)
 
 
 def log_tail(
     log_density: Density, sample: Sampler, values: dict[str, Any], y: Array, f: Array, side: Array
 ) -> Array:
-    """Return the log mass beyond and at y (n, 1) for f (n, m), from a table over f and y."""
+    """Return the log mass at or below y (n, 1), or where `side` is 1 at or above it, for f (n, m).
+
+    The tails are summed on a grid of f, over values drawn from the likelihood, and interpolated.
+    """
     grid = np.unique(np.quantile(f, np.linspace(0, 1, 2 * _N_VALUES)))
     drawn = np.sort(sample(np.repeat(grid, 32), np.random.default_rng(0), values))
     limits, column = np.unique(y, return_inverse=True)

@@ -48,7 +48,7 @@ def test_measurements(name, options):
     model = MAKERS[name](**options).fit(X, np.exp(y / 2))
     for row in NEW[[0, 2], None]:
         ends = model.predict_quantiles(row, [1e-7, 1 - 1e-7])[0]
-        grid = np.sinh(np.linspace(*np.arcsinh(5 * ends), 1500)) / 5
+        grid = np.sinh(np.linspace(*np.arcsinh(5 * ends), 600)) / 5
         density = np.exp(model.log_density(np.repeat(row, len(grid), axis=0), grid))
         cumulative = cumulative_trapezoid(density, grid, initial=0)
         mean, std = np.ravel(model.predict(row, return_std=True))

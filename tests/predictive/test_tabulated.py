@@ -1,5 +1,7 @@
 """Tabulated functions, and the mixtures' quantiles that rest on them, against plain formulas."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -9,9 +11,9 @@ from scipy.stats import nbinom, norm, poisson
 
 from skgprn._model.outputs import Outputs, Scale
 from skgprn._parameters import Parameters
-from skgprn._predictive.mixtures import IDENTITY, GaussianMixture
+from skgprn._predictive.mixtures import IDENTITY, ONE, GaussianMixture
 from skgprn._predictive.tabulated import TabulatedMixture
-from skgprn.likelihoods import NegativeBinomial, Poisson
+from skgprn.likelihoods import NegativeBinomial, Poisson, Support
 from skgprn.warps import Tanh
 
 quick = settings(max_examples=25, deadline=None, derandomize=True)
@@ -66,3 +68,15 @@ def test_the_tabulated_inverse_of_a_tanh_warp(n_states):
     scale = Scale.stack([outputs.standardise(x).scale for x in states])
     z = rng.normal(size=(2, n_states, 500, 1)) * np.array([2, 40])[:, None, None, None]
     assert_allclose(scale.inverse(z, exact=False), scale.inverse(z), atol=1e-5)
+
+
+@pytest.mark.parametrize("ceiling", [np.inf, 12.0])
+def test_the_moments_of_a_rounded_gaussian_are_the_sums_over_its_levels(ceiling):
+    mean, std = np.array([[0.3, 2.0, 11.0, 30.0], [0.2, 1.0, 1.5, 3.0]])[:, None, :, None]
+    scale = replace(IDENTITY, supports={0: Support(step=1.0, floor=0.0, ceiling=ceiling)})
+    levels = np.arange(min(ceiling, 80) + 1)
+    mass = np.diff(norm.cdf(levels[:-1] + 0.5, mean[0], std[0]), prepend=0, append=1)
+    centre = mass @ levels
+    variance = (mass * (levels - centre[:, None]) ** 2).sum(axis=1)
+    found = np.squeeze(GaussianMixture(ONE, mean, std**2, scale).moments())
+    assert_allclose(found, [centre, np.sqrt(variance)], atol=5e-3)
