@@ -64,17 +64,6 @@ def matching_moments(cavity: RowSites, tilted: Tilted) -> RowSites:
     return matching_mean(cavity, tilted.shift / cavity.noise, 1 / precision)
 
 
-def matched(mean: Array, variance: Array, tilted: Tilted) -> tuple[Array, Array]:
-    """Return the precisions and precision-weighted values of `matching_moments`."""
-    values, noise = matching_moments(RowSites(mean, variance), tilted)
-    return 1 / noise, values / noise
-
-
-def sweep(model: LatentModel, solvers: list[Solver], x: Array, sites: RowSites) -> Sweep:
-    """Evaluate EP's log evidence and its gradient, for these sites."""
-    return ExpectationPropagation(model, x, SolverChoice(solvers[0].name), sites).sweep(x)
-
-
 class ExpectationPropagation:
     """A resumable run of EP, from the hyperparameters `x` and these sites, or from flat sites.
 
@@ -90,10 +79,9 @@ class ExpectationPropagation:
         choice: SolverChoice,
         sites: RowSites | None = None,
         step_size: Array | float = 1.0,
-        pace: Array | float = 1.0,
     ) -> None:
         self.model, self.x, self.choice = model, x.copy(), choice.for_learning()
-        steps = _FIRST_STEP * step_size * pace * model.table.step[: len(x)]
+        steps = _FIRST_STEP * step_size * model.table.step[: len(x)]
         self.free = model.free[steps[model.free] > 0]
         self._rprop, self._prior = Rprop(steps[self.free]), model.prior
         self._warm_up = 4 if sites is None else 1  # sweeps before the gradient means anything

@@ -51,7 +51,7 @@ class Unmixing:
     """
 
     def __init__(
-        self, model: NetworkModel, x: Array, choice: SolverChoice, term_odds: float = 1.5
+        self, model: NetworkModel, x: Array, choice: SolverChoice, term_odds: float
     ) -> None:
         x, (n, p) = model.table.extended(x), model.outputs.y.shape
         self.model, self.x, self.choice, self.term_odds = model, x, choice, term_odds

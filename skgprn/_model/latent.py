@@ -6,7 +6,7 @@ All of it is standardised: the link's value z stands for `outputs.centre + outpu
 is y on its warped scale, or the log rate.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from skgprn._model.base import ModelOnRows
 from skgprn._model.outputs import Outputs, Scale
 from skgprn._parameters import Parameters
 from skgprn._quadrature.convolution import Convolved, normalised
-from skgprn._quadrature.gaussian_sum import GaussianSum, tilted_moments
+from skgprn._quadrature.gaussian_sum import tilted_moments
 from skgprn._runtime import Array, chunks
 from skgprn._solvers import Sites
 from skgprn.kernels._bound import BoundKernel
@@ -104,6 +104,7 @@ class LatentModel(ModelOnRows):
         return np.unique(np.concatenate([*kernels, self.means, self.row_positions]))
 
     def latent_means(self, x: Array) -> Array:
+        """Return the latents' constant prior means (K,)."""
         return x[self.means] if len(self.means) else np.zeros(1)
 
     def white_variances(self, x: Array) -> Array:
@@ -144,19 +145,6 @@ class LatentModel(ModelOnRows):
         mean, white = self.latent_means(x)[latent], self.white_variances(x)[latent]
         return Sites((values - mean)[:, None], (noise + white)[:, None, None])
 
-    def convolve(
-        self, X: Array, y: Array, side: Array | None, mean: Array, variance: Array, values: Values
-    ) -> Convolved:
-        """Convolve a non-additive likelihood of y (n, 1) with Gaussians z (n, J)."""
-        (centre,), (unit,) = self.outputs.centre, self.outputs.unit
-        f = mean * unit + (centre + self.log_exposure(X))
-        log_z, slope, curvature = self.likelihood._convolve(y, f, variance * unit**2, values, side)
-        return Convolved(log_z, slope * unit, curvature * unit**2)
-
-    def convolution_at(self, x: Array) -> Callable[[slice, GaussianSum], Convolved]:
-        """Return the convolution of some rows' likelihoods with the link's values there."""
-        return lambda rows, z: self.convolve_rows(x, rows, z.mean, z.variance)
-
     def convolve_rows(
         self, x: Array, rows: Array | slice, mean: Array, variance: Array, concave: bool = False,
         factor: float = 1.0,
@@ -169,19 +157,19 @@ class LatentModel(ModelOnRows):
         values = likelihood._noisier(self.values(x), factor)
         if self.series_noise:
             values = self.by_series(values, self.X[rows])
-        if not isinstance(likelihood, _ScaleMixture):
-            side = None if outputs.censored is None else outputs.censored[rows]
-            return self.convolve(self.X[rows], outputs.y[rows], side, mean, variance, values)
-        (low, high, _), known = outputs.intervals(x), outputs.standardise(x).variances
-        spread = variance + known[rows]
-        return likelihood._convolve_intervals(low[rows], high[rows], mean, spread, values, concave)
+        if isinstance(likelihood, _ScaleMixture):
+            low, high = (ends[rows] for ends in outputs.intervals(x)[:2])
+            spread = variance + outputs.standardise(x).variances[rows]
+            return likelihood._convolve_intervals(low, high, mean, spread, values, concave)
+        (centre,), (unit,), y = outputs.centre, outputs.unit, outputs.y[rows]
+        side = None if outputs.censored is None else outputs.censored[rows]
+        f = mean * unit + (centre + self.log_exposure(self.X[rows]))
+        log_z, slope, curvature = likelihood._convolve(y, f, variance * unit**2, values, side)
+        return Convolved(log_z, slope * unit, curvature * unit**2)
 
     def log_slopes(self, x: Array) -> Array:
-        """Return what turns each row's convolution into a log density in the units of y."""
+        """Return each row's log Jacobian (n,), which puts its convolution in the units of y."""
         return self.outputs.intervals(x).log_slope[:, 0] if self.additive else np.zeros(len(self.X))
-
-    def log_jacobian(self, x: Array) -> float:
-        return float(self.log_slopes(x).sum())
 
     def tilted(
         self, x: Array, mean: Array, variance: Array, others: Sequence[Array] = ()
