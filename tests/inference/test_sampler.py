@@ -10,7 +10,8 @@ from numpy.testing import assert_allclose
 from skgprn import GPRegressor, GPRNRegressor, LatentGPRegressor, LogSumExpGPRegressor
 from skgprn._inference.mcmc import chains, hmc, latent, trajectory
 from skgprn._inference.mcmc.chains import Schedule
-from skgprn._inference.mcmc.diagnostics import diagnose
+from skgprn._inference.mcmc.collapsed import CollapsedTarget
+from skgprn._inference.mcmc.diagnostics import Report, combine_reports, diagnose
 from skgprn._inference.mcmc.expansions import expand_terms
 from skgprn._inference.mcmc.network import align_nodes, with_sampled_weights
 from skgprn._inference.mcmc.posterior import relabelled
@@ -162,6 +163,25 @@ class Toy(hmc.Target):
         return np.eye(1)
 
 
+def test_the_kept_draws_span_the_run_and_have_their_own_latents():
+    normal, schedule = Toy(lambda h: -0.5 * h**2, np.negative), Schedule(2, 10, 600, None, int)
+    samples = sample(normal, schedule, np.random.default_rng(0), lambda h: {"h": h})
+    assert len(samples.kept) == 60 and np.diff([0, *samples.kept, 600]).max() <= 20
+    assert_allclose(samples.latents, samples.xs[:, samples.kept])
+
+
+def test_the_diagnosed_values_are_draws_of_the_fit():
+    X, y = sine(12, noise=0.3)
+    model = GPRegressor(Matern(), warp=None).fit(X, y)
+    predictor, rng = model._groups[0][1], np.random.default_rng(0)
+    target = CollapsedTarget(predictor.model, predictor.components[0].solver, predictor.states[0])
+    density = target.density(target.x[target.free], np.empty(0))
+    draws = y.mean() + y.std() * np.array([target.fitted(density, rng) for _ in range(500)])
+    mean, std = model.predict(X, return_std=True, noise=False)
+    assert_allclose((draws.mean(axis=0) - mean) / std, 0, atol=0.2)
+    assert_allclose(draws.std(axis=0), std, rtol=0.15)
+
+
 def test_stuck_chains_go_back_to_warm_up(monkeypatch):
     # A normal so much narrower than the first metric that a short warm-up cannot tune to it.
     narrow = Toy(lambda h: -0.5e6 * h**2, lambda h: -1e6 * h)
@@ -286,6 +306,11 @@ def test_switched_nodes_are_put_back():
         model.objective(switched, predictor.solver), model.objective(x, predictor.solver), atol=1e-4
     )
     assert_allclose(align_nodes(model, np.array([x, switched]), x), [x, x])
+
+
+def test_the_worst_quantity_may_be_the_one_with_the_lower_r_hat():
+    reports = [Report(1.06, 500.0, 1, "a", 100), Report(1.02, 20.0, 2, "b", 100)]
+    assert combine_reports(reports) == Report(1.06, 20.0, 3, "b", 100)
 
 
 def test_chains_of_unlike_spread_fail_on_r_hat_alone():
