@@ -1,7 +1,6 @@
 """Neal's log-sum-exp of latent GPs."""
 
 import warnings
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from scipy.special import ndtr
 from skgprn._inputs import check_pairing
 from skgprn._inputs.data import Data
 from skgprn._inputs.rows import series_of
-from skgprn._inputs.settings import AUTO, NOT_ZERO, integer, one_of
+from skgprn._inputs.settings import AUTO, LEVEL, NOT_ZERO, integer, one_of
 from skgprn._predictive import events
 from skgprn._predictive.baseline import baseline_of
 from skgprn._predictive.latent import LatentPredictor
@@ -293,8 +292,7 @@ class LogSumExpGPRegressor(ComponentRegressor):
             which are times of rows; and the median ``excess``, negative for a deficit, with its
             interval, ``low`` and ``high``.
         """
-        if not isinstance(level, Real) or not 0 < level < 1:
-            raise ValueError(f"level must be between 0 and 1, such as 0.9; got {level!r}.")
+        LEVEL.check("level", level)
         (time, *labels), predictor, schema = self.event_columns(), self._groups[0][1], self._schema
         X, found = np.empty((0, schema.width)), events.NONE
         if isinstance(predictor, LatentPredictor):

@@ -59,8 +59,8 @@ class GPRegressor(PerOutputRegressor):
     max_iter : int, default=500
         The most iterations in one run of the optimiser.
     tol : float, default=1e-3
-        A run ends when three iterations gain less than this, in nats per 1,000 rows; 300 times as
-        much with a learned warp, and 200 times with the default kernel.
+        A run ends when three iterations gain less than this, in nats per 1,000 rows; 200 times as
+        much with a learned warp or the default kernel.
     n_chains : int, default=4
         The number of chains under sampling.
     n_warmup : int, default=60

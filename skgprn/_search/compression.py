@@ -5,9 +5,9 @@ import numpy as np
 from skgprn._runtime import TINY, Array, thinned
 from skgprn._search.effort import SCREENED_ROWS
 from skgprn._search.priors import (
+    CHANCE_GAIN,
     COLLINEAR_VARIANCE,
     LEAST_AMOUNT_RATIO,
-    RAW_COLUMN_ODDS,
     WILD_SCORE,
 )
 from skgprn.kernels._tails import Tails, long_tails
@@ -51,8 +51,8 @@ def linear_tails(X: Array, values: Array, bounded: bool) -> Tails | None:
     least = X[:, usual.places].min(axis=0)  # a positive column gets its plain logarithm
     widths = np.where(least > 0, least, usual.widths) / _LOGARITHM
     narrow = Tails.of(X, usual.places, np.where(least > 0, 0.0, usual.centres), widths)
-    odds = np.tile([RAW_COLUMN_ODDS, RAW_COLUMN_ODDS, 0.0], (X.shape[1], 1))
-    odds[skewed] = 0.0, 0.0, np.inf if bounded else RAW_COLUMN_ODDS
+    odds = np.tile([CHANCE_GAIN, CHANCE_GAIN, 0.0], (X.shape[1], 1))
+    odds[skewed] = 0.0, 0.0, np.inf if bounded else CHANCE_GAIN
     X, values = thinned(X, SCREENED_ROWS), thinned(values, SCREENED_ROWS)
     forms = np.array([usual.applied(X), narrow.applied(X), X])
     forms -= forms.mean(axis=1, keepdims=True)
@@ -66,7 +66,7 @@ def linear_tails(X: Array, values: Array, bounded: bool) -> Tails | None:
     slopes = np.linalg.solve(forms.mT @ forms + ridge, forms.mT @ values[:, None])[:, :, 0]
     residuals = values - np.einsum("fnd,fd->fn", forms, slopes)
     first = (
-        costs(residuals @ values) + odds[usual.places].max(axis=0).clip(max=RAW_COLUMN_ODDS)
+        costs(residuals @ values) + odds[usual.places].max(axis=0).clip(max=CHANCE_GAIN)
     ).argmin()
     residual, chosen = residuals[first], []
     for j in usual.places:

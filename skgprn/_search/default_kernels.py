@@ -15,6 +15,8 @@ from skgprn._search.priors import (
     DRIFT_CYCLES,
     DRIFT_SHAPE,
     QUICK_GAPS,
+    SAFE_NU,
+    SMOOTH_NU,
     VAGUE_LOG_SD,
     VOLATILITY_AMPLITUDE,
     VOLATILITY_GAPS,
@@ -22,7 +24,7 @@ from skgprn._search.priors import (
 )
 from skgprn.kernels._base import Kernel
 from skgprn.kernels._binding import LogNormal
-from skgprn.kernels._calendar import WEEKDAYS, Calendar
+from skgprn.kernels._calendar import Calendar
 from skgprn.kernels._library import (
     Categorical,
     Constant,
@@ -32,7 +34,8 @@ from skgprn.kernels._library import (
 
 _SHAPE = LogNormal(*CYCLE_SHAPE)
 # The weekdays that may have a daily shape of their own, by role.
-_KINDS_OF_DAY = ("weekdays", WEEKDAYS[5:]), ("rare", ["Mon", "Fri"]), ("rare", WEEKDAYS[1:4])
+_KINDS_OF_DAY = ("weekdays", "Sat Sun"), ("rare", "Mon Fri"), ("rare", "Tue Wed Thu")
+_PHASES = 12  # parts of a cycle, of which sparse rows must fall in more than two
 
 
 def total(kernels: list[Kernel]) -> Kernel:
@@ -77,8 +80,10 @@ def nested_terms(
         )
     if layout.time is not None:
         span, gap = layout.scales(layout.time)
-        terms["long"] = layout.by_series([layout.on_time(1.5, span, 1.0)])
-        terms["scales"] = layout.by_series([layout.on_time(2.5, np.sqrt(span * gap), VAGUE_LOG_SD)])
+        terms["long"] = layout.by_series([layout.on_time(SAFE_NU, span, 1.0)])
+        terms["scales"] = layout.by_series(
+            [layout.on_time(SMOOTH_NU, np.sqrt(span * gap), VAGUE_LOG_SD)]
+        )
         terms["quick"] = layout.by_series([layout.on_time(0.5, QUICK_GAPS * gap, 1.0)])
         terms["walk"] = layout.by_series([layout.on_time(0.5, span, VAGUE_LOG_SD)])
         terms["trend"] = layout.by_series([layout.linear([layout.time], None if dated else values)])
@@ -101,12 +106,12 @@ def _calendar(layout: Layout, column: int) -> Iterator[tuple[str, Kernel]]:
             yield "steady", layout.cycle(column, period, _SHAPE)
             yield "drifting", layout.cycle(column, period, DRIFT_SHAPE) * drift
         elif np.ptp(times) > CYCLE_REPEATS * period:
-            phases = np.unique(np.round(12 * times / period) % 12)  # in twelfths of the cycle
+            phases = np.unique(np.round(_PHASES * times / period) % _PHASES)
             if len(phases) > 2:
                 yield "rare", layout.cycle(column, period, _SHAPE)
     if DAY in periods and WEEK in periods:
         for role, kinds in _KINDS_OF_DAY:
-            weekdays = Calendar(kinds, columns=layout.names([column]))
+            weekdays = Calendar(kinds.split(), columns=layout.names([column]))
             yield role, layout.cycle(column, DAY, _SHAPE) * weekdays
     for flag in layout.flags if DAY in periods else ():
         kinds = Categorical(columns=layout.names([flag]))
@@ -123,11 +128,13 @@ def default_kernel(layout: Layout) -> Kernel:
 
 
 def weight_kernel(layout: Layout) -> Kernel:
-    """Return the kernel of a network's weights, which turn a few times over the inputs' range."""
+    """Return the kernel of a network's weights, which change slowly over the inputs' range."""
     spreads = layout.X[:, layout.continuous].std(axis=0)
     typical = spreads * (WEIGHT_LENGTH * np.count_nonzero(spreads))
     lengths = [LogNormal(float(length), 1.0) if length > 0 else None for length in typical]
-    return layout.joint(Matern(lengths or None, nu=2.5, columns=layout.names(layout.continuous)))
+    return layout.joint(
+        Matern(lengths or None, nu=SMOOTH_NU, columns=layout.names(layout.continuous))
+    )
 
 
 def volatility_kernel(layout: Layout, column: int) -> Kernel:

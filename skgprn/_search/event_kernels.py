@@ -13,6 +13,7 @@ from skgprn._search.priors import (
     EVENT_ROWS,
     EVENT_WIDENING,
     LEVEL_TURNS,
+    SAFE_NU,
     WOBBLE_AMPLITUDE,
     WOBBLE_RATE_AMPLITUDE,
     WOBBLE_ROWS,
@@ -87,7 +88,7 @@ def event_kernels(layout: Layout, count: int, amplitude: float) -> list[Kernel]:
     # In a small table a few rows would span the whole range, so the width has a cap.
     widest = np.sqrt(n_varying) / LEVEL_TURNS
     widths = spans * min(EVENT_ROWS * n_distinct ** (-1 / n_varying), widest)
-    kernels, nu = [], 1.5 if time in layout.dates else None
+    kernels, nu = [], SAFE_NU if time in layout.dates else None
     for k in range(count):
         lengths = [LogNormal(float(w * EVENT_WIDENING**k)) if w else None for w in widths]
         kernel = Matern(lengths, nu=nu, amplitude=height, columns=layout.names(columns))

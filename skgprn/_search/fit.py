@@ -61,7 +61,7 @@ def fit_output(spec: Spec, data: Data, options: Options, rng: Any) -> Fitted:
         support = read_support(np.where(data.measured, data.y, np.nan)[:, 0], data.X)
         spec = replace(spec, found_support=support or None)
         strays = data.measured & ((data.y < support.floor) | (data.y > support.ceiling))
-        if (strays & ~np.isclose(data.y, support.nearest(data.y), 1e-5, 0)).any():
+        if (strays & ~np.isclose(data.y, support.nearest(data.y), atol=0)).any():
             return _without_codes(np.flatnonzero(strays), spec, data, options, rng)
     with options.limits() as limits:
         rivals: list[WeightedFit] = []

@@ -10,6 +10,7 @@ from skgprn._model.outputs import Outputs, moments
 from skgprn._parameters import Parameters
 from skgprn._runtime import Array
 from skgprn._search.default_kernels import default_kernel, total
+from skgprn._search.effort import NEGLIGIBLE
 from skgprn._search.event_kernels import background_kernel, event_kernels
 from skgprn._search.layout import Layout
 from skgprn._search.priors import (
@@ -111,7 +112,7 @@ def _standardise_robustly(
     spread = working.unit * kept / whole
     if spec.additive:  # known errors are a floor, as in `moments`
         spread = max(kept, working.data.y_err.min())
-    varies = np.abs(within).max() > 1e-9 * kept
+    varies = np.abs(within).max() > NEGLIGIBLE * kept
     outputs.centre[:], outputs.unit[:] = np.median(y), spread * (left / kept if varies else 1.0)
     return spread
 

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from skgprn._inputs import Schema
+from skgprn._inputs.columns import as_dates
 from skgprn._runtime import Array
 from skgprn._search.compression import linear_relations, linear_tails
-from skgprn._search.priors import CYCLE_SAMPLES, EVENT_CYCLE_REPEATS, VAGUE_LOG_SD
+from skgprn._search.priors import CYCLE_SAMPLES, EVENT_CYCLE_REPEATS, SMOOTH_NU, VAGUE_LOG_SD
 from skgprn.kernels import (
     Categorical,
     Kernel,
@@ -97,7 +98,7 @@ class Layout:
     def effect(self, column: int, length: float) -> Kernel:
         """Return a main effect, or a further time scale, of about this length scale."""
         prior = LogNormal(days(length) if column in self.dates else length, VAGUE_LOG_SD)
-        nu = 2.5 if self.time in (None, column) else np.inf
+        nu = SMOOTH_NU if self.time in (None, column) else np.inf
         return Matern(prior, nu=nu, columns=self.names([column]))
 
     def linear(
@@ -131,13 +132,5 @@ class Layout:
 
 def days(value: float) -> np.timedelta64:
     """Return a positive number of days as a duration."""
-    return max(_duration(value), np.timedelta64(1, "us"))
-
-
-def as_datetime(time: float) -> Any:
-    """Return a time in days since 1970 as a `datetime`."""
-    return (np.datetime64(0, "us") + _duration(time)).item()
-
-
-def _duration(days: float) -> np.timedelta64:
-    return np.timedelta64(round(days * 86_400e6), "us")
+    duration: Any = as_dates(np.array(value)) - np.datetime64(0, "us")
+    return max(duration, np.timedelta64(1, "us"))

@@ -13,15 +13,21 @@ from skgprn._inference.optimise import Limits, Optimum, score
 from skgprn._inference.sites import fit_with_sites, settle, settled
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
-from skgprn._search.effort import ENOUGH_ROWS, FEW_ROUNDS, MOST_SEARCH_ROWS
+from skgprn._search.effort import (
+    ENOUGH_ROWS,
+    FEW_ROUNDS,
+    MOST_SEARCH_ROWS,
+    SLACK,
+    START_RATIO,
+    TRIAL,
+)
 from skgprn._search.outliers import Tail, with_tail
-from skgprn._search.priors import CHANCE_GAIN, RAW_COLUMN_ODDS
+from skgprn._search.priors import CHANCE_GAIN
 from skgprn._search.series_scales import with_series_scales
 from skgprn._search.smoothness import climb, log_lengthening, smoothnesses
 from skgprn._search.subsets import subset, subset_sizes
 from skgprn._solvers.selection import SMALL, Budget, SolverChoice
 
-_WARP_SLACK = 300  # times the tolerance: a warp has flat directions, along which little changes
 _GAIN_A_ROW = 0.05  # nats that earn another round of estimating the series' scales
 
 Fit: TypeAlias = Optimum[ProcessModel]
@@ -32,12 +38,12 @@ def fit_process(
 ) -> Fit:
     """Return the optimum on the last subset, which need not hold all the rows."""
     if model.table.free[model.outputs.positions].any():
-        limits = replace(limits, tol=_WARP_SLACK * limits.tol)
+        limits = replace(limits, tol=SLACK * limits.tol)
     choice.check(model.latents, len(model.X))
     if not len(model.free) and tail is None:
         return fit_with_sites(model, x, choice, limits)
     fits: list[Fit] = []
-    for rows, solvers, stage_limits in stages(model, choice, limits, 0.05):
+    for rows, solvers, stage_limits in stages(model, choice, limits):
         part, first = model.on_rows(rows), not fits
         if first:
             fit = fit_with_sites(part, best_start(part, x, solvers), solvers, stage_limits)
@@ -106,15 +112,15 @@ def _refine_series_scales(fit: Fit, tail: Tail | None, choice: SolverChoice, lim
 
 
 def stages(
-    model: ProcessModel, choice: SolverChoice, limits: Limits, tol: float, in_time: bool = False
+    model: ProcessModel, choice: SolverChoice, limits: Limits, in_time: bool = False
 ) -> Iterator[tuple[Array, SolverChoice, Limits]]:
-    """Yield each subset's rows, with its solvers and its limits; `tol` serves all but the last."""
+    """Yield each subset's rows, with its solvers and its limits."""
     sizes = subset_sizes(len(model.X), in_time)
     for size in sizes:
         last = size == sizes[-1]
         solvers = _solver_for(size, choice, first=size == sizes[0], last=last)
         rows = subset(model.X, model.outputs.y, size)
-        yield rows, solvers, limits if last else limits.loosened(tol)
+        yield rows, solvers, limits if last else limits.loosened(TRIAL[0])
 
 
 def should_retry_smoothness(fit: Optimum, n_rows: int) -> bool:
@@ -158,9 +164,10 @@ def _starts(model: ProcessModel, x: Array) -> Iterator[Array]:
     yield typical
     if len(lengths):
         n_columns = max(len(f.columns) for term in model.kernel.terms for f in term.factors)
-        for shrink in range(1, int(1.5 + np.log(len(model.X)) / n_columns / np.log(3))):
+        spacing = np.log(len(model.X)) / n_columns  # the log of the rows along one column
+        for steps in range(1, 1 + round(spacing / np.log(START_RATIO))):
             shorter = typical.copy()
-            shorter[lengths] -= shrink * np.log(3)
+            shorter[lengths] -= steps * np.log(START_RATIO)
             yield shorter
 
 
@@ -188,13 +195,15 @@ def _noisier(model: ProcessModel, start: Array) -> Array:
     x[[term.amplitudes[-1] for term in kernel.terms if free[term.amplitudes[-1]]]] -= np.log(2)
     for term in kernel.noise:
         if free[term.amplitudes[0]]:
-            x[term.amplitudes[0]] += 0.5 * np.log(9 * term.variance(start) / term.variance(x))
+            x[term.amplitudes[0]] += np.log(
+                START_RATIO * np.sqrt(term.variance(start) / term.variance(x))
+            )
     return x
 
 
 def choose_compression(fit: Fit, choice: SolverChoice, limits: Limits) -> Fit:
     """Stop compressing skewed columns if the raw ones are clearly better, as for a line."""
-    kernel, target = fit.model.kernel.without_open_tails(), fit.score + RAW_COLUMN_ODDS
+    kernel, target = fit.model.kernel.without_open_tails(), fit.score + CHANCE_GAIN
     if kernel is None:
         return fit
     model, metric = fit.model.changed(kernel=kernel), fit.curvature(len(fit.model.X))

@@ -13,7 +13,7 @@ from skgprn._inference.sites import cavities, settle
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import TINY, Array
 from skgprn._search.effort import EM_STEPS
-from skgprn._search.priors import SHIFTED_TAIL_ODDS, TAIL_ODDS, WILD_SCORE
+from skgprn._search.priors import FEATURE_ODDS, SHIFTED_TAIL_ODDS, WILD_SCORE
 from skgprn._solvers import Solver
 from skgprn.likelihoods import Contaminated, Gaussian, Likelihood
 
@@ -62,14 +62,14 @@ def left_out_scores(model: ProcessModel, x: Array, solver: Solver) -> tuple[Arra
 def screen(scores: Array) -> Screen:
     """Fit the two Gaussians, and say which scores more likely come from the wide one."""
     centre, total = np.median(scores), scores.var() + TINY
-    least = np.finfo(float).eps * total
+    least = (eps := np.finfo(float).eps) * total
     narrow = max((MAD * np.median(np.abs(scores - centre))) ** 2, least)
     rate, shift, wide = Contaminated._highest_rate / 2, 0.0, np.ptp(scores) ** 2 / 2
     for _ in range(EM_STEPS):
         offsets, wide = scores - centre, max(wide, WILD_SCORE**2 * narrow)
         usual = np.log((1 - rate) / np.sqrt(narrow)) - offsets**2 / (2 * narrow)
         wild = np.log(rate / np.sqrt(wide)) - (offsets - shift) ** 2 / (2 * wide)
-        shares = expit(wild - usual).clip(1e-15, 1 - 1e-15)
+        shares = expit(wild - usual).clip(eps, 1 - eps)
         rate = min(shares.mean(), Contaminated._highest_rate)
         centre += offsets @ (1 - shares) / (1 - shares).sum()
         narrow = max(offsets**2 @ (1 - shares) / (1 - shares).sum(), least)
@@ -78,7 +78,7 @@ def screen(scores: Array) -> Screen:
     if shares.sum() / 2 * np.log1p(shift**2 / wide) < SHIFTED_TAIL_ODDS:
         shift, wide = 0.0, wide + shift**2
     gain = np.logaddexp(usual, wild).sum() + len(scores) * (np.log(total) + 1) / 2
-    scale = np.sqrt(max(wide, WILD_SCORE**2 * narrow))
+    scale = max(np.sqrt(wide), WILD_SCORE * np.sqrt(narrow))
     return Screen(shares > 0.5, float(gain), np.sqrt(narrow), scale, shift)
 
 
@@ -91,8 +91,8 @@ def with_tail(
     scores, deviations = left_out_scores(model, x, solver)
     found, x, table = screen(scores), model.table.extended(x), model.table
     # On many rows any slight excess of kurtosis is significant, so a tail must be truly wild.
-    is_slight = found.scale < 1.001 * WILD_SCORE * found.noise
-    if (found.gain < TAIL_ODDS or is_slight) and not tail.required:
+    is_slight = found.scale <= WILD_SCORE * found.noise
+    if (found.gain < FEATURE_ODDS or is_slight) and not tail.required:
         return model, x
     slots, amplitudes = tail.slots, np.array([term.amplitudes[0] for term in model.kernel.noise])
     x[amplitudes[table.free[amplitudes]]] += np.log(min(found.noise, 1.0))

@@ -1,29 +1,23 @@
 """The constants by which the search chooses and weighs models."""
 
 # Prior odds, in nats. A model must raise the log evidence by the odds against what it adds.
-TERM_ODDS = 1.5  # each term of the kernel
+TERM_ODDS = 1.5  # each term of the kernel, or weight of a network: about its Occam factor
+CHANCE_GAIN = 2.0  # a few further hyperparameters or a raw skewed column: about what chance gains
+FEATURE_ODDS = 4.5  # a heavy tail, an unusual warp, each series' own scale, each day's own shape
 TERM_ODDS_A_ROW = 0.002  # at least this for each row, where a term slows every step
 COSTLY_TERM_ODDS_A_ROW = 0.02  # the same for a term that rules out the Markov solver
-RAW_COLUMN_ODDS = 2.0  # leaving a skewed column uncompressed, so that one row can decide a slope
-UNUSUAL_WARP_ODDS = 4.0  # a warp of an output with no plain logarithm, or one with a linear top
 WARP_ODDS_A_ROW = 0.01  # a warp, for each row, if only one model of a table goes on to more rows
-TAIL_ODDS = 5.0  # a heavy tail of the noise, with its three hyperparameters
-SHIFTED_TAIL_ODDS = 3.0  # that tail lying to one side, which moves the mean
-SERIES_SCALE_ODDS = 4.0  # the series of a panel differing in the size of their noise, or signal
+SHIFTED_TAIL_ODDS = 3.0  # a heavy tail lying to one side, which moves the mean
 SPECIAL_DAY_ODDS = 7.0  # each day of the month or year, of which there are some thousand
 SHIFT_ODDS = 10.0  # each shift of a level, whose start and end could be at any row
-DAILY_SHAPE_ODDS = 5.0  # each kind of day having its own daily shape, in the background of events
-WEIGHT_ODDS = 1.5  # each constant weight of a network: about its Occam factor
 LINK_ODDS = 0.5  # each off-diagonal entry of a square network's inverse weights, to keep it sparse
-CHANCE_GAIN = 2.0  # any few further hyperparameters, which gain about this much by chance
 
 # Which parts are worth trying.
 SHIFT_SCORE = 5.0  # usual changes of a level, from which a jump is tried as a shift
 SHIFT_WIDTHS = 7, 21, 63, 168  # rows on either side: whole weeks of days, and the last of hours
 WILD_SCORE = 3.0  # noise deviations that make an outlier; a code is as many times further out
-PRIVATE_SCORE = 3.0  # z-score of the structure left in an output, from which it gets a private GP
-VOLATILITY_SCORE = 2.5  # z-score of the autocorrelation in the noise's size, to try volatility
-VOLATILITY_LAGS = 5  # neighbouring rows that this autocorrelation sums over
+SIGNIFICANT_SCORE = 2.5  # z-score of a test on residuals, to try a private GP or volatility
+VOLATILITY_LAGS = 5  # neighbouring rows whose noise the test for volatility compares
 SCREENING_GAIN = 3.0  # nats beyond log(columns) that a column's effect must gain; noise seldom does
 MOST_EFFECTS = 10, 3  # that screening may find: among the columns, and at a time in the residuals
 CYCLE_SAMPLES = 3.5  # rows in each cycle; fewer cannot show its shape
@@ -35,7 +29,8 @@ LINEAR_TOP_GAIN = 0.03  # nats a row, judged without X, to try a logarithm with 
 LEAST_WARP_BEND = 0.4  # range of a warp's log slope, below which a network takes it as straight
 COLLINEAR_VARIANCE = 0.25  # of a column's variance; a principal component with less is a relation
 NOISY_NODE = 0.3  # of a node's variance; with more noise, a table cannot show its smoothness
-NODE_SMOOTHNESS = 1.5  # Matérn's nu for such a node, and for any in a square network: a safe middle
+SAFE_NU = 1.5  # Matérn's smoothness where the data cannot choose: for nodes, levels and events
+SMOOTH_NU = 2.5  # the same for what should be smooth: main effects, middle time scales, weights
 MOST_SQUARE_OUTPUTS = 40  # outputs up to which a network with a node for each is affordable
 MOST_NODES = 3, 8  # nodes of the small network: if a square one is fitted too, and if it is not
 MOST_PRIVATE_GPS = 16  # in one network, as the time is cubic in their number

@@ -1,11 +1,12 @@
 """Propose terms that list particular times: shifts of the level, and special days."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from skgprn._search.layout import DAY, Layout, as_datetime, days
+from skgprn._inputs.columns import as_dates
+from skgprn._search.effort import NEGLIGIBLE
+from skgprn._search.layout import DAY, Layout, days
 from skgprn._search.optimum import Fit
 from skgprn._search.outliers import MAD, left_out_scores
 from skgprn._search.priors import SHIFT_ODDS, TERM_ODDS
@@ -28,7 +29,7 @@ def more_days(fit: Fit, layout: Layout, old: Any) -> Proposal | None:
         return None
     known = old.kernel.days if old else []
     scores, deviations = left_out_scores(fit.model, fit.x, fit.solver)
-    unit = MAD * np.median(np.abs(scores)) + 1e-12
+    unit = MAD * np.median(np.abs(scores)) + NEGLIGIBLE
     found = special_days(layout.schema.wall_times(fit.model.X, layout.dates[0]), scores / unit)
     if not (new := [day for day in found if day not in known]):
         return None
@@ -46,11 +47,12 @@ def more_shifts(fit: Fit, layout: Layout, old: Any, axis: int) -> Proposal | Non
     if layout.groups or not (found := largest_shift(times, values)):
         return None
 
-    as_time: Callable[[float], Any] = as_datetime if layout.dates else float
-    spans = [*(old.kernel.spans if old else []), (as_time(found[0]), as_time(found[1]))]
+    bounds = np.array([*found[:2], times.max()])
+    start, end, last = (as_dates(bounds) if layout.dates else bounds).tolist()
+    spans = [*(old.kernel.spans if old else []), (start, end)]
     every = np.ptp(times) / len(spans)
     kernel = Shifts(
-        spans, after=as_time(times.max()), columns=layout.names([axis]),
+        spans, after=last, columns=layout.names([axis]),
         every=days(every).item() if layout.dates else float(every),
     )  # fmt: skip
     return Proposal(kernel, found[2], SHIFT_ODDS)

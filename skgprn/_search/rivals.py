@@ -21,7 +21,7 @@ from skgprn._inference.optimise import Limits
 from skgprn._inference.sites import fit_with_sites, left_out_densities
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
-from skgprn._search.effort import FEW_ROUNDS
+from skgprn._search.effort import FEW_ROUNDS, QUICK_ROWS, SLACK
 from skgprn._search.optimum import (
     Fit,
     explore_noise,
@@ -31,6 +31,7 @@ from skgprn._search.optimum import (
     stages,
 )
 from skgprn._search.priors import (
+    FEATURE_ODDS,
     LEAST_WEIGHT,
     PLAIN_ROWS,
     RIVAL_ROWS,
@@ -38,9 +39,7 @@ from skgprn._search.priors import (
     RIVAL_TEMPERATURE,
     RIVAL_WINDOW,
     SECOND_RIVAL_GAIN,
-    TAIL_ODDS,
     TRIAL_WINDOW,
-    UNUSUAL_WARP_ODDS,
     WARP_ODDS_A_ROW,
 )
 from skgprn._search.terms import WANDERING, TermSearch, parts_of
@@ -50,8 +49,7 @@ from skgprn.warps import Asinh
 
 # The roles of the terms in which the rivals of a series differ.
 _SMOOTH_LEVEL, _ROUGH_LEVEL = ["long", "scales", "quick", "trend"], ["walk", "quick"]
-_SLACK = 200  # times the tolerance: weak terms leave flat directions, along which little changes
-_PAIRED = 1200  # rows up to which a second rival may be carried beyond the first subset
+_STACKING_STEPS = 60  # of EM, which is slow where two rivals predict alike
 
 
 class WeightedFit(NamedTuple):
@@ -74,7 +72,7 @@ class _Rival:
     def score(self) -> float:
         """The log posterior of the model: its evidence, less the prior odds against it."""
         has_tail = type(self.fit.model.likelihood) is not type(self.search.whole.likelihood)
-        return self.fit.score - UNUSUAL_WARP_ODDS * self.is_unusual - TAIL_ODDS * has_tail
+        return self.fit.score - FEATURE_ODDS * (int(self.is_unusual) + has_tail)
 
     @property
     def is_unusual(self) -> bool:
@@ -98,7 +96,7 @@ def stack(densities: list[Array], counts: Any) -> tuple[Array, float]:
     """Return the stacking weights, by EM, and the mixture's mean log density."""
     top = np.max(densities, axis=0)
     ratios, weights = np.exp(densities - top), np.full(len(densities), 1 / len(densities))
-    for _ in range(60):
+    for _ in range(_STACKING_STEPS):
         weights = weights * (ratios @ (1 / (weights @ ratios))) + counts
         weights /= weights.sum()
     return weights, float(np.mean(top + np.log(weights @ ratios)))
@@ -245,7 +243,7 @@ def _on_more_rows(
 
     best = max(rivals, key=penalised if is_table else lambda rival: rival.score)
     first = _Rival(best.search, best.search.on_more_rows(best.fit, rows, choice, limits))
-    if not is_table or len(search.whole.X) > _PAIRED or not rivals[1:]:
+    if not is_table or len(search.whole.X) > QUICK_ROWS or not rivals[1:]:
         return [first]
     if gain(second := max(rivals, key=gain)) <= SECOND_RIVAL_GAIN:
         return [first]
@@ -262,11 +260,11 @@ def fit_rivals(
     plain y always keeps about one row's weight, if only as it was fitted on the first subset.
     A `brief` search keeps to its first start, and only drops terms from it.
     """
-    plain, limits = searches[0], replace(limits, tol=_SLACK * limits.tol)
+    plain, limits = searches[0], replace(limits, tol=SLACK * limits.tol)
     n_rows, rivals = len(plain.whole.X), list[_Rival]()
     choice.check([[part.terms[0] for part in plain.of_roles(*_starts(plain, n_rows)[-1])]], n_rows)
     dated = bool(plain.layout.dates)
-    for rows, solvers, stage_limits in stages(plain.whole, choice, limits, 0.3, dated):
+    for rows, solvers, stage_limits in stages(plain.whole, choice, limits, dated):
         if not rivals:
             firsts = _first_fits(searches, rows, solvers, stage_limits)
             leader = max(firsts, key=lambda rival: rival.score)

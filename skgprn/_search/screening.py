@@ -10,9 +10,10 @@ from itertools import product
 import numpy as np
 
 from skgprn._runtime import Array
+from skgprn._search.effort import NEGLIGIBLE
 from skgprn._search.priors import SCREENING_GAIN
 
-_FEWEST = 3  # rows in a bin
+_FEWEST = 3  # bins along a column, and rows in a bin
 _PAIR_CELLS = 2**22  # rows times squared columns, up to which pairs are quick to try
 
 
@@ -36,13 +37,13 @@ def screen_columns(X: Array, values: Array, most: int, pairs: bool = False) -> d
         groups.append(np.column_stack(np.triu_indices(d, 1)))
     # Each grid has g groups of k columns (g, k), the bins along a column, and the cells (n, g).
     grids: list[tuple[Array, int, Array]] = []
-    for columns, count in product(groups, [3 * 2**k for k in range(n.bit_length())]):
-        if (size := count ** columns.shape[1]) <= max(n / _FEWEST, 3):
+    for columns, count in product(groups, [_FEWEST * 2**k for k in range(n.bit_length())]):
+        if (size := count ** columns.shape[1]) <= max(n / _FEWEST, _FEWEST):
             cells = (ranks * count // (2 * n))[:, columns] @ count ** np.arange(columns.shape[1])
             grids.append((columns, count, cells + size * np.arange(len(columns))))
     rest = values - values.mean()
     for _ in range(most):
-        if not rest.var() > 1e-12 * values.var():
+        if not rest.var() > NEGLIGIBLE * values.var():
             break
         effects = [_best_effect(*grid, rest) for grid in grids]
         gain, columns, count, effect = max(effects, key=lambda each: each[0])

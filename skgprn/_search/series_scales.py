@@ -17,7 +17,7 @@ from skgprn._model.latent import RowSites
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import TINY, Array
 from skgprn._search.outliers import Tail, with_tail, without_tail
-from skgprn._search.priors import SERIES_SCALE_ODDS, SERIES_SPREADS
+from skgprn._search.priors import FEATURE_ODDS, SERIES_SPREADS
 from skgprn._solvers import Solver
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels._series import SeriesFactors
@@ -83,7 +83,7 @@ def _pooled_factors(model: ProcessModel, densities: Callable[[float], Array]) ->
     likelihoods = np.exp(curves) + TINY
     priors = softmax(-0.5 * ((_LOG_FACTORS - _MEANS[:, None]) / _SPREADS[:, None, None]) ** 2, -1)
     priors = priors.reshape(-1, len(_LOG_FACTORS))
-    evidences = np.log(likelihoods @ priors.T).sum(axis=0) - SERIES_SCALE_ODDS
+    evidences = np.log(likelihoods @ priors.T).sum(axis=0) - FEATURE_ODDS
     if evidences.max() < curves.sum(axis=0).max():
         return SeriesFactors(columns)
     posteriors = likelihoods * priors[evidences.argmax()]

@@ -15,11 +15,18 @@ from skgprn._inference.optimise import Limits
 from skgprn._inputs.data import Data
 from skgprn._model.latent import LatentModel
 from skgprn._runtime import Array
-from skgprn._search.effort import FIRST_ROWS
+from skgprn._search.effort import (
+    EM_STEPS,
+    FIRST_ROWS,
+    LEAST_GROWTH,
+    MOST_SEARCH_ROWS,
+    QUICK_ROWS,
+    START_RATIO,
+)
 from skgprn._search.event_kernels import daily_shapes
 from skgprn._search.latent_model import build_model, local_lengths, with_both_signs
 from skgprn._search.layout import Layout
-from skgprn._search.priors import DAILY_SHAPE_ODDS, START_WINDOW_A_ROW, TRIAL_WINDOW
+from skgprn._search.priors import FEATURE_ODDS, SAFE_NU, START_WINDOW_A_ROW, TRIAL_WINDOW
 from skgprn._search.recurring import recurring_days, recurring_weeks
 from skgprn._search.smoothness import climb, log_lengthening, smoothnesses
 from skgprn._search.spec import Spec
@@ -31,10 +38,8 @@ from skgprn.kernels import Kernel
 from skgprn.kernels._bound import BoundKernel
 from skgprn.links import LogSumExp, Product, Sum
 
-_SHORTER = np.log(4)  # between one start's length scales and the next's
+_SHORTER = np.log(START_RATIO)  # between one start's length scales and the next's
 _SMALL_STEP = 0.05  # a first step that takes some fifteen sweeps to grow to the usual size
-_TRIAL_SWEEPS = 12  # after which the starts' evidences are in their final order, as a rule
-_LEARNED_ROWS = 1000, 20_000  # for the hyperparameters, with a costly and a cheap solver
 
 
 class _Start(NamedTuple):
@@ -65,7 +70,7 @@ def _starts(spec: Spec, model: LatentModel) -> Iterator[_Start]:
     if len(loose := lengths[table.spread[lengths] > _SHORTER / 2]):
         yield _Start(model, _moved(x, loose, -_SHORTER))
         if events and spec.kernels:  # the user's start may be one that suits the events
-            yield _Start(model, _moved(x, loose, 1.5 * _SHORTER), step_size)
+            yield _Start(model, _moved(x, loose, 2 * _SHORTER), step_size)
     if not spec.kernels and (gap := getattr(model.link, "gap", None)):
         yield _Start(model, with_both_signs(model, gap, x), step_size)
     if not isinstance(spec.link, LogSumExp | Sum | Product):
@@ -87,8 +92,8 @@ def _with_smoothness(
     kernels[latent] = old.with_smoothness(nu)
     model = run.model.changed(kernels=kernels)
     trial = ExpectationPropagation(model, x, run.choice, run.sites, step_size=0.5)
-    if trial.run(limits, _TRIAL_SWEEPS // 2).last.score >= run.last.score - TRIAL_WINDOW:
-        trial.run(limits, 2 * _TRIAL_SWEEPS)
+    if trial.run(limits, EM_STEPS // 2).last.score >= run.last.score - TRIAL_WINDOW:
+        trial.run(limits, 2 * EM_STEPS)
     return trial
 
 
@@ -103,7 +108,7 @@ def _choose_smoothness(run: ExpectationPropagation, limits: Limits) -> Expectati
 
 
 def _in_time(kernel: BoundKernel) -> bool:
-    return time_column(unlabelled([kernel.with_smoothness(1.5).terms])) is not None
+    return time_column(unlabelled([kernel.with_smoothness(SAFE_NU).terms])) is not None
 
 
 def _smoothnesses(kernel: BoundKernel, X: Array, choice: SolverChoice) -> Sequence[float]:
@@ -117,7 +122,9 @@ def _first_run(start: _Start, rows: Array, choice: SolverChoice) -> ExpectationP
     kernels: list[BoundKernel] = []
     for kernel in model.kernels:
         smoothest = _smoothnesses(kernel, model.X, choice)[-1]
-        kernels.append(kernel.with_smoothness(1.5 if kernels and _in_time(kernel) else smoothest))
+        kernels.append(
+            kernel.with_smoothness(SAFE_NU if kernels and _in_time(kernel) else smoothest)
+        )
     return ExpectationPropagation(
         model.changed(kernels=kernels), start.x, choice, step_size=start.step_size
     )
@@ -128,18 +135,18 @@ def _race(starts: list[_Start], choice: SolverChoice, limits: Limits) -> Expecta
     whole = starts[0].model
     for kernel in whole.kernels:
         choice.check([kernel.terms], len(whole.X))
-    rows = subset(whole.X, whole.outputs.y, _LEARNED_ROWS[1])
-    if len(rows) > 1.5 * _LEARNED_ROWS[0]:
+    rows = subset(whole.X, whole.outputs.y, MOST_SEARCH_ROWS)
+    if len(rows) > LEAST_GROWTH * QUICK_ROWS:
         if not all(solver.is_cheap for solver in _first_run(starts[0], rows, choice).solvers):
-            rows = subset(whole.X, whole.outputs.y, _LEARNED_ROWS[0])
+            rows = subset(whole.X, whole.outputs.y, QUICK_ROWS)
     odds = {_first_run(start, rows, choice): start.odds for start in starts}
-    runs, sweeps = list(odds), _TRIAL_SWEEPS
+    runs, sweeps = list(odds), EM_STEPS
     while runs[1:]:  # a start that is far behind goes at once
         scores = {run: run.run(limits, sweeps).last.score - odds[run] for run in runs}
-        least = max(scores.values()) - START_WINDOW_A_ROW * max(len(rows), 200)
+        least = max(scores.values()) - START_WINDOW_A_ROW * max(len(rows), FIRST_ROWS)
         runs = sorted(runs, key=scores.__getitem__, reverse=True)[: len(runs) // 2]
         runs, sweeps = [run for run in runs if scores[run] > least], 2 * sweeps
-    best = _choose_smoothness(runs[0].run(limits, 2 * _TRIAL_SWEEPS), limits).run(limits)
+    best = _choose_smoothness(runs[0].run(limits, 2 * EM_STEPS), limits).run(limits)
     if len(rows) == len(whole.X):
         return best
     model = best.model.changed(X=whole.X, outputs=whole.outputs)
@@ -167,7 +174,7 @@ def fit_several_latents(
             starts += _starts(spec, build_model(spec, data, working, sign, calendar))
             if dated and (shapes := daily_shapes(layout)):
                 richer = build_model(spec, data, working, sign, calendar + shapes)
-                starts += [start._replace(odds=DAILY_SHAPE_ODDS) for start in _starts(spec, richer)]
+                starts += [start._replace(odds=FEATURE_ODDS) for start in _starts(spec, richer)]
         return _race(starts, choice.within(Budget.SUBSET), limits)
 
     calendar: list[Kernel] = []

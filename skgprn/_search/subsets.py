@@ -4,9 +4,8 @@ import numpy as np
 
 from skgprn._inputs import is_map
 from skgprn._runtime import TINY, Array
-from skgprn._search.effort import FIRST_ROWS
+from skgprn._search.effort import FIRST_ROWS, GROWTH, NEGLIGIBLE, SCREENED_ROWS
 
-GROWTH = 9  # the largest ratio of a subset to the one before
 _CLUSTERS = 6  # which together hold half of a map's subset
 
 
@@ -15,7 +14,7 @@ def subset_sizes(n_rows: int, in_time: bool = False) -> list[int]:
     if n_rows <= 2 * FIRST_ROWS:
         return [n_rows]
     # Up to a few thousand rows the cost of a table is cubic, and closer steps pay.
-    growth = GROWTH / 2 if n_rows < 3000 and not in_time else GROWTH
+    growth = GROWTH / 2 if n_rows < SCREENED_ROWS and not in_time else GROWTH
     steps = int(np.ceil(np.log(n_rows / FIRST_ROWS) / np.log(growth)))
     return [round(size) for size in np.geomspace(FIRST_ROWS, n_rows, steps + 1)]
 
@@ -35,7 +34,7 @@ def subset(X: Array, y: Array, size: int) -> Array:
         for centre in shuffled[-_CLUSTERS:]:
             distances = ((points - points[:, [centre]]) ** 2).sum(axis=0)
             # Break ties on a grid by row order, so that rounding, and so the units, cannot decide.
-            distances *= 1 + 1e-9 * np.arange(len(X)) / len(X)
+            distances *= 1 + NEGLIGIBLE * np.arange(len(X)) / len(X)
             chosen[np.argpartition(distances, cluster)[:cluster]] = True
     seen = ~np.isnan(y)
     for column in seen.T[seen.mean(axis=0) < 0.5]:

@@ -24,7 +24,7 @@ from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array, thinned
 from skgprn._search.anisotropy import best_shear
 from skgprn._search.default_kernels import nested_terms
-from skgprn._search.effort import MOST_SEARCH_ROWS, SCREENED_ROWS
+from skgprn._search.effort import MOST_SEARCH_ROWS, SCREENED_ROWS, START_RATIO
 from skgprn._search.layout import Layout
 from skgprn._search.optimum import (
     Fit,
@@ -38,6 +38,7 @@ from skgprn._search.priors import (
     COSTLY_TERM_ODDS_A_ROW,
     MOST_EFFECTS,
     RIVAL_WINDOW,
+    SAFE_NU,
     TERM_ODDS,
     TERM_ODDS_A_ROW,
 )
@@ -159,13 +160,14 @@ class TermSearch:
 
     def _faster_starts(self, model: ProcessModel, x: Array) -> Iterator[Array]:
         """Yield starts with short time scales and little noise, so that fast signal is not lost."""
-        for faster in (1, 3, 9) if self.holds(model, "scales") else ():
+        step = np.log(START_RATIO)
+        for shorter in (0, step, 2 * step) if self.holds(model, "scales") else ():
             start = x.copy()
-            for role, smaller in ("noise", 3), ("scales", 3), ("quick", 20):
+            for role, smaller in ("noise", step), ("scales", step), ("quick", 2 * step):
                 for part in self.of_roles(role):
                     start[part.positions] = self.table.start[part.positions]
-                    start[_amplitude(part)] -= np.log(smaller)
-                    start[part.lengths] -= np.log(faster) * (role == "scales")
+                    start[_amplitude(part)] -= smaller
+                    start[part.lengths] -= shorter * (role == "scales")
             yield start
 
     def resume(
@@ -207,7 +209,7 @@ class TermSearch:
         for part in parts_of(model):
             if self.role(part) == "rotated":  # a smooth one leaves the fine detail to another term
                 factor: Any = part.terms[0].factors[0]
-                barred += ["smooth"] + ["rough"] * (factor.nu < 2.5)
+                barred += ["smooth"] + ["rough"] * (factor.nu <= SAFE_NU)
         offered = self.of_roles(*(role for role in self.terms if role not in barred))
         model, x = self._offer(model, x, offered, choice)
         fit = self.resume(fit, model, x, choice, limits, target)
@@ -258,7 +260,7 @@ class TermSearch:
         x = self.table.extended(x)
         # A new term starts at half the size of the leave-one-out residuals, about 1 / rms(α).
         unit = model.outputs.unit[0]
-        amplitude = np.log(0.5 * unit / (np.sqrt(np.mean(alpha**2)) + 1e-3))
+        amplitude = np.log(0.5 * unit / (np.sqrt(np.mean(alpha**2)) + _LEAST_REST))
         for part in offered:
             trial, moved = self.with_parts(model, [*parts, part]), x.copy()
             moved[part.positions] = self.table.start[part.positions]

@@ -16,13 +16,14 @@ from skgprn._model.outputs import Outputs, moments
 from skgprn._parameters import Parameters
 from skgprn._quadrature.support import ANY_F
 from skgprn._runtime import Array
-from skgprn._search.effort import REGRESSION_ROWS
+from skgprn._search.effort import NEGLIGIBLE, QUICK_ROWS
 from skgprn._search.priors import LEAST_RATE_SPREAD
 from skgprn._search.spec import Spec
 from skgprn.likelihoods import Gaussian, Likelihood
 from skgprn.warps import Asinh, Warp
 
 _WILD = 20.0  # interquartile ranges of the distinct values, beyond which y is clipped for its unit
+_QUARTILES = 0.25, 0.75
 _WEAKEST = 0.05  # a row's least information, as a share of the prior's
 
 
@@ -63,7 +64,7 @@ def _linearised(
 ) -> tuple[float, float, Array, Array, Array]:
     """Fit a constant f; return it, its scale, the likelihood's parameters, and the rows' sites."""
     table = Parameters()
-    slots, some = likelihood._parameters(table), slice(None, None, len(y) // REGRESSION_ROWS + 1)
+    slots, some = likelihood._parameters(table), slice(None, None, len(y) // QUICK_ROWS + 1)
 
     def loss(f: Any, theta: Array) -> Array:
         with np.errstate(all="ignore"):
@@ -73,11 +74,12 @@ def _linearised(
         return -np.fmax(densities, -1e100).mean(axis=0)
 
     likelihood._log_density(y, offset, likelihood._values(table.start[slots]))  # raises if faulty
-    grid = np.append(ANY_F, np.quantile(y, [0.1, 0.5, 0.9]))
+    grid = np.append(ANY_F, np.quantile(y, [0.5, *_QUARTILES]))
     first = np.append(grid[loss(grid, table.start[slots]).argmin()], table.start[slots])
     best = minimize(lambda v: loss(v[0], v[1:])[0] + 1e-6 * v[1:] @ v[1:], first, method="Powell").x
     centre, theta = float(best[0]), best[1:]
-    steps = 2.0 ** np.arange(-60, 60, 0.25)  # the unit is the step that costs each row half a nat
+    # The unit is the step that costs each row half a nat.
+    steps = np.geomspace(NEGLIGIBLE**2, NEGLIGIBLE**-2, 500)
     worse_side = np.maximum(loss(centre + steps, theta), loss(centre - steps, theta))
     costs = worse_side - loss(centre, theta)
     unit = float(steps[np.argmax(costs > 0.5)]) if (costs > 0.5).any() else 1.0
@@ -94,7 +96,7 @@ def outputs_for(
     """Return the pseudo-observations as outputs, standardised as the link's value is."""
     y, y_err = working.data.y, working.data.y_err
     if spec.additive and type(spec.likelihood) is not Gaussian:  # no wild value sets the unit
-        low, high = np.quantile(np.unique(y), [0.25, 0.75])
+        low, high = np.quantile(np.unique(y), _QUARTILES)
         y = y.clip(low - _WILD * (high - low), high + _WILD * (high - low))
     outputs = Outputs(y, y_err, [warp or spec.warp], table).with_values(working.data.y, y_err)
     outputs.supports = {0: spec.support} if spec.support else {}

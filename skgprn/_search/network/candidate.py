@@ -12,12 +12,11 @@ from skgprn._model.process import ProcessModel
 from skgprn._parameters import Parameters
 from skgprn._runtime import TINY, Array
 from skgprn._search.default_kernels import volatility_kernel
+from skgprn._search.effort import EM_STEPS, NEGLIGIBLE
 from skgprn._search.layout import Layout
 from skgprn._search.network.spec import NetworkSearch
-from skgprn._search.priors import CHANCE_GAIN, VOLATILITY_LAGS, VOLATILITY_SCORE
+from skgprn._search.priors import CHANCE_GAIN, SIGNIFICANT_SCORE, VOLATILITY_LAGS
 from skgprn.kernels._binding import Binder
-
-_FIRST_ROUNDS = 12  # of the volatility's sites, from flat ones
 
 
 class Candidate(NamedTuple):
@@ -56,11 +55,13 @@ def weight_covariance(
     regressors = np.column_stack([nodes, np.ones(len(nodes))])
     # A flag's flat sites leave its scale open, but that scale does not move its probabilities.
     rounded = np.isin(np.arange(variances.shape[1]), [*model.outputs.supports])
-    variances = np.maximum(variances - rounded * model.cells.site_variance, 1e-9 * variances)
+    variances = np.maximum(variances - rounded * model.cells.site_variance, NEGLIGIBLE * variances)
     weights = np.nan_to_num(1 / variances)
     precision = (weights.T[:, None] * regressors.T) @ regressors
     precision += weights.sum(axis=0)[:, None, None] * np.diag(np.append(noise, 0.0))
-    sizes = np.append((nodes**2).mean(axis=0) + noise + 1e-12, 1.0)  # a prior as wide as the output
+    sizes = np.append(
+        (nodes**2).mean(axis=0) + noise + NEGLIGIBLE, 1.0
+    )  # a prior as wide as the output
     # The fitted noise is too small by as much as the weights add, and is itself uncertain.
     counts = growth * (weights > 0).sum(axis=0)[:, None, None]
     precision *= growth * np.maximum(counts - 4, 1) / (2 * counts)
@@ -78,7 +79,7 @@ def clustering_column(X: Array, sizes: Array, layout: Layout) -> int | None:
         return products / (ranks.var() * np.sqrt(len(X) * VOLATILITY_LAGS) + TINY)
 
     column = max(layout.dates or layout.numbers, key=score, default=None)
-    return column if column is not None and score(column) > VOLATILITY_SCORE else None
+    return column if column is not None and score(column) > SIGNIFICANT_SCORE else None
 
 
 def with_volatility(
@@ -100,6 +101,6 @@ def with_volatility(
     flat = Outputs(np.zeros((n, 1)), np.ones((n, 1)), [None], table)
     volatility = Volatility(ProcessModel(table, model.X, flat, kernel), table.start)
     volatile = model.changed(noise=model.noise._replace(volatility=volatility))
-    volatile, gain = with_row_scales(volatile, found, choice, True, _FIRST_ROUNDS)
+    volatile, gain = with_row_scales(volatile, found, choice, True, EM_STEPS)
     _, steady_gain = with_row_scales(model, found, choice, False)
     return volatile if gain > steady_gain + CHANCE_GAIN else None

@@ -11,7 +11,7 @@ from skgprn._model.network.model import NetworkModel
 from skgprn._model.network.weights import VariationalWeights
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._runtime import TINY, Array, thinned
-from skgprn._search.effort import BETWEEN_SWEEPS, FEW_ROUNDS
+from skgprn._search.effort import BETWEEN_SWEEPS, FEW_ROUNDS, FIRST_ROWS
 from skgprn._search.network.candidate import (
     Candidate,
     small_sample_penalty,
@@ -21,8 +21,8 @@ from skgprn._search.network.candidate import (
 from skgprn._search.network.nodes import Fit, fit_constant, fit_varying, node_penalty, quick_rows
 from skgprn._search.network.own import own_kernel
 from skgprn._search.network.spec import NetworkSearch
-from skgprn._search.network.start import NODE_ROWS, start_network
-from skgprn._search.priors import CHANCE_GAIN, MOST_PRIVATE_GPS, PRIVATE_SCORE, RIVAL_WINDOW
+from skgprn._search.network.start import start_network
+from skgprn._search.priors import CHANCE_GAIN, MOST_PRIVATE_GPS, RIVAL_WINDOW, SIGNIFICANT_SCORE
 from skgprn._solvers.selection import Budget
 from skgprn.kernels._terms import gram
 
@@ -86,7 +86,7 @@ def _with_private_gps(
     error, variance, _ = model.residuals(x, model.solver(x, search.choice.for_learning()))
     scores = np.array([*map(_score_test, gps, (error / np.sqrt(variance)).T)])
     ranked = np.argsort(-scores)[:MOST_PRIVATE_GPS].tolist()
-    chosen = [j for j in ranked if scores[j] > PRIVATE_SCORE or search.spec.all_private]
+    chosen = [j for j in ranked if scores[j] > SIGNIFICANT_SCORE or search.spec.all_private]
     if not chosen:
         return None
     private = {j: own_kernel(gps[j], search.binder, []) for j in sorted(chosen)}
@@ -102,7 +102,7 @@ def _with_private_gps(
 
 def _score_test(gp: LatentPredictor, residuals: Array) -> float:
     """Return the z-score of a test for a component with this GP's kernel in the residuals."""
-    rows = thinned(np.arange(len(gp.model.X)), NODE_ROWS)
+    rows = thinned(np.arange(len(gp.model.X)), FIRST_ROWS)
     X, errors = gp.model.X[rows], residuals[~np.isnan(residuals)][rows]
     K = gram(gp.model.kernels[0].terms, gp.x, X, X)[0]
     # Test with the smoother (K + I)⁻¹ K, since K itself is dominated by the longest wavelengths.

@@ -43,8 +43,8 @@ from skgprn._search.priors import (
     MOST_NODES,
     MOST_SQUARE_OUTPUTS,
     NETWORK_TEMPERATURE,
-    NODE_SMOOTHNESS,
     RIVAL_WINDOW,
+    SAFE_NU,
 )
 from skgprn._search.spec import Options
 from skgprn._solvers.selection import SolverChoice
@@ -219,7 +219,7 @@ class _Search:
             empty = without_tails(empty, self._found_tails(empty))
             kernel = with_noise(total(square.rough_terms(layout)))
             nodes = [search.binder.bind(as_kernel(kernel)) for _ in gps]
-            nodes = [node.with_smoothness(node.smoothness and NODE_SMOOTHNESS) for node in nodes]
+            nodes = [node.with_smoothness(node.smoothness and SAFE_NU) for node in nodes]
             yield square.fit_square(empty, nodes, means, search)
 
     def _few_nodes(self, squares: list[square.Square]) -> tuple[NetworkModel, NetworkSearch]:

@@ -15,7 +15,7 @@ from skgprn._model.network.model import N_WEIGHT_DRAWS, NetworkModel
 from skgprn._model.network.weights import VariationalWeights
 from skgprn._runtime import Array
 from skgprn._search.default_kernels import weight_kernel
-from skgprn._search.effort import TRIAL
+from skgprn._search.effort import FIRST_ROWS, GROWTH, LEAST_GROWTH, MOST_SEARCH_ROWS, TRIAL
 from skgprn._search.network.spec import NetworkSearch
 from skgprn._search.network.weights import (
     inducing_rows,
@@ -24,14 +24,13 @@ from skgprn._search.network.weights import (
     with_free_weights,
     with_noise_node,
 )
-from skgprn._search.priors import CHANCE_GAIN, WEIGHT_ODDS
-from skgprn._search.subsets import GROWTH, subset
+from skgprn._search.priors import CHANCE_GAIN, TERM_ODDS
+from skgprn._search.subsets import subset
 from skgprn._solvers.markov.plan import time_column
 from skgprn._solvers.selection import Budget, SolverChoice
 
 _MAX_BOUND_CELLS = 2**24  # rows times weights times draws in one evaluation of the bound
-_QUICK_CELLS = 8000, 20_000  # rows times nodes in a step of the search, and the same on a series
-_MORE_ROWS = 1.3  # a ratio of rows that is worth another stage
+_QUICK_CELLS = 8000  # rows times nodes in a step of the search, unless the rows are a series
 
 Fit: TypeAlias = Optimum[NetworkModel]
 
@@ -61,7 +60,7 @@ def fit_varying(fit: Fit, whole: NetworkModel, search: NetworkSearch, needed: fl
     fit, model = replace(fit, x=whole.table.extended(fit.x)), fit.model
     lanes = 1 if isinstance(model.weights, VariationalWeights) else N_WEIGHT_DRAWS
     size = min(_affordable(model) * lanes, GROWTH * len(model.X), len(whole.X))
-    if size <= _MORE_ROWS * len(model.X):
+    if size <= LEAST_GROWTH * len(model.X):
         return fit
     larger = model.on_rows_of(whole).on_rows(subset(whole.X, whole.outputs.y, size))
     choice = search.quick if larger.private else search.quick.within(Budget.NETWORK_REFINEMENT)
@@ -77,9 +76,10 @@ def fit_varying(fit: Fit, whole: NetworkModel, search: NetworkSearch, needed: fl
 def quick_rows(model: NetworkModel, choice: SolverChoice) -> Array:
     """Return the rows on which the steps of a search are quick."""
     in_time = choice.name in ("auto", "markov") and time_column(model.latents) is not None
-    quick = _QUICK_CELLS[in_time or not model.latents] // (len(model.nodes) + 1)
-    n, size = len(model.X), max(min(_affordable(model), quick), 200)
-    return subset(model.X, model.outputs.y, size if n > _MORE_ROWS * size else n)
+    cells = MOST_SEARCH_ROWS if in_time or not model.latents else _QUICK_CELLS
+    quick = cells // (len(model.nodes) + 1)
+    n, size = len(model.X), max(min(_affordable(model), quick), FIRST_ROWS)
+    return subset(model.X, model.outputs.y, size if n > LEAST_GROWTH * size else n)
 
 
 def _affordable(model: NetworkModel) -> int:
@@ -90,7 +90,7 @@ def _affordable(model: NetworkModel) -> int:
 
 def node_penalty(model: NetworkModel) -> float:
     """The rise in the bound that chance alone would give a node's weights and hyperparameters."""
-    return CHANCE_GAIN + WEIGHT_ODDS * len(model.offsets)
+    return CHANCE_GAIN + TERM_ODDS * len(model.offsets)
 
 
 def _prune(fit: Fit, search: NetworkSearch) -> Fit:

@@ -14,7 +14,7 @@ from skgprn._predictive.latent import LatentPredictor
 from skgprn._runtime import Array
 from skgprn._search.default_kernels import total
 from skgprn._search.fit import Fitted, fit_outputs
-from skgprn._search.priors import NODE_SMOOTHNESS
+from skgprn._search.priors import SAFE_NU
 from skgprn._search.spec import Options, Spec
 from skgprn.kernels import Kernel
 from skgprn.kernels._base import as_kernel
@@ -128,4 +128,4 @@ def own_kernel(gp: LatentPredictor, binder: Binder, others: list[Kernel]) -> Bou
     copied = {p for s in new.slots if id(s.kernel) in leaves.values() for p in s.positions.tolist()}
     amplitudes = sorted({term.amplitudes[0] for term in new.terms + new.noise} & copied)
     table.start[amplitudes] -= np.log(gp.model.outputs.unit[0])
-    return new.with_smoothness(new.smoothness and NODE_SMOOTHNESS)
+    return new.with_smoothness(new.smoothness and SAFE_NU)

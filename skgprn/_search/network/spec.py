@@ -3,13 +3,12 @@
 from dataclasses import dataclass, replace
 
 from skgprn._inference.optimise import Limits
+from skgprn._search.effort import QUICK_ROWS
 from skgprn._search.layout import Layout
 from skgprn._search.spec import Spec
 from skgprn._solvers.selection import Budget, SolverChoice
 from skgprn.kernels import Constant, Kernel
 from skgprn.kernels._binding import Binder
-
-_LONG_SERIES = 1000  # rows from which a series must keep to the Markov solver
 
 
 @dataclass(frozen=True)
@@ -64,6 +63,6 @@ class NetworkSearch:
 
     @property
     def quick(self) -> SolverChoice:
-        """The solvers for the steps of the search."""
+        """The solvers for the steps of the search. A long series must keep to Markov's."""
         n, d = self.layout.X.shape
-        return replace(self.choice, budget=self.budget, states_only=n > _LONG_SERIES and d == 1)
+        return replace(self.choice, budget=self.budget, states_only=n > QUICK_ROWS and d == 1)

@@ -19,6 +19,7 @@ from skgprn._model.network.weights import Weights
 from skgprn._model.outputs import moments
 from skgprn._runtime import Array
 from skgprn._search.default_kernels import nested_terms
+from skgprn._search.effort import EM_STEPS
 from skgprn._search.layout import Layout
 from skgprn._search.network.candidate import (
     Candidate,
@@ -34,7 +35,6 @@ from skgprn.kernels import Kernel
 from skgprn.kernels._bound import BoundKernel
 from skgprn.likelihoods import Contaminated
 
-_STEPS = 12  # of EM; more would raise the evidence, but not predict better
 _MOST_ROWS = 4 * STRETCH  # on which the weights and kernels are learned
 
 
@@ -94,7 +94,9 @@ def fit_square(
         run.model.noise = run.model.noise._replace(observers=observers | run.model.noise.observers)
     # EM converges more slowly the more values are missing.
     measured = np.isfinite(run.model.outputs.y).mean(axis=0).min()
-    run.run(int(_STEPS * np.clip(0.35 / measured**2, 1, 5)) - (FEW_STEPS - 1) * bool(tails), limits)
+    run.run(
+        int(EM_STEPS * np.clip(0.35 / measured**2, 1, 5)) - (FEW_STEPS - 1) * bool(tails), limits
+    )
     on_all_rows = len(run.model.X) == len(whole.X)
     if on_all_rows and (volatile := with_volatility(run.model, run.x, search, run.residuals([]))):
         run.model = volatile

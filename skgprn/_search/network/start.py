@@ -7,24 +7,22 @@ import numpy as np
 from skgprn._inference.optimise import maximise
 from skgprn._inputs import is_map
 from skgprn._model.latent import MEAN_SPREAD
-from skgprn._model.network.model import NetworkModel
+from skgprn._model.network.model import NOISE_FLOOR, NetworkModel
 from skgprn._model.network.weights import Weights
 from skgprn._model.outputs import Outputs
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import TINY, Array
 from skgprn._search.default_kernels import default_kernel
-from skgprn._search.effort import EM_STEPS, REGRESSION_ROWS, TRIAL
+from skgprn._search.effort import EM_STEPS, FIRST_ROWS, QUICK_ROWS, START_RATIO, TRIAL
 from skgprn._search.network.spec import NetworkSearch
 from skgprn._search.optimum import fit_process
-from skgprn._search.priors import NODE_SMOOTHNESS, NOISY_NODE, OUTPUT_NOISE, WEIGHT_SD, WILD_SCORE
+from skgprn._search.priors import NOISY_NODE, OUTPUT_NOISE, SAFE_NU, WEIGHT_SD, WILD_SCORE
 from skgprn._search.subsets import subset
 from skgprn.kernels import Kernel
 from skgprn.kernels._base import as_kernel
 from skgprn.kernels._bound import BoundKernel
 from skgprn.kernels._library import with_noise
 from skgprn.kernels._terms import diagonal, gram
-
-NODE_ROWS = 300  # for one node's first hyperparameters, which the dense solver takes quickly
 
 
 def without_outliers(model: NetworkModel) -> Array:
@@ -43,7 +41,7 @@ def fullest_rows(values: Array) -> Array:
 def start_network(empty: NetworkModel, search: NetworkSearch) -> NetworkModel:
     """Return a model with constant weights on the data of `empty`, whose start is in its table."""
     spec, table, p = search.spec, empty.table, empty.outputs.y.shape[1]
-    rows = subset(empty.X, empty.outputs.y, REGRESSION_ROWS)
+    rows = subset(empty.X, empty.outputs.y, QUICK_ROWS)
     X, values = empty.X[rows], without_outliers(empty.on_rows(rows))
     scores, loadings, variances = _principal_components(values)
     kernels = [
@@ -56,7 +54,7 @@ def start_network(empty: NetworkModel, search: NetworkSearch) -> NetworkModel:
     unexplained, loadings = (loadings[:, rank:] ** 2).sum(axis=1), loadings[:, :rank]
     # In rows with many gaps, the imputed values would show as false steps in the scores.
     full = fullest_rows(values)
-    full = full[subset(X[full], values[full], NODE_ROWS)]
+    full = full[subset(X[full], values[full], FIRST_ROWS)]
     X, scores = X[full], scores[full, :rank]
     if rank > 1:
         probe, _ = fit_node(kernels[0], X, scores[:, 0], search)
@@ -66,15 +64,15 @@ def start_network(empty: NetworkModel, search: NetworkSearch) -> NetworkModel:
     for k, kernel in enumerate(kernels):
         node, size = fit_node(kernel, X, scores[:, k % rank], search)
         # A further node on the same component starts smaller, at a finer scale.
-        table.start[node.lengths] -= k // rank * np.log(4)
-        W[:, k] = (size if k < rank else 0.4 * size) * loadings[:, k % rank]
+        table.start[node.lengths] -= k // rank * np.log(START_RATIO)
+        W[:, k] = (size if k < rank else size / START_RATIO) * loadings[:, k % rank]
         nodes.append(node)
     least = ([node.noise_variance(table.start) for node in nodes] * (W**2).sum(axis=0)).min()
     return empty.changed(
         nodes=nodes,
         weights=Weights(table.add(W, centre=0.0, spread=WEIGHT_SD)),
         log_noise=table.add(
-            0.5 * np.log(unexplained + 0.3 * least + 1e-8),
+            0.5 * np.log(unexplained + least / START_RATIO + NOISE_FLOOR),
             centre=np.log(OUTPUT_NOISE[0]),
             spread=OUTPUT_NOISE[1],
         ),
@@ -105,7 +103,7 @@ def _count_nodes(variances: Array, n_rows: int, p: int, most: int) -> int:
         return most
     # The upper edge of the Marchenko-Pastur law.
     noise_edge = np.median(variances) * (1 + np.sqrt(min(p / n_rows, n_rows / p))) ** 2
-    n_clear = (variances > max(1.5 * noise_edge, 1e-7)).sum()
+    n_clear = (variances > max(1.5 * noise_edge, NOISE_FLOOR)).sum()
     return int(np.clip(n_clear + 2, min(3, most), most))
 
 
@@ -115,15 +113,17 @@ def _by_predictability(node: BoundKernel, x: Array, X: Array, scores: Array) -> 
     Principal components mix smooth and rough sources, which then could not get their own kernels.
     """
     prior = gram(node.terms, x, X, X)[0]
-    inverse = np.linalg.inv(prior + (node.noise_variance(x) + 1e-6 * prior.max()) * np.eye(len(X)))
+    inverse = np.linalg.inv(
+        prior + (node.noise_variance(x) + NOISE_FLOOR * prior.max()) * np.eye(len(X))
+    )
     left_out = inverse @ (scores - scores.mean(axis=0)) / inverse.diagonal()[:, None]
     rotation = np.linalg.eigh(left_out.T @ left_out)[1]
     return rotation * _signs(rotation.T)
 
 
 def _signs(directions: Array) -> Array:
-    """A fixed sign convention for rows, so that rounding cannot flip a node."""
-    return np.where(directions @ (1 + np.arange(directions.shape[1]) / 7.3) < 0, -1.0, 1.0)
+    """Return a sign for each row. The weights are unequal, so that symmetry leaves no tie."""
+    return np.where(directions @ np.sqrt(np.arange(directions.shape[1]) + 2) < 0, -1.0, 1.0)
 
 
 def fit_node(
@@ -141,9 +141,9 @@ def fit_node(
     choice = search.quick if search.choice.name == "markov" else replace(search.quick, name="auto")
     fit = fit_process(model, table.start.copy(), choice, limits)
     noisy = fit.model.kernel.noise_variance(fit.x) > NOISY_NODE
-    if noisy and not is_map(X) and (fit.model.kernel.smoothness or 0) > NODE_SMOOTHNESS:
+    if noisy and not is_map(X) and (fit.model.kernel.smoothness or 0) > SAFE_NU:
         # Smoother kernels win here by imitating uneven noise, and then predict worse.
-        rough = fit.model.changed(kernel=fit.model.kernel.with_smoothness(NODE_SMOOTHNESS))
+        rough = fit.model.changed(kernel=fit.model.kernel.with_smoothness(SAFE_NU))
         fit = maximise(rough, fit.x, choice, limits)
     table.start[node.positions] = fit.x[node.positions]
     return node.shaped_like(fit.model.kernel), np.exp(fit.x[size]) * outputs.unit[0]

@@ -8,7 +8,7 @@ from skgprn._inference.optimise import Optimum
 from skgprn._model.network.model import NOISE_FLOOR, NetworkModel
 from skgprn._model.network.weights import VariationalWeights
 from skgprn._runtime import Array, thinned
-from skgprn._search.effort import REGRESSION_ROWS
+from skgprn._search.effort import QUICK_ROWS, START_RATIO
 from skgprn._search.network.start import fullest_rows
 from skgprn._search.priors import TRADE_MARGIN, TRADE_MISS, VAGUE_LOG_SD, WEIGHT_SD
 from skgprn._solvers.inducing import InducingBasis, choose_inducing, shortened
@@ -17,7 +17,8 @@ from skgprn.kernels._binding import Binder
 from skgprn.kernels._bound import BoundKernel
 from skgprn.kernels._terms import diagonal
 
-_FIRST_CHANGE = 0.3  # the weights' changes start at this share of their size
+_INDUCING = 6, 30  # the fewest and the most inducing rows; each stands for at least six rows
+_MOST_VALUES = 30_000  # weights times inducing rows
 _SLOWER = 1.0  # in log length scales; quick changes could imitate any smooth node
 
 
@@ -33,14 +34,17 @@ def with_noise_node(model: NetworkModel, x: Array, binder: Binder) -> tuple[Netw
 
 
 def inducing_rows(model: NetworkModel, x: Array, kernel: BoundKernel) -> Array:
-    rank = int(np.clip(min(len(model.X) // 6, 30_000 // model.weights.constant.size), 6, 30))
+    """Choose the rows at which the weights' changes are known."""
+    affordable = _MOST_VALUES // model.weights.constant.size
+    rank = int(np.clip(min(len(model.X) // _INDUCING[0], affordable), *_INDUCING))
     shorter = shortened([kernel.terms], x, by=1.5)
     return choose_inducing(kernel.terms, shorter, model.X, 0.0, rank)[0]
 
 
 def _first_variances(model: NetworkModel, x: Array) -> Array:
+    """Return the variances at which the weights' changes start: a fraction of their squares."""
     squares = x[model.weights.constant] ** 2 + model.row_noise(x)[:, None] / len(model.nodes)
-    return _FIRST_CHANGE**2 * squares
+    return squares / START_RATIO**2
 
 
 def regressed_changes(
@@ -54,7 +58,7 @@ def regressed_changes(
     changes = np.zeros((*model.weights.constant.shape, len(inducing)))
     if not (count := len(model.latents) - len(model.private)):
         return changes
-    rows = thinned(np.arange(len(model.X)), REGRESSION_ROWS)
+    rows = thinned(np.arange(len(model.X)), QUICK_ROWS)
     basis = InducingBasis(kernel.terms, x, inducing)
     latents = fit.model.latent_means(fit.model.table.extended(fit.x), fit.solver, model.X[rows])
     residuals = model.unexplained(x, latents, rows)
@@ -104,7 +108,7 @@ def trading_nodes_for_changes(
         return None
     W, noise, (signal, node_noise) = x[model.weights.constant], model.row_noise(x), model.shares(x)
     # In an output's gap, a node that stands in for its changes is unknown.
-    rows = thinned(fullest_rows(model.outputs.y), REGRESSION_ROWS)
+    rows = thinned(fullest_rows(model.outputs.y), QUICK_ROWS)
     order = np.argsort(-signal.sum(axis=0))
     nodes = model.latent_means(x, fit.solver, model.X[rows])
     x = np.where(model.table.free, shortened([kernel.terms], x, by=-_SLOWER), x)
@@ -128,7 +132,7 @@ def trading_nodes_for_changes(
 
 def _ridge(features: Array, values: Array, noise: float) -> tuple[Array, Array]:
     """Return the coefficients under a unit prior, and the errors with each row left out."""
-    gram = features.T @ features + max(noise, 1e-6) * np.eye(features.shape[1])
+    gram = features.T @ features + max(noise, NOISE_FLOOR) * np.eye(features.shape[1])
     gain = np.linalg.solve(gram, features.T)
     loads, leverage = gain @ values, np.einsum("nm,mn->n", features, gain)
     return loads, (values - features @ loads) / (1 - leverage)[:, None]
