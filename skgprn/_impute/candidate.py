@@ -131,20 +131,24 @@ class Candidate:
         """
         block, mixture = label.block, self.mixture
         result = np.zeros((2 if n_fitted else 1, len(rows), len(label.shares)))
-        filled = np.empty(rows.shape)
-        priors = label.log_priors(mixture.means[:, block], mixture.covariances[:, block, block])
+        filled, centres = np.empty(rows.shape), mixture.means[:, block]
+        priors = label.log_priors(centres, mixture.covariances[:, block, block])
         size = _MAX_JOINT_CELLS // (len(mixture.weights) * label.contrasts.size)
         for part in chunks(len(rows), size):
             rest = to_latent(self.scores, rows[part]).copy()
             rest[:, block] = np.nan
-            given = condition(mixture, rest, joint=block)
+            given, broken = condition_robustly(mixture, rest, joint=block)
             weights = given.responsibilities
             k, row = np.nonzero(weights > _LEAST_RESPONSIBILITY * weights.max(axis=0))
-            means = (mixture.means[k, block] + given.residuals[k, row, block])[None]
+            means = (centres[k] + given.residuals[k, row, block])[None]
             if n_fitted:
                 leverage = self._leverage(given, n_fitted)[k, row, None]
                 means = np.vstack([means, means - leverage * (rows[part][row, block] - means)])
-            chances = label.probabilities(priors[k], means, given.covariances[k, row])
+            row_priors = priors[k]
+            if broken.any():
+                noisy = label.log_priors(centres, mixture.with_noise.covariances[:, block, block])
+                row_priors = np.where(broken[row, None], noisy[k], row_priors)
+            chances = label.probabilities(row_priors, means, given.covariances[k, row])
             for table, own in zip(result, chances, strict=True):
                 np.add.at(table[part], row, weights[k, row, None] * own)
             filled[part] = np.einsum("kn,knd->nd", weights, given.residuals)

@@ -17,20 +17,21 @@ _FAR = 4.0  # deviations; a row whose fills are all nearer than this is not test
 
 
 def condition_robustly(
-    mixture: Mixture, rows: Array, with_variances: bool = False
+    mixture: Mixture, rows: Array, with_variances: bool = False, joint: slice = slice(0, 0)
 ) -> tuple[Conditional, Array]:
-    """Return the conditional, and whether each row breaks a relation.
+    """Return what `condition` does, and whether each row breaks a relation.
 
-    The responsibilities, residuals and variances of such a row are those of `mixture.with_noise`.
+    The responsibilities and the moments of such a row are those under `mixture.with_noise`.
     """
-    given, broken = condition(mixture, rows, with_variances), np.zeros(len(rows), bool)
+    given, broken = condition(mixture, rows, with_variances, joint), np.zeros(len(rows), bool)
     is_far = (np.abs(given.residuals) > _FAR) & np.isnan(rows)
     if len(far := np.flatnonzero(is_far.any(axis=(0, 2)))):
-        noisy = condition(mixture.with_noise, rows[far], with_variances)
+        noisy = condition(mixture.with_noise, rows[far], with_variances, joint)
         needed = _LOG_ODDS + _LOG_ODDS_PER_NAT * np.abs(noisy.log_density)
         broken[far] = better = noisy.log_density > given.log_density[far] + needed
         given.responsibilities[:, broken] = noisy.responsibilities[:, better]
         given.residuals[:, broken] = noisy.residuals[:, better]
+        given.covariances[:, broken] = noisy.covariances[:, better]
         if with_variances:
             given.variances[:, broken] = noisy.variances[:, better]
     return given, broken

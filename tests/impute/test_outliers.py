@@ -131,3 +131,15 @@ def test_a_row_that_contradicts_its_label_still_gets_a_usual_fill():
     imputer = GaussianImputer().fit(table)
     assert_allclose(imputer.transform(wrong)["year"], 2000, atol=4 * 8)
     assert_allclose(imputer.sample(wrong, random_state=0)[0]["year"], 2000, atol=7 * 8)
+
+
+@pytest.mark.parametrize("share", [0.5, 0.03])
+def test_a_row_that_breaks_a_relation_says_little_of_its_label(share):
+    """The label depends on x alone, and the slope on the tiny difference is sampling noise."""
+    rng = np.random.default_rng(0)
+    x, difference, noise = rng.normal(size=(3, 1000))
+    threshold = np.sqrt(2) * stats.norm.isf(share)
+    table = np.column_stack([x, x + 0.001 * difference, x + noise > threshold])
+    imputer = GaussianImputer(categorical_features=[2]).fit(table)
+    chances = imputer.transform_proba([[0.5, -0.5, np.nan], [-0.5, 0.5, np.nan]], 2)[:, 1]
+    assert_allclose(chances, stats.norm.sf(threshold), atol=0.06)
