@@ -153,9 +153,8 @@ def _relearned(observer: Observer, tilted: Callable[[Observer], Convolved]) -> O
 
     def at(theta: Array) -> Observer:
         scale = {"noise": np.exp(theta[count])} if len(theta) > count else {}
-        return Observer(
-            likelihood, observer.values | likelihood._values(theta[:count]) | scale, theta
-        )
+        values = observer.values | likelihood._values(theta[:count]) | scale
+        return observer._replace(values=values, theta=theta)
 
     def loss(theta: Array) -> float:
         return -tilted(at(theta)).log_z.sum() - prior(theta)

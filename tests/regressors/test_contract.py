@@ -330,7 +330,7 @@ def test_a_failed_fit_changes_nothing(make, monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr("skgprn._inference.optimise.minimize", interrupt)
-    monkeypatch.setattr("skgprn._inference.ep.matched", interrupt)
+    monkeypatch.setattr("skgprn._inference.ep.matching_moments", interrupt)
     for estimator in (model, fresh):
         with pytest.raises(KeyboardInterrupt):
             estimator.fit(np.c_[X, X**2], -y)

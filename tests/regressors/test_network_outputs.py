@@ -120,3 +120,15 @@ def test_a_network_on_a_panel_is_stored_whole():
     model = GPRNRegressor().fit(X, Y)
     assert model.n_nodes_ == 3
     assert_allclose(pickle.loads(pickle.dumps(model)).predict(X), model.predict(X), atol=1e-6)
+
+
+def test_far_from_the_data_a_count_stays_near_those_seen():
+    """Unlimited, the upper tail of the log rate put the mean at six times the largest count."""
+    rng = np.random.default_rng(0)
+    X = rng.uniform(0, 10, (100, 1))
+    log_rate = 3 * np.sin(X[:, 0]) - 1
+    Y = np.column_stack([rng.normal(log_rate, 0.05), rng.poisson(np.exp(log_rate))])
+    model = GPRNRegressor(likelihood=["auto", "poisson"]).fit(X, Y)
+    mean, draws = model.predict([[60.0]])[0, 1], model.sample_y([[60.0]], 20_000, 0)[0, 1]
+    assert model.n_nodes_ > 0 and mean < 2 * Y[:, 1].max()
+    assert_allclose(mean, draws.mean(), rtol=0.1)

@@ -17,11 +17,15 @@ _HUGE = 1e100  # stands for an infinite end of an interval
 
 
 class Observer(NamedTuple):
-    """A likelihood with its standardised parameters: `values` by name, and `theta` as learned."""
+    """A likelihood with its standardised parameters: `values` by name, and `theta` as learned.
+
+    `rate_limit` is the log rate beyond which a predicted count grows only linearly.
+    """
 
     likelihood: Likelihood = Gaussian()
     values: Values = {"noise": 0.0}  # noqa: RUF012
     theta: Array = np.empty(0)
+    rate_limit: float = np.inf
 
     @property
     def additive(self) -> bool:

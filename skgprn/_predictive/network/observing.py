@@ -11,8 +11,9 @@ from skgprn._model.network.model import NetworkModel
 from skgprn._model.network.observers import Observer
 from skgprn._model.outputs import Scale
 from skgprn._predictive.base import Detail
-from skgprn._predictive.mixtures import ONE, GaussianMixture, Mixture, SideBySide
+from skgprn._predictive.mixtures import IDENTITY, ONE, GaussianMixture, Mixture, SideBySide
 from skgprn._predictive.output import Output, check_mean_exists
+from skgprn._predictive.rates import mixture_with_linear_top, with_linear_top
 from skgprn._runtime import Array
 from skgprn.likelihoods import StudentT
 
@@ -53,7 +54,7 @@ class Observing:
     def mixture(self, z: GaussianMixture, noise: bool, detail: Detail) -> Mixture:
         """Return the distribution of y, or without `noise` that of the noise-free function."""
         if self.is_linear and noise and detail < Detail.SHAPE:  # all the outputs at once
-            for likelihood, values, _ in self.observers.values():
+            for likelihood, values, *_ in self.observers.values():
                 if isinstance(likelihood, StudentT):
                     check_mean_exists(values["dof"], z.scale)
             return replace(z, mean=z.mean + self.added[0], variance=z.variance + self.added[1])
@@ -61,15 +62,33 @@ class Observing:
             return z
         parts: list[Any] = [z.of_output(j) for j in range(len(self.each))]
         for j, output in self._outputs.items():
-            parts[j] = (output.observed if noise else output.expected)(parts[j], detail)
+            parts[j] = (output.observed if noise else output.expected)(
+                self._limited(j, parts[j]), detail
+            )
         return SideBySide(parts)
+
+    def _limited(self, j: int, z: GaussianMixture) -> GaussianMixture:
+        """Give output j's log rate its linear top, if it has one."""
+        if (limit := self.each[j].rate_limit) == np.inf:
+            return z
+        scale = self._outputs[j].scale
+        f = GaussianMixture(
+            z.weights, scale.inverse(z.mean), scale.spread**2 * z.variance, IDENTITY
+        )
+        f = mixture_with_linear_top(f, limit, split=True)
+        return GaussianMixture(
+            f.weights, scale.forward(f.mean)[0], f.variance / scale.spread**2, scale
+        )
 
     def observe(self, z: Array, scale: Scale, rng: Generator | None = None) -> Array:
         """Return the noise-free function at values z (draws, n, p), or with `rng` a draw of y."""
         y = scale.inverse(z)
         for j, output in self._outputs.items():
+            own, own_scale = z[..., [j]], scale.of_output(j)
+            if (limit := self.each[j].rate_limit) < np.inf:
+                own = own_scale.forward(with_linear_top(y[..., [j]], limit))[0]
             if rng:
-                y[..., [j]] = output.draws(z[..., [j]], scale.of_output(j), output.values, rng, ONE)
+                y[..., [j]] = output.draws(own, own_scale, output.values, rng, ONE)
             else:
-                y[..., [j]] = output.expected_scale(scale.of_output(j)).inverse(z[..., [j]])
+                y[..., [j]] = output.expected_scale(own_scale).inverse(own)
         return y

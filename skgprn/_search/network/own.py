@@ -109,10 +109,11 @@ def _outputs(
 def _observer(gp: LatentPredictor) -> Observer:
     """Gaussian noise goes to the network, but Student-t noise keeps a scale of its own."""
     model = gp.model
-    values, theta = model.values(gp.x), gp.x[model.likelihood_slots]
+    values, theta = dict(model.values(gp.x)), gp.x[model.likelihood_slots]
     if isinstance(model.likelihood, StudentT):
         return Observer(model.likelihood, values, np.append(theta, np.log(values["noise"])))
-    return Observer(model.likelihood, values | {"noise": 0.0} if model.additive else values, theta)
+    values |= {"noise": 0.0} if model.additive else {}
+    return Observer(model.likelihood, values, theta, gp.rate_limit)
 
 
 def own_kernel(gp: LatentPredictor, binder: Binder, others: list[Kernel]) -> BoundKernel:
