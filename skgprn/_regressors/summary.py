@@ -12,10 +12,10 @@ from skgprn._predictive.constant import ConstantPredictor
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._predictive.left_out import left_out_mixture
 from skgprn._runtime import TINY, Array, thinned
-from skgprn._search.layout import CYCLES
 from skgprn.kernels import Custom, Kernel, Linear, White
 from skgprn.kernels._base import format_value
 from skgprn.kernels._bound import BoundKernel
+from skgprn.kernels._calendar import CYCLES
 from skgprn.kernels._terms import gram
 
 _ROWS = 300  # on which shares and ignored columns are measured

@@ -62,7 +62,7 @@ def linear_tails(X: Array, values: Array, bounded: bool) -> Tails | None:
     def costs(misfits: Array) -> Array:
         return len(X) / 2 * np.log(misfits.clip(TINY))
 
-    ridge = np.eye(X.shape[1]) * X.shape[1] / len(X) / 10
+    ridge = np.eye(X.shape[1]) * X.shape[1] / len(X)
     slopes = np.linalg.solve(forms.mT @ forms + ridge, forms.mT @ values[:, None])[:, :, 0]
     residuals = values - np.einsum("fnd,fd->fn", forms, slopes)
     first = (

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from skgprn._runtime import Array
-from skgprn._search.layout import CYCLES, DAY, WEEK, Layout, days
+from skgprn._search.layout import Layout, days
 from skgprn._search.priors import (
     CYCLE_REPEATS,
     CYCLE_SHAPE,
@@ -24,7 +24,7 @@ from skgprn._search.priors import (
 )
 from skgprn.kernels._base import Kernel
 from skgprn.kernels._binding import LogNormal
-from skgprn.kernels._calendar import Calendar
+from skgprn.kernels._calendar import CYCLES, DAY, WEEK, Calendar
 from skgprn.kernels._library import (
     Categorical,
     Constant,

@@ -7,7 +7,7 @@ its own level, trend, cycles and events, beside a trend and cycles that all have
 import numpy as np
 
 from skgprn._search.default_kernels import total
-from skgprn._search.layout import DAY, WEEK, Layout
+from skgprn._search.layout import Layout
 from skgprn._search.priors import (
     EVENT_AMPLITUDE_LOG_SD,
     EVENT_ROWS,
@@ -28,7 +28,7 @@ from skgprn.kernels import (
     Matern,
     OrnsteinUhlenbeck,
 )
-from skgprn.kernels._calendar import WEEKDAYS
+from skgprn.kernels._calendar import DAY, WEEK, WEEKDAYS
 
 
 def _levels(layout: Layout, spread: float) -> list[Kernel]:

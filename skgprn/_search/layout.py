@@ -18,9 +18,7 @@ from skgprn.kernels import (
     OrnsteinUhlenbeck,
     Periodic,
 )
-
-CYCLES = {365.2425: "Yearly", 7.0: "Weekly", 1.0: "Daily"}  # by their periods in days
-YEAR, WEEK, DAY = CYCLES
+from skgprn.kernels._calendar import CYCLES
 
 
 class Layout:

@@ -5,7 +5,7 @@ Each subset starts from the last one's optimum and curvature, so the large ones 
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -42,22 +42,23 @@ def fit_process(
     choice.check(model.latents, len(model.X))
     if not len(model.free) and tail is None:
         return fit_with_sites(model, x, choice, limits)
-    fits: list[Fit] = []
+    fit = None
     for rows, solvers, stage_limits in stages(model, choice, limits):
-        part, first = model.on_rows(rows), not fits
-        if first:
+        part = model.on_rows(rows)
+        if fit is None:
             fit = fit_with_sites(part, best_start(part, x, solvers), solvers, stage_limits)
             fit = explore_noise(fit, tail, solvers, stage_limits)
-            fits = [choose_compression(fit, solvers, stage_limits)]
+            fit = choose_compression(fit, solvers, stage_limits)
+            fit = explore_smoothness(fit, solvers, stage_limits)[0]
         else:
-            fits = _on_more_rows(fits, part, solvers, stage_limits)
-        if first or should_retry_smoothness(fits[0], len(model.X)):
-            fits = explore_smoothness(fits, solvers, stage_limits)
-        fits = sorted(fits, key=lambda fit: -fit.score)
-        fits = [fit for fit in fits[:2] if fit.score > fits[0].score - CHANCE_GAIN]
-        if has_enough_rows(fits[0]):
+            part, metric = part.shaped_like(fit.model), fit.curvature(len(rows))
+            fit = fit_with_sites(part, fit.x, solvers, stage_limits, metric)
+            if should_retry_smoothness(fit, len(model.X)):
+                fit = explore_smoothness(fit, solvers, stage_limits)[0]
+        if has_enough_rows(fit):
             break
-    return fits[0]
+    assert fit
+    return fit
 
 
 def on_rows(
@@ -140,17 +141,6 @@ def _solver_for(size: int, choice: SolverChoice, first: bool, last: bool) -> Sol
     return choice if last else choice.within(Budget.SUBSET)
 
 
-def _on_more_rows(
-    fits: list[Fit], part: ProcessModel, choice: SolverChoice, limits: Limits
-) -> list[Fit]:
-    promoted: list[Fit] = []
-    for fit in fits:
-        target = promoted[0].score if promoted else -np.inf
-        model, metric = part.shaped_like(fit.model), fit.curvature(len(part.X))
-        promoted.append(fit_with_sites(model, fit.x, choice, limits, metric, target))
-    return promoted
-
-
 def _starts(model: ProcessModel, x: Array) -> Iterator[Array]:
     """Yield the given start, then the priors' centres at ever shorter length scales."""
     typical, lengths = x.copy(), model.kernel.lengths
@@ -181,24 +171,7 @@ def best_start(model: ProcessModel, x: Array, choice: SolverChoice, *others: Arr
         except ValueError:  # the solver that was asked for cannot take such short length scales
             return -np.inf
 
-    starts = [*_starts(model, x), *others]
-    best = max(starts, key=value_of)
-    if best is starts[0]:
-        return best
-    # Noise too looks like a short length scale, so each start is also tried with much more of it.
-    return max([best, *(_noisier(model, start) for start in starts)], key=value_of)
-
-
-def _noisier(model: ProcessModel, start: Array) -> Array:
-    """Halve the signal's amplitude and triple the noise's."""
-    x, kernel, free = start.copy(), model.kernel, model.table.free
-    x[[term.amplitudes[-1] for term in kernel.terms if free[term.amplitudes[-1]]]] -= np.log(2)
-    for term in kernel.noise:
-        if free[term.amplitudes[0]]:
-            x[term.amplitudes[0]] += np.log(
-                START_RATIO * np.sqrt(term.variance(start) / term.variance(x))
-            )
-    return x
+    return max([*_starts(model, x), *others], key=value_of)
 
 
 def choose_compression(fit: Fit, choice: SolverChoice, limits: Limits) -> Fit:
@@ -211,10 +184,10 @@ def choose_compression(fit: Fit, choice: SolverChoice, limits: Limits) -> Fit:
     return plain if plain.score > target else fit
 
 
-def explore_smoothness(fits: list[Fit], choice: SolverChoice, limits: Limits) -> list[Fit]:
-    """Return these fits and those of any other smoothness worth trying, the best first."""
-    if fits[0].model.kernel.smoothness is None:
-        return fits
+def explore_smoothness(fit: Fit, choice: SolverChoice, limits: Limits) -> list[Fit]:
+    """Return this fit and those of any other smoothness worth trying, the best first."""
+    if (nu := fit.model.kernel.smoothness) is None:
+        return [fit]
 
     def refit(fit: Fit, nu: float) -> Fit:
         old, x = fit.model.kernel, fit.x.copy()
@@ -223,6 +196,5 @@ def explore_smoothness(fits: list[Fit], choice: SolverChoice, limits: Limits) ->
         metric = fit.curvature(len(fit.model.X))
         return fit_with_sites(model, x, choice, limits, metric, fit.score - CHANCE_GAIN)
 
-    options = smoothnesses(fits[0].model.X, choice.name == "markov" or choice.states_only)
-    tried: dict[Any, Fit] = {fit.model.kernel.smoothness: fit for fit in fits}
-    return climb(tried, options, refit, lambda fit: fit.score)
+    options = smoothnesses(fit.model.X, choice.name == "markov" or choice.states_only)
+    return climb(fit, nu, options, refit, lambda own: own.score)

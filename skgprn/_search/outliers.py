@@ -13,7 +13,7 @@ from skgprn._inference.sites import cavities, settle
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import TINY, Array
 from skgprn._search.effort import EM_STEPS
-from skgprn._search.priors import FEATURE_ODDS, SHIFTED_TAIL_ODDS, WILD_SCORE
+from skgprn._search.priors import EFFECT_ODDS, FEATURE_ODDS, WILD_SCORE
 from skgprn._solvers import Solver
 from skgprn.likelihoods import Contaminated, Gaussian, Likelihood
 
@@ -75,7 +75,7 @@ def screen(scores: Array) -> Screen:
         narrow = max(offsets**2 @ (1 - shares) / (1 - shares).sum(), least)
         shift = offsets @ shares / (shares.sum() + 1)  # so that one value does not fix it
         wide = (offsets - shift) ** 2 @ shares / shares.sum()
-    if shares.sum() / 2 * np.log1p(shift**2 / wide) < SHIFTED_TAIL_ODDS:
+    if shares.sum() / 2 * np.log1p(shift**2 / wide) < EFFECT_ODDS:
         shift, wide = 0.0, wide + shift**2
     gain = np.logaddexp(usual, wild).sum() + len(scores) * (np.log(total) + 1) / 2
     scale = max(np.sqrt(wide), WILD_SCORE * np.sqrt(narrow))

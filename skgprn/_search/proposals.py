@@ -6,13 +6,14 @@ import numpy as np
 
 from skgprn._inputs.columns import as_dates
 from skgprn._search.effort import NEGLIGIBLE
-from skgprn._search.layout import DAY, Layout, days
+from skgprn._search.layout import Layout, days
 from skgprn._search.optimum import Fit
 from skgprn._search.outliers import MAD, left_out_scores
 from skgprn._search.priors import SHIFT_ODDS, TERM_ODDS
 from skgprn._search.shifts import largest_shift
 from skgprn._search.special_days import special_days
 from skgprn.kernels import Calendar, Kernel, Shifts
+from skgprn.kernels._calendar import DAY
 
 
 class Proposal(NamedTuple):

@@ -7,11 +7,11 @@ recurring days as events.
 import numpy as np
 
 from skgprn._runtime import Array
-from skgprn._search.layout import DAY, WEEK, YEAR, Layout
+from skgprn._search.layout import Layout
 from skgprn._search.outliers import MAD
 from skgprn._search.special_days import special_days
 from skgprn.kernels import Calendar, Kernel, LogNormal
-from skgprn.kernels._calendar import MONTHS
+from skgprn.kernels._calendar import DAY, MONTHS, WEEK, YEAR
 
 
 def _effects(layout: Layout, period: float, residuals: Array, errors: Array) -> dict[str, float]:
@@ -45,7 +45,7 @@ def recurring_weeks(layout: Layout, residuals: Array, errors: Array) -> list[Ker
     """
     (time,) = layout.dates
     found = _effects(layout, WEEK, residuals, errors) if YEAR in layout.periods(time) else {}
-    if not (found := {week: effect for week, effect in found.items() if week[:3] in MONTHS}):
+    if not (found := {week: effect for week, effect in found.items() if week.split()[0] in MONTHS}):
         return []
     firsts = np.unique(layout.X[:, time] // WEEK * WEEK).astype(int).astype("datetime64[D]")
     special = firsts[Calendar([*found])(firsts[:, None]).any(axis=1)]

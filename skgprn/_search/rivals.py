@@ -12,7 +12,6 @@ So however long it is, a trend, a random walk and a level that stops rising all 
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +20,7 @@ from skgprn._inference.optimise import Limits
 from skgprn._inference.sites import fit_with_sites, left_out_densities
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array
-from skgprn._search.effort import FEW_ROUNDS, QUICK_ROWS, SLACK
+from skgprn._search.effort import SLACK
 from skgprn._search.optimum import (
     Fit,
     explore_noise,
@@ -38,9 +37,7 @@ from skgprn._search.priors import (
     RIVAL_SHARE,
     RIVAL_TEMPERATURE,
     RIVAL_WINDOW,
-    SECOND_RIVAL_GAIN,
     TRIAL_WINDOW,
-    WARP_ODDS_A_ROW,
 )
 from skgprn._search.terms import WANDERING, TermSearch, parts_of
 from skgprn._solvers.selection import SolverChoice
@@ -85,27 +82,27 @@ class _Rival:
     def holds(self, *roles: str) -> bool:
         return self.search.holds(self.fit.model, *roles)
 
-    @cached_property
+    @property
     def densities(self) -> Array:
         """The log densities of the rows, each left out."""
         x = self.search.table.extended(self.fit.x)
         return left_out_densities(self.fit.model, x, self.fit.solver)
 
 
-def stack(densities: list[Array], counts: Any) -> tuple[Array, float]:
-    """Return the stacking weights, by EM, and the mixture's mean log density."""
+def stack(densities: list[Array], counts: Any) -> Array:
+    """Return the stacking weights, by EM."""
     top = np.max(densities, axis=0)
     ratios, weights = np.exp(densities - top), np.full(len(densities), 1 / len(densities))
     for _ in range(_STACKING_STEPS):
         weights = weights * (ratios @ (1 / (weights @ ratios))) + counts
         weights /= weights.sum()
-    return weights, float(np.mean(top + np.log(weights @ ratios)))
+    return weights
 
 
 def _weights(rivals: list[_Rival]) -> Array:
     if len(rivals) == 1:
         return np.ones(1)
-    return stack([rival.densities for rival in rivals], [rival.count for rival in rivals])[0]
+    return stack([rival.densities for rival in rivals], [rival.count for rival in rivals])
 
 
 def _starts(search: TermSearch, n_rows: int) -> list[list[str]]:
@@ -228,29 +225,6 @@ def _with_other_level(rival: _Rival, choice: SolverChoice, limits: Limits) -> li
     return [replace(r, count=count * (1 + r.holds("walk"))) for r in both if r.score > least]
 
 
-def _on_more_rows(
-    rivals: list[_Rival], rows: Array, choice: SolverChoice, limits: Limits
-) -> list[_Rival]:
-    """Go on with the best rival, and with a second if it adds enough to a table of few rows."""
-    search, is_table = rivals[0].search, rivals[0].search.layout.time is None
-
-    def penalised(rival: _Rival) -> float:
-        model = rival.fit.model
-        return rival.fit.score - WARP_ODDS_A_ROW * len(model.X) * len(model.outputs.warps)
-
-    def gain(rival: _Rival) -> float:
-        return stack([best.densities, rival.densities], 1.0)[1] - best.densities.mean()
-
-    best = max(rivals, key=penalised if is_table else lambda rival: rival.score)
-    first = _Rival(best.search, best.search.on_more_rows(best.fit, rows, choice, limits))
-    if not is_table or len(search.whole.X) > QUICK_ROWS or not rivals[1:]:
-        return [first]
-    if gain(second := max(rivals, key=gain)) <= SECOND_RIVAL_GAIN:
-        return [first]
-    fit = second.search.on_more_rows(second.fit, rows, choice, limits.loosened(0.0, FEW_ROUNDS))
-    return [first, _Rival(second.search, replace(fit, converged=first.fit.converged))]
-
-
 def fit_rivals(
     searches: list[TermSearch], choice: SolverChoice, limits: Limits, averaged: bool, brief: bool
 ) -> list[WeightedFit]:
@@ -279,7 +253,10 @@ def fit_rivals(
             least = max(rival.score for rival in rivals) - 2 * RIVAL_WINDOW * averaged
             rivals = [rival for rival in rivals if rival.score >= least]
             continue
-        rivals = _on_more_rows(rivals, rows, solvers, stage_limits)
+        best = max(rivals, key=lambda rival: rival.score)  # only this one goes on to more rows
+        rivals = [
+            _Rival(best.search, best.search.on_more_rows(best.fit, rows, solvers, stage_limits))
+        ]
         if averaged and len(rows) == n_rows and rivals[0].holds(*WANDERING):
             rivals = _with_other_level(rivals[0], solvers, stage_limits)
         for rival in rivals:

@@ -11,7 +11,7 @@ import numpy as np
 
 from skgprn._runtime import Array
 from skgprn._search.effort import NEGLIGIBLE
-from skgprn._search.priors import SCREENING_GAIN
+from skgprn._search.priors import EFFECT_ODDS
 
 _FEWEST = 3  # bins along a column, and rows in a bin
 _PAIR_CELLS = 2**22  # rows times squared columns, up to which pairs are quick to try
@@ -68,7 +68,7 @@ def _best_effect(
     )
     means, freedom = sums / sizes.clip(1), ((sizes > 0).sum(axis=1) - 1).clip(1)
     ratio = ((means * sums).sum(axis=1) / values.var() / freedom).clip(1)
-    gains = 0.5 * freedom * (ratio - 1 - np.log(ratio)) - SCREENING_GAIN - np.log(len(columns))
+    gains = 0.5 * freedom * (ratio - 1 - np.log(ratio)) - EFFECT_ODDS - np.log(len(columns))
     if columns.shape[1] > 1:  # a pair counts only for what its columns do not show by themselves
         table = (sizes.reshape(-1, count, count), sums.reshape(-1, count, count))
         alone = sum((table[1].sum(k) ** 2 / table[0].sum(k).clip(1)).sum(1) for k in (1, 2))

@@ -21,7 +21,6 @@ from skgprn._search.effort import (
     LEAST_GROWTH,
     MOST_SEARCH_ROWS,
     QUICK_ROWS,
-    START_RATIO,
 )
 from skgprn._search.event_kernels import daily_shapes
 from skgprn._search.latent_model import build_model, local_lengths, with_both_signs
@@ -38,7 +37,7 @@ from skgprn.kernels import Kernel
 from skgprn.kernels._bound import BoundKernel
 from skgprn.links import LogSumExp, Product, Sum
 
-_SHORTER = np.log(START_RATIO)  # between one start's length scales and the next's
+_SHORTER = np.log(4)  # between one start's length scales and the next's
 _SMALL_STEP = 0.05  # a first step that takes some fifteen sweeps to grow to the usual size
 
 
@@ -70,7 +69,7 @@ def _starts(spec: Spec, model: LatentModel) -> Iterator[_Start]:
     if len(loose := lengths[table.spread[lengths] > _SHORTER / 2]):
         yield _Start(model, _moved(x, loose, -_SHORTER))
         if events and spec.kernels:  # the user's start may be one that suits the events
-            yield _Start(model, _moved(x, loose, 2 * _SHORTER), step_size)
+            yield _Start(model, _moved(x, loose, 1.5 * _SHORTER), step_size)
     if not spec.kernels and (gap := getattr(model.link, "gap", None)):
         yield _Start(model, with_both_signs(model, gap, x), step_size)
     if not isinstance(spec.link, LogSumExp | Sum | Product):
@@ -103,7 +102,7 @@ def _choose_smoothness(run: ExpectationPropagation, limits: Limits) -> Expectati
         if kernel.smoothness is not None:
             options = _smoothnesses(kernel, run.model.X, run.choice)
             refit = partial(_with_smoothness, latent, limits)
-            run = climb({kernel.smoothness: run}, options, refit, lambda own: own.last.score)[0]
+            run = climb(run, kernel.smoothness, options, refit, lambda own: own.last.score)[0]
     return run
 
 

@@ -25,16 +25,17 @@ def log_lengthening(old: float, new: float) -> float:
 
 
 def climb(
-    fits: dict[float, Fit],
+    first: Fit,
+    nu: float,
     options: Sequence[float],
     refit: Callable[[Fit, float], Fit],
     score: Callable[[Fit], float],
 ) -> list[Fit]:
-    """Try the neighbours of the best of these fits, by ν, until none is left.
+    """From a `first` fit at `nu`, try the neighbours of the best ν until none is left.
 
     `refit` takes a fit to another ν. Return all the fits, the best first.
     """
-    fits, options = dict(fits), sorted({*options, *fits})
+    fits, options = {nu: first}, sorted({*options, nu})
     while True:
         best = max(fits, key=lambda nu: score(fits[nu]))
         index = options.index(best)

@@ -69,14 +69,14 @@ class Spec:
 class Options:
     """An estimator's arguments of these names. `title` is that of the progress bar, if any."""
 
-    solver: str = "auto"
-    max_iter: int = 500
-    tol: float = 1e-3
-    n_chains: int = 1
-    n_warmup: int = 0
-    n_draws: int | str = "auto"
-    n_jobs: int | None = None
-    title: str | None = None
+    solver: str
+    max_iter: int
+    tol: float
+    n_chains: int
+    n_warmup: int
+    n_draws: int | str
+    n_jobs: int | None
+    title: str | None
 
     @property
     def choice(self) -> SolverChoice:

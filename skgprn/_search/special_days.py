@@ -5,7 +5,7 @@ An effect must recur in other months or years, so its strongest day is left out 
 
 import numpy as np
 
-from skgprn._inputs.rows import group_rows
+from skgprn._inputs.rows import group_rows, series_of
 from skgprn._runtime import Array
 from skgprn._search.priors import SPECIAL_DAY_DOF, SPECIAL_DAY_ODDS, SPECIAL_DAY_VARIATION
 from skgprn.kernels._calendar import calendar_fields, day_numbers, kind_name
@@ -34,7 +34,7 @@ def special_days(times: Array, scores: Array) -> dict[str, float]:
     fields = calendar_fields(days)
     names, members = [], []
     for family in _FAMILIES:
-        key = np.ravel_multi_index([fields[name] for name in family], [64] * len(family), "wrap")
+        key = series_of(np.column_stack([fields[name] for name in family]), range(len(family)))
         for rows in (rows for rows in group_rows(key) if len(rows) > 1):
             names.append({name: fields[name][rows[0]] for name in family})
             members.append(rows)

@@ -19,7 +19,6 @@ from scipy.stats import rankdata
 
 from skgprn._inference.optimise import Limits, Optimum, safely, score
 from skgprn._inference.sites import fit_with_sites, resettled
-from skgprn._inputs import is_map
 from skgprn._model.process import ProcessModel
 from skgprn._runtime import Array, thinned
 from skgprn._search.anisotropy import best_shear
@@ -40,7 +39,6 @@ from skgprn._search.priors import (
     RIVAL_WINDOW,
     SAFE_NU,
     TERM_ODDS,
-    TERM_ODDS_A_ROW,
 )
 from skgprn._search.proposals import more_days, more_shifts
 from skgprn._search.screening import screen_columns
@@ -55,7 +53,7 @@ from skgprn.kernels._bound import BoundKernel
 WANDERING = ("long", "scales", "quick", "walk")  # the roles of the terms that move a level
 _SLOW = ("long", "trend", "linear")  # roles that may be large, yet barely show in residuals
 
-_LEAST_REST = 0.01  # deviations of y: a start with less noise is too stiff to leave
+_LEAST_NOISE = 0.01  # deviations of y: a start with less noise is too stiff to leave
 
 
 def parts_of(model: ProcessModel) -> list[BoundKernel]:
@@ -147,10 +145,10 @@ class TermSearch:
             return fit
         features = line.terms[0].factors[0]._scaled(x, model.X)
         features, values = features - features.mean(axis=0), model.row_sites(x).values
-        slopes, _, rank, _ = np.linalg.lstsq(features, values - values.mean(), 1e-4)
+        slopes, _, rank, _ = np.linalg.lstsq(features, values - values.mean(), _LEAST_NOISE**2)
         if 2 * rank >= len(values):
             return fit
-        rest = np.std(values - features @ slopes, ddof=rank + 1) + _LEAST_REST
+        rest = np.std(values - features @ slopes, ddof=rank + 1) + _LEAST_NOISE
         x[[*map(_amplitude, parts)]] = np.log(self.binder.unit * rest / 2)
         x[[*map(_amplitude, self.noise)]] = np.log(self.binder.unit * rest)
         x[_amplitude(line)] = np.log(self.binder.unit * (np.std(slopes, mean=0) + rest))
@@ -194,16 +192,14 @@ class TermSearch:
             # suit the finest detail, and predict badly across gaps.
             return [fit]
         fit = self.prune(self._rotate(fit, choice, limits), choice)
-        best, *others = explore_smoothness([fit], choice, limits)
+        best, *others = explore_smoothness(fit, choice, limits)
         return [best if best is fit else self.prune(best, choice), *others]
 
-    def on_more_rows(
-        self, fit: Fit, rows: Array, choice: SolverChoice, limits: Limits, target: float = -np.inf
-    ) -> Fit:
+    def on_more_rows(self, fit: Fit, rows: Array, choice: SolverChoice, limits: Limits) -> Fit:
         """Go on to more rows, which may show terms that fewer could not."""
         model, x = on_rows(fit, self.whole.on_rows(rows), choice, self.tail)
         if len(rows) >= MOST_SEARCH_ROWS:
-            return self.resume(fit, model, x, choice, limits, target)
+            return self.resume(fit, model, x, choice, limits)
         barred = ["walk", "trend", "screened"] + ["drifting"] * (self.layout.time is None)
         barred += ["long", "scales"] * self.holds(model, "walk")
         for part in parts_of(model):
@@ -212,7 +208,7 @@ class TermSearch:
                 barred += ["smooth"] + ["rough"] * (factor.nu <= SAFE_NU)
         offered = self.of_roles(*(role for role in self.terms if role not in barred))
         model, x = self._offer(model, x, offered, choice)
-        fit = self.resume(fit, model, x, choice, limits, target)
+        fit = self.resume(fit, model, x, choice, limits)
         return self.prune(self._with_shifts_and_days(fit, choice, limits), choice)
 
     def _with_shifts_and_days(self, fit: Fit, choice: SolverChoice, limits: Limits) -> Fit:
@@ -239,12 +235,9 @@ class TermSearch:
 
     def _penalty(self, with_it: Solver | None, without: Solver | None, n_rows: int) -> float:
         """Return the nats that a term must gain, given the solvers with it and without."""
-        if not isinstance(with_it, MarkovSolver):
-            if isinstance(without, MarkovSolver) and len(self.whole.X) > Budget.LEARNING.dense:
-                return max(TERM_ODDS, COSTLY_TERM_ODDS_A_ROW * n_rows)
-            # In the gaps of a series or a map, a slow term counts for far more than its evidence.
-            if not is_map(self.whole.X):
-                return max(TERM_ODDS, TERM_ODDS_A_ROW * n_rows)
+        loses_states = isinstance(without, MarkovSolver) and not isinstance(with_it, MarkovSolver)
+        if loses_states and len(self.whole.X) > Budget.LEARNING.dense:
+            return max(TERM_ODDS, COSTLY_TERM_ODDS_A_ROW * n_rows)
         return TERM_ODDS
 
     def _offer(
@@ -260,7 +253,7 @@ class TermSearch:
         x = self.table.extended(x)
         # A new term starts at half the size of the leave-one-out residuals, about 1 / rms(α).
         unit = model.outputs.unit[0]
-        amplitude = np.log(0.5 * unit / (np.sqrt(np.mean(alpha**2)) + _LEAST_REST))
+        amplitude = np.log(0.5 * unit / (np.sqrt(np.mean(alpha**2)) + _LEAST_NOISE))
         for part in offered:
             trial, moved = self.with_parts(model, [*parts, part]), x.copy()
             moved[part.positions] = self.table.start[part.positions]
@@ -331,7 +324,7 @@ class TermSearch:
         model = self.with_parts(fit.model, [anisotropic.with_smoothness(old.nu), *others])
         solver = model.solver(x, choice.for_learning())
         gain, start = best_shear(lambda x: safely(model.objective, x, solver), x, factor)
-        odds = max(TERM_ODDS * len(numbers), TERM_ODDS_A_ROW * len(model.X))
+        odds = TERM_ODDS * len(numbers)
         if gain < odds / 2:  # the other hyperparameters have yet to follow
             return fit
         target = fit.score + odds
@@ -353,7 +346,7 @@ def _profile(model: ProcessModel, x: Array, choice: SolverChoice) -> _Profile:
         value, alpha = solver.evidence(x, sites)[:2]
     except ValueError:  # a singular matrix, or a term that the solver asked for cannot take
         return _Profile(-np.inf, np.zeros(len(model.X)), None)
-    ratio = max(np.vdot(alpha, sites.values) / alpha.size, 1e-3)
+    ratio = max(np.vdot(alpha, sites.values) / alpha.size, _LEAST_NOISE**2)
     if model.is_exact and not model.outputs.y_err.any():
         value += alpha.size / 2 * (ratio - 1 - np.log(ratio))
     return _Profile(value, alpha[:, 0], solver)

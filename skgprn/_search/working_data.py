@@ -1,30 +1,24 @@
 """Gaussian pseudo-observations of the link's value, from which a fit under any likelihood starts.
 
-They are the working response and weights of a generalised linear model's first iteration, from a
-constant f: `f + slope / information`, with variance `1 / information`.
+Measurements are their own, counts give their logarithms, and all else is linearised.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-from scipy.optimize import minimize
 
+from skgprn._inference.linearise import linearise
 from skgprn._inputs.data import Data
 from skgprn._inputs.support import PILED_SHARE
 from skgprn._model.outputs import Outputs, moments
 from skgprn._parameters import Parameters
-from skgprn._quadrature.support import ANY_F
 from skgprn._runtime import Array
-from skgprn._search.effort import NEGLIGIBLE, QUICK_ROWS
 from skgprn._search.priors import LEAST_RATE_SPREAD
 from skgprn._search.spec import Spec
-from skgprn.likelihoods import Gaussian, Likelihood
+from skgprn.likelihoods import Gaussian
 from skgprn.warps import Asinh, Warp
 
 _WILD = 20.0  # interquartile ranges of the distinct values, beyond which y is clipped for its unit
-_QUARTILES = 0.25, 0.75
-_WEAKEST = 0.05  # a row's least information, as a share of the prior's
 
 
 @dataclass(frozen=True)
@@ -55,39 +49,8 @@ def working_data(spec: Spec, data: Data) -> WorkingData:
         least = max(LEAST_RATE_SPREAD**2, min(variances.mean() / 4, 1.0))
         unit = float(np.sqrt(max(f.var() - variances.mean(), least)))
     else:
-        centre, unit, theta, f, variances = _linearised(spec.likelihood, data.y, np.log(exposure))
+        centre, unit, theta, f, variances = linearise(spec.likelihood, data.y, np.log(exposure))
     return WorkingData(replace(data, y=f, y_err=np.sqrt(variances)), centre, unit, theta)
-
-
-def _linearised(
-    likelihood: Likelihood, y: Array, offset: Array
-) -> tuple[float, float, Array, Array, Array]:
-    """Fit a constant f; return it, its scale, the likelihood's parameters, and the rows' sites."""
-    table = Parameters()
-    slots, some = likelihood._parameters(table), slice(None, None, len(y) // QUICK_ROWS + 1)
-
-    def loss(f: Any, theta: Array) -> Array:
-        with np.errstate(all="ignore"):
-            densities = likelihood.log_density(
-                y[some], f + offset[some], **likelihood._values(theta)
-            )
-        return -np.fmax(densities, -1e100).mean(axis=0)
-
-    likelihood._log_density(y, offset, likelihood._values(table.start[slots]))  # raises if faulty
-    grid = np.append(ANY_F, np.quantile(y, [0.5, *_QUARTILES]))
-    first = np.append(grid[loss(grid, table.start[slots]).argmin()], table.start[slots])
-    best = minimize(lambda v: loss(v[0], v[1:])[0] + 1e-6 * v[1:] @ v[1:], first, method="Powell").x
-    centre, theta = float(best[0]), best[1:]
-    # The unit is the step that costs each row half a nat.
-    steps = np.geomspace(NEGLIGIBLE**2, NEGLIGIBLE**-2, 500)
-    worse_side = np.maximum(loss(centre + steps, theta), loss(centre - steps, theta))
-    costs = worse_side - loss(centre, theta)
-    unit = float(steps[np.argmax(costs > 0.5)]) if (costs > 0.5).any() else 1.0
-    prior = np.full(y.shape, unit**2)
-    _, slope, curvature = likelihood._convolve(y, centre + offset, prior, likelihood._values(theta))
-    information = np.maximum(-curvature, _WEAKEST / prior)
-    variances = (1 / information - prior).clip(1e-4 * prior)
-    return centre, unit, theta, centre + slope / information, variances
 
 
 def outputs_for(
@@ -96,7 +59,7 @@ def outputs_for(
     """Return the pseudo-observations as outputs, standardised as the link's value is."""
     y, y_err = working.data.y, working.data.y_err
     if spec.additive and type(spec.likelihood) is not Gaussian:  # no wild value sets the unit
-        low, high = np.quantile(np.unique(y), _QUARTILES)
+        low, high = np.quantile(np.unique(y), [0.25, 0.75])
         y = y.clip(low - _WILD * (high - low), high + _WILD * (high - low))
     outputs = Outputs(y, y_err, [warp or spec.warp], table).with_values(working.data.y, y_err)
     outputs.supports = {0: spec.support} if spec.support else {}

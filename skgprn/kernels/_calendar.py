@@ -14,6 +14,8 @@ from skgprn.kernels._factors import Factor, Pullback, no_values
 
 MONTHS = "Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split()
 WEEKDAYS = "Mon Tue Wed Thu Fri Sat Sun".split()
+CYCLES = {365.2425: "Yearly", 7.0: "Weekly", 1.0: "Daily"}  # by their periods in days
+YEAR, WEEK, DAY = CYCLES
 _CYCLE = 146_097  # days in 400 years, after which dates and weekdays repeat
 _MIDNIGHT = 1e-9  # days, by which rounding may leave a midnight in the day before
 

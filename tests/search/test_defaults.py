@@ -214,7 +214,7 @@ def test_stacking_maximises_its_objective(seed):
         return -np.log(np.dot([w, 1 - w], np.exp(densities))).sum() - np.log(w**2 * (1 - w))
 
     best = minimize_scalar(loss, bounds=(0, 1)).x
-    assert_allclose(stack(densities, [2.0, 1.0])[0], [best, 1 - best], atol=1e-3)
+    assert_allclose(stack(densities, [2.0, 1.0]), [best, 1 - best], atol=1e-3)
 
 
 def test_screening_takes_no_order_of_tied_rows_for_an_effect(rng):

@@ -14,7 +14,7 @@ def test_it_reaches_a_single_peak_and_stops_just_beyond(start, peak):
         return -abs(SMOOTHNESSES.index(nu) - peak)
 
     first = SMOOTHNESSES[start]
-    tried = climb({first: first}, SMOOTHNESSES, lambda _, nu: nu, score)
+    tried = climb(first, first, SMOOTHNESSES, lambda _, nu: nu, score)
     assert tried[0] == SMOOTHNESSES[peak]
     assert {*SMOOTHNESSES[max(peak - 1, 0) : peak + 2]} <= {*tried}
     assert {*tried} <= {*SMOOTHNESSES[max(min(start, peak) - 1, 0) : max(start, peak + 1) + 1]}

@@ -23,13 +23,13 @@ from skgprn._predictive.network.predictor import NetworkPredictor
 from skgprn._predictive.rivals import averaged
 from skgprn._runtime import Array
 from skgprn._search.default_kernels import total
+from skgprn._search.effort import SLACK, TRIAL
 from skgprn._search.fit import Fitted
 from skgprn._search.layout import Layout
 from skgprn._search.network import square
 from skgprn._search.network.candidate import Candidate, clustering_column
 from skgprn._search.network.few import few_node_rivals, with_weight_covariance
 from skgprn._search.network.own import (
-    comparable_evidence,
     empty_network,
     fit_alone,
     own_kernel,
@@ -52,8 +52,7 @@ from skgprn.kernels._base import as_kernel
 from skgprn.kernels._binding import Binder
 from skgprn.kernels._library import with_noise
 
-_ROUGHLY = 5  # times the tolerance, for few nodes if a square network is fitted too
-_FIRST_TOL = 5e-3  # of the outputs' own fits while they serve as starts; more for many outputs
+_MOST_NATS = 10  # of tolerance for an output's own fit, as the start of a network with very many
 
 
 def fit_network(
@@ -62,10 +61,10 @@ def fit_network(
     """Return the fits with the positions of their outputs, and the cells (n, p) that are codes."""
     if options.solver == "dense":  # refuse before the outputs' own fits take their time
         options.choice.check([[]] * (spec.n_nodes or len(data.names)), len(data.X))
-    tol = _FIRST_TOL * min(max(len(data.names) / MOST_SQUARE_OUTPUTS, 1), 10)
+    nats = np.clip(len(data.names) / MOST_SQUARE_OUTPUTS, 1, _MOST_NATS)
     is_brief = len(data.names) > MOST_SQUARE_OUTPUTS
     specs = [replace(own, is_start=True, is_brief=is_brief) for own in spec.outputs]
-    own, codes = fit_alone(specs, data, Options(options.solver, tol=tol, n_jobs=options.n_jobs))
+    own, codes = fit_alone(specs, data, replace(options, tol=nats / SLACK, title=None))
     varying = [
         j for j, fit in enumerate(own) if isinstance(fit.predictor.most_probable, LatentPredictor)
     ]
@@ -77,7 +76,7 @@ def fit_network(
     if fitted := _fit_shared(shared, columns, starts, codes[:, varying], options, rng):
         return [(varying, fitted), *constant], codes
     specs = [replace(own, sampled=spec.sampled) for own in spec.outputs]
-    own, codes = fit_alone(specs, data, replace(options, tol=Options.tol), rng)
+    own, codes = fit_alone(specs, data, replace(options, tol=TRIAL[0] / SLACK), rng)
     for j, fit in enumerate(own):
         if fit.draws:
             own[j] = fit._replace(draws={f"private_{j}__{k}": v for k, v in fit.draws.items()})
@@ -93,7 +92,7 @@ def _fit_shared(
     data = data.on_rows(np.flatnonzero(~np.isnan(data.y).all(axis=1)))
     to_beat = -np.inf
     if spec.is_open:
-        to_beat = sum(comparable_evidence(fit) - CHANCE_GAIN for fit in own) + CHANCE_GAIN
+        to_beat = sum(fit.evidence - CHANCE_GAIN for fit in own) + CHANCE_GAIN
     with options.limits(network=True) as limits:
         search = _Search(
             spec, data, [fit.predictor.most_probable for fit in own], options.choice, limits
@@ -228,6 +227,7 @@ class _Search:
             first = squares[0].candidate.model
             empty.cells = first.cells._replace(noise_scale=empty.cells.noise_scale)
             empty.noise = first.noise._replace(volatility=None)
-        limits = replace(self.limits, tol=self.limits.tol * (_ROUGHLY if squares else 1))
+        # Beside a square network, half a nat is precise enough.
+        limits = self.limits.loosened(0.5 if squares else 0.0, self.limits.max_iter)
         most_nodes = None if spec.n_nodes else MOST_NODES[not squares]
         return empty, replace(search, limits=limits, most_nodes=most_nodes)

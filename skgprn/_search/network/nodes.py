@@ -107,12 +107,12 @@ def _prune(fit: Fit, search: NetworkSearch) -> Fit:
 
 
 def _without_weakest_node(fit: Fit, choice: SolverChoice) -> tuple[NetworkModel, Array]:
-    """Return the best start among those that lack one of the three smallest nodes."""
+    """Return the best start among those that lack one of the two smallest nodes."""
     whole, trials = fit.model, []
     signal, noise = whole.shares(fit.x)
     # The variance that the other nodes are unlikely to absorb goes to the outputs' noise.
     lost = noise + np.minimum(signal, 0.3 * signal + noise)
-    for node in np.argsort((signal + noise).sum(axis=0))[:3]:
+    for node in np.argsort((signal + noise).sum(axis=0))[:2]:
         model = whole.on_nodes([k for k in range(len(whole.nodes)) if k != node])
         if len(model.latents) > len(model.private):
             x = fit.x.copy()

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from skgprn._inputs.data import Data
-from skgprn._model.network.model import FIRST_DOF, NOISE_FLOOR, NetworkModel, Noise
+from skgprn._model.network.model import FIRST_DOF, NetworkModel, Noise
 from skgprn._model.network.observers import Observer
 from skgprn._model.network.weights import Weights
 from skgprn._model.outputs import Outputs
@@ -35,16 +35,6 @@ def fit_alone(
     return fits, np.column_stack([np.isin(np.asarray(data.rows), fit.codes) for fit in fits])
 
 
-def comparable_evidence(fit: Fitted) -> float:
-    """Return an output's evidence with at least as much noise as a network allows."""
-    gp, amplitudes = fit.predictor.most_probable, fit.predictor.most_probable.model.kernel.noise
-    x, noise = gp.x.copy(), gp.model.kernel.noise_variance(gp.x)
-    if not amplitudes or noise > NOISE_FLOOR:
-        return fit.evidence
-    x[[term.amplitudes[0] for term in amplitudes]] += 0.5 * np.log1p(2 * NOISE_FLOOR / noise)
-    return gp.model.objective(x, gp.components[0].solver)
-
-
 def empty_network(
     table: Parameters, data: Data, gps: list[LatentPredictor], warped: list[bool], scales_rows: bool
 ) -> NetworkModel:
@@ -55,7 +45,8 @@ def empty_network(
     """
     none, outputs = np.empty((len(gps), 0), int), _outputs(table, data, gps, warped)
     model = NetworkModel(table, data.X, outputs, [], Weights(none), none.ravel(), none.ravel())
-    (shifts, variances, ratios), observers = np.zeros((3, *data.y.shape)), {}
+    shifts, variances = np.zeros((2, *data.y.shape))
+    ratios, observers = np.zeros(data.y.shape), {}
     values = outputs.standardise(table.start).values
     for j, gp in enumerate(gps):
         own: Any = gp.model

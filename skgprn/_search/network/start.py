@@ -4,8 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from skgprn._inference.optimise import maximise
-from skgprn._inputs import is_map
 from skgprn._model.latent import MEAN_SPREAD
 from skgprn._model.network.model import NOISE_FLOOR, NetworkModel
 from skgprn._model.network.weights import Weights
@@ -16,13 +14,15 @@ from skgprn._search.default_kernels import default_kernel
 from skgprn._search.effort import EM_STEPS, FIRST_ROWS, QUICK_ROWS, START_RATIO, TRIAL
 from skgprn._search.network.spec import NetworkSearch
 from skgprn._search.optimum import fit_process
-from skgprn._search.priors import NOISY_NODE, OUTPUT_NOISE, SAFE_NU, WEIGHT_SD, WILD_SCORE
+from skgprn._search.priors import OUTPUT_NOISE, WEIGHT_SD, WILD_SCORE
 from skgprn._search.subsets import subset
 from skgprn.kernels import Kernel
 from skgprn.kernels._base import as_kernel
 from skgprn.kernels._bound import BoundKernel
 from skgprn.kernels._library import with_noise
 from skgprn.kernels._terms import diagonal, gram
+
+_ROWS_A_NODE = 5  # the fewest rows for each node that a network starts with
 
 
 def without_outliers(model: NetworkModel) -> Array:
@@ -43,14 +43,13 @@ def start_network(empty: NetworkModel, search: NetworkSearch) -> NetworkModel:
     spec, table, p = search.spec, empty.table, empty.outputs.y.shape[1]
     rows = subset(empty.X, empty.outputs.y, QUICK_ROWS)
     X, values = empty.X[rows], without_outliers(empty.on_rows(rows))
-    scores, loadings, variances = _principal_components(values)
+    scores, loadings = _principal_components(values)
     kernels = [
         with_noise(kernel) for kernel in spec.node_kernels or [default_kernel(search.layout)]
     ]
-    kernels *= (spec.n_nodes or _count_nodes(variances, len(X), p, search.most_nodes or 1)) // len(
-        kernels
-    )
-    rank = min(len(kernels), len(variances))
+    most = min(search.most_nodes or 1, p, len(X) // _ROWS_A_NODE)
+    kernels *= (spec.n_nodes or max(most, 1)) // len(kernels)
+    rank = min(len(kernels), scores.shape[1])
     unexplained, loadings = (loadings[:, rank:] ** 2).sum(axis=1), loadings[:, :rank]
     # In rows with many gaps, the imputed values would show as false steps in the scores.
     full = fullest_rows(values)
@@ -80,8 +79,8 @@ def start_network(empty: NetworkModel, search: NetworkSearch) -> NetworkModel:
     )
 
 
-def _principal_components(values: Array) -> tuple[Array, Array, Array]:
-    """Return unit-variance scores (n, r), loadings (p, r) and variances.
+def _principal_components(values: Array) -> tuple[Array, Array]:
+    """Return unit-variance scores (n, r) and their loadings (p, r).
 
     Gaps are imputed by iterating a singular value decomposition with shrinkage.
     """
@@ -93,18 +92,7 @@ def _principal_components(values: Array) -> tuple[Array, Array, Array]:
         shrunk = np.maximum(singular - noise / (singular + TINY), 0)
         filled = np.where(seen, values, (left * shrunk) @ right)
     signs, deviations = _signs(right), singular / np.sqrt(len(values))
-    return left * signs * np.sqrt(len(values)), right.T * signs * deviations, deviations**2
-
-
-def _count_nodes(variances: Array, n_rows: int, p: int, most: int) -> int:
-    """Start with all the nodes allowed, or with the components that stand clear of the noise."""
-    most = max(min(most, p, n_rows // 5), 1)
-    if p <= 4 * most:  # few enough that weak components may each matter
-        return most
-    # The upper edge of the Marchenko-Pastur law.
-    noise_edge = np.median(variances) * (1 + np.sqrt(min(p / n_rows, n_rows / p))) ** 2
-    n_clear = (variances > max(1.5 * noise_edge, NOISE_FLOOR)).sum()
-    return int(np.clip(n_clear + 2, min(3, most), most))
+    return left * signs * np.sqrt(len(values)), right.T * signs * deviations
 
 
 def _by_predictability(node: BoundKernel, x: Array, X: Array, scores: Array) -> Array:
@@ -140,10 +128,5 @@ def fit_node(
     # On so few rows any solver that was asked for would be slow, but Markov's limits the kernel.
     choice = search.quick if search.choice.name == "markov" else replace(search.quick, name="auto")
     fit = fit_process(model, table.start.copy(), choice, limits)
-    noisy = fit.model.kernel.noise_variance(fit.x) > NOISY_NODE
-    if noisy and not is_map(X) and (fit.model.kernel.smoothness or 0) > SAFE_NU:
-        # Smoother kernels win here by imitating uneven noise, and then predict worse.
-        rough = fit.model.changed(kernel=fit.model.kernel.with_smoothness(SAFE_NU))
-        fit = maximise(rough, fit.x, choice, limits)
     table.start[node.positions] = fit.x[node.positions]
     return node.shaped_like(fit.model.kernel), np.exp(fit.x[size]) * outputs.unit[0]
