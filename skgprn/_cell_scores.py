@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from skgprn._runtime import Array
+from skgprn._arrays import Array
 
 
 def cell_weights(Y: Array, sample_weight: ArrayLike | None) -> Array:

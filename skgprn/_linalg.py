@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 from scipy.linalg import blas, lapack
 
+from skgprn._arrays import TINY, Array
 from skgprn._jit import jit
-from skgprn._runtime import TINY, Array
 from skgprn._threads import threaded_if_large
 
 BREAKDOWNS = (np.linalg.LinAlgError, OverflowError)  # raised at extreme hyperparameters

@@ -10,7 +10,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from skgprn._runtime import Array
+from skgprn._arrays import Array
 
 _CORE = 0.3  # the scale of the Cauchy prior on a pooled entry's distance from the common offset
 

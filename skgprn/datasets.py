@@ -11,7 +11,8 @@ from scipy.stats import norm
 from sklearn.datasets import fetch_file, get_data_home
 from sklearn.utils import Bunch, gen_batches
 
-from skgprn._runtime import Array, Seed, as_generator
+from skgprn._arrays import Array
+from skgprn._seeds import Seed, as_generator
 
 __all__ = ["fetch_jura", "fetch_milan_mortality", "make_gprn", "make_log_sum_exp", "make_peaks"]
 

@@ -12,13 +12,13 @@ import numpy as np
 from scipy.special import betainc, betaln, expit, gammainc, gammaincc, gammaln, log_softmax, logit
 from sklearn.base import BaseEstimator
 
+from skgprn._arrays import TINY, Array, thinned
 from skgprn._inputs.settings import NONE, POSITIVE
 from skgprn._inputs.support import Support, censored_intervals
 from skgprn._parameters import Parameters
 from skgprn._quadrature import convolution, support
 from skgprn._quadrature.convolution import Convolved
 from skgprn._quadrature.truncated import truncated_mixture
-from skgprn._runtime import TINY, Array, thinned
 
 __all__ = [
     "Contaminated",

@@ -12,10 +12,10 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import BaseEstimator
 
+from skgprn._arrays import Array, log_sum_exp
 from skgprn._inputs.settings import AUTO, NONE, NOT_ZERO, POSITIVE
 from skgprn._parameters import Parameters
 from skgprn._quadrature.gaussian_sum import GaussianSum, latents_at, lattice, linearised, single
-from skgprn._runtime import Array, log_sum_exp
 
 __all__ = ["Function", "Link", "LogSumExp", "Product", "Sum"]
 

@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils.metadata_routing import MetadataRequest
 
+from skgprn._arrays import Array
 from skgprn._cell_scores import cell_weights, measured_r2
 from skgprn._inputs.settings import LEVEL
 from skgprn._inputs.targets import check_pairing, read_for
 from skgprn._pipelines import final_step
-from skgprn._runtime import Array
 
 __all__ = [
     "interval_coverage",

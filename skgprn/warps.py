@@ -15,11 +15,11 @@ from scipy.special import expit
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
+from skgprn._arrays import TINY, Array
 from skgprn._inputs.settings import NONE, NUMBER, POSITIVE, integer
 from skgprn._parameters import Parameters
 from skgprn._quadrature.interpolation import Table
 from skgprn._quadrature.roots import solve_increasing
-from skgprn._runtime import TINY, Array
 
 __all__ = ["Asinh", "BoxCox", "Log", "Tanh", "Warp"]
 

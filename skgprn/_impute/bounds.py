@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from scipy.special import log_ndtr
 
+from skgprn._arrays import Array
 from skgprn._impute.em import subsample
 from skgprn._impute.layout import Layout
 from skgprn._impute.outliers import outside, real_piles
 from skgprn._impute.summary import QUANTILE_LEVELS, QUANTILE_SCORES, QUANTILE_WEIGHTS, Summary
 from skgprn._inputs.settings import AUTO
 from skgprn._inputs.support import Support, read_support
-from skgprn._runtime import Array
 
 _MAX_READ_ROWS = 20_000  # enough to show a support
 _LONGEST_SCALE = 11  # values, as from 0 to 10

@@ -12,13 +12,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from skgprn._arrays import Array, chunks
 from skgprn._impute.conditioning import Conditional, Mixture, condition
 from skgprn._impute.conflicts import condition_robustly
 from skgprn._impute.em import subsample
 from skgprn._impute.labels import Calibration, Label, Labels
 from skgprn._impute.marginals import NormalScores, to_latent
 from skgprn._impute.piles import Piles, with_marks
-from skgprn._runtime import Array, chunks
 
 _MAX_JOINT_CELLS = 2**22  # 32 MB for the covariances of a label's contrasts
 _MAX_CALIBRATION_WORK = 2**31  # multiplications; a row costs the cube of its contrasts

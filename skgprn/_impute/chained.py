@@ -14,6 +14,7 @@ calibration, and a pile by a probit regression.
 import numpy as np
 from numpy.random import Generator
 
+from skgprn._arrays import Array
 from skgprn._impute.draws import choose
 from skgprn._impute.labels import MAX_CALIBRATION_ROWS, Calibration, Label
 from skgprn._impute.marginals import NormalScores
@@ -22,7 +23,6 @@ from skgprn._impute.outliers import outside
 from skgprn._impute.piles import at, fit_probit
 from skgprn._impute.relations import in_order
 from skgprn._impute.shrinkage import Prior
-from skgprn._runtime import Array
 
 # The chain starts from the Gaussian's draws, which are close. Calibrations cost most, so come last.
 _N_SWEEPS = 5

@@ -15,8 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from skgprn._arrays import Array, chunks
+from skgprn._introspection import Caching
 from skgprn._jit import jit
-from skgprn._runtime import Array, Caching, chunks
 
 _NOISE = 0.1  # of a column's variance: enough to explain any break of a relation
 _LANES = 32  # a few vector registers' worth

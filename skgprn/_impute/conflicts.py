@@ -7,8 +7,8 @@ is allowed a tiny prior chance that all its cells have further independent noise
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._impute.conditioning import Conditional, Mixture, condition
-from skgprn._runtime import Array
 
 _LOG_ODDS = 50.0  # against the further noise; more than a break of ten deviations costs
 # The log odds rise by this for each nat that the row costs anyway, as extreme rows are noisy too.

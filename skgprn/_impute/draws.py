@@ -15,6 +15,7 @@ from numpy.random import Generator
 from scipy.linalg import solve_triangular
 from scipy.stats import truncnorm
 
+from skgprn._arrays import Array
 from skgprn._impute.candidate import Candidate
 from skgprn._impute.conditioning import Mixture, condition
 from skgprn._impute.conflicts import condition_robustly
@@ -24,7 +25,6 @@ from skgprn._impute.piles import ROUNDING
 from skgprn._impute.relations import in_order
 from skgprn._impute.series import ORDER
 from skgprn._parallel import parallel_map
-from skgprn._runtime import Array
 
 # In standard deviations. It keeps a point mass on a bound inside it, and an interval from closing.
 _SLACK = 1e-6

@@ -16,8 +16,8 @@ import numpy as np
 from scipy.linalg import eigh
 from scipy.special import softmax
 
+from skgprn._arrays import Array, chunks
 from skgprn._impute.em import EM, fit_gaussian, subsample
-from skgprn._runtime import Array, chunks
 
 _MAX_PAIRS = 20_000  # enough to settle B and W
 _MAX_CELLS = 2**21  # 16 MB for a stack of matrices

@@ -20,10 +20,10 @@ from numpy.random import Generator
 from scipy.spatial.distance import cdist
 from sklearn.cluster import kmeans_plusplus
 
+from skgprn._arrays import Array
 from skgprn._impute.conditioning import Mixture, condition, row_chunks
 from skgprn._impute.shrinkage import Prior, learn_prior, mixture_prior
 from skgprn._parallel import parallel_map
-from skgprn._runtime import Array
 
 # Keeps a covariance invertible when columns are exact duplicates and nothing shrinks it.
 _RIDGE = 1e-9

@@ -6,10 +6,10 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from narwhals.stable.v2.dependencies import get_pandas
 
+from skgprn._arrays import Array
 from skgprn._impute.layout import Layout, Table
 from skgprn._inputs.columns import as_array, as_dates, open_frame
 from skgprn._inputs.labels import as_labels
-from skgprn._runtime import Array
 
 _HALF_A_MILLISECOND = 0.5 / 86_400_000  # in days
 

@@ -15,6 +15,7 @@ from sklearn.impute import MissingIndicator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from skgprn._arrays import Array
 from skgprn._impute.draws import draw
 from skgprn._impute.em import EM
 from skgprn._impute.frames import as_values, cells_of, reopen_gaps, write_array, write_frame
@@ -30,7 +31,7 @@ from skgprn._inputs.settings import (
     integer,
 )
 from skgprn._parallel import parallel_map
-from skgprn._runtime import Array, Seed, as_generator
+from skgprn._seeds import Seed, as_generator
 from skgprn._store import imputer as recorder
 from skgprn._store.record import Stored
 from skgprn._threads import single_threaded_blas

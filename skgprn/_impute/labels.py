@@ -17,7 +17,7 @@ from scipy.optimize import Bounds, minimize
 from scipy.spatial.distance import cdist
 from scipy.special import log_softmax, softmax
 
-from skgprn._runtime import Array
+from skgprn._arrays import Array
 
 # Enough rows to settle a calibration, which has far fewer slopes.
 MAX_CALIBRATION_ROWS = 20_000

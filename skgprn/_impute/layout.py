@@ -13,6 +13,7 @@ import numpy as np
 from narwhals.stable.v2.dependencies import get_pandas, is_polars_dataframe
 from scipy.sparse import issparse
 
+from skgprn._arrays import Array
 from skgprn._inputs.columns import (
     LABELS,
     Column,
@@ -27,7 +28,6 @@ from skgprn._inputs.columns import (
 )
 from skgprn._inputs.labels import as_labels, figures_among, sort_of
 from skgprn._inputs.schema import check_text, check_zone, encode_labels
-from skgprn._runtime import Array
 
 _FEWEST_IDS = 10  # in a smaller table, ordinary labels too may be seen once
 _N_SAMPLED_IDS = 100  # enough to tell whether they are numbers or dates written as text

@@ -12,8 +12,9 @@ from typing import Self
 import numpy as np
 from scipy.special import ndtri
 
+from skgprn._arrays import Array
 from skgprn._impute.summary import QUANTILE_SCORES, QUANTILE_WEIGHTS, Summary
-from skgprn._runtime import Array, Caching
+from skgprn._introspection import Caching
 
 _LARGEST = 1e100  # in standard deviations; squares must not overflow
 _MAX_KNOTS = 40  # about six to a standard deviation

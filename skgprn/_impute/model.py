@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.special import logsumexp
 
+from skgprn._arrays import Array
 from skgprn._impute.candidate import Candidate, mix
 from skgprn._impute.conditioning import Mixture, row_chunks
 from skgprn._impute.effects import Effect
@@ -21,7 +22,6 @@ from skgprn._impute.piles import Piles
 from skgprn._impute.relations import feasible, in_order
 from skgprn._impute.series import Series
 from skgprn._inputs.support import Support
-from skgprn._runtime import Array
 
 
 @dataclass(frozen=True)

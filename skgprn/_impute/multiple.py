@@ -18,6 +18,7 @@ import numpy as np
 from numpy.random import Generator
 from scipy.linalg import solve_triangular
 
+from skgprn._arrays import Array
 from skgprn._impute.candidate import Candidate
 from skgprn._impute.chained import refine
 from skgprn._impute.conditioning import Mixture
@@ -28,7 +29,6 @@ from skgprn._impute.model import Model
 from skgprn._impute.outliers import outside
 from skgprn._impute.shrinkage import Prior
 from skgprn._impute.summary import Summary
-from skgprn._runtime import Array
 
 _TOLERANCE = 0.1  # in standard errors: EM must stop well within the spread between its refits
 _N_AUGMENTATIONS = 3  # each leaves the share of missing information of the error before it

@@ -20,11 +20,11 @@ from typing import Self
 import numpy as np
 from scipy.stats import ttest_ind
 
+from skgprn._arrays import Array
 from skgprn._impute.conditioning import Mixture, condition, row_chunks
 from skgprn._impute.marginals import Scaling
 from skgprn._impute.summary import Summary
 from skgprn._inputs.support import read_support
-from skgprn._runtime import Array
 
 # In standard deviations: the cutoff of a column that had no errors in `fit`,
 _FAR = 100

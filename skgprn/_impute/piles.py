@@ -16,8 +16,8 @@ from typing import Self
 import numpy as np
 from scipy.special import ndtr
 
+from skgprn._arrays import Array
 from skgprn._quadrature.truncated import truncated_normal
-from skgprn._runtime import Array
 
 ROUNDING = 1e-5  # in standard deviations; what float32 may do to a pile's value
 _FARTHEST = 30  # deviations from a pile; beyond, a probit is saturated

@@ -7,8 +7,8 @@ among its columns.
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._impute.conditioning import Mixture
-from skgprn._runtime import Array
 
 # In standard deviations. It allows for the rounding of float32.
 _EXACT = 1e-5

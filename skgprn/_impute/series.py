@@ -16,8 +16,8 @@ import numpy as np
 from scipy.linalg import cho_solve_banded, cholesky_banded
 from scipy.linalg.lapack import dtbtrs
 
+from skgprn._arrays import Array
 from skgprn._impute.em import EM, fit_gaussian, subsample
-from skgprn._runtime import Array
 
 ORDER = 2  # the steps before that predict a step: enough for a level and a slope
 _LAGS = range(ORDER + 1)

@@ -7,7 +7,7 @@ import numpy as np
 
 from skgprn._impute.layout import is_marker
 from skgprn._inputs.settings import AUTO, FLAG, JOBS, NOT_NEGATIVE, Rule, integer, one_of
-from skgprn._runtime import Seed
+from skgprn._seeds import Seed
 
 
 @dataclass(repr=False, eq=False)

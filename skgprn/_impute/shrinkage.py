@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import gammaln
 
-from skgprn._runtime import Array
+from skgprn._arrays import Array
 
 _MAX_PREDICTORS = 12  # of one column in the target; the weaker ones are shrunk
 # The prior is worth from next to nothing up to this many rows a column. Without that cap, a table

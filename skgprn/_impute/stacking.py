@@ -14,6 +14,7 @@ import numpy as np
 from numpy.random import Generator
 from scipy.optimize import nnls
 
+from skgprn._arrays import Array
 from skgprn._impute.candidate import Candidate
 from skgprn._impute.conditioning import Mixture, row_chunks
 from skgprn._impute.em import EM, Moments, fit_gaussian, kmeans_start, subsample
@@ -22,7 +23,6 @@ from skgprn._impute.marginals import NormalScores, to_latent
 from skgprn._impute.model import Model
 from skgprn._impute.shrinkage import mixture_prior
 from skgprn._parallel import parallel_map
-from skgprn._runtime import Array
 
 _SIZES = (1, 3, 9, 27)  # nearer sizes fill too much alike to add anything
 _N_FOLDS = 4  # also the number of starts that are averaged for each size

@@ -10,8 +10,8 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy.special import ndtr
 
+from skgprn._arrays import Array
 from skgprn._jit import jit
-from skgprn._runtime import Array
 
 # Quantiles are kept at these normal scores, which double as the nodes of a Gaussian quadrature.
 QUANTILE_SCORES = np.linspace(-4, 4, 33)

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.random import Generator
 
+from skgprn._arrays import Array
 from skgprn._impute.bounds import narrow_bounds, read_bounds, read_numbers
 from skgprn._impute.candidate import Candidate
 from skgprn._impute.conditioning import Mixture, row_chunks
@@ -26,7 +27,6 @@ from skgprn._impute.settings import Settings
 from skgprn._impute.stacking import stack_mixtures
 from skgprn._impute.summary import QUANTILE_LEVELS, Summary
 from skgprn._inputs.settings import AUTO
-from skgprn._runtime import Array
 
 _MAX_COLUMNS = 5_000  # a covariance matrix then takes 200 MB, and EM holds a dozen
 # Contrasts may widen a table to this many cells, a gigabyte; beyond it, EM sees a sample of rows.

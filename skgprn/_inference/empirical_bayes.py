@@ -9,7 +9,7 @@ import numpy as np
 from scipy.interpolate import Akima1DInterpolator
 from scipy.special import softmax
 
-from skgprn._runtime import TINY, Array
+from skgprn._arrays import TINY, Array
 from skgprn.kernels._series import SeriesFactors
 
 _EVALUATED = np.sinh(np.linspace(-3.2, 2.6, 13))  # log factors, closest where most lie

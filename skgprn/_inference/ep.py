@@ -15,6 +15,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inference.isolated import tilted_with_isolated
 from skgprn._inference.optimise import Limits
 from skgprn._inference.rprop import Rprop
@@ -22,7 +23,6 @@ from skgprn._inference.site_update import SETTLED, SiteUpdate, cavity_of, matchi
 from skgprn._linalg import BREAKDOWNS
 from skgprn._model.latent import NOISE_FLOOR, LatentModel, RowSites, Tilted
 from skgprn._parameters import nudged
-from skgprn._runtime import Array
 from skgprn._solvers import Solver
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels._terms import diagonal

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._model.latent import LatentModel, Tilted
-from skgprn._runtime import Array
 
 
 def isolated_log_density(model: LatentModel, x: Array) -> Array:

@@ -6,9 +6,9 @@ H is the curvature of the log evidence and prior with the sites held, so all sta
 import numpy as np
 from scipy.linalg import hadamard
 
+from skgprn._arrays import Array
 from skgprn._inference.ep import ExpectationPropagation
 from skgprn._parameters import nudged
-from skgprn._runtime import Array
 from skgprn.links import LogSumExp
 
 _PAIRS = 4  # of states: each multiplies the time of a prediction

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.optimize import minimize
 
+from skgprn._arrays import Array
 from skgprn._parameters import Parameters
 from skgprn._quadrature.support import ANY_F
-from skgprn._runtime import Array
 from skgprn.likelihoods import Likelihood
 
 _MOST_ROWS = 1000  # to which the constant is fitted

@@ -21,6 +21,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import gammaln
 
+from skgprn._arrays import Array
 from skgprn._inference.optimise import Limits, maximise
 from skgprn._inference.site_update import cavity_of, damped, matching_mean
 from skgprn._model.latent import RowSites
@@ -29,7 +30,6 @@ from skgprn._model.network.observers import Observer
 from skgprn._model.outputs import Outputs
 from skgprn._parameters import Parameters, Prior
 from skgprn._quadrature.convolution import Convolved, gaussian
-from skgprn._runtime import Array
 from skgprn._solvers import Solver
 from skgprn._solvers.selection import SolverChoice
 from skgprn.likelihoods import StudentT

@@ -12,9 +12,9 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from scipy.optimize import minimize
 
+from skgprn._arrays import TINY, Array
 from skgprn._linalg import BREAKDOWNS
 from skgprn._model.base import Model
-from skgprn._runtime import TINY, Array
 from skgprn._solvers import Solver
 from skgprn._solvers.selection import SolverChoice
 

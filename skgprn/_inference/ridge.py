@@ -12,8 +12,8 @@ import copy
 import numpy as np
 from scipy.special import softmax
 
+from skgprn._arrays import Array
 from skgprn._inference.optimise import Limits, Optimum, maximise, score
-from skgprn._runtime import Array
 from skgprn._solvers.selection import SolverChoice
 
 _TILT = 3.0  # nats for each unit of log amplitude: about two posterior deviations

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from skgprn._runtime import Array
+from skgprn._arrays import Array
 
 _GROW, _SHRINK = 1.2, 0.5  # the usual factors for a step whose gradient keeps or changes its sign
 

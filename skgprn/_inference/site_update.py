@@ -13,8 +13,8 @@ that suits its likelihoods, and the mean alone always matches.
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._model.latent import RowSites
-from skgprn._runtime import Array
 
 SETTLED = 0.01  # sites have converged when `SiteUpdate.change` is below this
 _SHRINK, _GROW = 0.5, 1.2  # the factors on the step of a site that oscillates, and of any other

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inference.optimise import Limits, Optimum, maximise, safely
 from skgprn._inference.site_update import SETTLED, SiteUpdate, cavity_of
 from skgprn._model.latent import RowSites
 from skgprn._model.process import ProcessModel
 from skgprn._quadrature.convolution import Convolved
-from skgprn._runtime import Array
 from skgprn._solvers import Solver
 from skgprn._solvers.selection import SolverChoice
 from skgprn.likelihoods import Gaussian, StudentT

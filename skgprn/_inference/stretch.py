@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._linalg import cholesky, invert_factored, log_determinant
 from skgprn._model.network.model import NetworkModel
-from skgprn._runtime import Array
 from skgprn._solvers.lags import LowerGram
 from skgprn.kernels._bound import BoundKernel
 

@@ -23,6 +23,7 @@ from typing import Self
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inference.network_noise import with_new_sites
 from skgprn._inference.optimise import Limits
 from skgprn._inference.rprop import Rprop
@@ -30,7 +31,6 @@ from skgprn._inference.stretch import JITTER, Stretch
 from skgprn._linalg import jittered_cholesky, log_determinant, solve_lower
 from skgprn._model.latent import MEAN_SPREAD
 from skgprn._model.network.model import NetworkModel, Residuals
-from skgprn._runtime import Array
 from skgprn._solvers.lags import LowerGram
 from skgprn._solvers.selection import SolverChoice
 from skgprn.kernels._bound import BoundKernel

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skgprn._runtime import Array
+from skgprn._arrays import Array
 
 _DAY = 86_400  # seconds
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)

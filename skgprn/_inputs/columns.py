@@ -15,9 +15,9 @@ from narwhals.stable.v2.dependencies import (
 )
 from sklearn.utils import check_array
 
+from skgprn._arrays import Array
 from skgprn._inputs.clocks import zone_key
 from skgprn._inputs.labels import as_labels
-from skgprn._runtime import Array
 
 Kind = Literal["number", "date", "category", "text"]
 CONTINUOUS, LABELS = ("number", "date"), ("category", "text")

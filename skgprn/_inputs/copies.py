@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from skgprn._arrays import TINY, Array
 from skgprn._inputs.data import Data
-from skgprn._runtime import TINY, Array
 
 
 def without_copies(data: Data, look: bool) -> tuple[Data, list[Array]]:

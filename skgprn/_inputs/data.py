@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inputs.rows import canonical_order
 from skgprn._inputs.schema import Schema
 from skgprn._inputs.targets import read_censoring, read_errors
-from skgprn._runtime import Array
 
 
 @dataclass(frozen=True)

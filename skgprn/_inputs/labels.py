@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from skgprn._runtime import Array
+from skgprn._arrays import Array
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
 _YEAR = r"(?:1[6-9]|2[01])\d\d"

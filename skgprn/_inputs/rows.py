@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from skgprn._runtime import Array
+from skgprn._arrays import Array
 
 _MAX_MAP_COLUMNS = 3  # two of space and one of time, or three of space
 

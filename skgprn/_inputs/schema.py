@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from sklearn.feature_extraction.text import CountVectorizer
 
+from skgprn._arrays import Array
 from skgprn._inputs.clocks import Clock, clock_of
 from skgprn._inputs.columns import (
     LABELS,
@@ -22,7 +23,6 @@ from skgprn._inputs.columns import (
     read_table,
 )
 from skgprn._inputs.labels import as_labels, figures_among, lookalike, sort_of
-from skgprn._runtime import Array
 
 MAX_KMER_CELLS = 2**27  # a gigabyte
 

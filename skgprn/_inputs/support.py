@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inputs.settings import NOT_NEGATIVE
-from skgprn._runtime import Array
 
 _LEAST_TIES = 0.05  # the share of values that repeat another; with fewer, rounding is immaterial
 _STRAYS = 0.01  # the share of the values that may lie off a lattice or beyond a bound

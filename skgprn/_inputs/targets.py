@@ -9,8 +9,8 @@ import numpy as np
 from narwhals.stable.v2.dependencies import get_pandas
 from scipy.sparse import issparse
 
+from skgprn._arrays import Array
 from skgprn._inputs.columns import is_frame, read_table
-from skgprn._runtime import Array
 
 
 def read_targets(

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._model.network.weights import Weights
 from skgprn._model.outputs import Outputs, Scale
 from skgprn._parameters import Parameters, Prior
-from skgprn._runtime import Array
 from skgprn._solvers import Evidence, Latents, Sites, Solver
 from skgprn._solvers.selection import SolverChoice
 

@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from skgprn._arrays import Array, chunks
 from skgprn._model.base import ModelOnRows
 from skgprn._model.outputs import Outputs, Scale
 from skgprn._parameters import Parameters
 from skgprn._quadrature.convolution import Convolved, normalised
 from skgprn._quadrature.gaussian_sum import tilted_moments
-from skgprn._runtime import Array, chunks
 from skgprn._solvers import Sites
 from skgprn.kernels._bound import BoundKernel
 from skgprn.kernels._series import SeriesFactors

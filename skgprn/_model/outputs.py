@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.base import clone
 
+from skgprn._arrays import Array
 from skgprn._inputs.support import OFF_LATTICE, Support, censored_intervals
+from skgprn._introspection import Caching
 from skgprn._parameters import Parameters
-from skgprn._runtime import Array, Caching
 from skgprn.warps import Asinh, BoxCox, Log, Tanh, Warp
 
 _NAMED: dict[str, type[Warp]] = {"log": Log, "asinh": Asinh, "boxcox": BoxCox, "tanh": Tanh}

@@ -20,13 +20,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy.special import entr, expit
 
+from skgprn._arrays import TINY, Array, thinned
 from skgprn._model.base import Collapsed, Model, Observation
 from skgprn._model.latent import NOISE_FLOOR, LatentModel, RowSites
 from skgprn._model.network.weights import Weights
 from skgprn._model.outputs import Outputs
 from skgprn._parameters import Parameters, nudged
 from skgprn._quadrature.convolution import Convolved, gaussian
-from skgprn._runtime import TINY, Array, thinned
 from skgprn._solvers import Evidence, Latents, Sites
 from skgprn._solvers.selection import MAX_DENSE
 from skgprn.kernels._bound import BoundKernel

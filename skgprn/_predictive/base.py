@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.random import Generator
 
+from skgprn._arrays import Array, chunks
+from skgprn._introspection import Caching
 from skgprn._predictive.covariances import total_covariance, with_deviations
 from skgprn._predictive.mixtures import Mixture
-from skgprn._runtime import Array, Caching, chunks
 from skgprn._solvers import Posterior, Sites, Solver
 from skgprn._solvers.contract import Means
 

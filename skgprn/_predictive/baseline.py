@@ -12,13 +12,13 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from skgprn._arrays import Array, chunks
 from skgprn._inference.isolated import isolated_log_density
 from skgprn._inputs.rows import row_keys
 from skgprn._model.latent import RowSites
 from skgprn._predictive.base import CELLS, Detail
 from skgprn._predictive.latent import Component, LatentPredictor
 from skgprn._predictive.mixtures import total_moments
-from skgprn._runtime import Array, chunks
 from skgprn._solvers.labels import distinct_rows, label_columns, within_series
 from skgprn._solvers.simulation import draw_prior
 from skgprn.kernels._factors import MaternFactor

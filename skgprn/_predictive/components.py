@@ -4,11 +4,11 @@ import numpy as np
 from numpy.random import Generator
 from scipy.special import softmax
 
+from skgprn._arrays import TINY, Array
 from skgprn._predictive.base import Detail
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._predictive.mixtures import total_moments
 from skgprn._quadrature.gaussian_sum import latents_at, lattice
-from skgprn._runtime import TINY, Array
 from skgprn.links import LogSumExp
 
 _LARGEST = 1e87  # an expected count, whose square and its inflation stay finite

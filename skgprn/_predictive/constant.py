@@ -6,10 +6,10 @@ import numpy as np
 from numpy.random import Generator
 from scipy.stats import norm
 
+from skgprn._arrays import Array
 from skgprn._model.outputs import Scale
 from skgprn._predictive.base import Predictor, Request
 from skgprn._predictive.mixtures import ONE, GaussianMixture, Mixture
-from skgprn._runtime import Array
 
 _ROUNDING = 1e-12  # the least deviation, as a share of the value, so that densities stay finite
 

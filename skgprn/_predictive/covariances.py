@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from skgprn._arrays import TINY, Array
 from skgprn._quadrature.mehler import hermite_rule, hermite_terms, mehler_series
-from skgprn._runtime import TINY, Array
 
 
 def total_covariance(parts: Iterable[tuple[Array, Array]], weights: Array) -> tuple[Array, Array]:

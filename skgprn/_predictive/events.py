@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
+from skgprn._arrays import Array, chunks
 from skgprn._inputs.data import Data
 from skgprn._predictive.base import CELLS, Predictor
 from skgprn._predictive.baseline import baseline_of
 from skgprn._predictive.latent import LatentPredictor
-from skgprn._runtime import Array, chunks
 
 _N_DRAWS = 400, 4000  # the least and the most; a 5% quantile then errs by 0.1 and 0.03 deviations
 _BREAK = 8.0  # a gap in time of more than this many median gaps ends an event

@@ -14,7 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
+from skgprn._arrays import Array
 from skgprn._inference.isolated import isolated_log_density
+from skgprn._introspection import Caching
 from skgprn._model.base import Model
 from skgprn._model.latent import LatentModel, RowSites
 from skgprn._model.outputs import Scale
@@ -23,7 +25,6 @@ from skgprn._predictive.mixtures import IDENTITY, ONE, ExpectedMixture, Gaussian
 from skgprn._predictive.output import Output
 from skgprn._predictive.rates import mixture_with_linear_top, with_linear_top
 from skgprn._quadrature.mehler import correlation_of, hermite_rule
-from skgprn._runtime import Array, Caching
 from skgprn._solvers import Sites, Solver
 from skgprn.likelihoods import Gaussian, Likelihood, Values
 from skgprn.links import Sum

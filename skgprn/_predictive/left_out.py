@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from scipy.special import softmax
 
+from skgprn._arrays import TINY, Array
 from skgprn._inference.network_noise import Cavity
 from skgprn._inference.site_update import cavity_of
 from skgprn._model.latent import RowSites
@@ -19,7 +20,6 @@ from skgprn._predictive.latent import Component, LatentPredictor
 from skgprn._predictive.mixtures import GaussianMixture, Mixture
 from skgprn._predictive.network.predictor import NetworkPredictor
 from skgprn._predictive.rivals import MixtureOfRivals, Rivals
-from skgprn._runtime import TINY, Array
 from skgprn.links import Sum
 
 

@@ -11,12 +11,12 @@ from functools import cached_property, partial
 import numpy as np
 from scipy.special import ndtri
 
+from skgprn._arrays import TINY, Array, chunks
 from skgprn._model.outputs import Scale
 from skgprn._predictive.rounding import rounded_moments
 from skgprn._quadrature.interpolation import mixed_normal
 from skgprn._quadrature.mehler import hermite_rule
 from skgprn._quadrature.roots import solve_increasing
-from skgprn._runtime import TINY, Array, chunks
 from skgprn.likelihoods import Values
 from skgprn.warps import Log
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.random import Generator
 
+from skgprn._arrays import TINY, Array, log_sum_exp
 from skgprn._model.network.observers import Observer
 from skgprn._model.outputs import Scale
 from skgprn._predictive.base import Detail
@@ -16,7 +17,6 @@ from skgprn._predictive.mixtures import IDENTITY, ONE, GaussianMixture, Mixture
 from skgprn._predictive.rounding import ExpectedOutput, expected_outputs
 from skgprn._predictive.tabulated import TabulatedMixture
 from skgprn._quadrature.merging import merged
-from skgprn._runtime import TINY, Array, log_sum_exp
 from skgprn.likelihoods import Gaussian, Likelihood, StudentT, Values, _Counts, _ScaleMixture
 from skgprn.warps import Asinh, BoxCox, Log
 

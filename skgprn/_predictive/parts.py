@@ -5,10 +5,10 @@ mean = K_part C⁻¹ values,   variance = K_part - K_part C⁻¹ K_part
 
 import numpy as np
 
+from skgprn._arrays import Array, chunks
 from skgprn._predictive.base import CELLS
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._predictive.mixtures import total_moments
-from skgprn._runtime import Array, chunks
 from skgprn._solvers.contract import FactoringSolver
 from skgprn._solvers.selection import Budget, SolverChoice
 from skgprn.kernels._terms import diagonal, gram

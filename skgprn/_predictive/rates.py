@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._predictive.mixtures import GaussianMixture
 from skgprn._quadrature.gaussian_sum import lattice
-from skgprn._runtime import Array
 
 _REACH = 5.0  # deviations below the limit, from which a Gaussian is left as it is
 _WIDEST = 1.0  # the variance of a log rate within one piece, which is still log-normal

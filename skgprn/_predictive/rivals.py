@@ -12,10 +12,10 @@ import numpy as np
 from numpy.random import Generator
 from scipy.special import ndtri, softmax
 
+from skgprn._arrays import TINY, Array, chunks, log_sum_exp
 from skgprn._predictive.base import CELLS, Conditioned, Predictor, Request
 from skgprn._predictive.mixtures import Mixture, SideBySide, average, solve_quantiles, total_moments
 from skgprn._predictive.tabulated import TabulatedMixture, tabulated_quantiles
-from skgprn._runtime import TINY, Array, chunks, log_sum_exp
 
 _PER_CELL = 64  # the numbers that a rival may hold for each cell, which limits the rows at a time
 

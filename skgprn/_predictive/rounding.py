@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr
 
+from skgprn._arrays import TINY, Array
 from skgprn._model.outputs import Scale
-from skgprn._runtime import TINY, Array
 from skgprn.warps import Warp
 
 _REACH = 7.0  # deviations of z on either side of its mean, beyond which the mass is negligible

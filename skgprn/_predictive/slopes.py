@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from skgprn._arrays import TINY, Array, chunks, thinned
 from skgprn._predictive.base import CELLS, Conditioned, Predictor
-from skgprn._runtime import TINY, Array, chunks, thinned
 from skgprn.kernels._terms import Term
 
 _STEP = 1e-4  # the step for the mean of a slope, in length scales

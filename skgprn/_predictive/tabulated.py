@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from skgprn._arrays import TINY, Array
 from skgprn._inputs.rows import group_rows
 from skgprn._predictive.mixtures import ONE, Mixture, total_moments
 from skgprn._quadrature import support
 from skgprn._quadrature.merging import N_STRATA, merged
-from skgprn._runtime import TINY, Array
 from skgprn.likelihoods import Likelihood, Values, _Counts
 
 _LOST = 0.01  # the most by which a table's total probability may differ from one

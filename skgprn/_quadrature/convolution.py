@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from skgprn._arrays import Array, chunks
 from skgprn._jit import jit
-from skgprn._runtime import Array, chunks
 
 _LAPLACE = 0.03  # a tilted variance of the log rate below which the series errs by under 1e-3
 _STEP = 0.7  # of the trapezoid rule, in tilted deviations

@@ -14,8 +14,8 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import softmax
 
+from skgprn._arrays import Array
 from skgprn._jit import jit
-from skgprn._runtime import Array
 
 # Spacing and radius of the lattice by dimension, in deviations: some hundreds of centres at most.
 _LATTICES = {1: (0.25, 5.3), 2: (0.5, 4.6), 3: (0.8, 4.3), 4: (1.1, 3.9)}

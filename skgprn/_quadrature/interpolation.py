@@ -6,8 +6,8 @@ import numpy as np
 from scipy.interpolate import CubicHermiteSpline
 from scipy.special import ndtr
 
+from skgprn._arrays import Array
 from skgprn._jit import jit
-from skgprn._runtime import Array
 
 _NORMAL_REACH, _NORMAL_STEPS = 12.0, 128  # steps per unit; the lower tail is then right to 1e-7
 

@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 from numpy.polynomial.hermite_e import hermegauss, hermevander
 
-from skgprn._runtime import TINY, Array
+from skgprn._arrays import TINY, Array
 
 _MOST_POINTS = 1024  # evaluations of g for each row
 _MOST_NODES = 40  # on one axis: enough for an exponential over five deviations

@@ -8,8 +8,8 @@ sums over the components.
 import numpy as np
 from scipy.special import ndtr
 
+from skgprn._arrays import Array
 from skgprn._jit import jit
-from skgprn._runtime import Array
 
 N_STRATA = 41
 # The cumulative probability at the upper edge of each stratum; strata are narrow in the tails.

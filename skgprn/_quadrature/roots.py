@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from skgprn._runtime import Array
+from skgprn._arrays import Array
 
 
 def solve_increasing(

@@ -14,7 +14,7 @@ import numpy as np
 from scipy.interpolate import RegularGridInterpolator
 from scipy.special import exprel, ndtr, ndtri
 
-from skgprn._runtime import TINY, Array
+from skgprn._arrays import TINY, Array
 
 ANY_F = np.sinh(np.linspace(-12, 12, 97))  # values of the link to try, as its unit is unknown
 LOG_LARGEST_COUNT = 36.0  # floats hold whole numbers exactly up to about here

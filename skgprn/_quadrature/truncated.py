@@ -9,9 +9,9 @@ import math
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._jit import jit
 from skgprn._quadrature.convolution import Convolved
-from skgprn._runtime import Array
 
 _FAR = 30.0  # deviations, beyond which the tail underflows and its asymptotic series is exact
 _NARROW = 1e-4  # deviations: the mass of a shorter interval is its density times its width

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 
+from skgprn._arrays import Array
 from skgprn._cell_scores import measured_r2
 from skgprn._inputs import (
     check_pairing,
@@ -20,7 +21,7 @@ from skgprn._predictive.slopes import mean_slopes, slope_deviations
 from skgprn._regressors.docstrings import call_docstring
 from skgprn._regressors.fitting import Fitting
 from skgprn._regressors.summary import summarise
-from skgprn._runtime import Array, Seed, as_generator
+from skgprn._seeds import Seed, as_generator
 from skgprn._solvers.contract import check_joint_size
 from skgprn._streams.stream import Groups
 from skgprn._threads import single_threaded_blas

@@ -13,6 +13,7 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import validate_data
 
+from skgprn._arrays import Array
 from skgprn._inference.mcmc import Report, combine_reports
 from skgprn._inputs import Schema, check_pairing, read_like, read_targets
 from skgprn._inputs.columns import column_names, is_frame
@@ -30,9 +31,9 @@ from skgprn._inputs.settings import (
 from skgprn._model.outputs import check_domain
 from skgprn._predictive.constant import ConstantPredictor
 from skgprn._regressors.docstrings import call_docstring
-from skgprn._runtime import Array, as_generator
 from skgprn._search.fit import Fitted
 from skgprn._search.spec import Options, Spec
+from skgprn._seeds import as_generator
 from skgprn._solvers.selection import SOLVERS
 from skgprn._store import regressors as recorder
 from skgprn._store.record import Stored

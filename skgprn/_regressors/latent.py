@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from sklearn.exceptions import DataConversionWarning
 from sklearn.utils import Tags
 
+from skgprn._arrays import Array
 from skgprn._inputs.data import Data
 from skgprn._inputs.settings import integer, one_of
 from skgprn._predictive.components import component_moments, sample_components
@@ -15,8 +16,8 @@ from skgprn._regressors.docstrings import call_docstring, estimator_docstring
 from skgprn._regressors.fitting import Fits
 from skgprn._regressors.per_output import PerOutputRegressor
 from skgprn._regressors.specs import as_likelihood, as_link
-from skgprn._runtime import Array, Seed, as_generator
 from skgprn._search.spec import Spec
+from skgprn._seeds import Seed, as_generator
 from skgprn._threads import single_threaded_blas
 from skgprn.kernels import Kernel, White
 from skgprn.kernels._base import as_kernels

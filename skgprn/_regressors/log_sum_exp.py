@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import ndtr
 
+from skgprn._arrays import TINY, Array
 from skgprn._inputs import check_pairing
 from skgprn._inputs.data import Data
 from skgprn._inputs.rows import series_of
@@ -18,8 +19,8 @@ from skgprn._regressors.base import read_levels
 from skgprn._regressors.docstrings import estimator_docstring
 from skgprn._regressors.fitting import Fits
 from skgprn._regressors.latent import ComponentRegressor
-from skgprn._runtime import TINY, Array, Seed, as_generator
 from skgprn._search.layout import Layout
+from skgprn._seeds import Seed, as_generator
 from skgprn._threads import single_threaded_blas
 from skgprn.links import Link, LogSumExp
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from skgprn._arrays import Array
 from skgprn._inputs.copies import without_copies
 from skgprn._inputs.data import Data
 from skgprn._inputs.settings import AUTO, integer, one_of
@@ -23,10 +24,10 @@ from skgprn._regressors.docstrings import call_docstring, estimator_docstring
 from skgprn._regressors.fitting import Fits
 from skgprn._regressors.network_summary import network_lines
 from skgprn._regressors.specs import for_each_output, single_gp_specs
-from skgprn._runtime import Array, Seed
 from skgprn._search.network.fit import fit_network
 from skgprn._search.network.spec import NetworkSpec
 from skgprn._search.spec import Options
+from skgprn._seeds import Seed
 from skgprn._streams.resume import relearned
 from skgprn._streams.stream import Groups
 from skgprn._threads import single_threaded_blas

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils import Tags
 
+from skgprn._arrays import Array
 from skgprn._inputs.copies import without_copies
 from skgprn._inputs.data import Data
 from skgprn._parallel import parallel_map
@@ -14,7 +15,6 @@ from skgprn._predictive.latent import LatentPredictor
 from skgprn._regressors.base import Regressor
 from skgprn._regressors.fitting import Fits
 from skgprn._regressors.specs import LIKELIHOODS
-from skgprn._runtime import Array
 from skgprn._search.fit import fit_outputs
 from skgprn._search.spec import Options, Spec
 from skgprn._streams.resume import relearned

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from skgprn._arrays import Array
 from skgprn._inference.ep import ExpectationPropagation
 from skgprn._inference.optimise import Limits
 from skgprn._inference.sites import settle
@@ -19,8 +20,8 @@ from skgprn._regressors.fitting import Fits
 from skgprn._regressors.per_output import PerOutputRegressor
 from skgprn._regressors.specs import single_gp_specs
 from skgprn._regressors.summary import term_names
-from skgprn._runtime import Array, Seed
 from skgprn._search.spec import Spec
+from skgprn._seeds import Seed
 from skgprn._solvers.selection import SolverChoice
 from skgprn._threads import single_threaded_blas
 from skgprn.kernels import Kernel, White

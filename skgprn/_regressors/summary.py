@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from skgprn._arrays import TINY, Array, thinned
 from skgprn._predictive.base import Detail
 from skgprn._predictive.constant import ConstantPredictor
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._predictive.left_out import left_out_mixture
-from skgprn._runtime import TINY, Array, thinned
 from skgprn.kernels import Custom, Kernel, Linear, White
 from skgprn.kernels._base import format_value
 from skgprn.kernels._bound import BoundKernel

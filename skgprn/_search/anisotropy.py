@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from skgprn._runtime import Array
+from skgprn._arrays import Array
 from skgprn.kernels._maps import RotatedFactor, planes
 
 _PROBE = 0.5  # the shear at which the evidence is evaluated, either way

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from skgprn._runtime import TINY, Array, thinned
+from skgprn._arrays import TINY, Array, thinned
 from skgprn._search.effort import SCREENED_ROWS
 from skgprn._search.priors import (
     CHANCE_GAIN,

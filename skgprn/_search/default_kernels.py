@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from skgprn._runtime import Array
+from skgprn._arrays import Array
 from skgprn._search.layout import Layout, days
 from skgprn._search.priors import (
     CYCLE_REPEATS,

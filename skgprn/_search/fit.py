@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inference.ep import ExpectationPropagation
 from skgprn._inference.laplace import laplace_states
 from skgprn._inference.mcmc import Report, sample_posterior
@@ -17,7 +18,6 @@ from skgprn._parallel import parallel_map
 from skgprn._predictive.constant import ConstantPredictor
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._predictive.rivals import averaged
-from skgprn._runtime import Array
 from skgprn._search.one_latent import fit_one_latent
 from skgprn._search.outliers import find_codes
 from skgprn._search.rivals import WeightedFit

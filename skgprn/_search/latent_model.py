@@ -3,12 +3,12 @@
 import numpy as np
 from sklearn.base import clone
 
+from skgprn._arrays import Array
 from skgprn._inputs.data import Data
 from skgprn._inputs.rows import series_of
 from skgprn._model.latent import MEAN_SPREAD, LatentModel
 from skgprn._model.outputs import Outputs, moments
 from skgprn._parameters import Parameters
-from skgprn._runtime import Array
 from skgprn._search.default_kernels import default_kernel, total
 from skgprn._search.effort import NEGLIGIBLE
 from skgprn._search.event_kernels import background_kernel, event_kernels

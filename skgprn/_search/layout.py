@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inputs import Schema
 from skgprn._inputs.columns import as_dates
-from skgprn._runtime import Array
 from skgprn._search.compression import linear_relations, linear_tails
 from skgprn._search.priors import CYCLE_SAMPLES, EVENT_CYCLE_REPEATS, SMOOTH_NU, VAGUE_LOG_SD
 from skgprn.kernels import (

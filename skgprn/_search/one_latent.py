@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inference.optimise import Limits
 from skgprn._inputs.data import Data
 from skgprn._inputs.support import Support
 from skgprn._model.process import HeldSites, ProcessModel
 from skgprn._parameters import Parameters
-from skgprn._runtime import Array
 from skgprn._search.layout import Layout
 from skgprn._search.optimum import fit_process, on_all_rows
 from skgprn._search.outliers import Tail

@@ -9,10 +9,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inference.optimise import Limits, Optimum, score
 from skgprn._inference.sites import fit_with_sites, settle, settled
 from skgprn._model.process import ProcessModel
-from skgprn._runtime import Array
 from skgprn._search.effort import (
     ENOUGH_ROWS,
     FEW_ROUNDS,

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, log_ndtr, ndtri_exp
 
+from skgprn._arrays import TINY, Array
 from skgprn._inference.sites import cavities, settle
 from skgprn._model.process import ProcessModel
-from skgprn._runtime import TINY, Array
 from skgprn._search.effort import EM_STEPS
 from skgprn._search.priors import EFFECT_ODDS, FEATURE_ODDS, WILD_SCORE
 from skgprn._solvers import Solver

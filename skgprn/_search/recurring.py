@@ -6,7 +6,7 @@ recurring days as events.
 
 import numpy as np
 
-from skgprn._runtime import Array
+from skgprn._arrays import Array
 from skgprn._search.layout import Layout
 from skgprn._search.outliers import MAD
 from skgprn._search.special_days import special_days

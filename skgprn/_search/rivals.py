@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inference.optimise import Limits
 from skgprn._inference.sites import fit_with_sites, left_out_densities
 from skgprn._model.process import ProcessModel
-from skgprn._runtime import Array
 from skgprn._search.effort import SLACK
 from skgprn._search.optimum import (
     Fit,

@@ -9,7 +9,7 @@ from itertools import product
 
 import numpy as np
 
-from skgprn._runtime import Array
+from skgprn._arrays import Array
 from skgprn._search.effort import NEGLIGIBLE
 from skgprn._search.priors import EFFECT_ODDS
 

@@ -9,11 +9,11 @@ from functools import partial
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inference.empirical_bayes import pooled_factors
 from skgprn._inference.sites import cavities, left_out_densities, settled
 from skgprn._model.latent import RowSites
 from skgprn._model.process import ProcessModel
-from skgprn._runtime import Array
 from skgprn._search.outliers import Tail, with_tail, without_tail
 from skgprn._search.priors import FEATURE_ODDS
 from skgprn._solvers import Solver

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inference.ep import ExpectationPropagation
 from skgprn._inference.optimise import Limits
 from skgprn._inputs.data import Data
 from skgprn._model.latent import LatentModel
-from skgprn._runtime import Array
 from skgprn._search.effort import (
     EM_STEPS,
     FIRST_ROWS,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.ndimage import median_filter
 
-from skgprn._runtime import Array
+from skgprn._arrays import Array
 from skgprn._search.effort import FEW_ROUNDS
 from skgprn._search.outliers import MAD
 from skgprn._search.priors import SHIFT_SCORE, SHIFT_WIDTHS

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from skgprn._arrays import Array
 from skgprn._inputs import is_map
-from skgprn._runtime import Array
 from skgprn.kernels._bound import SMOOTHNESSES
 
 Fit = TypeVar("Fit")

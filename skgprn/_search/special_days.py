@@ -5,8 +5,8 @@ An effect must recur in other months or years, so its strongest day is left out 
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inputs.rows import group_rows, series_of
-from skgprn._runtime import Array
 from skgprn._search.priors import SPECIAL_DAY_DOF, SPECIAL_DAY_ODDS, SPECIAL_DAY_VARIATION
 from skgprn.kernels._calendar import calendar_fields, day_numbers, kind_name
 

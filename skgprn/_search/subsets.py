@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from skgprn._arrays import TINY, Array
 from skgprn._inputs import is_map
-from skgprn._runtime import TINY, Array
 from skgprn._search.effort import FIRST_ROWS, GROWTH, NEGLIGIBLE, SCREENED_ROWS
 
 _CLUSTERS = 6  # which together hold half of a map's subset

@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.stats import rankdata
 
+from skgprn._arrays import Array, thinned
 from skgprn._inference.optimise import Limits, Optimum, safely, score
 from skgprn._inference.sites import fit_with_sites, resettled
 from skgprn._model.process import ProcessModel
-from skgprn._runtime import Array, thinned
 from skgprn._search.anisotropy import best_shear
 from skgprn._search.default_kernels import nested_terms
 from skgprn._search.effort import MOST_SEARCH_ROWS, SCREENED_ROWS, START_RATIO

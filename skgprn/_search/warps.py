@@ -4,8 +4,8 @@ from functools import partial
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inputs.support import Support
-from skgprn._runtime import Array
 from skgprn._search.layout import Layout
 from skgprn._search.priors import LEAST_LOG_RATIO, LINEAR_TOP_GAIN, LOG_HEADROOM
 from skgprn.warps import Asinh, Warp

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inference.linearise import linearise
 from skgprn._inputs.data import Data
 from skgprn._inputs.support import PILED_SHARE
 from skgprn._model.outputs import Outputs, moments
 from skgprn._parameters import Parameters
-from skgprn._runtime import Array
 from skgprn._search.priors import LEAST_RATE_SPREAD
 from skgprn._search.spec import Spec
 from skgprn.likelihoods import Gaussian

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.random import Generator
 
+from skgprn._arrays import Array, chunks
 from skgprn._linalg import multiply_blocks, symmetric_root
-from skgprn._runtime import Array, chunks
 from skgprn._solvers.simulation import draw_prior
 from skgprn.kernels._terms import Latents
 

@@ -10,6 +10,7 @@ from functools import cache, cached_property
 
 import numpy as np
 
+from skgprn._arrays import Array, chunks
 from skgprn._linalg import (
     Triangle,
     cholesky,
@@ -23,7 +24,6 @@ from skgprn._linalg import (
     solve_factored,
     solve_inverted,
 )
-from skgprn._runtime import Array, chunks
 from skgprn._solvers.contract import (
     DrawAdjoint,
     Evidence,

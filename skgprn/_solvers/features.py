@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from skgprn._runtime import Array
+from skgprn._arrays import Array
 from skgprn._solvers.contract import DrawAdjoint
 from skgprn._solvers.labels import Runs
 

@@ -3,8 +3,8 @@
 import numpy as np
 from scipy.linalg import lapack
 
+from skgprn._arrays import TINY, Array, chunks
 from skgprn._linalg import Triangle, cholesky_adjoint, jittered_cholesky, solve_lower
-from skgprn._runtime import TINY, Array, chunks
 from skgprn.kernels._terms import Latents, Terms, diagonal, gram
 
 MAX_FEATURE_CELLS = 2**27  # rows times latents times features: a gigabyte

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from skgprn._runtime import Array
+from skgprn._arrays import Array
 from skgprn.kernels._bound import OFF
 from skgprn.kernels._factors import CategoryFactor
 from skgprn.kernels._terms import Term, Terms

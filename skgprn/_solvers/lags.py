@@ -6,7 +6,7 @@ once for each lag and then looked up, however many they are. The grid may have g
 
 import numpy as np
 
-from skgprn._runtime import Array, chunks
+from skgprn._arrays import Array, chunks
 from skgprn.kernels._terms import Adjoint, Term, Terms, gram
 
 TILE = 2**15  # Gram entries built at once

@@ -9,6 +9,7 @@ from itertools import combinations_with_replacement
 
 import numpy as np
 
+from skgprn._arrays import Array, chunks
 from skgprn._linalg import (
     Triangle,
     cholesky,
@@ -20,7 +21,6 @@ from skgprn._linalg import (
     solve_factored,
     solve_lower,
 )
-from skgprn._runtime import Array, chunks
 from skgprn._solvers.contract import (
     DrawAdjoint,
     FactoringSolver,

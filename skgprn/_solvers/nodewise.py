@@ -8,8 +8,8 @@ means are exact once the sites have settled, and the latents' posteriors count a
 import numpy as np
 from numpy.random import Generator
 
+from skgprn._arrays import Array
 from skgprn._linalg import diagonal_blocks
-from skgprn._runtime import Array
 from skgprn._solvers.contract import Evidence, Latents, Posterior, Sites, Solver
 
 _MAX_SWEEPS = 25

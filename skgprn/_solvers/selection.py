@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from skgprn._runtime import Array
+from skgprn._arrays import Array
 from skgprn._solvers.contract import Solver
 from skgprn._solvers.dense import DenseSolver
 from skgprn._solvers.inducing import (

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.random import Generator
 from scipy import sparse
 
+from skgprn._arrays import Array, chunks
 from skgprn._inputs.rows import group_rows, row_keys
 from skgprn._jit import jit
 from skgprn._linalg import symmetric_root
-from skgprn._runtime import Array, chunks
 from skgprn._solvers.inducing import InducingBasis, choose_inducing
 from skgprn._solvers.labels import distinct_rows, separating_labels, within_series
 from skgprn._solvers.markov.finite_basis import FiniteBasis, count_features, exact_width

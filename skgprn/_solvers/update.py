@@ -9,8 +9,8 @@ from collections.abc import Callable
 import numpy as np
 from scipy.linalg import block_diag, cho_solve, solve_triangular
 
+from skgprn._arrays import Array
 from skgprn._linalg import cholesky, log_determinant
-from skgprn._runtime import Array
 from skgprn._solvers.contract import Evidence, Posterior, Sites, Solver, log_normal
 from skgprn.kernels._terms import Latents
 

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
+from skgprn._arrays import Array
 from skgprn._inputs import Schema
 from skgprn._model.network.model import NetworkModel, Noise, Volatility
 from skgprn._model.network.observers import Observer
 from skgprn._model.network.weights import SampledWeights, VariationalWeights, Weights
 from skgprn._predictive.network.predictor import NetworkPredictor
 from skgprn._predictive.network.private import PrivateProcess
-from skgprn._runtime import Array
 from skgprn._solvers import Solver
 from skgprn._solvers.nodewise import NodewiseSolver
 from skgprn._store.format_2 import _SET_ASIDE

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inputs import Schema
 from skgprn._model.outputs import Outputs
 from skgprn._parameters import Parameters
 from skgprn._predictive.base import Conditioned
-from skgprn._runtime import Array
 from skgprn._solvers import Latents, Solver
 from skgprn._solvers.contract import Means
 from skgprn._solvers.dense import DenseMeans, DenseSolver

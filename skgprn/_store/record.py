@@ -17,7 +17,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from skgprn._runtime import default_arguments
+from skgprn._introspection import default_arguments
 from skgprn._store import format_1, format_2
 from skgprn._store.user_code import check_importable
 

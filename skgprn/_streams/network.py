@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inference.network_noise import is_gaussian, update_sites
 from skgprn._inference.optimise import maximise
 from skgprn._inference.unmixing import FEW_STEPS, Unmixing
@@ -11,7 +12,6 @@ from skgprn._inputs.data import Data
 from skgprn._model.network.model import CellSites, NetworkModel, Volatility
 from skgprn._predictive.base import Detail
 from skgprn._predictive.network.predictor import NetworkPredictor
-from skgprn._runtime import Array
 from skgprn._search.effort import BETWEEN_SWEEPS
 from skgprn._search.fit import Fitted
 from skgprn._search.network.nodes import quick_rows

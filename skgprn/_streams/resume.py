@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inference.ep import ExpectationPropagation, matching_moments
 from skgprn._inference.optimise import Limits
 from skgprn._inference.sites import fit_with_sites, settle
@@ -20,7 +21,6 @@ from skgprn._predictive.base import Conditioned
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._predictive.network.predictor import NetworkPredictor
 from skgprn._predictive.rivals import Rivals, averaged
-from skgprn._runtime import Array
 from skgprn._search.effort import ENOUGH_ROWS
 from skgprn._search.fit import Fitted
 from skgprn._search.spec import Options

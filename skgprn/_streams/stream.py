@@ -11,9 +11,9 @@ from typing import TypeAlias
 import numpy as np
 from scipy.special import ndtri
 
+from skgprn._arrays import Array
 from skgprn._inputs.data import Data, stacked
 from skgprn._predictive.base import Predictor
-from skgprn._runtime import Array
 from skgprn._search.priors import CONTRADICTION, USUAL_SURPRISE
 from skgprn._solvers.selection import SolverChoice
 from skgprn._streams.resume import appended, updated

@@ -10,12 +10,12 @@ from typing import Any, Literal, TypeAlias, TypeVar, dataclass_transform
 import numpy as np
 from sklearn.base import BaseEstimator, clone
 
+from skgprn._arrays import Array
 from skgprn._docstrings import documented
 from skgprn._inputs import Schema
 from skgprn._inputs.clocks import without_pandas
 from skgprn._inputs.columns import as_days
 from skgprn._parameters import Parameters
-from skgprn._runtime import Array
 from skgprn.kernels._binding import Binder, Default, LogNormal
 from skgprn.kernels._factors import Factor
 from skgprn.kernels._terms import Term, gram

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inputs import Schema
 from skgprn._inputs.clocks import without_pandas
 from skgprn._inputs.columns import as_days, locate
 from skgprn._parameters import Parameters
-from skgprn._runtime import Array
 from skgprn.kernels._bound import OFF, BoundKernel, Slot
 from skgprn.kernels._tails import Tails, bulk_spreads, long_tails
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skgprn._runtime import Array
+from skgprn._arrays import Array
 from skgprn.kernels._factors import CategoryFactor
 from skgprn.kernels._series import SeriesFactors
 from skgprn.kernels._terms import Term

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inputs.clocks import Clock
-from skgprn._runtime import Array
 from skgprn.kernels._base import ColumnKernel, kernel_class
 from skgprn.kernels._binding import Binder
 from skgprn.kernels._factors import Factor, Pullback, no_values

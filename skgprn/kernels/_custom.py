@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from skgprn._arrays import Array, chunks, thinned
 from skgprn._inputs.columns import CONTINUOUS, LABELS, as_days
-from skgprn._runtime import Array, chunks, thinned
 from skgprn.kernels._base import Kernel, Role, format_value
 from skgprn.kernels._binding import DURATIONS, Binder, Default, LogNormal
 from skgprn.kernels._factors import Factor, Pullback

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inputs.clocks import Clock
 from skgprn._jit import jit
-from skgprn._runtime import Array
 from skgprn.kernels._tails import Tails
 
 Pullback = Callable[[Array, float, Array], None]

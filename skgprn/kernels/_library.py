@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inputs.columns import CONTINUOUS, LABELS
-from skgprn._runtime import Array
 from skgprn.kernels._base import ColumnKernel, Kernel, Role, kernel_class
 from skgprn.kernels._binding import Binder, Default
 from skgprn.kernels._bound import SMOOTHNESSES

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inputs.columns import CONTINUOUS
-from skgprn._runtime import Array
 from skgprn.kernels._binding import Binder, Default
 from skgprn.kernels._factors import Distances, Pullback, RadialFactor
 

@@ -7,7 +7,7 @@ The rows are spread onto an even grid, so that one FFT gives every frequency (Pr
 import numpy as np
 from scipy import fft
 
-from skgprn._runtime import Array
+from skgprn._arrays import Array
 
 _FEWEST_CYCLES = 1.5  # fewer cannot be told from a trend
 _MAX_CYCLES = 2**19  # for which the FFT takes a tenth of a second

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inputs.rows import find_keys, row_keys
-from skgprn._runtime import Array
 
 
 class SeriesFactors(NamedTuple):

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inputs.columns import CONTINUOUS, as_days
 from skgprn._inputs.settings import POSITIVE
-from skgprn._runtime import Array
 from skgprn.kernels._base import ColumnKernel, kernel_class
 from skgprn.kernels._binding import Binder
 from skgprn.kernels._factors import Factor, Pullback, no_values

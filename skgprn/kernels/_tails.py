@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from skgprn._runtime import Array, thinned
+from skgprn._arrays import Array, thinned
 
 _LONG = 6.0  # widths from the median, which no Gaussian column reaches
 _SKEWED = 4.0  # widths from the median, if the other end lies a third as far at most

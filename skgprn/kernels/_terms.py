@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from skgprn._runtime import Array
+from skgprn._arrays import Array
 from skgprn.kernels._factors import Factor, Pullback, no_values
 from skgprn.kernels._series import SeriesFactors
 

@@ -6,9 +6,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from skgprn._arrays import Array
 from skgprn._inputs.columns import as_list
 from skgprn._inputs.targets import read_for
-from skgprn._runtime import Array
 from skgprn.plot._drawing import GUIDE, Display, label, legend
 from skgprn.plot._reading import central_intervals, final_step, select_outputs
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from skgprn._runtime import Array
+from skgprn._arrays import Array
 from skgprn.plot._drawing import GUIDE, Display, curve, label, shorten_dates
 from skgprn.plot._reading import final_step, input_columns, select_outputs
 

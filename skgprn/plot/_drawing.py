@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from skgprn._runtime import Array
+from skgprn._arrays import Array
 
 GUIDE = {"color": "0.7", "lw": 0.8, "zorder": 0}  # a line to compare with, behind the data
 _ROWS_PER_COLUMN = 5  # more panels would not fit on a screen

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from skgprn._arrays import Array
 from skgprn._inputs.columns import as_columns, read_table
 from skgprn._inputs.settings import LEVEL
 from skgprn._inputs.targets import read_for
-from skgprn._runtime import Array
 from skgprn.plot._drawing import GUIDE, Display, band, curve, label, legend, observations
 from skgprn.plot._reading import final_step, input_columns, output_names
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from skgprn._runtime import Array
+from skgprn._arrays import Array
 from skgprn.likelihoods import NegativeBinomial, Poisson
 from skgprn.links import LogSumExp
 from skgprn.plot._drawing import GUIDE, Display, band, curve, label, legend, observations

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from skgprn._runtime import Array
+from skgprn._arrays import Array
 from skgprn.plot._drawing import Display, band, curve, label, legend, observations
 from skgprn.plot._reading import (
     central_intervals,

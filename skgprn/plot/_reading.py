@@ -6,6 +6,7 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from skgprn import _pipelines
+from skgprn._arrays import Array
 from skgprn._inputs.columns import (
     Column,
     as_columns,
@@ -17,7 +18,6 @@ from skgprn._inputs.columns import (
 )
 from skgprn._inputs.labels import sort_of
 from skgprn._inputs.targets import read_for
-from skgprn._runtime import Array
 
 
 def final_step(estimator: Any, needs: str, X: Any = None) -> tuple[Any, Any]:

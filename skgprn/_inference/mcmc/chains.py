@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inference.mcmc.hmc import LONGEST_STEP, Dynamics, State, Target
 from skgprn._inference.optimise import curvature_root
 from skgprn._parallel import parallel_map
-from skgprn._runtime import Array
 from skgprn._threads import single_threaded_blas
 
 _ACCEPTANCE = 0.75  # a little above the optimal 0.65, for posteriors that are not Gaussian

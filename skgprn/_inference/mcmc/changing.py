@@ -11,11 +11,11 @@ where the data fix it, and follows the kernel where they do not. The Jacobian is
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inference.mcmc.collapsed import CollapsedTarget
 from skgprn._inference.mcmc.hmc import Density
 from skgprn._linalg import cholesky_adjoint, jittered_cholesky
 from skgprn._model.network.model import NetworkModel
-from skgprn._runtime import Array
 from skgprn._solvers import Solver
 from skgprn._solvers.inducing import _JITTER
 from skgprn.kernels._terms import Adjoint, gram

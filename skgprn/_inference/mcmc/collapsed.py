@@ -5,11 +5,11 @@ Given the weights both are Gaussian, so the sites are exact and only `x` is left
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inference.mcmc.diagnostics import N_FITTED, monitored_rows
 from skgprn._inference.mcmc.hmc import Density, Target
 from skgprn._inference.optimise import square_metric
 from skgprn._model.base import Model
-from skgprn._runtime import Array
 from skgprn._solvers import Solver
 
 

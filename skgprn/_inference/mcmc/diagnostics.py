@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from skgprn._runtime import Array
+from skgprn._arrays import Array
 
 MAX_RHAT, MIN_ESS = 1.05, 100.0  # a mean is then known to a tenth of its posterior deviation
 N_FITTED = 500  # the most fitted values that are diagnosed, as each takes a sort and an FFT

@@ -8,8 +8,8 @@ gets Fourier features, by quadrature of its spectrum (Bochner's theorem).
 import numpy as np
 from sklearn.utils.extmath import cartesian
 
+from skgprn._arrays import Array
 from skgprn._linalg import cholesky, invert_lower, log_determinant, solve_inverted
-from skgprn._runtime import Array
 from skgprn._solvers.contract import DrawAdjoint
 from skgprn._solvers.inducing import InducingBasis, choose_inducing
 from skgprn.kernels._factors import MaternFactor

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.random import Generator
 
+from skgprn._arrays import Array
 from skgprn._linalg import BREAKDOWNS
-from skgprn._runtime import Array
 
 LONGEST_STEP = 1.5  # nearly a quarter turn, which alone gives an independent Gaussian draw
 MAX_STEPS = 64  # which bounds the time of one transition

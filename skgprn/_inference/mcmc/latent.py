@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
+from skgprn._arrays import Array
 from skgprn._inference.mcmc.diagnostics import monitored_rows
 from skgprn._inference.mcmc.expansions import expand_terms
 from skgprn._inference.mcmc.hmc import Density, Path, State, Target, Transition, propose
@@ -21,7 +22,6 @@ from skgprn._inference.mcmc.whitening import Whitening, WithMean
 from skgprn._inference.optimise import safely
 from skgprn._model.latent import LatentModel, RowSites
 from skgprn._parameters import nudged
-from skgprn._runtime import Array
 from skgprn._solvers.markov.plan import time_column, unlabelled
 from skgprn._solvers.selection import SolverChoice
 from skgprn.links import LogSumExp

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.random import Generator
 from scipy.optimize import linear_sum_assignment
 
+from skgprn._arrays import Array
 from skgprn._inference.mcmc.chains import Schedule
 from skgprn._inference.mcmc.changing import ChangingTarget
 from skgprn._inference.mcmc.collapsed import CollapsedTarget
@@ -18,7 +19,6 @@ from skgprn._inference.mcmc.sampling import sample
 from skgprn._inference.mcmc.square import SquareTarget
 from skgprn._model.network.model import NetworkModel
 from skgprn._model.network.weights import SampledWeights, VariationalWeights
-from skgprn._runtime import Array
 from skgprn._solvers.selection import Budget, SolverChoice
 
 TYPICAL_CHANGE = 0.2  # the prior median of a weight's change, in deviations of its output

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inference.mcmc.chains import Schedule
 from skgprn._inference.mcmc.collapsed import CollapsedTarget
 from skgprn._inference.mcmc.diagnostics import Report
@@ -14,7 +15,6 @@ from skgprn._inference.mcmc.sampling import sample
 from skgprn._inference.mcmc.sites import prior_variances
 from skgprn._model.latent import LatentModel, RowSites
 from skgprn._model.process import ProcessModel
-from skgprn._runtime import Array
 from skgprn._solvers import Solver
 from skgprn._solvers.selection import Budget, SolverChoice
 from skgprn.links import LogSumExp, Sum

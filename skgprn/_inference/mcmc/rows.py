@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inference.isolated import isolated_log_density
 from skgprn._inference.mcmc.trajectory import RowScores, SoftMaximum
 from skgprn._model.latent import LatentModel
-from skgprn._runtime import Array
 from skgprn.likelihoods import Gaussian, NegativeBinomial, Poisson
 from skgprn.links import LogSumExp, Sum
 

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inference.mcmc.chains import Chains, Schedule
 from skgprn._inference.mcmc.diagnostics import Report, diagnose
 from skgprn._inference.mcmc.hmc import MAX_STEPS, Target
 from skgprn._inference.mcmc.warm_up import split_warm_up, warm_up
-from skgprn._runtime import Array
 
 MAX_STATES = 120  # draws kept for prediction
 MAX_AUTO_DRAWS = 4000  # per chain

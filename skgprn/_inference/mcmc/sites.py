@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from skgprn._arrays import TINY, Array
 from skgprn._inference.mcmc.rows import RowTerms
 from skgprn._inference.mcmc.whitening import Whitening
 from skgprn._model.latent import LatentModel
-from skgprn._runtime import TINY, Array
 from skgprn.kernels._terms import diagonal
 
 _WEAKEST = 1e-4  # a site's least precision, as a share of the prior's

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inference.mcmc.collapsed import CollapsedTarget
 from skgprn._inference.mcmc.hmc import Density
 from skgprn._inference.stretch import Stretch
 from skgprn._model.network.model import NetworkModel
-from skgprn._runtime import Array
 from skgprn._solvers import Solver
 from skgprn._solvers.selection import Budget
 

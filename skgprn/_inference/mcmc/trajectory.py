@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.extending import overload, register_jitable
 
+from skgprn._arrays import Array
 from skgprn._jit import jit
-from skgprn._runtime import Array
 
 _MAX_COMPILED = 50_000  # rows times latents; beyond, nothing is gained and Ctrl-C would be slow
 _BROKEN = 1e6  # an energy error from which no trajectory comes back

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inference.mcmc.chains import Chains
 from skgprn._inference.mcmc.hmc import MAX_STEPS, Dynamics
-from skgprn._runtime import Array
 
 # The length of an outer trajectory where latents are sampled. Holding their white noise narrows the
 # hyperparameters' distribution, and this is enough to cross it.

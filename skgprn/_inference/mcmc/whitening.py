@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inference.mcmc.trajectory import Inverse
-from skgprn._runtime import Array
 
 
 class Drawn(NamedTuple):

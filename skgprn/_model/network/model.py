@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy import sparse
 
+from skgprn._arrays import TINY, Array, thinned
 from skgprn._inputs import is_map
 from skgprn._model.base import Collapsed, Model, Observation
 from skgprn._model.network.observers import Observer
@@ -24,7 +25,6 @@ from skgprn._model.network.weights import VariationalWeights, Weights
 from skgprn._model.outputs import Outputs, Standardised
 from skgprn._model.process import ProcessModel
 from skgprn._parameters import Parameters
-from skgprn._runtime import TINY, Array, thinned
 from skgprn._solvers import Evidence, Latents, Solver
 from skgprn._solvers.dense import DenseSolver
 from skgprn._solvers.markov.selection import build_markov, markov_cost

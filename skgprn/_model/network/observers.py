@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._model.outputs import Scale
 from skgprn._quadrature.convolution import Convolved
-from skgprn._runtime import Array
 from skgprn.likelihoods import Gaussian, Likelihood, Values, _ScaleMixture
 
 _HUGE = 1e100  # stands for an infinite end of an interval

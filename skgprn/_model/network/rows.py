@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._linalg import invert_lanes
-from skgprn._runtime import Array
 from skgprn._solvers import Evidence, Sites
 
 _RIDGE = 1e-6  # keeps a site proper along nodes that its row says nothing about

@@ -14,8 +14,8 @@ from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._linalg import invert_blocks
-from skgprn._runtime import Array
 from skgprn._solvers.inducing import InducingBasis
 from skgprn._solvers.simulation import draw_prior
 from skgprn.kernels._bound import BoundKernel

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import softmax
 
+from skgprn._arrays import TINY, Array, log_sum_exp
 from skgprn._linalg import invert_lanes
 from skgprn._model.base import Observation
 from skgprn._model.network.observers import Observer
 from skgprn._model.network.rows import apply, diagonal_matrix, dot, observe, times, transposed
 from skgprn._predictive.mixtures import GaussianMixture
-from skgprn._runtime import TINY, Array, log_sum_exp
 
 _JITTER = 1e-12  # on the nodes' covariance, whose scale is 1
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
+from skgprn._arrays import Array
 from skgprn._model.network.model import NetworkModel
 from skgprn._model.network.observers import Observer
 from skgprn._model.outputs import Scale
@@ -14,7 +15,6 @@ from skgprn._predictive.base import Detail
 from skgprn._predictive.mixtures import IDENTITY, ONE, GaussianMixture, Mixture, SideBySide
 from skgprn._predictive.output import Output, check_mean_exists
 from skgprn._predictive.rates import mixture_with_linear_top, with_linear_top
-from skgprn._runtime import Array
 from skgprn.likelihoods import StudentT
 
 

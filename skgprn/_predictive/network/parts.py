@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from skgprn._arrays import Array, chunks
 from skgprn._model.network.rows import apply, diagonal_matrix, times, transposed
 from skgprn._predictive.base import CELLS, Detail
 from skgprn._predictive.constant import ConstantPredictor
@@ -19,7 +20,6 @@ from skgprn._predictive.mixtures import total_moments
 from skgprn._predictive.network.conditioning import NodeMixture
 from skgprn._predictive.network.predictor import NetworkPredictor, unwarped
 from skgprn._predictive.rivals import Rivals
-from skgprn._runtime import Array, chunks
 from skgprn.kernels._terms import diagonal
 
 _INDUCING = 32  # the most inducing points of a weight, to size the batches

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.random import Generator
 from scipy.special import log_softmax
 
+from skgprn._arrays import Array
 from skgprn._inference.network_noise import volatility_solver
 from skgprn._model.base import Observation
 from skgprn._model.network.model import NetworkModel
@@ -26,7 +27,6 @@ from skgprn._predictive.network.conditioning import NodeMixture, PerOutput
 from skgprn._predictive.network.observing import Observing
 from skgprn._predictive.network.private import PrivateProcess
 from skgprn._predictive.output import check_mean_exists
-from skgprn._runtime import Array
 from skgprn._solvers import Sites, Solver
 from skgprn._solvers.selection import SolverChoice
 from skgprn.likelihoods import StudentT

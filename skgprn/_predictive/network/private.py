@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.random import Generator
 
+from skgprn._arrays import Array
 from skgprn._linalg import symmetric_root
 from skgprn._predictive.base import Detail
-from skgprn._runtime import Array
 from skgprn._solvers import Solver
 
 

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.stats import rankdata
 
+from skgprn._arrays import TINY, Array
 from skgprn._inference.network_noise import with_row_scales
 from skgprn._model.network.model import NetworkModel, Residuals, Volatility
 from skgprn._model.outputs import Outputs
 from skgprn._model.process import ProcessModel
 from skgprn._parameters import Parameters
-from skgprn._runtime import TINY, Array
 from skgprn._search.default_kernels import volatility_kernel
 from skgprn._search.effort import EM_STEPS, NEGLIGIBLE
 from skgprn._search.layout import Layout

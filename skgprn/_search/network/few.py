@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from skgprn._arrays import TINY, Array, thinned
 from skgprn._inference.network_noise import is_gaussian, update_sites
 from skgprn._inference.optimise import maximise
 from skgprn._model.network.model import NetworkModel
 from skgprn._model.network.weights import VariationalWeights
 from skgprn._predictive.latent import LatentPredictor
-from skgprn._runtime import TINY, Array, thinned
 from skgprn._search.effort import BETWEEN_SWEEPS, FEW_ROUNDS, FIRST_ROWS
 from skgprn._search.network.candidate import (
     Candidate,

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from scipy.special import softmax
 
+from skgprn._arrays import Array
 from skgprn._inference.mcmc import sample_network
 from skgprn._inference.optimise import Limits
 from skgprn._inputs.data import Data
@@ -21,7 +22,6 @@ from skgprn._parameters import Parameters
 from skgprn._predictive.latent import LatentPredictor
 from skgprn._predictive.network.predictor import NetworkPredictor
 from skgprn._predictive.rivals import averaged
-from skgprn._runtime import Array
 from skgprn._search.default_kernels import total
 from skgprn._search.effort import SLACK, TRIAL
 from skgprn._search.fit import Fitted

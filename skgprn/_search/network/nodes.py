@@ -10,10 +10,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inference.optimise import Optimum, maximise, score
 from skgprn._model.network.model import N_WEIGHT_DRAWS, NetworkModel
 from skgprn._model.network.weights import VariationalWeights
-from skgprn._runtime import Array
 from skgprn._search.default_kernels import weight_kernel
 from skgprn._search.effort import FIRST_ROWS, GROWTH, LEAST_GROWTH, MOST_SEARCH_ROWS, TRIAL
 from skgprn._search.network.spec import NetworkSearch

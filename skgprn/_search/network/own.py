@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inputs.data import Data
 from skgprn._model.network.model import FIRST_DOF, NetworkModel, Noise
 from skgprn._model.network.observers import Observer
@@ -11,7 +12,6 @@ from skgprn._model.network.weights import Weights
 from skgprn._model.outputs import Outputs
 from skgprn._parameters import Parameters
 from skgprn._predictive.latent import LatentPredictor
-from skgprn._runtime import Array
 from skgprn._search.default_kernels import total
 from skgprn._search.fit import Fitted, fit_outputs
 from skgprn._search.priors import SAFE_NU

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy.stats import gmean
 
+from skgprn._arrays import Array
 from skgprn._inference.network_noise import Cavity, update_sites
 from skgprn._inference.unmixing import FEW_STEPS, STRETCH, Unmixing
 from skgprn._model.latent import MEAN_SPREAD
 from skgprn._model.network.model import NOISE_FLOOR, NetworkModel, Residuals
 from skgprn._model.network.weights import Weights
 from skgprn._model.outputs import moments
-from skgprn._runtime import Array
 from skgprn._search.default_kernels import nested_terms
 from skgprn._search.effort import EM_STEPS
 from skgprn._search.layout import Layout

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from skgprn._arrays import TINY, Array
 from skgprn._model.latent import MEAN_SPREAD
 from skgprn._model.network.model import NOISE_FLOOR, NetworkModel
 from skgprn._model.network.weights import Weights
 from skgprn._model.outputs import Outputs
 from skgprn._model.process import ProcessModel
-from skgprn._runtime import TINY, Array
 from skgprn._search.default_kernels import default_kernel
 from skgprn._search.effort import EM_STEPS, FIRST_ROWS, QUICK_ROWS, START_RATIO, TRIAL
 from skgprn._search.network.spec import NetworkSearch

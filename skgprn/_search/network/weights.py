@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from skgprn._arrays import Array, thinned
 from skgprn._inference.optimise import Optimum
 from skgprn._model.network.model import NOISE_FLOOR, NetworkModel
 from skgprn._model.network.weights import VariationalWeights
-from skgprn._runtime import Array, thinned
 from skgprn._search.effort import QUICK_ROWS, START_RATIO
 from skgprn._search.network.start import fullest_rows
 from skgprn._search.priors import TRADE_MARGIN, TRADE_MISS, VAGUE_LOG_SD, WEIGHT_SD

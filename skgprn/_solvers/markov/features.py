@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import sparse
 
-from skgprn._runtime import Array, chunks
+from skgprn._arrays import Array, chunks
 from skgprn._solvers.features import consecutive
 from skgprn._solvers.inducing import InducingBasis
 from skgprn._solvers.labels import distinct_rows

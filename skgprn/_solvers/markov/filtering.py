@@ -9,9 +9,9 @@ from functools import cache, cached_property, partial
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inputs.rows import series_of
 from skgprn._linalg import multiply_blocks
-from skgprn._runtime import Array
 from skgprn._solvers.contract import DrawAdjoint
 from skgprn._solvers.features import Signed
 from skgprn._solvers.markov import interpolation, kalman

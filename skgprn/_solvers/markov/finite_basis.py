@@ -10,8 +10,8 @@ from functools import lru_cache
 import numpy as np
 from scipy.special import ive
 
+from skgprn._arrays import Array
 from skgprn._jit import jit
-from skgprn._runtime import Array
 from skgprn.kernels._factors import Factor, LinearFactor, PeriodicFactor
 from skgprn.kernels._terms import Term
 

@@ -6,8 +6,8 @@ which the loops vectorise.
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._jit import jit
-from skgprn._runtime import Array
 from skgprn._solvers.markov.panel import Panel
 from skgprn._solvers.markov.state_space import StateSpace
 

@@ -22,8 +22,8 @@ from collections.abc import Sized
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._jit import jit
-from skgprn._runtime import Array
 from skgprn._solvers.markov.simd import (
     STACK_ROWS,
     WIDTH,

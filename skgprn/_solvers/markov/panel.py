@@ -4,8 +4,9 @@ from functools import cached_property
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inputs.rows import find_keys, row_keys
-from skgprn._runtime import Array, Caching
+from skgprn._introspection import Caching
 from skgprn._solvers.labels import Runs, split_into_runs
 
 

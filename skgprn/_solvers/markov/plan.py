@@ -5,7 +5,7 @@ A term times `Categorical(0)` on all the labels is *private*: independent betwee
 
 from typing import NamedTuple
 
-from skgprn._runtime import Array
+from skgprn._arrays import Array
 from skgprn._solvers.labels import label_columns, separating_labels, within_series
 from skgprn._solvers.markov.finite_basis import count_features, exact_width
 from skgprn._solvers.markov.state_space import split_term

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from skgprn._runtime import Array
+from skgprn._arrays import Array
 from skgprn._solvers import Latents
 from skgprn._solvers.inducing import (
     ENOUGH,

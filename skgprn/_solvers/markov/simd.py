@@ -14,7 +14,7 @@ from numba import carray, config, extending, types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
-from skgprn._runtime import Array
+from skgprn._arrays import Array
 
 WIDTH = 8  # doubles in a cache line, and in the widest vector register
 STACK_ROWS = 24  # packs in one scratch array, about as many as there are registers

@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from skgprn._runtime import Array, chunks
+from skgprn._arrays import Array, chunks
 from skgprn._solvers.contract import DrawAdjoint, FactoringSolver, Factorisation, Posterior, Sites
 from skgprn._solvers.features import Bases
 from skgprn._solvers.markov.features import FeatureTerms, MixedBasis

@@ -13,8 +13,8 @@ from functools import cache
 import numpy as np
 from scipy.special import gammainc
 
+from skgprn._arrays import Array
 from skgprn._inputs.rows import find_keys, row_keys
-from skgprn._runtime import Array
 from skgprn._solvers.labels import label_columns, within_series
 from skgprn._solvers.markov.finite_basis import FiniteBasis, is_finite
 from skgprn.kernels._factors import Factor, MaternFactor

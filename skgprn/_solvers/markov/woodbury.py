@@ -10,9 +10,9 @@ from functools import cached_property
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._inputs.rows import group_rows, series_of
 from skgprn._linalg import diagonal_blocks, row_products
-from skgprn._runtime import Array
 from skgprn._solvers.contract import DrawAdjoint
 from skgprn._solvers.features import Bases, Features, Signed
 from skgprn._solvers.labels import split_into_runs

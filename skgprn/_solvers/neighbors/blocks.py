@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from skgprn._arrays import Array
 from skgprn._jit import jit
-from skgprn._runtime import Array
 from skgprn.kernels._terms import Latents, gram
 
 _SMALL = 56  # rows times latents, from which BLAS is quicker than these loops

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from scipy.spatial import KDTree
 
+from skgprn._arrays import TINY, Array, chunks
 from skgprn._inputs.rows import group_rows
 from skgprn._linalg import invert_blocks
 from skgprn._parallel import parallel_map
-from skgprn._runtime import TINY, Array, chunks
 from skgprn._solvers.contract import Means, Posterior, Sites
 from skgprn._solvers.dense import DenseMeans, DenseSolver
 from skgprn._solvers.neighbors.blocks import Rows, factor_rows

@@ -8,9 +8,9 @@ from itertools import pairwise
 import numpy as np
 from scipy.spatial import KDTree
 
+from skgprn._arrays import TINY, Array, chunks, thinned
 from skgprn._inputs import is_map
 from skgprn._parallel import parallel_map
-from skgprn._runtime import TINY, Array, chunks, thinned
 from skgprn.kernels._maps import RotatedFactor, SphereFactor
 from skgprn.kernels._terms import Terms, column_weights
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from skgprn._arrays import TINY, Array
 from skgprn._linalg import cholesky, solve_lower
-from skgprn._runtime import TINY, Array
 from skgprn.kernels._terms import Latents, gram
 
 _PROBES = 10  # rows, which give the losses to about a third

@@ -14,9 +14,9 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, cg
 
+from skgprn._arrays import Array, chunks
 from skgprn._linalg import multiply_blocks
 from skgprn._parallel import parallel_map
-from skgprn._runtime import Array, chunks
 from skgprn._solvers.contract import Evidence, Posterior, Sites, Solver, log_normal
 from skgprn._solvers.dense import DenseSolver
 from skgprn._solvers.neighbors.blocks import Rows, block_gradients, factor_rows, whiten_blocks
