@@ -18,14 +18,15 @@ _FURTHEST = 2.0  # the largest shear to start from: axes in a ratio of 7
 def best_shear(
     evidence: Callable[[Array], float], x: Array, factor: RotatedFactor
 ) -> tuple[float, Array]:
-    """Return the nats that rotation promises, and a start for it. The angles in `x` must be 0.
+    """Return the predicted gain in log evidence from rotating the axes, and a start for it.
 
-    The evidence is taken as a parabola in each plane's shear. The start shears the best plane.
+    The angles in `x` must be 0. The log evidence is taken as a parabola in each plane's shear, and
+    the gains of all planes are added. The start shears only the best plane.
     """
-    level, gains, starts = evidence(x), [], []
+    unsheared, gains, starts = evidence(x), [], []
     for angle, plane in zip(factor.angles, planes(len(factor.columns)), strict=True):
         lengths = factor.lengths[list(plane)]
-        down, up = (evidence(_sheared(x, lengths, angle, s)) - level for s in (-_PROBE, _PROBE))
+        down, up = (evidence(_sheared(x, lengths, angle, s)) - unsheared for s in (-_PROBE, _PROBE))
         if not np.isfinite(up + down):
             continue
         slope, curvature = (up - down) / (2 * _PROBE), -(up + down) / _PROBE**2
@@ -37,9 +38,10 @@ def best_shear(
 
 
 def _sheared(x: Array, lengths: Array, angle: int, shear: float) -> Array:
-    """Return `x` with the angle and the two length scales, at these positions, that make a shear.
+    """Return `x` with one plane's angle and two length scales set to give this shear.
 
-    The angle stays within ±45°, with either axis the longer, so that its prior favours no column.
+    `angle` and `lengths` are positions in `x`. The angle stays within ±45°, with either axis the
+    longer, so that its prior favours no column.
     """
     rates = np.exp(-x[lengths])
     form = np.outer(rates, rates) * [[1, np.tanh(shear)], [np.tanh(shear), 1]]

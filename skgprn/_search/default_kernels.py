@@ -35,10 +35,11 @@ from skgprn.kernels._library import (
 _SHAPE = LogNormal(*CYCLE_SHAPE)
 # The weekdays that may have a daily shape of their own, by role.
 _KINDS_OF_DAY = ("weekdays", "Sat Sun"), ("rare", "Mon Fri"), ("rare", "Tue Wed Thu")
-_PHASES = 12  # parts of a cycle, of which sparse rows must fall in more than two
+_PHASES = 12  # bins of a cycle's phase; a sparsely sampled cycle needs rows in more than two
 
 
 def total(kernels: list[Kernel]) -> Kernel:
+    """Return the sum of these kernels."""
     return functools.reduce(operator.add, kernels)
 
 
@@ -74,7 +75,7 @@ def nested_terms(
         both = layout.names(sorted(layout.numbers + layout.dates))
         terms["rare"].append(layout.joint(Matern(columns=both)))
     terms["levels"] = [Categorical(columns=layout.names([j])) for j in layout.groups]
-    if layout.groups[1:] and (dated or not layout.numbers):
+    if len(layout.groups) > 1 and (dated or not layout.numbers):
         terms["levels"].append(
             Categorical(0 if dated else None, columns=layout.names(layout.groups))
         )
@@ -96,13 +97,17 @@ def nested_terms(
 
 
 def _calendar(layout: Layout, column: int) -> Iterator[tuple[str, Kernel]]:
-    """Yield a date's cycles, as "steady" plus "drifting" or as "rare", and its kinds of day."""
+    """Yield the calendar terms of a date column, each with its role.
+
+    A well-sampled cycle gives a "steady" and a "drifting" term, and a sparsely sampled one a "rare"
+    term. Groups of weekdays, and flags, may have a daily shape of their own.
+    """
     periods = layout.periods(column, CYCLE_REPEATS)
     times = layout.schema.wall_times(layout.X, column)
     for period in CYCLES:
         if period in periods:
-            life = LogNormal(days(DRIFT_CYCLES * max(period, WEEK)), VAGUE_LOG_SD)
-            drift = OrnsteinUhlenbeck(life, columns=layout.names([column]))
+            drift_length = LogNormal(days(DRIFT_CYCLES * max(period, WEEK)), VAGUE_LOG_SD)
+            drift = OrnsteinUhlenbeck(drift_length, columns=layout.names([column]))
             yield "steady", layout.cycle(column, period, _SHAPE)
             yield "drifting", layout.cycle(column, period, DRIFT_SHAPE) * drift
         elif np.ptp(times) > CYCLE_REPEATS * period:
@@ -138,6 +143,6 @@ def weight_kernel(layout: Layout) -> Kernel:
 
 
 def volatility_kernel(layout: Layout, column: int) -> Kernel:
-    """The kernel of the noise's log variance along this column."""
+    """Return the kernel of the noise's log variance along this column."""
     length, names = LogNormal(VOLATILITY_GAPS * layout.scales(column)[1]), layout.names([column])
     return OrnsteinUhlenbeck(length, amplitude=LogNormal(VOLATILITY_AMPLITUDE), columns=names)

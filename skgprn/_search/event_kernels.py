@@ -1,7 +1,7 @@
 """The default kernels of the log-sum-exp model, with their priors: a background, then events.
 
 A date column with label columns is a panel. Its series share their hyperparameters, and each has
-its own level, trend, cycles and events, beside a trend and cycles that all have in common.
+its own level, trend, cycles and events, as well as a trend and cycles that all have in common.
 """
 
 import numpy as np
@@ -33,24 +33,27 @@ from skgprn.kernels._calendar import DAY, WEEK, WEEKDAYS
 
 def _levels(layout: Layout, spread: float) -> list[Kernel]:
     """Return an effect of each label column, and one of their combination."""
-    groups = [[j] for j in layout.groups] + [layout.groups] * (len(layout.groups) > 1)
+    groups = [[j] for j in layout.groups]
+    if len(groups) > 1:
+        groups.append(layout.groups)
     return [Categorical(amplitude=LogNormal(spread), columns=layout.names(g)) for g in groups]
 
 
 def background_kernel(
     layout: Layout, unit: float, spread: float, counts: bool, wanders: bool
 ) -> Kernel:
-    """Return the background's kernel. `unit` and `spread` are deviations within and over series.
+    """Return the kernel of the background, which is the latent that holds no events.
 
-    A background that could follow an event would absorb the long ones. So along a date it is a
-    line, the calendar's cycles and a small, fast wobble. Its level moves only if it `wanders`.
+    `unit` is the standard deviation within a series, and `spread` that over all series. Along a
+    date the background is a line, the calendar's cycles and a small, fast term (the *wobble*). A
+    more flexible one would absorb long events, so its level moves only if it `wanders`.
     """
     time, levels, small = layout.time, _levels(layout, spread), LogNormal(unit / 2)
     if not layout.continuous:
         return total(levels or [Constant()])
     if time is None or not layout.dates:
         smooth = Matern(nu=None, amplitude=LogNormal(unit), columns=layout.names(layout.continuous))
-        private = [layout.per_series(smooth)] * (time is not None and bool(layout.groups))
+        private = [layout.per_series(smooth)] if time is not None and layout.groups else []
         cycles = [cycle for column in layout.dates for cycle in layout.cycles(column, small)]
         return total([smooth, *private, *cycles, *levels])
     (span, gap), names = layout.scales(time), layout.names([time])
@@ -61,7 +64,9 @@ def background_kernel(
     if wanders:
         length = LogNormal(span / LEVEL_TURNS)
         own.append(Matern(length, nu=None, amplitude=LogNormal(unit), columns=names))
-    terms = [layout.per_series(kernel) for kernel in common + own] + common * bool(layout.groups)
+    terms = [layout.per_series(kernel) for kernel in common + own]
+    if layout.groups:
+        terms += common
     if others := [j for j in layout.continuous if j != time]:
         terms.append(Matern(nu=np.inf, amplitude=small, columns=layout.names(others)))
     return total(terms + levels)
@@ -71,13 +76,14 @@ def daily_shapes(layout: Layout) -> list[Kernel]:
     """Return the terms by which each weekday, and each flag, has a daily shape of its own."""
     periods = layout.periods(layout.dates[0])
     kinds: list[Kernel] = [Categorical(columns=layout.names([flag])) for flag in layout.flags]
-    kinds += [Calendar(WEEKDAYS, columns=layout.names(layout.dates))] * (WEEK in periods)
+    if WEEK in periods:
+        kinds.append(Calendar(WEEKDAYS, columns=layout.names(layout.dates)))
     shapes = [layout.cycle(layout.dates[0], DAY, LogNormal(1.0)) * kind for kind in kinds]
     return layout.by_series(shapes) if DAY in periods else []
 
 
 def event_kernels(layout: Layout, count: int, amplitude: float) -> list[Kernel]:
-    """Return `count` kinds of event, from narrow to wide."""
+    """Return the kernels of `count` kinds of event, from narrow to wide."""
     time, height = layout.time, LogNormal(amplitude, EVENT_AMPLITUDE_LOG_SD)
     columns = layout.continuous if time is None else [time]
     if not columns:

@@ -47,22 +47,26 @@ class Fitted(NamedTuple):
 def fit_outputs(specs: list[Spec], columns: list[Data], options: Options, rng: Any) -> list[Fitted]:
     """Fit each output by itself. The parallel jobs go to the outputs, if there are several."""
     streams = rng.spawn(len(specs)) if specs[0].sampled else [None] * len(specs)
-    each = replace(options, n_jobs=1) if specs[1:] else options
+    each = replace(options, n_jobs=1) if len(specs) > 1 else options
     tasks = list(zip(specs, columns, [each] * len(specs), streams, strict=True))
     return list(parallel_map(fit_output, tasks, options.n_jobs))
 
 
 def fit_output(spec: Spec, data: Data, options: Options, rng: Any) -> Fitted:
-    """Find the optimum or rival optima, then hyperparameter states around them to average over."""
+    """Fit one output, and return a predictor that averages over its weighted states.
+
+    The states are points around the optimum of each rival, or else posterior draws. If some rows
+    turn out to hold missing-value codes, the fit starts again without them.
+    """
     if spec.additive and not (data.varies[0] or spec.holds_signal) and data.censored is None:
         return Fitted(ConstantPredictor(data.y[0], data.y_err))
     single, choice = spec.n_latents == 1 and isinstance(spec.link, Sum), options.choice
     if spec.likelihood is None and not data.y_err.any():
         support = read_support(np.where(data.measured, data.y, np.nan)[:, 0], data.X)
         spec = replace(spec, found_support=support or None)
-        strays = data.measured & ((data.y < support.floor) | (data.y > support.ceiling))
-        if (strays & ~np.isclose(data.y, support.nearest(data.y), atol=0)).any():
-            return _without_codes(np.flatnonzero(strays), spec, data, options, rng)
+        outside = data.measured & ((data.y < support.floor) | (data.y > support.ceiling))
+        if (outside & ~np.isclose(data.y, support.nearest(data.y), atol=0)).any():
+            return _without_codes(np.flatnonzero(outside), spec, data, options, rng)
     with options.limits() as limits:
         rivals: list[WeightedFit] = []
         if single:
@@ -83,13 +87,14 @@ def fit_output(spec: Spec, data: Data, options: Options, rng: Any) -> Fitted:
             predictor = LatentPredictor.of(model, solvers, states, sites=sites)
             fitted = fitted._replace(predictor=predictor, draws=draws, report=report)
         rivals = [] if spec.sampled or spec.has_components else rivals
-        members = [fitted.predictor, *(_predictor(r, spec, choice, limits) for r in rivals)]
+        members = [fitted.predictor, *(_rival_predictor(r, spec, choice, limits) for r in rivals)]
     weights = np.array([rival.weight for rival in rivals])
     average = averaged(members, np.append(1 - weights.sum(), weights))
     return fitted._replace(predictor=average, n_iter=sum(limits.counts))
 
 
 def _codes_of(found: WeightedFit, choice: SolverChoice) -> Array:
+    """Return the rows that hold missing-value codes; none unless the noise has a heavy tail."""
     model, fit, _ = found
     if isinstance(model.likelihood, Gaussian):
         return np.empty(0, int)
@@ -104,11 +109,12 @@ def _without_codes(codes: Array, spec: Spec, data: Data, options: Options, rng: 
 
 
 def _sites_of(found: WeightedFit) -> RowSites | None:
+    """Return the fit's sites, from which sampling starts, or None if inference is exact."""
     values, noise = found.model.row_sites(found.fit.x)
     return None if found.model.is_exact else RowSites(values[:, None], noise[:, None])
 
 
-def _predictor(
+def _rival_predictor(
     found: WeightedFit, spec: Spec, choice: SolverChoice, limits: Limits
 ) -> LatentPredictor:
     """Return one rival's predictor, averaged over hyperparameters if the kernel is the default."""
@@ -120,14 +126,16 @@ def _predictor(
 
 
 def _from_optimum(found: WeightedFit, spec: Spec, choice: SolverChoice, limits: Limits) -> Fitted:
+    """Return the result for one latent, with the evidence on all the rows by the final solver."""
     model, fit, _ = found
-    predictor, evidence = _predictor(found, spec, choice, limits), fit.value
+    predictor, evidence = _rival_predictor(found, spec, choice, limits), fit.value
     if len(fit.model.X) < len(model.X) or predictor.solver_name != fit.solver.name:
         evidence = model.collapse(fit.x).constant + predictor.components[0].posterior(0).evidence
     return Fitted(predictor, evidence, fit.converged)
 
 
 def _from_ep(run: ExpectationPropagation, states: Array) -> Fitted:
+    """Return the result for several latents, whose `states` all share the run's sites."""
     solvers = run.solvers_for(run.choice.within(Budget.FIT))
     predictor = LatentPredictor.of(run.model, solvers, states, sites=run.sites)
     return Fitted(predictor, run.last.evidence, run.converged)

@@ -34,9 +34,9 @@ from skgprn.kernels._terms import column_weights
 from skgprn.likelihoods import NegativeBinomial
 from skgprn.links import LogSumExp
 
-# Amplitudes by which an event's mean starts below the data, with one sign and with both. From the
-# prior's greater depth, EP would be slow to find any event.
-_FIRST_DEPTH, _BOTH_DEPTH = 2.5, 3.0
+# How far below the data an event's mean starts, in amplitudes: for events of one sign, and of both.
+# The prior's centre is lower still, but from there EP would be slow to find any event.
+_ONE_SIGN_DEPTH, _BOTH_SIGNS_DEPTH = 2.5, 3.0
 _CLIPPED = 0.01  # the share of distinct values clipped at either end before taking a spread
 _LOCAL = MaternFactor, RationalFactor  # the factors that are neither cycles, lines nor labels
 
@@ -71,13 +71,13 @@ def build_model(
     kernels = []
     for k, kernel in enumerate(map(as_kernel, given)):  # copies, so that latents share no object
         binder.unit = abs(link.units_[k])
-        kernels.append(binder.bind(kernel, afresh=not k or repr(kernel) != repr(given[0])))
-    if events and spec.kernels:  # the steadiest is the background
+        kernels.append(binder.bind(kernel, afresh=k == 0 or repr(kernel) != repr(given[0])))
+    if events and spec.kernels:  # the kernel that changes most slowly becomes the background
         steadiest = np.argmin([_roughness(kernel, data.X, table.start) for kernel in kernels])
         kernels.insert(0, kernels.pop(steadiest))
     means = table.add(np.zeros(len(kernels)), spread=MEAN_SPREAD)
     for k in range(1, len(kernels)) if events else ():
-        _lower_event(table, kernels[k], means[k], height)
+        _set_event_prior(table, kernels[k], means[k], height)
     binder.unit = link.unit_
     noise = binder.bind(White()) if spec.additive else None
     slots = spec.likelihood._parameters(table)
@@ -108,23 +108,24 @@ def _standardise_robustly(
     clipped = y.clip(distinct[cut], distinct[-1 - cut])
     series = series_of(layout.X, layout.labels)
     within = clipped - (np.bincount(series, clipped) / np.bincount(series))[series]
-    _, (whole, kept, left) = moments(np.column_stack([y, clipped, within]))
-    spread = working.unit * kept / whole
+    _, (raw_sd, clipped_sd, within_sd) = moments(np.column_stack([y, clipped, within]))
+    spread = working.unit * clipped_sd / raw_sd
     if spec.additive:  # known errors are a floor, as in `moments`
-        spread = max(kept, working.data.y_err.min())
-    varies = np.abs(within).max() > NEGLIGIBLE * kept
-    outputs.centre[:], outputs.unit[:] = np.median(y), spread * (left / kept if varies else 1.0)
+        spread = max(clipped_sd, working.data.y_err.min())
+    varies = np.abs(within).max() > NEGLIGIBLE * clipped_sd
+    outputs.centre[:] = np.median(y)
+    outputs.unit[:] = spread * (within_sd / clipped_sd if varies else 1.0)
     return spread
 
 
-def _lower_event(table: Parameters, kernel: BoundKernel, mean: int, height: float) -> None:
+def _set_event_prior(table: Parameters, kernel: BoundKernel, mean: int, height: float) -> None:
     """Set the prior and the start of an event's mean, and of amplitudes that were left open."""
     left_open = kernel.open_amplitudes
     table.start[left_open] = table.centre[left_open] = np.log(height)
     table.spread[left_open] = EVENT_AMPLITUDE_LOG_SD
     amplitude = np.sqrt(sum(term.variance(table.start) for term in kernel.terms))
     table.centre[mean], table.spread[mean] = -EVENT_DEPTH * amplitude, amplitude
-    table.start[mean], table.step[mean] = -_FIRST_DEPTH * amplitude, amplitude / 4
+    table.start[mean], table.step[mean] = -_ONE_SIGN_DEPTH * amplitude, amplitude / 4
 
 
 def with_both_signs(model: LatentModel, gap: float, x: Array) -> Array:
@@ -132,7 +133,7 @@ def with_both_signs(model: LatentModel, gap: float, x: Array) -> Array:
     x = x.copy()
     x[model.means[1:]] = -gap / 2 / model.link.unit_
     amplitudes = [kernel.terms[0].amplitudes[0] for kernel in model.kernels[1:]]
-    x[amplitudes] = np.log(gap / 2 / _BOTH_DEPTH)
+    x[amplitudes] = np.log(gap / 2 / _BOTH_SIGNS_DEPTH)
     return x
 
 
@@ -143,6 +144,6 @@ def _roughness(kernel: BoundKernel, X: Array, x: Array) -> float:
 
 
 def local_lengths(kernel: BoundKernel, table: Parameters) -> Array:
-    """Return the free length scales of a kernel, cycles and labels aside."""
+    """Return the positions in `x` of a kernel's free length scales, cycles and labels aside."""
     lengths = [f.lengths for term in kernel.terms for f in term.factors if isinstance(f, _LOCAL)]
     return np.intersect1d(np.concatenate([[], *lengths]), np.flatnonzero(table.free)).astype(int)

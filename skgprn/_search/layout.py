@@ -26,7 +26,7 @@ class Layout:
 
     `time` is the column that orders a series: the only date, or else the only number. `numbers`
     are the continuous columns that vary, apart from such a date, and `groups` the labels that vary.
-    `flags` are the numbers that take two values.
+    `flags` are the numbers that take two values. The `reserved` column, an exposure, has no role.
     """
 
     def __init__(self, schema: Schema, X: Array, reserved: int | None = None) -> None:
@@ -45,7 +45,7 @@ class Layout:
         self.time = axes[0] if len(axes) == 1 else None
 
     def names(self, positions: list[int]) -> list | None:
-        """Return columns as a kernel's `columns` takes them."""
+        """Return these columns as a kernel's `columns` argument, or None if that is the same."""
         names = self.schema.names
         if positions == self.continuous and len(positions) + len(self.labels) == len(names):
             return None
@@ -57,7 +57,10 @@ class Layout:
         return float(np.ptp(values)), float(np.median(np.diff(values)))
 
     def periods(self, column: int, repeats: float = EVENT_CYCLE_REPEATS) -> list[float]:
-        """Return the periods of the calendar cycles that are well sampled this many times."""
+        """Return the periods of the calendar cycles that the column covers `repeats` times.
+
+        Only the stretches with at least `CYCLE_SAMPLES` rows a cycle count.
+        """
         if column not in self.dates:
             return []
         gaps = np.diff(np.unique(self.X[:, column]))
@@ -78,7 +81,7 @@ class Layout:
         return [self.cycle(column, period, 1.0, amplitude) for period in self.periods(column)]
 
     def on_time(self, nu: float, length: float, spread: float) -> Kernel:
-        """Return a Matérn kernel on `time`, with a prior on its length scale."""
+        """Return a Matérn kernel on `time`; its length scale has a log-normal prior."""
         assert self.time is not None
         prior = LogNormal(days(length) if self.dates else length, spread)
         if nu == 0.5:
@@ -107,13 +110,13 @@ class Layout:
         If `bounded`, it limits its extrapolation for rows that break a collinearity of the columns.
         """
         X, kernel = self.X[:, columns], Linear(columns=self.names(columns), fixed="length_scale")
-        if tails := None if values is None else linear_tails(X, values, bounded):
+        if values is not None and (tails := linear_tails(X, values, bounded)):
             kernel.tails, X = tails.by_column(np.array(columns)), tails.applied(X)
         kernel.relations = linear_relations(X) if bounded else None
         return kernel
 
     def by_series(self, kernels: list[Kernel]) -> list[Kernel]:
-        """Return these terms, which all series of a panel share, then each series' own."""
+        """Return these terms, shared by all series, then in a panel a copy of each per series."""
         return kernels + [self.per_series(kernel) for kernel in kernels if self.groups]
 
     def per_series(self, kernel: Kernel) -> Kernel:

@@ -51,7 +51,10 @@ def fit_one_latent(
 def _build_model(
     spec: Spec, data: Data, working: WorkingData, warp: Warp | None
 ) -> tuple[Binder, ProcessModel, Tail | None]:
-    """Return the model, with the given kernel or noise alone, and the tail it may take on."""
+    """Return a binder, the model, and the heavy-tailed noise that may replace its Gaussian noise.
+
+    The model has the user's kernel. If there is none it has noise alone, and the search adds terms.
+    """
     table = Parameters()
     outputs = outputs_for(spec, working, table, warp).with_values(data.y, data.y_err, data.censored)
     # A placeholder for the rival's warp, so that both tables have the same positions.
@@ -72,7 +75,9 @@ def _build_model(
         # If y is bounded or censored, its mean is not the latent's, which must then be learned.
         # The sampler of latent values, which rounded ones need, always moves a mean.
         has_mean = support.is_bounded or data.censored is not None or (spec.sampled and support)
-        model = model.changed(likelihood=Gaussian(spec.support), means=means[: bool(has_mean)])
+        model = model.changed(
+            likelihood=Gaussian(spec.support), means=means if has_mean else means[:0]
+        )
         (zero,) = table.add([0.0], free=False)
         tail = Tail(likelihood, slots, means, zero, required=spec.likelihood is not None)
         return binder, model, None if type(likelihood) is Gaussian else tail
@@ -95,9 +100,10 @@ def _build_model(
 
 
 def _log_size(y: Array) -> float:
-    """Return the log size of a negative binomial, by moments, if adjacent counts share their mean.
+    """Estimate the log size of a negative binomial by moments, as a start.
 
-    From a start with too little dispersion, a rough term takes its place and inflates the mean.
+    Adjacent counts are taken to share their mean. From a start with too little dispersion, a rough
+    term would take its place and inflate the mean.
     """
     excess = np.sum(np.diff(y) ** 2) / 2 - y.sum()
     return float(np.log((y[1:] @ y[:-1] + 1) / max(excess, 1)))

@@ -28,7 +28,7 @@ from skgprn._search.smoothness import climb, log_lengthening, smoothnesses
 from skgprn._search.subsets import subset, subset_sizes
 from skgprn._solvers.selection import SMALL, Budget, SolverChoice
 
-_GAIN_A_ROW = 0.05  # nats that earn another round of estimating the series' scales
+_GAIN_A_ROW = 0.05  # nats a row that a round of the series' scales must gain for another to run
 
 Fit: TypeAlias = Optimum[ProcessModel]
 
@@ -36,7 +36,10 @@ Fit: TypeAlias = Optimum[ProcessModel]
 def fit_process(
     model: ProcessModel, x: Array, choice: SolverChoice, limits: Limits, tail: Tail | None = None
 ) -> Fit:
-    """Return the optimum on the last subset, which need not hold all the rows."""
+    """Maximise one GP with a given kernel, and return the optimum on the last subset tried.
+
+    That subset need not hold all the rows; `on_all_rows` takes the fit to them.
+    """
     if model.table.free[model.outputs.positions].any():
         limits = replace(limits, tol=SLACK * limits.tol)
     choice.check(model.latents, len(model.X))
@@ -64,7 +67,10 @@ def fit_process(
 def on_rows(
     fit: Fit, part: ProcessModel, choice: SolverChoice, tail: Tail | None
 ) -> tuple[ProcessModel, Array]:
-    """Take a fit to the rows of `part`, whose residuals may call for another kind of noise."""
+    """Return the fit's model on the rows of `part`, with its hyperparameters.
+
+    The heavy tail and the series' scales are tested again, on the residuals of those rows.
+    """
     model, x = part.shaped_like(fit.model), fit.x
     model = settled(model, x, choice)
     if tail is None and model.series_noise is None:
@@ -115,7 +121,7 @@ def _refine_series_scales(fit: Fit, tail: Tail | None, choice: SolverChoice, lim
 def stages(
     model: ProcessModel, choice: SolverChoice, limits: Limits, in_time: bool = False
 ) -> Iterator[tuple[Array, SolverChoice, Limits]]:
-    """Yield each subset's rows, with its solvers and its limits."""
+    """Yield each subset's rows, solvers and limits; all but the last have loose limits."""
     sizes = subset_sizes(len(model.X), in_time)
     for size in sizes:
         last = size == sizes[-1]
@@ -125,11 +131,15 @@ def stages(
 
 
 def should_retry_smoothness(fit: Optimum, n_rows: int) -> bool:
-    """Say whether to choose the smoothness again: these rows lie closer, and are quick to fit."""
+    """Say whether to choose the smoothness again on a larger subset, whose rows lie closer.
+
+    That is done only where it is quick: not by the dense solver, nor on all or very many rows.
+    """
     return fit.solver.name != "dense" and len(fit.model.X) < min(n_rows, MOST_SEARCH_ROWS)
 
 
 def has_enough_rows(fit: Optimum) -> bool:
+    """Say whether to stop at this subset, as a larger one would be slow and add little."""
     return len(fit.model.X) >= ENOUGH_ROWS and not fit.solver.is_cheap
 
 
@@ -147,7 +157,7 @@ def _starts(model: ProcessModel, x: Array) -> Iterator[Array]:
     free = np.intersect1d(model.free, model.kernel.positions)
     typical[free] = model.table.centre[free]
     for term in model.kernel.terms:
-        for factor in term.factors:  # a period that was given stays
+        for factor in term.factors:  # periods keep their values in `x`
             typical[getattr(factor, "periods", [])] = x[getattr(factor, "periods", [])]
     if not np.array_equal(typical, x):
         yield x
@@ -162,7 +172,10 @@ def _starts(model: ProcessModel, x: Array) -> Iterator[Array]:
 
 
 def best_start(model: ProcessModel, x: Array, choice: SolverChoice, *others: Array) -> Array:
-    """Pick the best start, since a long length scale can mistake the signal for noise."""
+    """Return the start with the highest score, among `x`, the `others` and shorter length scales.
+
+    From too long a length scale, the optimiser can mistake the signal for noise.
+    """
     solver = model.solver(x, choice)
 
     def value_of(start: Array) -> float:
@@ -185,7 +198,7 @@ def choose_compression(fit: Fit, choice: SolverChoice, limits: Limits) -> Fit:
 
 
 def explore_smoothness(fit: Fit, choice: SolverChoice, limits: Limits) -> list[Fit]:
-    """Return this fit and those of any other smoothness worth trying, the best first."""
+    """Refit at neighbouring values of Matérn's ν, if that is open; return all, the best first."""
     if (nu := fit.model.kernel.smoothness) is None:
         return [fit]
 
@@ -197,4 +210,4 @@ def explore_smoothness(fit: Fit, choice: SolverChoice, limits: Limits) -> list[F
         return fit_with_sites(model, x, choice, limits, metric, fit.score - CHANCE_GAIN)
 
     options = smoothnesses(fit.model.X, choice.name == "markov" or choice.states_only)
-    return climb(fit, nu, options, refit, lambda own: own.score)
+    return climb(fit, nu, options, refit, lambda fit: fit.score)

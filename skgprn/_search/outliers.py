@@ -17,13 +17,14 @@ from skgprn._search.priors import EFFECT_ODDS, FEATURE_ODDS, WILD_SCORE
 from skgprn._solvers import Solver
 from skgprn.likelihoods import Contaminated, Gaussian, Likelihood
 
-MAD = 1.4826  # Gaussian deviations in a median absolute deviation
+MAD = 1.4826  # times a Gaussian's median absolute deviation is its standard deviation
 
 
 class Tail(NamedTuple):
     """Heavy-tailed noise that a model may take on; `slots` and `means` are positions in `x`.
 
-    `zero` is the position of a fixed 0, which is the shift of a tail that lies on both sides.
+    `zero` is the position of a fixed 0, which serves as the shift of a symmetric tail. A tail is
+    `required` if the user asked for that likelihood.
     """
 
     likelihood: Likelihood
@@ -33,8 +34,13 @@ class Tail(NamedTuple):
     required: bool
 
 
-class Screen(NamedTuple):
-    """`gain` is in nats over one Gaussian. The scales and the shift are in normal scores."""
+class TwoGaussians(NamedTuple):
+    """A mixture of a narrow Gaussian and a rare, wide one, fitted to normal scores.
+
+    `wild` marks the scores that more likely come from the wide one, and `gain` is the log
+    likelihood ratio against a single Gaussian. `noise` is the narrow standard deviation, `scale`
+    the wide one, and `shift` the distance between the two means.
+    """
 
     wild: Array
     gain: float
@@ -44,9 +50,10 @@ class Screen(NamedTuple):
 
 
 def left_out_scores(model: ProcessModel, x: Array, solver: Solver) -> tuple[Array, Array]:
-    """Return each row's residual given the others, over its deviation; and that deviation.
+    """Return the standardised leave-one-out residuals, and their standard deviations.
 
-    A value in an interval is drawn within it, which keeps the scores normal (Dunn and Smyth 1996).
+    For a rounded or censored value the residual is drawn within its interval, which keeps the
+    scores normal (Dunn and Smyth 1996).
     """
     (mean, variance), (low, high, _) = cavities(model, x, solver), model.outputs.intervals(x)
     deviation = np.sqrt(variance + model.measurements(x).noise)
@@ -59,10 +66,11 @@ def left_out_scores(model: ProcessModel, x: Array, solver: Solver) -> tuple[Arra
     return np.where(np.isfinite(scores), scores, 0.0), deviation
 
 
-def screen(scores: Array) -> Screen:
-    """Fit the two Gaussians, and say which scores more likely come from the wide one."""
+def _fit_two_gaussians(scores: Array) -> TwoGaussians:
+    """Fit the mixture by EM, starting from the median and the median absolute deviation."""
     centre, total = np.median(scores), scores.var() + TINY
-    least = (eps := np.finfo(float).eps) * total
+    eps = np.finfo(float).eps
+    least = eps * total
     narrow = max((MAD * np.median(np.abs(scores - centre))) ** 2, least)
     rate, shift, wide = Contaminated._highest_rate / 2, 0.0, np.ptp(scores) ** 2 / 2
     for _ in range(EM_STEPS):
@@ -73,23 +81,23 @@ def screen(scores: Array) -> Screen:
         rate = min(shares.mean(), Contaminated._highest_rate)
         centre += offsets @ (1 - shares) / (1 - shares).sum()
         narrow = max(offsets**2 @ (1 - shares) / (1 - shares).sum(), least)
-        shift = offsets @ shares / (shares.sum() + 1)  # so that one value does not fix it
+        shift = offsets @ shares / (shares.sum() + 1)  # shrunk, so one value cannot decide it
         wide = (offsets - shift) ** 2 @ shares / shares.sum()
-    if shares.sum() / 2 * np.log1p(shift**2 / wide) < EFFECT_ODDS:
+    if shares.sum() / 2 * np.log1p(shift**2 / wide) < EFFECT_ODDS:  # not clearly one-sided
         shift, wide = 0.0, wide + shift**2
     gain = np.logaddexp(usual, wild).sum() + len(scores) * (np.log(total) + 1) / 2
     scale = max(np.sqrt(wide), WILD_SCORE * np.sqrt(narrow))
-    return Screen(shares > 0.5, float(gain), np.sqrt(narrow), scale, shift)
+    return TwoGaussians(shares > 0.5, float(gain), np.sqrt(narrow), scale, shift)
 
 
 def with_tail(
     model: ProcessModel, x: Array, solver: Solver, tail: Tail | None
 ) -> tuple[ProcessModel, Array]:
-    """Give Gaussian noise the tail, if that is required or the residuals call for it."""
+    """Replace Gaussian noise by the `tail`, if that is required or the residuals call for it."""
     if tail is None or type(model.likelihood) is not Gaussian:
         return model, x
     scores, deviations = left_out_scores(model, x, solver)
-    found, x, table = screen(scores), model.table.extended(x), model.table
+    found, x, table = _fit_two_gaussians(scores), model.table.extended(x), model.table
     # On many rows any slight excess of kurtosis is significant, so a tail must be truly wild.
     is_slight = found.scale <= WILD_SCORE * found.noise
     if (found.gain < FEATURE_ODDS or is_slight) and not tail.required:
@@ -113,7 +121,7 @@ def without_tail(model: ProcessModel, tail: Tail | None) -> ProcessModel:
 
 
 def find_codes(model: ProcessModel, x: Array, solver: Solver) -> Array:
-    """Return the rows of the wild values that stand alone or repeat exactly."""
+    """Return the rows that seem to hold codes: outliers far beyond all others, or that repeat."""
     (scores, deviations), y = left_out_scores(model, x, solver), model.outputs.y[:, 0]
     # A row with a near duplicate has a tiny deviation, in which any usual error would look wild.
     scores = np.abs(scores) * np.minimum(deviations / np.median(deviations), 1)
@@ -121,7 +129,7 @@ def find_codes(model: ProcessModel, x: Array, solver: Solver) -> Array:
     levels, level, counts = np.unique(y, return_inverse=True, return_counts=True)
     n_wild, worst = np.bincount(level, wild), np.zeros(len(levels))
     np.maximum.at(worst, level, scores * wild)
-    # A few values, each far wilder than any other row.
+    # One or two values, each far wilder than any other row. The zeros pad a short list.
     order = np.argsort(-np.append(worst, [0, 0]))[:3]
     sizes = np.append(worst, [0, 0])[order].clip(WILD_SCORE)
     n_apart = np.flatnonzero(sizes[:-1] > WILD_SCORE * sizes[1:]).max(initial=-1) + 1
@@ -129,7 +137,8 @@ def find_codes(model: ProcessModel, x: Array, solver: Solver) -> Array:
     # One value that makes up most of the wild rows, and is hardly seen otherwise.
     coded |= (2 * n_wild > np.maximum(counts, wild.sum())) & (n_wild > 2) & (worst > 2 * WILD_SCORE)
     coded &= (levels != 0) | (counts <= 2)  # repeated zeros are real: no sales, or no rain
-    # In a run of one code the rows predict each other, and only its ends are wild.
+    # In a run of one code the rows predict each other, and only its ends are wild. So take every
+    # row of a lowest or highest value that lies far from all the others.
     gaps, span = np.diff(levels), np.ptp(levels)
     outermost = np.zeros(len(levels), bool)
     outermost[[0, -1]] = gaps[[0, -1]] > WILD_SCORE**2 * (span - gaps[[0, -1]])

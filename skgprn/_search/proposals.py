@@ -25,7 +25,10 @@ class Proposal(NamedTuple):
 
 
 def more_days(fit: Fit, layout: Layout, old: Any) -> Proposal | None:
-    """Propose the `old` part of special days with further ones, if the residuals show any."""
+    """Propose a term of special days, if the residuals show any that are new.
+
+    It replaces `old`, the fit's present term of special days if it has one, and keeps its days.
+    """
     if not layout.dates or not DAY / 2 < layout.scales(layout.dates[0])[1] <= DAY:
         return None
     known = old.kernel.days if old else []
@@ -40,7 +43,10 @@ def more_days(fit: Fit, layout: Layout, old: Any) -> Proposal | None:
 
 
 def more_shifts(fit: Fit, layout: Layout, old: Any, axis: int) -> Proposal | None:
-    """Propose the `old` part of shifts along the column `axis` with one more, if one shows."""
+    """Propose a term with one more shift of the level along the column `axis`, if one shows.
+
+    It replaces `old`, the fit's present term of shifts if it has one, and keeps its shifts.
+    """
     times, values = fit.model.X[:, axis], fit.model.measurements(fit.x).values
     if old:  # subtract what the known shifts explain
         ramps = old.terms[0].factors[0].parts(fit.model.X)[0]

@@ -15,7 +15,10 @@ from skgprn.kernels._calendar import DAY, MONTHS, WEEK, YEAR
 
 
 def _effects(layout: Layout, period: float, residuals: Array, errors: Array) -> dict[str, float]:
-    """Return the days, or the weeks by their first days, whose residuals stand out each time."""
+    """Return the names and effects of the days or weeks whose mean residuals recur.
+
+    `period` is `DAY` or `WEEK`. A week is named by its first day.
+    """
     times = layout.schema.wall_times(layout.X, layout.dates[0])
     firsts, block, sizes = np.unique(times // period, return_inverse=True, return_counts=True)
     means = np.bincount(block, residuals) / sizes

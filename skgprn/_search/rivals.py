@@ -1,5 +1,7 @@
 """The default model: rival sums of the nested kernel's terms, on y and on a warp of it.
 
+A *scale* is y itself or one warp of it, and each has its own `TermSearch`.
+
 Rivals are weighed by stacking (Yao, Vehtari, Simpson and Gelman 2018). The weights w maximise
 
     Σᵢ log Σₖ wₖ pₖ(yᵢ | all other rows) + Σₖ cₖ log wₖ,
@@ -73,13 +75,18 @@ class _Rival:
 
     @property
     def is_unusual(self) -> bool:
-        """Whether the scale is a logarithm with a linear top, or of an output that has no zero."""
+        """Whether the warp has prior odds against it.
+
+        That is a learned logarithm which turns linear within the data, or whose output has values
+        of zero or less.
+        """
         outputs = self.search.whole.outputs
         if not isinstance(warp := outputs.warps.get(0), Asinh) or warp.centre is not None:
             return False
         return warp._low <= 0 or (warp.linear_above or np.inf) < outputs.y.max()
 
     def holds(self, *roles: str) -> bool:
+        """Say whether the kernel has a term in any of these roles."""
         return self.search.holds(self.fit.model, *roles)
 
     @property
@@ -90,7 +97,7 @@ class _Rival:
 
 
 def stack(densities: list[Array], counts: Any) -> Array:
-    """Return the stacking weights, by EM."""
+    """Return the stacking weights by EM, from each rival's log densities and prior count."""
     top = np.max(densities, axis=0)
     ratios, weights = np.exp(densities - top), np.full(len(densities), 1 / len(densities))
     for _ in range(_STACKING_STEPS):
@@ -107,25 +114,26 @@ def _weights(rivals: list[_Rival]) -> Array:
 
 def _starts(search: TermSearch, n_rows: int) -> list[list[str]]:
     """Return the roles of the terms that each rival starts with, on this many of the rows."""
-    layout, table = search.layout, ["smooth", "rough", "linear"]
+    layout, tabular = search.layout, ["smooth", "rough", "linear"]
     if layout.time is None:
-        return [[*table, "steady", "weekdays", "levels"]]
+        return [[*tabular, "steady", "weekdays", "levels"]]
     rest = ["steady", "drifting", "weekdays", "levels"]
     series = [_SMOOTH_LEVEL, ["walk", "trend"]]
     if not layout.dates:
-        return [roles + rest for roles in [table, *series]]
-    # The other kind of level joins in on all the rows.
-    return [roles + table + rest for roles in series[: 1 if n_rows < len(layout.X) else 2]]
+        return [roles + rest for roles in [tabular, *series]]
+    if n_rows < len(layout.X):  # `_with_other_level` adds the random walk later, on all the rows
+        return [_SMOOTH_LEVEL + tabular + rest]
+    return [roles + tabular + rest for roles in series]
 
 
 def _first_fits(
     searches: list[TermSearch], rows: Array, choice: SolverChoice, limits: Limits
 ) -> list[_Rival]:
-    """Maximise from the first start on each scale."""
+    """Fit each scale from its first start, then choose the noise of those that are close."""
     rivals: list[_Rival] = []
     for search in searches:
-        if rivals[1:] and rivals[1].score < rivals[0].score:
-            break  # a second warp only mends a logarithm that would win
+        if len(rivals) > 1 and rivals[1].score < rivals[0].score:
+            break  # the second warp refines the logarithm, which has lost to plain y
         parts = search.of_roles(*_starts(search, len(rows))[0])
         model = search.with_parts(search.whole.on_rows(rows), parts)
         if rivals:  # reuse the first optimum: only the priors' centres differ, by the unit of y
@@ -144,8 +152,26 @@ def _first_fits(
     ]
 
 
+def _first_rivals(
+    firsts: list[_Rival], choice: SolverChoice, limits: Limits, averaged: bool, brief: bool
+) -> list[_Rival]:
+    """Return the rivals on the first subset, from the scales whose first fits are near the best."""
+    leader, rivals = max(firsts, key=lambda rival: rival.score), []
+    window = TRIAL_WINDOW
+    if leader.search.layout.time is not None:
+        window = RIVAL_WINDOW if len(leader.fit.model.X) == len(leader.search.whole.X) else 0.0
+    for first in firsts if averaged else [leader]:
+        if brief:
+            rivals.append(replace(first, fit=first.search.prune(first.fit, choice)))
+        elif first.score >= leader.score - (0.0 if first.is_unusual else window):
+            rivals += _on_one_scale(first, first is leader, choice, limits)
+    # Only the leading scale got further terms; drop another that they left far behind.
+    least = max(rival.score for rival in rivals) - (2 * RIVAL_WINDOW if averaged else 0.0)
+    return [rival for rival in rivals if rival.score >= least]
+
+
 def _on_one_scale(first: _Rival, leads: bool, choice: SolverChoice, limits: Limits) -> list[_Rival]:
-    """Maximise from the other starts, and return the rivals that the evidence leaves open.
+    """Fit one scale from its other starts, and return the rivals that are not far behind.
 
     Only the scale that `leads` has its columns screened and the forms of its terms chosen.
     """
@@ -162,14 +188,18 @@ def _on_one_scale(first: _Rival, leads: bool, choice: SolverChoice, limits: Limi
     for fit in (fit for fit in fits if fit.score > best - RIVAL_WINDOW):
         if search.holds(fit.model, "screened") and fit.score < best - TRIAL_WINDOW:
             continue
-        fresh = leads and (fit is first.fit or fit.score == best)
-        forms = search.choose_terms(fit, choice, limits) if fresh else [search.prune(fit, choice)]
+        choose = leads and (fit is first.fit or fit.score == best)
+        forms = search.choose_terms(fit, choice, limits) if choose else [search.prune(fit, choice)]
         rivals += [_Rival(search, form) for form in forms]
     return _with_counts(rivals)
 
 
 def _with_counts(rivals: list[_Rival]) -> list[_Rival]:
-    """Give the rivals of one scale their prior counts, and drop those that are far behind."""
+    """Give the rivals of one scale their prior counts, and drop those that are far behind.
+
+    All rivals with a moving level get the count of the best of them, as the evidence says little
+    about which will forecast better.
+    """
     wanders = np.array([rival.holds(*WANDERING) for rival in rivals])
     scores = np.array([rival.fit.score for rival in rivals])
     shared = np.where(wanders, scores.max(where=wanders, initial=-np.inf), scores)
@@ -185,7 +215,7 @@ def _with_counts(rivals: list[_Rival]) -> list[_Rival]:
 def _with_level(
     rival: _Rival, level: list[BoundKernel], choice: SolverChoice, limits: Limits
 ) -> _Rival:
-    """Put these terms in place of those that move the level of a series."""
+    """Refit a rival with the terms `level` in place of its trend and its moving level."""
     search, fit = rival.search, rival.fit
     x, parts = search.table.extended(fit.x), parts_of(fit.model)
     for part in level:
@@ -198,10 +228,10 @@ def _with_level(
 
 
 def _levelling_off(rival: _Rival, choice: SolverChoice, limits: Limits) -> list[_Rival]:
-    """Return this rival without its trend, unless that is far behind.
+    """Return a new rival like this one but without its trend, unless that is far behind.
 
-    A series is as likely to level off as to go on. Two rivals go on (a smooth trend, and a random
-    walk with drift), so the new one gets twice the prior count.
+    A series is as likely to level off as to keep its trend. Two rivals keep it (a smooth level, and
+    a random walk with drift), so the new one gets twice the prior count.
     """
     if rival.holds("walk") or not rival.holds("trend"):
         return []
@@ -222,7 +252,9 @@ def _with_other_level(rival: _Rival, choice: SolverChoice, limits: Limits) -> li
     roles = _SMOOTH_LEVEL if rival.holds("walk") else _ROUGH_LEVEL
     both = rival, _with_level(rival, rival.search.of_roles(*roles), choice, limits)
     least, count = max(r.score for r in both) - RIVAL_WINDOW, RIVAL_SHARE * len(rival.fit.model.X)
-    return [replace(r, count=count * (1 + r.holds("walk"))) for r in both if r.score > least]
+    return [
+        replace(r, count=2 * count if r.holds("walk") else count) for r in both if r.score > least
+    ]
 
 
 def fit_rivals(
@@ -241,17 +273,7 @@ def fit_rivals(
     for rows, solvers, stage_limits in stages(plain.whole, choice, limits, dated):
         if not rivals:
             firsts = _first_fits(searches, rows, solvers, stage_limits)
-            leader = max(firsts, key=lambda rival: rival.score)
-            series_window = RIVAL_WINDOW if len(rows) == n_rows else 0.0
-            window = TRIAL_WINDOW if plain.layout.time is None else series_window
-            for first in firsts if averaged else [leader]:
-                if brief:
-                    rivals.append(replace(first, fit=first.search.prune(first.fit, solvers)))
-                elif first.score >= leader.score - window * (not first.is_unusual):
-                    rivals += _on_one_scale(first, first is leader, solvers, stage_limits)
-            # Only the leading scale got further terms; drop another that they left far behind.
-            least = max(rival.score for rival in rivals) - 2 * RIVAL_WINDOW * averaged
-            rivals = [rival for rival in rivals if rival.score >= least]
+            rivals = _first_rivals(firsts, solvers, stage_limits, averaged, brief)
             continue
         best = max(rivals, key=lambda rival: rival.score)  # only this one goes on to more rows
         rivals = [
@@ -271,7 +293,7 @@ def fit_rivals(
         kept[firsts[0]] = 1 / max(n_rows, PLAIN_ROWS)
     found: list[WeightedFit] = []
     for rival in sorted(kept, key=lambda rival: -kept[rival]):
-        tail = None if found else rival.search.tail  # the first is searched for codes
+        tail = None if found else rival.search.tail  # only the most probable is searched for codes
         model, fit = on_all_rows(rival.fit, rival.search.whole, choice, tail)
         found.append(WeightedFit(model, fit, kept[rival] / sum(kept.values())))
     return found

@@ -1,4 +1,4 @@
-"""Find columns along which values are alike, by analyses of variance at several widths.
+"""Find the columns that have an effect on some values, by analyses of variance in bins.
 
 With B bins and χ² = Σ count · mean² / variance, a random effect for each bin gains about
 `½ (χ² - B - B log(χ² / B))` nats. The gradient of a GP's evidence cannot see such an effect while
@@ -18,9 +18,10 @@ _PAIR_CELLS = 2**22  # rows times squared columns, up to which pairs are quick t
 
 
 def screen_columns(X: Array, values: Array, most: int, pairs: bool = False) -> dict[int, float]:
-    """Return the columns of up to `most` effects, with length scales, taking each out in turn.
+    """Return a length scale for each column that shows an effect, keyed by its position.
 
-    With `pairs`, an effect may also be that of two columns together.
+    Up to `most` effects are found greedily, each on what the earlier ones leave. With `pairs`, an
+    effect may also be that of two columns together.
     """
     n, d = X.shape
     found: dict[int, float] = {}
@@ -29,8 +30,8 @@ def screen_columns(X: Array, values: Array, most: int, pairs: bool = False) -> d
     ordered = np.sort(X, axis=0)
     # Ties share a rank, or the order of the rows would pass for an effect.
     ranks = np.column_stack([
-        own.searchsorted(column) + own.searchsorted(column, "right")
-        for own, column in zip(ordered.T, X.T, strict=True)
+        in_order.searchsorted(column) + in_order.searchsorted(column, "right")
+        for in_order, column in zip(ordered.T, X.T, strict=True)
     ])  # fmt: skip
     groups = [np.arange(d)[:, None]]
     if pairs and 1 < d and n * d * d <= _PAIR_CELLS:
@@ -69,9 +70,9 @@ def _best_effect(
     means, freedom = sums / sizes.clip(1), ((sizes > 0).sum(axis=1) - 1).clip(1)
     ratio = ((means * sums).sum(axis=1) / values.var() / freedom).clip(1)
     gains = 0.5 * freedom * (ratio - 1 - np.log(ratio)) - EFFECT_ODDS - np.log(len(columns))
-    if columns.shape[1] > 1:  # a pair counts only for what its columns do not show by themselves
-        table = (sizes.reshape(-1, count, count), sums.reshape(-1, count, count))
-        alone = sum((table[1].sum(k) ** 2 / table[0].sum(k).clip(1)).sum(1) for k in (1, 2))
+    if columns.shape[1] > 1:  # a pair counts only if its columns alone explain less than half
+        grid_sizes, grid_sums = sizes.reshape(-1, count, count), sums.reshape(-1, count, count)
+        alone = sum((grid_sums.sum(k) ** 2 / grid_sizes.sum(k).clip(1)).sum(1) for k in (1, 2))
         gains = np.where(2 * alone < (means * sums).sum(axis=1), gains, -np.inf)
     best = int(gains.argmax())
     return gains[best], columns[best], count, means.ravel()[cells[:, best]]

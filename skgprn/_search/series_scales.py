@@ -24,23 +24,27 @@ from skgprn.kernels._series import SeriesFactors
 def with_series_scales(
     model: ProcessModel, x: Array, solver: Solver, tail: Tail | None, choice: SolverChoice
 ) -> tuple[ProcessModel, Array]:
-    """Return the model with factors that suit its residuals, or none if they gain too little."""
+    """Return the model with each series' scale and ratio estimated from its residuals.
+
+    Either set of factors is left out if it gains less than its prior odds.
+    """
     if model.series_noise is None:
         return model, x
     densities = partial(_at_scale, model, x, cavities(model, x, solver))
     noise = pooled_factors(model.X, model.series_noise.columns, densities, FEATURE_ODDS)
-    own = _with_ratios(model.changed(series_noise=noise), x, choice)
-    if not any([noise, own.kernel.signal, model.series_noise, model.kernel.signal]):
+    scaled = _with_ratios(model.changed(series_noise=noise), x, choice)
+    if not any([noise, scaled.kernel.signal, model.series_noise, model.kernel.signal]):
         return model, x
-    # A heavy tail may only have stood in for the variable series, so it is tested again.
-    own = settled(without_tail(own, tail), x, choice)
-    return with_tail(own, x, own.solver(x, choice.for_learning()), tail)
+    # A heavy tail may only have stood in for the noisier series, so it is tested again.
+    scaled = settled(without_tail(scaled, tail), x, choice)
+    return with_tail(scaled, x, scaled.solver(x, choice.for_learning()), tail)
 
 
 def _at_scale(model: ProcessModel, x: Array, left_out: RowSites, factor: float) -> Array:
     """Return the rows' log densities if all series had this scale, which leaves the means alone."""
     mean, variance = (part[:, None] for part in left_out)
-    variance = variance * (factor / model.noise_factors(model.X)[:, None]) ** model.additive
+    if model.additive:  # for counts the scale is the dispersion, which leaves the latent alone
+        variance = variance * (factor / model.noise_factors(model.X)[:, None])
     pooled = model.changed(series_noise=None)
     return pooled.convolve_rows(x, slice(None), mean, variance, factor=factor).log_z[:, 0]
 
@@ -50,7 +54,7 @@ def _with_ratios(model: ProcessModel, x: Array, choice: SolverChoice) -> Process
     assert model.series_noise is not None
     columns = model.series_noise.columns
     labels = np.unique(model.X[:, columns], axis=0)
-    scales = model.series_noise.factors**model.additive + np.zeros(len(labels) + 1)
+    scales = np.ones(len(labels) + 1) * (model.series_noise.factors if model.additive else 1.0)
 
     def with_ratios(ratios: Array | float, log_occam: float = 0.0) -> ProcessModel:
         signal = SeriesFactors(columns, labels, scales * ratios, log_occam)

@@ -37,7 +37,7 @@ from skgprn.kernels import Kernel
 from skgprn.kernels._bound import BoundKernel
 from skgprn.links import LogSumExp, Product, Sum
 
-_SHORTER = np.log(4)  # between one start's length scales and the next's
+_SHORTER = np.log(4)  # the log ratio of one start's length scales to the next's
 _SMALL_STEP = 0.05  # a first step that takes some fifteen sweeps to grow to the usual size
 
 
@@ -51,6 +51,7 @@ class _Start(NamedTuple):
 
 
 def _moved(x: Array, positions: Array, change: float) -> Array:
+    """Return `x` with `change` added at these positions."""
     return x + change * np.isin(np.arange(len(x)), positions)
 
 
@@ -62,9 +63,9 @@ def _starts(spec: Spec, model: LatentModel) -> Iterator[_Start]:
     if events:  # slow the background, or it would fit the events before their latents do
         step_size[lengths] = _SMALL_STEP
     other_lengths = [local_lengths(kernel, table) for kernel in others]
-    for k, (twin, own) in enumerate(zip(others, other_lengths, strict=True), 1):
-        if twin.kind == first.kind and np.array_equal(x[own], x[lengths]):
-            x[own] -= k * _SHORTER  # break the symmetry between equal kernels
+    for k, (kernel, slots) in enumerate(zip(others, other_lengths, strict=True), 1):
+        if kernel.kind == first.kind and np.array_equal(x[slots], x[lengths]):
+            x[slots] -= k * _SHORTER  # break the symmetry between equal kernels
     yield _Start(model, x, step_size)
     if len(loose := lengths[table.spread[lengths] > _SHORTER / 2]):
         yield _Start(model, _moved(x, loose, -_SHORTER))
@@ -82,7 +83,7 @@ def _starts(spec: Spec, model: LatentModel) -> Iterator[_Start]:
 def _with_smoothness(
     latent: int, limits: Limits, run: ExpectationPropagation, nu: float
 ) -> ExpectationPropagation:
-    """Go on from a run's sites under another smoothness, unless it soon falls far behind."""
+    """Continue a run with another ν for one latent; stop early if it falls far behind."""
     kernels, x = list(run.model.kernels), run.x.copy()
     old = kernels[latent]
     factors = [f for term in old.terms for f in term.factors if getattr(f, "open_nu", False)]
@@ -102,15 +103,17 @@ def _choose_smoothness(run: ExpectationPropagation, limits: Limits) -> Expectati
         if kernel.smoothness is not None:
             options = _smoothnesses(kernel, run.model.X, run.choice)
             refit = partial(_with_smoothness, latent, limits)
-            run = climb(run, kernel.smoothness, options, refit, lambda own: own.last.score)[0]
+            run = climb(run, kernel.smoothness, options, refit, lambda run: run.last.score)[0]
     return run
 
 
 def _in_time(kernel: BoundKernel) -> bool:
+    """Say whether the kernel lies along one column, as the Markov solver needs."""
     return time_column(unlabelled([kernel.with_smoothness(SAFE_NU).terms])) is not None
 
 
 def _smoothnesses(kernel: BoundKernel, X: Array, choice: SolverChoice) -> Sequence[float]:
+    """Return the values of ν to try for this kernel, from rough to smooth."""
     is_long = len(X) > 2 * FIRST_ROWS  # so that the Markov solver is the quicker one
     return smoothnesses(X, _in_time(kernel) and (choice.name == "markov" or is_long))
 
@@ -119,18 +122,20 @@ def _first_run(start: _Start, rows: Array, choice: SolverChoice) -> ExpectationP
     """Set up EP with the smoothest background, so that the other latents take the detail."""
     model = start.model.on_rows(rows)
     kernels: list[BoundKernel] = []
-    for kernel in model.kernels:
+    for k, kernel in enumerate(model.kernels):
         smoothest = _smoothnesses(kernel, model.X, choice)[-1]
-        kernels.append(
-            kernel.with_smoothness(SAFE_NU if kernels and _in_time(kernel) else smoothest)
-        )
+        nu = SAFE_NU if k > 0 and _in_time(kernel) else smoothest
+        kernels.append(kernel.with_smoothness(nu))
     return ExpectationPropagation(
         model.changed(kernels=kernels), start.x, choice, step_size=start.step_size
     )
 
 
 def _race(starts: list[_Start], choice: SolverChoice, limits: Limits) -> ExpectationPropagation:
-    """Learn on some of the rows from the start that does best, then settle the sites on all."""
+    """Return the best start's run, by successive halving on a subset of the rows.
+
+    The hyperparameters are then held, while EP finds the sites of all the rows.
+    """
     whole = starts[0].model
     for kernel in whole.kernels:
         choice.check([kernel.terms], len(whole.X))
@@ -140,7 +145,7 @@ def _race(starts: list[_Start], choice: SolverChoice, limits: Limits) -> Expecta
             rows = subset(whole.X, whole.outputs.y, QUICK_ROWS)
     odds = {_first_run(start, rows, choice): start.odds for start in starts}
     runs, sweeps = list(odds), EM_STEPS
-    while runs[1:]:  # a start that is far behind goes at once
+    while len(runs) > 1:  # keep the better half, less any that is far behind
         scores = {run: run.run(limits, sweeps).last.score - odds[run] for run in runs}
         least = max(scores.values()) - START_WINDOW_A_ROW * max(len(rows), FIRST_ROWS)
         runs = sorted(runs, key=scores.__getitem__, reverse=True)[: len(runs) // 2]
@@ -162,7 +167,11 @@ def _residuals(run: ExpectationPropagation, working: WorkingData) -> Array:
 def fit_several_latents(
     spec: Spec, data: Data, choice: SolverChoice, limits: Limits
 ) -> ExpectationPropagation:
-    """Fit the model. A default background along a date is fitted again if it lacks a calendar."""
+    """Fit the model by EP, and return the run.
+
+    If the residuals of a default background show recurring days or weeks, the model is fitted again
+    with terms for them.
+    """
     working, layout = working_data(spec, data), Layout(data.schema, data.X, spec.exposure)
     dated = isinstance(spec.link, LogSumExp) and not spec.kernels and len(layout.dates) == 1
     open_sign = getattr(spec.link, "scale", None) == "auto" and not spec.counts
@@ -180,5 +189,6 @@ def fit_several_latents(
     run = fit(calendar)
     for find in (recurring_days, recurring_weeks) if dated else ():
         if terms := find(layout, _residuals(run, working), working.data.y_err[:, 0]):
-            run = fit(calendar := calendar + terms)
+            calendar += terms
+            run = fit(calendar)
     return run

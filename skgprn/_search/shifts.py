@@ -17,7 +17,7 @@ from skgprn._search.priors import SHIFT_SCORE, SHIFT_WIDTHS
 def largest_shift(times: Array, values: Array) -> tuple[float, float, float] | None:
     """Return the start, the end and the size of the shift that stands out most, if any does."""
     times, row = np.unique(times, return_inverse=True)
-    values, best, found = np.bincount(row, values) / np.bincount(row), SHIFT_SCORE, None
+    values, best, window = np.bincount(row, values) / np.bincount(row), SHIFT_SCORE, None
     for width in (width for width in SHIFT_WIDTHS if 8 * width < len(times)):
         levels = median_filter(values, width, mode="reflect")
         ahead = np.append(levels, np.full(width // 2, levels[-1]))[width:]
@@ -26,12 +26,15 @@ def largest_shift(times: Array, values: Array) -> tuple[float, float, float] | N
         scores /= MAD * np.median(scores) + 1e-3 * values.std()
         if scores.max() > best:
             best, centre = scores.max(), scores.argmax() + width // 2
-            found = slice(max(centre - 2 * width, 0), centre + 2 * width)
-    return found and _ramp(times[found], values[found])
+            window = slice(max(centre - 2 * width, 0), centre + 2 * width)
+    return None if window is None else _ramp(times[window], values[window])
 
 
 def _ramp(times: Array, values: Array) -> tuple[float, float, float]:
-    """Return the ramp of least squares: from the best sudden step, each end moves in turn."""
+    """Return the start, end and size of a linear ramp between two levels, by least squares.
+
+    The search begins at the best sudden step, then moves each end in turn.
+    """
 
     def best(starts: Any, ends: Any) -> tuple[float, float, float]:
         starts, ends = np.broadcast_arrays(starts, ends)

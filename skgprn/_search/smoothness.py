@@ -11,12 +11,14 @@ Fit = TypeVar("Fit")
 
 
 def smoothnesses(X: Array, needs_states: bool) -> Sequence[float]:
-    """Return the values of ν to try.
+    """Return the values of ν to try, from rough to smooth.
 
-    An RBF has no state-space form. In a table, so few rows are close that ν = 1/2 only mimics
-    noise.
+    If the solver `needs_states`, the RBF is left out, as it has no state-space form. Otherwise ν =
+    1/2 is tried only on a map: in a table so few rows are close that it would only mimic noise.
     """
-    return SMOOTHNESSES[:-1] if needs_states else SMOOTHNESSES[not is_map(X) :]
+    if needs_states:
+        return SMOOTHNESSES[:-1]
+    return SMOOTHNESSES if is_map(X) else SMOOTHNESSES[1:]
 
 
 def log_lengthening(old: float, new: float) -> float:

@@ -25,8 +25,8 @@ class Spec:
 
     `kernels` is empty for the defaults, and `likelihood` None to choose the noise from y. `hold`
     fixes the hyperparameters that were given, and `sampled` asks for proper priors. `open_warp`
-    adds rivals under a learned warp. A model that `has_components`, which users can ask for, is not
-    averaged with rivals.
+    adds rivals under a learned warp. A model that `has_components` reports its latents to the user,
+    and so is not averaged with rivals.
     """
 
     link: Link
@@ -40,10 +40,10 @@ class Spec:
     has_components: bool = False
     open_warp: bool = False
     is_start: bool = False  # whether the fit only starts a network, and so needs no rivals
-    is_brief: bool = False  # whether it is one of so many starts that one optimum must do
+    is_brief: bool = False  # whether to try one start only, as a network has very many outputs
     wanders: bool = False  # whether the default background of events has a moving level
-    series_noise: bool = False  # whether each series of a panel may have its own
-    found_support: Support | None = None  # for a `likelihood` of None
+    series_noise: bool = False  # whether each series of a panel may have its own noise scale
+    found_support: Support | None = None  # read from y, if `likelihood` is None
 
     @property
     def additive(self) -> bool:
@@ -80,6 +80,7 @@ class Options:
 
     @property
     def choice(self) -> SolverChoice:
+        """The user's choice of solver."""
         return SolverChoice(self.solver, self.n_jobs)
 
     @contextmanager
@@ -97,4 +98,5 @@ class Options:
             yield replace(limits, report=bar.update)
 
     def schedule(self, limits: Limits) -> Schedule:
+        """Return the sampler's settings, which report to the same progress bar as `limits`."""
         return Schedule(self.n_chains, self.n_warmup, self.n_draws, self.n_jobs, limits.report)

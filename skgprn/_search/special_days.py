@@ -10,6 +10,7 @@ from skgprn._inputs.rows import group_rows, series_of
 from skgprn._search.priors import SPECIAL_DAY_DOF, SPECIAL_DAY_ODDS, SPECIAL_DAY_VARIATION
 from skgprn.kernels._calendar import calendar_fields, day_numbers, kind_name
 
+# The calendar fields that may define a kind of day; `_back` counts from the end of the month.
 _FAMILIES = [
     ["day"],
     ["day_back"],
@@ -41,15 +42,16 @@ def special_days(times: Array, scores: Array) -> dict[str, float]:
     found: dict[str, float] = {}
     if not members:
         return found
-    rows, sizes = np.concatenate(members), np.array([len(own) for own in members])
+    rows, sizes = np.concatenate(members), np.array([len(member) for member in members])
     starts, kind = sizes.cumsum() - sizes, np.repeat(np.arange(len(sizes)), sizes)
     while True:
         values = rest[rows]
+        # Each kind's effect is the median of its days.
         ordered = values[np.lexsort([values, kind])]
         effects = (ordered[starts + sizes // 2] + ordered[starts + (sizes - 1) // 2]) / 2
         scales = np.hypot(1, SPECIAL_DAY_VARIATION * effects[kind])
-        each = _cost(values) - _cost(values - effects[kind], scales)
-        gains = np.add.reduceat(each, starts) - np.maximum.reduceat(each, starts)
+        day_gains = _cost(values) - _cost(values - effects[kind], scales)
+        gains = np.add.reduceat(day_gains, starts) - np.maximum.reduceat(day_gains, starts)
         best = int(gains.argmax())
         if gains[best] < SPECIAL_DAY_ODDS or kind_name(names[best]) in found:
             return found

@@ -10,7 +10,7 @@ _CLUSTERS = 6  # which together hold half of a map's subset
 
 
 def subset_sizes(n_rows: int, in_time: bool = False) -> list[int]:
-    """Return subset sizes from about `FIRST_ROWS` up to all rows."""
+    """Return the subsets' sizes, in geometric steps from `FIRST_ROWS` up to all the rows."""
     if n_rows <= 2 * FIRST_ROWS:
         return [n_rows]
     # Up to a few thousand rows the cost of a table is cubic, and closer steps pay.
@@ -20,9 +20,10 @@ def subset_sizes(n_rows: int, in_time: bool = False) -> list[int]:
 
 
 def subset(X: Array, y: Array, size: int) -> Array:
-    """Return about `size` rows: some scattered, for the long scales, and some in tight clusters.
+    """Return about `size` rows at random. On a map, half of them lie in tight clusters.
 
-    Each output keeps a share of its measured cells, however sparse it is.
+    The scattered rows show the long length scales, and the clusters the short ones. Each output
+    keeps a share of its measured cells, however sparse it is.
     """
     if size >= len(X):
         return np.arange(len(X))

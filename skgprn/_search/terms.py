@@ -53,7 +53,7 @@ from skgprn.kernels._bound import BoundKernel
 WANDERING = ("long", "scales", "quick", "walk")  # the roles of the terms that move a level
 _SLOW = ("long", "trend", "linear")  # roles that may be large, yet barely show in residuals
 
-_LEAST_NOISE = 0.01  # deviations of y: a start with less noise is too stiff to leave
+_LEAST_NOISE = 0.01  # deviations of y; from a start with less noise the optimiser hardly moves
 
 
 def parts_of(model: ProcessModel) -> list[BoundKernel]:
@@ -77,7 +77,8 @@ class TermSearch:
         self, layout: Layout, binder: Binder, whole: ProcessModel, tail: Tail | None
     ) -> None:
         self.layout, self.binder, self.table = layout, binder, binder.table
-        self.whole, self.tail, self.noise = whole, tail, [whole.kernel] * whole.additive
+        self.whole, self.tail = whole, tail
+        self.noise = [whole.kernel] if whole.additive else []
         self._roles = {_amplitude(whole.kernel): "noise"}
         self._axis = layout.time  # along which the level may shift
         self._values = whole.row_sites(self.table.start).values
@@ -86,11 +87,13 @@ class TermSearch:
         self.terms = {role: self._bind(role, *each) for role, each in nested.items()}
 
     def _bind(self, role: str, *kernels: Kernel) -> list[BoundKernel]:
+        """Bind these kernels to the shared table, and record their role."""
         parts = [self.binder.bind(as_kernel(kernel), afresh=False) for kernel in kernels]
         self._roles |= {_amplitude(part): role for part in parts}
         return parts
 
     def of_roles(self, *roles: str) -> list[BoundKernel]:
+        """Return the candidate parts that have these roles."""
         parts = self.terms | {"noise": self.noise}
         return [part for role in roles for part in parts.get(role, [])]
 
@@ -98,19 +101,28 @@ class TermSearch:
         return self._roles[_amplitude(part)]
 
     def holds(self, model: ProcessModel, *roles: str) -> bool:
+        """Say whether the model's kernel has a term in any of these roles."""
         return any(self._roles[term.amplitudes[0]] in roles for term in model.kernel.terms)
 
     def with_parts(self, model: ProcessModel, parts: list[BoundKernel]) -> ProcessModel:
+        """Return the model whose kernel is these parts plus the noise, with one ν for all."""
         kernel = functools.reduce(operator.add, parts + self.noise)
         if signal := model.kernel.signal:
             kernel = kernel.with_signal(signal, self.table.start)
         return model.changed(kernel=kernel.with_smoothness(kernel.smoothness))
 
     def screen(self) -> bool:
-        """If only a few columns show an effect, add terms on those alone; return whether so."""
+        """If at most half the columns show an effect, add "screened" terms on those alone.
+
+        Return whether any were added.
+        """
         layout, rows = self.layout, thinned(np.arange(len(self._values)), SCREENED_ROWS)
         X, values = layout.X[rows][:, layout.numbers], rankdata(self._values[rows])
-        found = screen_columns(X, values, MOST_EFFECTS[0], pairs=True) if layout.numbers[1:] else {}
+        found = (
+            screen_columns(X, values, MOST_EFFECTS[0], pairs=True)
+            if len(layout.numbers) > 1
+            else {}
+        )
         if not 0 < len(found) <= len(layout.numbers) / 2:
             return False
         columns = [layout.numbers[place] for place in sorted(found)]
@@ -129,9 +141,9 @@ class TermSearch:
         x, others = self.table.extended(known), []
         x[model.kernel.positions] = self.table.start[model.kernel.positions]
         if self.holds(model, "screened"):
-            others.append(x.copy())
-            lengths = self.terms["screened"][0].terms[0].factors[0].lengths
-            others[-1][lengths] = self._screened_lengths
+            screened, lengths = x.copy(), self.terms["screened"][0].terms[0].factors[0].lengths
+            screened[lengths] = self._screened_lengths
+            others.append(screened)
         return best_start(model, x, choice.for_learning(), *others, *self._faster_starts(model, x))
 
     def from_least_squares(self, fit: Fit, choice: SolverChoice, limits: Limits) -> Fit:
@@ -154,7 +166,7 @@ class TermSearch:
         x[_amplitude(line)] = np.log(self.binder.unit * (np.std(slopes, mean=0) + rest))
         if score(model, x, model.solver(x, choice.for_learning())) <= fit.score:
             return fit
-        return max(fit, fit_with_sites(model, x, choice, limits), key=lambda own: own.score)
+        return max(fit, fit_with_sites(model, x, choice, limits), key=lambda each: each.score)
 
     def _faster_starts(self, model: ProcessModel, x: Array) -> Iterator[Array]:
         """Yield starts with short time scales and little noise, so that fast signal is not lost."""
@@ -165,7 +177,8 @@ class TermSearch:
                 for part in self.of_roles(role):
                     start[part.positions] = self.table.start[part.positions]
                     start[_amplitude(part)] -= smaller
-                    start[part.lengths] -= shorter * (role == "scales")
+                    if role == "scales":
+                        start[part.lengths] -= shorter
             yield start
 
     def resume(
@@ -177,7 +190,7 @@ class TermSearch:
         return fit_with_sites(model, x, choice, limits, metric, target)
 
     def choose_terms(self, fit: Fit, choice: SolverChoice, limits: Limits) -> list[Fit]:
-        """Choose the terms and their forms on the first rows; return each smoothness tried."""
+        """Add the terms that the first subset calls for, then return as `choose_forms` does."""
         lacking = ["smooth"] if self.holds(fit.model, "screened") else []
         model, x = self._offer(fit.model, fit.x, self.of_roles("rare", *lacking), choice)
         if model is not fit.model:
@@ -196,20 +209,28 @@ class TermSearch:
         return [best if best is fit else self.prune(best, choice), *others]
 
     def on_more_rows(self, fit: Fit, rows: Array, choice: SolverChoice, limits: Limits) -> Fit:
-        """Go on to more rows, which may show terms that fewer could not."""
+        """Refit on a larger subset, and offer again the terms that fewer rows could not show."""
         model, x = on_rows(fit, self.whole.on_rows(rows), choice, self.tail)
         if len(rows) >= MOST_SEARCH_ROWS:
             return self.resume(fit, model, x, choice, limits)
-        barred = ["walk", "trend", "screened"] + ["drifting"] * (self.layout.time is None)
-        barred += ["long", "scales"] * self.holds(model, "walk")
-        for part in parts_of(model):
-            if self.role(part) == "rotated":  # a smooth one leaves the fine detail to another term
-                factor: Any = part.terms[0].factors[0]
-                barred += ["smooth"] + ["rough"] * (factor.nu <= SAFE_NU)
+        barred = self._barred_roles(model)
         offered = self.of_roles(*(role for role in self.terms if role not in barred))
         model, x = self._offer(model, x, offered, choice)
         fit = self.resume(fit, model, x, choice, limits)
         return self.prune(self._with_shifts_and_days(fit, choice, limits), choice)
+
+    def _barred_roles(self, model: ProcessModel) -> list[str]:
+        """Return the roles not to offer again: those of other rivals, or that a term replaces."""
+        barred = ["walk", "trend", "screened"]
+        if self.layout.time is None:
+            barred.append("drifting")
+        if self.holds(model, "walk"):
+            barred += ["long", "scales"]
+        for part in parts_of(model):
+            if self.role(part) == "rotated":  # a smooth one leaves the fine detail to another term
+                factor: Any = part.terms[0].factors[0]
+                barred += ["smooth", "rough"] if factor.nu <= SAFE_NU else ["smooth"]
+        return barred
 
     def _with_shifts_and_days(self, fit: Fit, choice: SolverChoice, limits: Limits) -> Fit:
         """Add shifts of the level and special days, while they gain more than their prior odds."""
@@ -234,7 +255,10 @@ class TermSearch:
         return fit
 
     def _penalty(self, with_it: Solver | None, without: Solver | None, n_rows: int) -> float:
-        """Return the nats that a term must gain, given the solvers with it and without."""
+        """Return the nats that a term must gain, given the solvers with it and without.
+
+        On a long series, a term that rules out the Markov solver must gain more.
+        """
         loses_states = isinstance(without, MarkovSolver) and not isinstance(with_it, MarkovSolver)
         if loses_states and len(self.whole.X) > Budget.LEARNING.dense:
             return max(TERM_ODDS, COSTLY_TERM_ODDS_A_ROW * n_rows)
@@ -259,7 +283,7 @@ class TermSearch:
             moved[part.positions] = self.table.start[part.positions]
             moved[_amplitude(part)] = np.log(unit / 2) if self.role(part) in _SLOW else amplitude
             value, _, other = _profile(trial, moved, choice)
-            # The term is not yet optimised, so it need only gain half of any penalty for time.
+            # The term is not yet optimised, so it pays only half of any penalty beyond TERM_ODDS.
             if value > base + (TERM_ODDS + self._penalty(other, solver, len(model.X))) / 2:
                 model, x, base, solver, parts = trial, moved, value, other, [*parts, part]
         return model, x
@@ -280,6 +304,7 @@ class TermSearch:
             except ValueError:  # the solver that was asked for needs this term
                 continue
             if self.noise and self.role(part) in ("rough", "scales", "quick"):
+                # Also try moving the term's variance into the noise.
                 ratio = part.terms[0].variance(fit.x) / model.kernel.noise_variance(fit.x)
                 starts.append(fit.x.copy())
                 starts[1][_amplitude(self.noise[0])] += 0.5 * np.log1p(ratio)
@@ -296,7 +321,7 @@ class TermSearch:
         return fit
 
     def _is_protected(self, part: BoundKernel, others: list[BoundKernel]) -> bool:
-        """Keep the trend and one term that moves the level, whatever their evidence.
+        """Say whether to keep a part whatever its evidence: the trend, or the last moving level.
 
         A series that has been flat so far may still move, and forecasts must allow for that.
         """
@@ -306,7 +331,10 @@ class TermSearch:
         return self.role(part) == "trend"
 
     def _rotate(self, fit: Fit, choice: SolverChoice, limits: Limits) -> Fit:
-        """On a map, put one term with geometric anisotropy in place of the smooth and the rough."""
+        """With two or three numeric columns, try one rotated term for "smooth" and "rough".
+
+        The rotated fit is returned only if it gains more than its prior odds.
+        """
         numbers, parts = self.layout.numbers, parts_of(fit.model)
         plain = [part for part in parts if self.role(part) in ("smooth", "rough")]
         if len(numbers) not in (2, 3) or not plain:
@@ -325,7 +353,7 @@ class TermSearch:
         solver = model.solver(x, choice.for_learning())
         gain, start = best_shear(lambda x: safely(model.objective, x, solver), x, factor)
         odds = TERM_ODDS * len(numbers)
-        if gain < odds / 2:  # the other hyperparameters have yet to follow
+        if gain < odds / 2:  # half will do, as the other hyperparameters are not yet refitted
             return fit
         target = fit.score + odds
         rotated = self.resume(fit, model, start, choice, limits, target)
@@ -333,6 +361,8 @@ class TermSearch:
 
 
 class _Profile(NamedTuple):
+    """A profile log likelihood, with the α and the solver behind it; None if that failed."""
+
     evidence: float
     alpha: Array
     solver: Solver | None

@@ -14,7 +14,8 @@ from skgprn.warps import Asinh, Warp
 def headroom(logarithms: Array, layout: Layout) -> float:
     """Return the multiple of the largest value up to which a logarithm holds.
 
-    If a series has tripled, that is three.
+    It is the factor by which a series has grown along its trend, and at least `LOG_HEADROOM`. So if
+    the series has tripled, the logarithm holds up to three times its largest value.
     """
     if layout.time is None:
         return LOG_HEADROOM
@@ -35,7 +36,8 @@ def rival_warps(y: Array, layout: Layout, support: Support | None) -> list[Warp 
     centre, reach = low - distance, headroom(np.log(above), layout) * above.max()
     sooner = min(np.quantile(above, [0.5, 0.75, 0.9]), key=partial(_misfit, above))
     gain = min(_misfit(above, reach), _misfit(above, above.min())) - _misfit(above, sooner)
-    ends, below = [reach, sooner] if gain > LINEAR_TOP_GAIN else [reach], min(centre, y.min())
+    ends = [reach, sooner] if gain > LINEAR_TOP_GAIN else [reach]
+    below = min(centre, y.min())
     return [Asinh(linear_below=float(below), linear_above=float(centre + end)) for end in ends]
 
 

@@ -1,6 +1,6 @@
 """Gaussian pseudo-observations of the link's value, from which a fit under any likelihood starts.
 
-Measurements are their own, counts give their logarithms, and all else is linearised.
+Measurements are used as they are, counts give log rates, and any other likelihood is linearised.
 """
 
 from dataclasses import dataclass, replace
@@ -35,6 +35,7 @@ class WorkingData:
 
 
 def working_data(spec: Spec, data: Data) -> WorkingData:
+    """Return the pseudo-observations of this output, with their standard errors as `y_err`."""
     if spec.additive:
         (centre,), (unit,) = moments(data.y, data.y_err)
         return WorkingData(data, centre, unit)
@@ -63,9 +64,10 @@ def outputs_for(
         y = y.clip(low - _WILD * (high - low), high + _WILD * (high - low))
     outputs = Outputs(y, y_err, [warp or spec.warp], table).with_values(working.data.y, y_err)
     outputs.supports = {0: spec.support} if spec.support else {}
-    # Tied values that count as densities would draw the logarithm's pole to them, without limit.
-    if isinstance(own := outputs.warps.get(0), Asinh) and own.centre is None and not spec.support:
-        ties = np.sum(working.data.measured & (y == own._low)) - 1
+    # Hold the warp if many values tie at the minimum: moving the logarithm's pole towards them
+    # would raise their density without limit.
+    if isinstance(warp := outputs.warps.get(0), Asinh) and warp.centre is None and not spec.support:
+        ties = np.sum(working.data.measured & (y == warp._low)) - 1
         table.free[outputs.positions] = ties < PILED_SHARE * len(y)
     if not spec.additive:
         outputs.centre[:], outputs.unit[:] = working.centre, working.unit

@@ -15,7 +15,7 @@ from skgprn._predictive.network.predictor import NetworkPredictor
 from skgprn._search.effort import BETWEEN_SWEEPS
 from skgprn._search.fit import Fitted
 from skgprn._search.network.nodes import quick_rows
-from skgprn._search.network.square import learning_rows
+from skgprn._search.network.square import on_learning_rows
 from skgprn._search.priors import TERM_ODDS
 from skgprn._solvers.selection import Budget
 
@@ -36,16 +36,16 @@ def resume_network(task: Any, old: NetworkPredictor, data: Data) -> Fitted:
     def learn(model: NetworkModel, x: Array) -> Array:
         nonlocal converged
         if model.is_square:
-            return (
-                Unmixing(learning_rows(model), x, task.choice, TERM_ODDS).run(FEW_STEPS, limits).x
-            )
+            em = Unmixing(on_learning_rows(model), x, task.choice, TERM_ODDS)
+            return em.run(FEW_STEPS, limits).x
         budget = Budget.PRIVATE_STEP if model.private else Budget.NETWORK_STEP
         quick = task.choice.within(budget)
-        own = limits if is_gaussian(model) else limits.loosened(*BETWEEN_SWEEPS)
-        fit = maximise(model.on_rows(quick_rows(model, quick)), x, quick, own)
-        converged = fit.converged or own is not limits
+        step_limits = limits if is_gaussian(model) else limits.loosened(*BETWEEN_SWEEPS)
+        fit = maximise(model.on_rows(quick_rows(model, quick)), x, quick, step_limits)
+        converged = fit.converged or step_limits is not limits
         return fit.x
 
+    # With few nodes and non-Gaussian noise, the hyperparameters are learned between sweeps.
     evidence, interleaved = 0.0, limits and not (is_gaussian(model) or model.is_square)
     if limits and not interleaved:
         x = learn(update_sites(model, x, task.choice, max_sweeps=FEW_STEPS).model, x)
@@ -57,7 +57,10 @@ def resume_network(task: Any, old: NetworkPredictor, data: Data) -> Fitted:
 
 
 def _first_sites(old: NetworkPredictor, data: Data) -> CellSites:
-    """Return starting sites. A count is not on the latent scale, so it gets a wide central one."""
+    """Return the new rows' starting sites.
+
+    A count is not on the latent scale, so it gets a wide site at the output's mean.
+    """
     model, x, cells = old.model, old.states[0], CellSites.plain(*data.y.shape)
     counts = [not observer.additive for observer in old.observing.each]
     z = model.outputs.standardise(x).scale.forward(data.y)[0][0]

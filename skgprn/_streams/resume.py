@@ -35,18 +35,18 @@ _RIVALS_TOL = 0.2  # nats, as in the search that found them
 
 
 def appended(predictor: Any, data: Data, choice: SolverChoice) -> Any:
+    """Return the predictor on its own rows and these, with its hyperparameters held."""
     return _Task(choice, keeps_rows=True).resume(predictor, data).predictor
 
 
 def updated(predictor: Any, data: Data) -> Any:
-    return (
-        _Task(_UpdateChoice(parts=predictor.processes(noise=True)))
-        .resume(predictor, data)
-        .predictor
-    )
+    """Return a predictor on these rows alone, whose prior is the old posterior."""
+    choice = _UpdateChoice(parts=predictor.processes(noise=True))
+    return _Task(choice).resume(predictor, data).predictor
 
 
 def relearned(predictor: Any, data: Data, options: Options, network: bool) -> Fitted:
+    """Return the fit on these rows alone, optimised from the old hyperparameters."""
     with options.limits(network) as limits:
         fitted = _Task(options.choice, limits=limits).resume(predictor, data)
     return fitted._replace(n_iter=sum(limits.counts))
@@ -54,7 +54,10 @@ def relearned(predictor: Any, data: Data, options: Options, network: bool) -> Fi
 
 @dataclass(frozen=True)
 class _UpdateChoice(SolverChoice):
-    """Builds a solver whose prior is the posterior of the one of `parts` with these latents."""
+    """A choice of solver whose prior is an earlier posterior.
+
+    That posterior belongs to the one of `parts` with the same latents and hyperparameters.
+    """
 
     parts: list[Conditioned] = field(default_factory=list)
     built: dict[int, Solver] = field(default_factory=dict)
@@ -82,6 +85,7 @@ class _Task:
     limits: Limits | None = None  # None holds the hyperparameters
 
     def resume(self, predictor: Any, data: Data) -> Fitted:
+        """Carry any kind of predictor over to the rows of `data` that have a value."""
         data = data.on_rows(np.flatnonzero(~np.isnan(data.y).all(axis=1)))
         if len(data.X) and isinstance(predictor, Rivals):
             # A rival whose warp rules out one of the values has no weight left.
@@ -97,9 +101,14 @@ class _Task:
         return Fitted(predictor)
 
     def joined(self, old: Array, new: Array) -> Array:
+        """Return an array over the rows that the new model has."""
         return np.concatenate([old, new]) if self.keeps_rows else new
 
     def model_on(self, model: Any, data: Data) -> Any:
+        """Return the model on the new rows, after its own if the task keeps them.
+
+        If the hyperparameters are held, so is the standardisation of a learned warp.
+        """
         outputs = model.outputs
         if self.keeps_rows:
             old = Data(data.schema, model.X, outputs.y, outputs.y_err, [], None, outputs.censored)
@@ -110,6 +119,7 @@ class _Task:
         return model.changed(X=data.X, outputs=outputs)
 
     def _latent(self, old: LatentPredictor, data: Data) -> Fitted:
+        """Carry one output's predictor over. All its states move as far as its optimum does."""
         model, evidence, converged, sites = self.model_on(old.model, data), 0.0, True, None
         x = first = old.x if self.limits else old.states[0]  # an update needs a state's posterior
         if isinstance(model, ProcessModel):
@@ -139,12 +149,14 @@ class _Task:
         return model, matching_moments(cavities, model.tilted(old.states[0], *cavities)), cavities
 
     def _first_sites(self, old: LatentPredictor, data: Data) -> RowSites:
+        """Return the sites from which EP starts, for a model of several latents."""
         values, noise = np.array([part.held for part in old.components])[:, :, 0].transpose(1, 2, 0)
         return RowSites(*map(self.joined, (values, noise), self._new_sites(old, data)[1]))
 
     def _with_new_sites(
         self, old: LatentPredictor, model: ProcessModel, data: Data
     ) -> ProcessModel:
+        """Return a model of one latent with sites for the new rows, unless it needs none."""
         if model.held is None:
             return model
         new, *gaussians = self._new_sites(old, data)

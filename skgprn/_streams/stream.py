@@ -19,12 +19,13 @@ from skgprn._solvers.selection import SolverChoice
 from skgprn._streams.resume import appended, updated
 from skgprn._threads import single_threaded_blas
 
+# Each predictor, with the positions of the outputs that it predicts.
 Groups: TypeAlias = list[tuple[list[int], Predictor]]
 
 _QUARTILES = np.array([0.25, 0.75])
 _LONG = 400  # rows from which solving them all again is slower than an update
 _FEW = 256  # rows to predict, up to which an update is the quicker way to the same answer
-_LEAST_RECENT = 32  # rows, whose update is as quick as that of one
+_LEAST_RECENT = 32  # recent rows that may always wait, as their update is as quick as one row's
 
 
 def surprise_at(groups: Groups, data: Data, total: float = 0.0) -> float:
@@ -51,9 +52,9 @@ def surprise_at(groups: Groups, data: Data, total: float = 0.0) -> float:
 class Past:
     """The rows that the posterior has taken in, as batches.
 
-    `learned` was fitted to the first batch, under `settings`. `rows` has the number of that batch's
-    rows, and where each output's stood among them, if that is kept. A model that was sampled, or
-    stored by version 0.1.0, has no batches and takes no more.
+    `learned` was fitted to the first batch, under `settings`. `rows`, if it is kept, has that
+    batch's number of rows, and for each output the positions of those it was fitted to. A model
+    that was sampled, or stored by version 0.1.0, has no batches and takes no more.
     """
 
     learned: Groups
@@ -68,6 +69,7 @@ class Past:
 
     @cached_property
     def groups(self) -> Groups:
+        """The predictors on all the batches."""
         if len(self.batches) <= 1:
             return self.learned
         added = stacked(self.batches[1:])
@@ -80,17 +82,22 @@ class Past:
 
 @dataclass(frozen=True, eq=False)
 class Stream:
-    """The past and the `recent` rows, which join a past of n rows once they number about √n / 4."""
+    """All the rows seen: the `past`, and the `recent` rows that it has not yet taken in.
+
+    The recent rows join a past of n rows once they number about √n / 4.
+    """
 
     past: Past
     recent: Data | None = None
     surprise: float = 0.0  # the running sum of `surprise_at`
 
     def _whole(self) -> Past:
+        """Return the past with the recent rows as its last batch."""
         batches = self.past.batches
         return replace(self.past, batches=(*batches, self.recent)) if self.recent else self.past
 
     def plus(self, data: Data) -> "Stream":
+        """Return the stream with these rows added, and their surprise counted."""
         surprise = surprise_at(self.groups_for(len(data.X)), data, self.surprise)
         stream = Stream(self.past, stacked([self.recent, data]) if self.recent else data, surprise)
         assert stream.recent
@@ -121,6 +128,7 @@ class Stream:
 
     @cached_property
     def _updates(self) -> Groups:
+        """The past's predictors updated by the recent rows, without solving all rows again."""
         # The neighbour solver's joint covariance is too inexact to be the prior of an update.
         parts = [
             part for _, predictor in self.past.learned for part in predictor.processes(noise=True)

@@ -33,6 +33,7 @@ class Candidate(NamedTuple):
 
     @property
     def score(self) -> float:
+        """The log evidence, less the penalty and the prior odds against any volatility."""
         is_volatile = self.model.noise.volatility is not None
         return self.evidence - self.penalty - CHANCE_GAIN * is_volatile
 
@@ -59,9 +60,8 @@ def weight_covariance(
     weights = np.nan_to_num(1 / variances)
     precision = (weights.T[:, None] * regressors.T) @ regressors
     precision += weights.sum(axis=0)[:, None, None] * np.diag(np.append(noise, 0.0))
-    sizes = np.append(
-        (nodes**2).mean(axis=0) + noise + NEGLIGIBLE, 1.0
-    )  # a prior as wide as the output
+    # The regressors' mean squares, which make the prior as wide as the output.
+    sizes = np.append((nodes**2).mean(axis=0) + noise + NEGLIGIBLE, 1.0)
     # The fitted noise is too small by as much as the weights add, and is itself uncertain.
     counts = growth * (weights > 0).sum(axis=0)[:, None, None]
     precision *= growth * np.maximum(counts - 4, 1) / (2 * counts)
@@ -85,9 +85,10 @@ def clustering_column(X: Array, sizes: Array, layout: Layout) -> int | None:
 def with_volatility(
     model: NetworkModel, x: Array, search: NetworkSearch, found: Residuals | None = None
 ) -> NetworkModel | None:
-    """Let the size of the noise follow a rough GP along one column, if that gains at once.
+    """Return the model with a rough GP for the noise's log variance, or None if it gains little.
 
-    `found` are the model's residuals at `x`, if they are known.
+    The GP lies along the column in which large residuals cluster. `found` are the model's residuals
+    at `x`, if they are known.
     """
     if not search.spec.may_be_volatile:
         return None

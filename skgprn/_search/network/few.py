@@ -30,9 +30,9 @@ from skgprn.kernels._terms import gram
 def few_node_rivals(
     empty: NetworkModel, search: NetworkSearch, gps: list[LatentPredictor], best: float
 ) -> Iterator[Candidate]:
-    """Yield the networks that may rival the score `best`.
+    """Yield the networks with few nodes that may come near `best`, the best score so far.
 
-    The outputs' own `gps`, if any are given, may become private GPs.
+    `gps` are the outputs' own fits, whose kernels may become private GPs; if empty, none do.
     """
     start = start_network(empty, search)
     needed = best - RIVAL_WINDOW + node_penalty(start) - _site_terms(start, search)
@@ -46,40 +46,44 @@ def few_node_rivals(
     best = max([best, *(rival.score for rival in rivals)])
     changing = [*_with_changing_weights(fit, shared, search, best)]
     yield from rivals + changing
-    # Among many outputs, private GPs that only mimic changing weights would be slow to fit.
-    changes = any(isinstance(own.model.weights, VariationalWeights) for own in changing)
+    # Skip private GPs if the weights change: they would only mimic that, and be slow to fit.
+    changes = any(isinstance(rival.model.weights, VariationalWeights) for rival in changing)
     if not (changes and search.most_nodes) and (found := _with_private_gps(shared, search, gps)):
         yield from _with_constant_weights(*found, search, best)
 
 
 def _with_constant_weights(
-    fit: Fit, own: Candidate, search: NetworkSearch, best: float
+    fit: Fit, constant: Candidate, search: NetworkSearch, best: float
 ) -> Iterator[Candidate]:
     """Unless this network is far behind, yield it without and then with volatility."""
-    if own.score >= best - RIVAL_WINDOW:
-        yield own
-        if volatile := with_volatility(own.model, own.x, search):
-            yield _on_all_rows(replace(fit, x=own.x), volatile, search)
+    if constant.score >= best - RIVAL_WINDOW:
+        yield constant
+        if volatile := with_volatility(constant.model, constant.x, search):
+            yield _on_all_rows(replace(fit, x=constant.x), volatile, search)
 
 
 def _with_changing_weights(
-    fit: Fit, own: Candidate, search: NetworkSearch, best: float
+    fit: Fit, constant: Candidate, search: NetworkSearch, best: float
 ) -> Iterator[Candidate]:
-    model = own.model
+    """Yield the network with changing weights if they gain enough, or if it got more rows."""
+    model = constant.model
     if not is_gaussian(model):  # the sites have changed since the fit
         part = model.on_rows(quick_rows(model, search.choice))
         fit = maximise(
-            part, model.table.extended(own.x), search.quick, search.limits.loosened(0, 1)
+            part, model.table.extended(constant.x), search.quick, search.limits.loosened(0, 1)
         )
-    varied = fit_varying(fit, model, search, max(best - RIVAL_WINDOW - own.score, 0.0))
-    if varied.model is not fit.model:  # or it was refined on more rows
+    varied = fit_varying(fit, model, search, max(best - RIVAL_WINDOW - constant.score, 0.0))
+    if varied.model is not fit.model:
         yield _on_all_rows(varied, model, search)
 
 
 def _with_private_gps(
     shared: Candidate, search: NetworkSearch, gps: list[LatentPredictor]
 ) -> tuple[Fit, Candidate] | None:
-    """Give a GP to each output whose residuals still follow its own kernel."""
+    """Refit with a private GP for each output whose residuals still follow its own kernel.
+
+    Return None if there is no such output.
+    """
     if not gps:
         return None
     model, x, table = shared.model, shared.x, shared.model.table
@@ -123,7 +127,7 @@ def _site_terms(model: NetworkModel, search: NetworkSearch) -> float:
 def _on_all_rows(
     fit: Fit, whole: NetworkModel, search: NetworkSearch, max_sweeps: int = FEW_ROUNDS
 ) -> Candidate:
-    """Take a fit to all the rows, updating its parameters and the noise's sites in turn."""
+    """Return a fit as a candidate on all the rows, updating its parameters and sites in turn."""
     model, limits = fit.model.on_rows_of(whole), search.limits.loosened(*BETWEEN_SWEEPS)
     rows = quick_rows(model, search.choice)
 

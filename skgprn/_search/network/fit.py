@@ -52,7 +52,7 @@ from skgprn.kernels._base import as_kernel
 from skgprn.kernels._binding import Binder
 from skgprn.kernels._library import with_noise
 
-_MOST_NATS = 10  # of tolerance for an output's own fit, as the start of a network with very many
+_MOST_NATS = 10  # the loosest tolerance for an output's own fit, reached with very many outputs
 
 
 def fit_network(
@@ -63,7 +63,7 @@ def fit_network(
         options.choice.check([[]] * (spec.n_nodes or len(data.names)), len(data.X))
     nats = np.clip(len(data.names) / MOST_SQUARE_OUTPUTS, 1, _MOST_NATS)
     is_brief = len(data.names) > MOST_SQUARE_OUTPUTS
-    specs = [replace(own, is_start=True, is_brief=is_brief) for own in spec.outputs]
+    specs = [replace(output, is_start=True, is_brief=is_brief) for output in spec.outputs]
     own, codes = fit_alone(specs, data, replace(options, tol=nats / SLACK, title=None))
     varying = [
         j for j, fit in enumerate(own) if isinstance(fit.predictor.most_probable, LatentPredictor)
@@ -75,7 +75,8 @@ def fit_network(
     starts, columns = [own[j] for j in varying], data.of_columns(varying)
     if fitted := _fit_shared(shared, columns, starts, codes[:, varying], options, rng):
         return [(varying, fitted), *constant], codes
-    specs = [replace(own, sampled=spec.sampled) for own in spec.outputs]
+    # No network is better, so fit each output by itself in full.
+    specs = [replace(output, sampled=spec.sampled) for output in spec.outputs]
     own, codes = fit_alone(specs, data, replace(options, tol=TRIAL[0] / SLACK), rng)
     for j, fit in enumerate(own):
         if fit.draws:
@@ -114,6 +115,7 @@ def _fit_shared(
 def _predictor(
     candidate: Candidate, codes: dict[int, Array], choice: SolverChoice
 ) -> NetworkPredictor:
+    """Return a candidate's predictor, with its nodes in order of relevance."""
     x = candidate.model.table.extended(candidate.x)
     return NetworkPredictor.of(candidate.model.by_relevance(x).changed(codes=codes), x, choice)
 
@@ -128,12 +130,12 @@ class _Search:
         self.spec, self.data, self.gps, self.choice, self.limits = spec, data, gps, choice, limits
         self.layout = Layout(data.schema, data.X)
         # The quantiles of counts and the like are tabulated for one network alone.
-        self.averages = all(own.additive for own in spec.outputs)
+        self.averages = all(output.additive for output in spec.outputs)
         # A warp that is nearly straight gains little, and bends the relations between outputs.
         bends = (np.ptp(np.log(gp.scale.forward(gp.model.outputs.y)[1][0])) for gp in gps)
         self._warped = [
-            not own.open_warp or bend > LEAST_WARP_BEND
-            for own, bend in zip(spec.outputs, bends, strict=True)
+            not output.open_warp or bend > LEAST_WARP_BEND
+            for output, bend in zip(spec.outputs, bends, strict=True)
         ]
 
     def rivals(self, to_beat: float) -> list[tuple[Candidate, float]]:
@@ -144,43 +146,38 @@ class _Search:
         to_beat -= gap * RIVAL_WINDOW
         squares: list[square.Square] = []
         # A network whose matrices cannot be factored, as on noise-free data, has simply lost.
-        if (
-            self.spec.is_open
-            and not self.spec.all_private
-            and 1 < len(self.gps) <= MOST_SQUARE_OUTPUTS
-        ):
+        may_be_square = self.spec.is_open and not self.spec.all_private
+        if may_be_square and 1 < len(self.gps) <= MOST_SQUARE_OUTPUTS:
             with suppress(np.linalg.LinAlgError):
                 squares.extend(self._squares())
-        top = max((own.candidate.score for own in squares), default=-np.inf)
+        top = max((fit.candidate.score for fit in squares), default=-np.inf)
         # If the outputs are clearly linked, keep the network even if separate GPs score higher:
         # they are then ahead only by the shape of their noise.
         if squares and squares[0].link_gain > RIVAL_WINDOW:
             to_beat = min(to_beat, top)
         few: list[Candidate] = []
         empty, search = self._few_nodes(squares)
-        may_be_private = self.spec.has_private and not squares and self.gps[1:]
+        may_be_private = self.spec.has_private and not squares and len(self.gps) > 1
+        private = self.gps if may_be_private else []
         try:
-            few.extend(
-                few_node_rivals(
-                    empty, search, self.gps if may_be_private else [], max(top, to_beat)
-                )
-            )
+            few.extend(few_node_rivals(empty, search, private, max(top, to_beat)))
         except np.linalg.LinAlgError:
             if not (few or self.spec.is_open):
                 raise
-        scores = np.array([top, *(own.score for own in few)])
+        scores = np.array([top, *(rival.score for rival in few)])
         if scores.max() < to_beat:
             return []
-        odds = softmax(scores / (NETWORK_TEMPERATURE * np.sqrt(np.isfinite(self.data.y).sum())))
-        odds += gap / 2 * (softmax(scores / (3 * RIVAL_WINDOW)) - odds)
-        precisions = np.array([own.error ** (gap - 1) for own in squares])
-        weights = [*(odds[0] * precisions / precisions.sum()), *odds[1:]]
-        pairs = zip([own.candidate for own in squares] + few, weights, strict=True)
+        # The square networks count as one, and split its weight by their leave-one-out errors.
+        shares = softmax(scores / (NETWORK_TEMPERATURE * np.sqrt(np.isfinite(self.data.y).sum())))
+        shares += gap / 2 * (softmax(scores / (3 * RIVAL_WINDOW)) - shares)
+        precisions = np.array([fit.error ** (gap - 1) for fit in squares])
+        weights = [*(shares[0] * precisions / precisions.sum()), *shares[1:]]
+        pairs = zip([fit.candidate for fit in squares] + few, weights, strict=True)
         ranked = sorted(pairs, key=lambda pair: -pair[1])
         ranked = ranked if self.averages and not self.spec.sampled else ranked[:1]
         return [
-            (own if own.model.is_square else with_weight_covariance(own, search), weight)
-            for own, weight in ranked
+            (rival if rival.model.is_square else with_weight_covariance(rival, search), weight)
+            for rival, weight in ranked
             if weight > LEAST_WEIGHT
         ]
 
@@ -192,7 +189,7 @@ class _Search:
         """Return a network with no nodes yet, and a search with a new table for it."""
         table, data, spec = Parameters(), self.data, self.spec
         empty = empty_network(table, data, self.gps, warped, spec.scales_rows)
-        # Wild values that lie together are a change in the size of the noise, and no tail.
+        # Outliers that lie together suggest volatility, so such an output loses its heavy tail.
         sizes = empty.cells.site_variance
         clustered = [
             j
@@ -205,6 +202,10 @@ class _Search:
         return without_tails(empty, clustered), search
 
     def _squares(self) -> Iterator[square.Square]:
+        """Yield the square network from the outputs' own GPs, then the one with rough kernels.
+
+        The second is left out if the user gave a kernel.
+        """
         layout, gps, given = self.layout, self.gps, self.spec.outputs[0].kernels
         means = np.concatenate([gp.model.latent_means(gp.x) for gp in gps])
         empty, search = self._empty(self._warped)
@@ -214,20 +215,20 @@ class _Search:
         ]
         yield square.fit_square(empty, nodes, means, search)
         if not given:
-            empty, search = self._empty([not own.open_warp for own in self.spec.outputs])
+            empty, search = self._empty([not output.open_warp for output in self.spec.outputs])
             empty = without_tails(empty, self._found_tails(empty))
             kernel = with_noise(total(square.rough_terms(layout)))
-            nodes = [search.binder.bind(as_kernel(kernel)) for _ in gps]
-            nodes = [node.with_smoothness(node.smoothness and SAFE_NU) for node in nodes]
+            nodes = [search.binder.bind(as_kernel(kernel)).with_smoothness(SAFE_NU) for _ in gps]
             yield square.fit_square(empty, nodes, means, search)
 
     def _few_nodes(self, squares: list[square.Square]) -> tuple[NetworkModel, NetworkSearch]:
+        """Return the empty model and the settings from which the search with few nodes starts."""
         spec, (empty, search) = self.spec, self._empty(self._warped)
         if squares and not spec.scales_rows:  # reuse their sites, which mark lone outliers
             first = squares[0].candidate.model
             empty.cells = first.cells._replace(noise_scale=empty.cells.noise_scale)
             empty.noise = first.noise._replace(volatility=None)
-        # Beside a square network, half a nat is precise enough.
+        # If there is a square network too, half a nat is precise enough.
         limits = self.limits.loosened(0.5 if squares else 0.0, self.limits.max_iter)
-        most_nodes = None if spec.n_nodes else MOST_NODES[not squares]
-        return empty, replace(search, limits=limits, most_nodes=most_nodes)
+        most = MOST_NODES[0] if squares else MOST_NODES[1]
+        return empty, replace(search, limits=limits, most_nodes=None if spec.n_nodes else most)

@@ -58,8 +58,9 @@ def fit_varying(fit: Fit, whole: NetworkModel, search: NetworkSearch, needed: fl
         # A subset has fewer rows, which also lie further apart and so gain less each.
         fit = _let_weights_vary(fit, search, needed * (len(fit.model.X) / len(whole.X)) ** 2)
     fit, model = replace(fit, x=whole.table.extended(fit.x)), fit.model
-    lanes = 1 if isinstance(model.weights, VariationalWeights) else N_WEIGHT_DRAWS
-    size = min(_affordable(model) * lanes, GROWTH * len(model.X), len(whole.X))
+    # `_affordable` allows for the draws of changing weights, which constant ones do not need.
+    factor = 1 if isinstance(model.weights, VariationalWeights) else N_WEIGHT_DRAWS
+    size = min(_affordable(model) * factor, GROWTH * len(model.X), len(whole.X))
     if size <= LEAST_GROWTH * len(model.X):
         return fit
     larger = model.on_rows_of(whole).on_rows(subset(whole.X, whole.outputs.y, size))
@@ -89,7 +90,7 @@ def _affordable(model: NetworkModel) -> int:
 
 
 def node_penalty(model: NetworkModel) -> float:
-    """The rise in the bound that chance alone would give a node's weights and hyperparameters."""
+    """Return the nats that a node must gain: what chance would give its parameters."""
     return CHANCE_GAIN + TERM_ODDS * len(model.offsets)
 
 
@@ -122,6 +123,12 @@ def _without_weakest_node(fit: Fit, choice: SolverChoice) -> tuple[NetworkModel,
 
 
 def _let_weights_vary(constant: Fit, search: NetworkSearch, needed: float) -> Fit:
+    """Return the best fit with changing weights, or the `constant` one if none gains `needed`.
+
+    There are up to two starts: one replaces weak nodes by changes in the weights of the strong
+    ones, and one keeps all nodes. Each fit is charged for its nodes. If the user asked for changing
+    weights, they need gain nothing.
+    """
     binder, choice, limits = search.binder, search.quick, search.limits
     model, x, penalty = constant.model, constant.x, node_penalty(constant.model)
     if search.most_nodes:
@@ -133,15 +140,15 @@ def _let_weights_vary(constant: Fit, search: NetworkSearch, needed: float) -> Fi
     starts = [with_free_weights(model, x, kernel, inducing, changes)]
     if search.most_nodes and (traded := trading_nodes_for_changes(constant, kernel, inducing)):
         starts.insert(0, traded)
-    best, record = constant, -np.inf
+    best, to_beat = constant, -np.inf
     if not search.spec.must_vary:
-        record = constant.score + max(needed, CHANCE_GAIN) - penalty * len(constant.model.nodes)
+        to_beat = constant.score + max(needed, CHANCE_GAIN) - penalty * len(constant.model.nodes)
     for model, x in starts:
         # The new node of noise alone is charged for only if it survives the pruning.
-        target = record + penalty * min(len(model.nodes), len(constant.model.nodes))
+        target = to_beat + penalty * min(len(model.nodes), len(constant.model.nodes))
         varying = maximise(model, binder.table.extended(x), choice, limits, target=target)
         if varying.score > target:
             varying = _prune(varying, search)
-        if (penalised := varying.score - penalty * len(varying.model.nodes)) > record:
-            best, record = varying, penalised
+        if (penalised := varying.score - penalty * len(varying.model.nodes)) > to_beat:
+            best, to_beat = varying, penalised
     return best

@@ -52,7 +52,7 @@ def empty_network(
         own: Any = gp.model
         rows, sites, gaussian = ~np.isnan(data.y[:, j]), own.row_sites(gp.x), own.measurements(gp.x)
         shifts[rows, j] = (gaussian.values if own.additive else values[rows, j]) - sites.values
-        variances[rows, j] = (sites.noise - gaussian.noise * own.additive).clip(0)
+        variances[rows, j] = (sites.noise - (gaussian.noise if own.additive else 0.0)).clip(0)
         if scales_rows:
             ratios[rows, j] = sites.noise / gaussian.noise
         elif type(own.likelihood) is not Gaussian:
@@ -77,6 +77,7 @@ def without_tails(model: NetworkModel, outputs: list[int]) -> NetworkModel:
 def _outputs(
     table: Parameters, data: Data, gps: list[LatentPredictor], warped: list[bool]
 ) -> Outputs:
+    """Return the network's outputs, with the supports, units and held warps of their own GPs."""
     outputs = Outputs(data.y, data.y_err, [None] * len(gps), table)
     outputs.supports, outputs.anchor = {}, data.y
     for j, gp in enumerate(gps):
@@ -98,17 +99,24 @@ def _outputs(
 
 
 def _observer(gp: LatentPredictor) -> Observer:
-    """Gaussian noise goes to the network, but Student-t noise keeps a scale of its own."""
+    """Return the observation model that an output keeps from its own GP.
+
+    Gaussian noise is left to the network, but Student-t noise keeps a scale of its own.
+    """
     model = gp.model
     values, theta = dict(model.values(gp.x)), gp.x[model.likelihood_slots]
     if isinstance(model.likelihood, StudentT):
         return Observer(model.likelihood, values, np.append(theta, np.log(values["noise"])))
-    values |= {"noise": 0.0} if model.additive else {}
+    if model.additive:
+        values["noise"] = 0.0
     return Observer(model.likelihood, values, theta, gp.rate_limit)
 
 
 def own_kernel(gp: LatentPredictor, binder: Binder, others: list[Kernel]) -> BoundKernel:
-    """Bind the GP's kernel with other terms and noise, to start at its standardised values."""
+    """Return the GP's kernel plus the `others` and noise, bound to the network's table.
+
+    Its hyperparameters start at the GP's fitted values, with the amplitudes standardised.
+    """
     old, table = gp.model.kernels[0], binder.table
     binder.measured = gp.model.X, gp.model.outputs.y
     new = binder.bind(with_noise(as_kernel(total([old.settled(), *others]))))
@@ -120,4 +128,4 @@ def own_kernel(gp: LatentPredictor, binder: Binder, others: list[Kernel]) -> Bou
     copied = {p for s in new.slots if id(s.kernel) in leaves.values() for p in s.positions.tolist()}
     amplitudes = sorted({term.amplitudes[0] for term in new.terms + new.noise} & copied)
     table.start[amplitudes] -= np.log(gp.model.outputs.unit[0])
-    return new.with_smoothness(new.smoothness and SAFE_NU)
+    return new.with_smoothness(SAFE_NU)

@@ -36,6 +36,7 @@ class NetworkSpec:
 
     @property
     def must_vary(self) -> bool:
+        """Whether the user gave a kernel under which the weights change."""
         return self.weight_kernel is not None and self.may_vary
 
     @property
@@ -45,13 +46,17 @@ class NetworkSpec:
 
     @property
     def is_open(self) -> bool:
-        """Whether the outputs may have a node each, or share none."""
+        """Whether the search chooses the structure, from a node for each output to no network."""
         return self.n_nodes is None and self.has_private and not self.must_vary
 
 
 @dataclass(frozen=True)
 class NetworkSearch:
-    """`binder` has the table of hyperparameters. `most_nodes` is None if none may be dropped."""
+    """The settings that every step of a network's search shares.
+
+    `binder` has the table of hyperparameters. `most_nodes` is the most nodes to start with, or None
+    if their number is fixed.
+    """
 
     spec: NetworkSpec
     layout: Layout
@@ -63,6 +68,6 @@ class NetworkSearch:
 
     @property
     def quick(self) -> SolverChoice:
-        """The solvers for the steps of the search. A long series must keep to Markov's."""
+        """The solvers for the steps of the search. A long series keeps to the Markov solver."""
         n, d = self.layout.X.shape
         return replace(self.choice, budget=self.budget, states_only=n > QUICK_ROWS and d == 1)

@@ -48,7 +48,7 @@ class Square(NamedTuple):
 
 
 def rough_terms(layout: Layout) -> list[Kernel]:
-    """Return the terms that serve any node."""
+    """Return the general-purpose terms of a node's kernel, which are chosen from X alone."""
     terms = nested_terms(layout)
     series = ["long", "scales", "quick", "steady", "smooth" if layout.dates else "linear"]
     roles = ["smooth", "linear", "steady"] if layout.time is None else series
@@ -65,7 +65,7 @@ def lacking_terms(own: BoundKernel, layout: Layout) -> list[Kernel]:
     return [kernel for kernel in rough_terms(layout) if kind(kernel) not in held]
 
 
-def learning_rows(model: NetworkModel) -> NetworkModel:
+def on_learning_rows(model: NetworkModel) -> NetworkModel:
     """Return the model on a subset. There the volatility is not fitted, and its scales are held."""
     part = model.on_rows(subset(model.X, model.outputs.y, _MOST_ROWS))
     return part if part is model else part.changed(noise=part.noise._replace(volatility=None))
@@ -82,7 +82,7 @@ def fit_square(
         offsets=table.add(means, centre=0.0, spread=MEAN_SPREAD),
         log_noise=table.add(np.full(p, np.log(NOISE_FLOOR)), free=False),
     )
-    run = Unmixing(learning_rows(whole), table.start, choice, TERM_ODDS)
+    run = Unmixing(on_learning_rows(whole), table.start, choice, TERM_ODDS)
     # EM converges more slowly the more values are missing.
     measured = np.isfinite(run.model.outputs.y).mean(axis=0).min()
     run.run(int(EM_STEPS * np.clip(0.35 / measured**2, 1, 5)), limits)
@@ -111,15 +111,21 @@ def fit_square(
 
 
 def gap_share(y: Array, layout: Layout) -> float:
-    """Return the length of the gap around a typical missing cell, over n / 4 and at most 1."""
+    """Return how long the outputs' gaps in a series are, from 0 to 1; 0 if there is no time.
+
+    It is the length of the gap around a typical missing cell, over n / 4.
+    """
     edges = np.diff(np.isnan(y.T).astype(int), prepend=0, append=0)
     lengths = np.flatnonzero(edges < 0) - np.flatnonzero(edges > 0)
     typical = float(lengths @ lengths / max(lengths.sum(), 1))
-    return (layout.time is not None) * min(4 * typical / len(y), 1.0)
+    return 0.0 if layout.time is None else min(4 * typical / len(y), 1.0)
 
 
 def _left_out_error(run: Unmixing, residuals: Residuals) -> float:
-    """Return the outputs' typical squared error, with each cell left out, in their variances."""
+    """Return the outputs' typical squared leave-one-out error, relative to their variances.
+
+    It is the geometric mean, over the outputs, of the square of the mean absolute error.
+    """
     model, outputs, shares = run.model, run.model.outputs, []
     for j, spread in enumerate(moments(outputs.y)[1]):
         rows, mean, _ = Cavity.of(model, run.x, residuals, j)

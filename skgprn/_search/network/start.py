@@ -25,7 +25,7 @@ from skgprn.kernels._terms import diagonal, gram
 _ROWS_A_NODE = 5  # the fewest rows for each node that a network starts with
 
 
-def without_outliers(model: NetworkModel) -> Array:
+def _without_outliers(model: NetworkModel) -> Array:
     """Return the values, with NaN for those that the noise model has all but set aside."""
     cells = model.cells
     outlying = (cells.site_variance > 1) | (cells.noise_scale > WILD_SCORE**2)[:, None]
@@ -42,12 +42,13 @@ def start_network(empty: NetworkModel, search: NetworkSearch) -> NetworkModel:
     """Return a model with constant weights on the data of `empty`, whose start is in its table."""
     spec, table, p = search.spec, empty.table, empty.outputs.y.shape[1]
     rows = subset(empty.X, empty.outputs.y, QUICK_ROWS)
-    X, values = empty.X[rows], without_outliers(empty.on_rows(rows))
+    X, values = empty.X[rows], _without_outliers(empty.on_rows(rows))
     scores, loadings = _principal_components(values)
     kernels = [
         with_noise(kernel) for kernel in spec.node_kernels or [default_kernel(search.layout)]
     ]
     most = min(search.most_nodes or 1, p, len(X) // _ROWS_A_NODE)
+    # A single kernel is repeated for every node.
     kernels *= (spec.n_nodes or max(most, 1)) // len(kernels)
     rank = min(len(kernels), scores.shape[1])
     unexplained, loadings = (loadings[:, rank:] ** 2).sum(axis=1), loadings[:, :rank]
@@ -56,12 +57,12 @@ def start_network(empty: NetworkModel, search: NetworkSearch) -> NetworkModel:
     full = full[subset(X[full], values[full], FIRST_ROWS)]
     X, scores = X[full], scores[full, :rank]
     if rank > 1:
-        probe, _ = fit_node(kernels[0], X, scores[:, 0], search)
+        probe, _ = _fit_node(kernels[0], X, scores[:, 0], search)
         rotation = _by_predictability(probe, table.start, X, scores)
         scores, loadings = scores @ rotation, loadings @ rotation
     nodes, W = [], np.empty((p, len(kernels)))
     for k, kernel in enumerate(kernels):
-        node, size = fit_node(kernel, X, scores[:, k % rank], search)
+        node, size = _fit_node(kernel, X, scores[:, k % rank], search)
         # A further node on the same component starts smaller, at a finer scale.
         table.start[node.lengths] -= k // rank * np.log(START_RATIO)
         W[:, k] = (size if k < rank else size / START_RATIO) * loadings[:, k % rank]
@@ -110,11 +111,14 @@ def _by_predictability(node: BoundKernel, x: Array, X: Array, scores: Array) -> 
 
 
 def _signs(directions: Array) -> Array:
-    """Return a sign for each row. The weights are unequal, so that symmetry leaves no tie."""
+    """Return a sign for each row that fixes its arbitrary orientation.
+
+    It is that of a weighted sum, whose weights are unequal so that symmetry leaves no tie.
+    """
     return np.where(directions @ np.sqrt(np.arange(directions.shape[1]) + 2) < 0, -1.0, 1.0)
 
 
-def fit_node(
+def _fit_node(
     kernel: Kernel, X: Array, scores: Array, search: NetworkSearch
 ) -> tuple[BoundKernel, float]:
     """Fit `size × node` to the scores, and store its hyperparameters as the table's start."""

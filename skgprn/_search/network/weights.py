@@ -34,7 +34,7 @@ def with_noise_node(model: NetworkModel, x: Array, binder: Binder) -> tuple[Netw
 
 
 def inducing_rows(model: NetworkModel, x: Array, kernel: BoundKernel) -> Array:
-    """Choose the rows at which the weights' changes are known."""
+    """Return the inducing points, at which the weights' changes are parameters."""
     affordable = _MOST_VALUES // model.weights.constant.size
     rank = int(np.clip(min(len(model.X) // _INDUCING[0], affordable), *_INDUCING))
     shorter = shortened([kernel.terms], x, by=1.5)
@@ -72,15 +72,12 @@ def regressed_changes(
 
 
 def _products(nodes: Array, features: Array) -> Array:
+    """Return each row's products of every node with every feature, as (n, nodes × features)."""
     return (nodes[:, :, None] * features[:, None]).reshape(len(nodes), -1)
 
 
 def with_free_weights(
-    model: NetworkModel,
-    x: Array,
-    kernel: BoundKernel,
-    inducing: Array,
-    changes: Array,
+    model: NetworkModel, x: Array, kernel: BoundKernel, inducing: Array, changes: Array
 ) -> tuple[NetworkModel, Array]:
     """Let the weights vary, from these `changes` (p, q, m) at the inducing rows."""
     table, constant, noise = model.table, model.weights.constant, model.row_noise(x)
@@ -88,7 +85,8 @@ def with_free_weights(
     size /= diagonal(kernel.terms, x, model.X)[0].mean()
     log_scales = table.add(0.5 * np.log(size))
     table.pool(log_scales.ravel(), VAGUE_LOG_SD)
-    log_precisions = np.log(len(model.X) / len(inducing) / noise)[:, None, None] + 0 * changes
+    by_output = np.log(len(model.X) / len(inducing) / noise)
+    log_precisions = by_output[:, None, None] + np.zeros_like(changes)
     weights = VariationalWeights(
         constant, log_scales, kernel, inducing,
         table.add(changes), table.add(log_precisions, spread=10.0),
@@ -99,9 +97,10 @@ def with_free_weights(
 def trading_nodes_for_changes(
     fit: Optimum[NetworkModel], kernel: BoundKernel, inducing: Array
 ) -> tuple[NetworkModel, Array] | None:
-    """Replace as many weak nodes as slowly changing multiples of the strong ones can explain.
+    """Return a start in which changing weights on the strong nodes replace the weak ones.
 
-    With constant weights such nodes stand in for the changes, which then have nothing to gain.
+    As many nodes are replaced as slowly changing multiples of the rest can explain; if none, return
+    None. Left in, such nodes would stand in for the changes, which then have nothing to gain.
     """
     model, x = fit.model, fit.model.table.extended(fit.x)
     if len(model.nodes) < 2 or len(model.latents) != len(model.nodes) or model.private:
