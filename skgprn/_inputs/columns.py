@@ -151,7 +151,9 @@ def as_days(value: Any) -> Any:
     if isinstance(value, datetime.timedelta):
         return value / datetime.timedelta(days=1)
     if isinstance(value, np.ndarray | np.generic) and (kind := value.dtype.kind) in "Mm":
-        return value.astype(f"{kind}8[us]").astype("m8[us]") / np.timedelta64(1, "D")
+        is_finest = value.dtype == "m8[ns]"  # any coarser unit is exact in microseconds
+        elapsed: Any = value if is_finest else value.astype(f"{kind}8[us]").astype("m8[us]")
+        return elapsed / np.timedelta64(1, "D")
     return value
 
 

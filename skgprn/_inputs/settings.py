@@ -46,7 +46,7 @@ NOT_NEGATIVE = Rule(
 )
 NUMBER = Rule("a number", lambda value: _is(value, Real) and np.isfinite(value))
 POSITIVE = Rule("a positive number", lambda value: _is(value, Real) and 0 < value < np.inf)
-LEVEL = Rule("between 0 and 1, such as 0.9", lambda value: 0 < value < 1)
+LEVEL = Rule("between 0 and 1, such as 0.9", lambda value: _is(value, Real) and 0 < value < 1)
 NONE = Rule("None", lambda value: value is None)
 NOT_ZERO = Rule("a number other than 0", lambda value: _is(value, Real) and 0 < abs(value) < np.inf)
 JOBS = Rule(

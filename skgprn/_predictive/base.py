@@ -144,6 +144,8 @@ class Conditioned(Caching, ABC):
     factorisations are cached, as far as `_KEPT` allows. The others keep only what their means need.
     """
 
+    model: Any
+
     solver: Solver
     states: Array
 

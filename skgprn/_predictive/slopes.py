@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from skgprn._arrays import TINY, Array, chunks, thinned
+from skgprn._model.network.weights import VaryingWeights
 from skgprn._predictive.base import CELLS, Conditioned, Predictor
 from skgprn.kernels._terms import Term
 
@@ -24,9 +25,11 @@ _JOINT = 128  # rows in one joint covariance
 
 
 def _factors(predictor: Predictor) -> Iterator[tuple[Conditioned, Term, Any]]:
-    """Yield every factor of the GPs' kernels, with its GP and its term."""
+    """Yield every factor of the kernels, a network's weights' too, with its GP and its term."""
     for process in predictor.processes():
-        for term in chain(*process.solver.latents):
+        weights = getattr(process.model, "weights", None)
+        changes = weights.kernel.terms if isinstance(weights, VaryingWeights) else []
+        for term in chain(*process.solver.latents, changes):
             yield from ((process, term, factor) for factor in term.factors)
 
 
@@ -54,19 +57,15 @@ def _steps(predictor: Predictor, width: int) -> tuple[Array, Array]:
     return _STEP * lengths, np.where(rough, np.maximum(_WINDOWS[0.5] * lengths, gaps), windows)
 
 
-def _places_read(predictor: Predictor, X: Array, columns: Array) -> Array:
-    """Return the places in `columns` of those that may change the prediction.
+def _places_read(predictor: Predictor, columns: Array) -> Array:
+    """Return the places in `columns` of the exposure, and of those that some kernel reads.
 
-    Each column's differences cost a prediction, so a wide table is cheap only if the unused columns
-    are skipped. Those that no GP's kernel reads may still act as an exposure, or on a network's
-    weights. They are moved all at once, and left out if that changes nothing.
+    Each column's differences cost a prediction, so a wide table is cheap only if the others are
+    skipped.
     """
-    read = np.isin(columns, [j for *_, factor in _factors(predictor) for j in factor.columns])
-    if not read.all():
-        moved = X.copy()
-        moved[:, columns[~read]] += np.abs(X[:, columns[~read]]) + 1
-        read |= not np.array_equal(predictor.mean(moved), predictor.mean(X))
-    return np.flatnonzero(read)
+    read = [j for *_, factor in _factors(predictor) for j in factor.columns]
+    read += [getattr(process.model, "exposure", None) for process in predictor.processes()]
+    return np.flatnonzero([column in read for column in columns])
 
 
 def _moved(X: Array, row: Array, column: Array, steps: Array, reach: int) -> tuple[Array, Array]:
@@ -97,7 +96,7 @@ def mean_slopes(predictor: Predictor, X: Array, columns: Array) -> Array:
     The median of four adjacent differences is the central one where the mean is smooth or has a
     kink. It also ignores a jump, as between two tiles of the neighbours solver.
     """
-    steps, places = _steps(predictor, X.shape[1])[0], _places_read(predictor, X, columns)
+    steps, places = _steps(predictor, X.shape[1])[0], _places_read(predictor, columns)
     out = np.zeros((len(X), predictor.n_outputs, len(columns)))
     for row, place in _pairs(len(X), places, CELLS // (5 * X.shape[1])):
         rows, intervals = _moved(X, row, columns[place], steps, reach=2)
@@ -113,7 +112,7 @@ def slope_deviations(predictor: Predictor, X: Array, columns: Array) -> Array:
     white noise and swamp a difference. So every row is passed twice, and the covariance between the
     two copies is used, which lacks that remainder.
     """
-    steps, places = _steps(predictor, X.shape[1])[1], _places_read(predictor, X, columns)
+    steps, places = _steps(predictor, X.shape[1])[1], _places_read(predictor, columns)
     out = np.zeros((len(X), predictor.n_outputs, len(columns)))
     # Neighbours are chosen for all the rows of a joint covariance together, and may jump.
     local = any(process.solver.name == "neighbors" for process in predictor.processes())

@@ -186,7 +186,8 @@ class Regressor(RegressorMixin, Fitting):
             with single_threaded_blas():
                 moments = leave_one_out(predictor)
             for j, cells in zip(outputs, moments, strict=True):
-                out[:, rows[j], j] = cells
+                if len(rows[j]):  # a network stored by 0.2.0 has none for a constant output
+                    out[:, rows[j], j] = cells
         for j, (copies, sources) in enumerate(self._copies):
             out[:, copies, j] = out[:, sources, j]
         return self._with_std(out, return_std)

@@ -50,7 +50,8 @@ def recurring_weeks(layout: Layout, residuals: Array, errors: Array) -> list[Ker
     found = _effects(layout, WEEK, residuals, errors) if YEAR in layout.periods(time) else {}
     if not (found := {week: effect for week, effect in found.items() if week.split()[0] in MONTHS}):
         return []
-    firsts = np.unique(layout.X[:, time] // WEEK * WEEK).astype(int).astype("datetime64[D]")
+    times = layout.schema.wall_times(layout.X, time)
+    firsts = np.unique(times // WEEK * WEEK).astype(int).astype("datetime64[D]")
     special = firsts[Calendar([*found])(firsts[:, None]).any(axis=1)]
     near = (special[:, None] + np.arange(-WEEK, 2 * WEEK, dtype=int)).ravel().tolist()
     days = [f"{MONTHS[month - 1]} {day}" for month, day in sorted({(d.month, d.day) for d in near})]

@@ -90,3 +90,18 @@ def test_unused_columns_cost_nothing_but_an_exposure_has_a_slope(monkeypatch):
     monkeypatch.setattr(model._groups[0][1], "mean", lambda X: sizes.append(len(X)) or mean(X))
     slope = model.predict_gradient(X[:3])
     assert slope[:, 0].all() and not slope[:, 1:].any() and sum(sizes) < 3 * 10
+
+
+def test_a_column_that_only_the_weights_read_has_its_slopes():
+    rng = np.random.default_rng(0)
+    X = rng.uniform(-2, 3, (80, 2))
+    Y = np.sin(X[:, :1]) * np.column_stack([np.cos(2 * X[:, 1]), 2 + np.sin(2 * X[:, 1])])
+    model = GPRNRegressor(
+        1, node_kernel=RBF(columns=0), weight_kernel=RBF(columns=1), private_kernel=None
+    ).fit(X, rng.normal(Y, 0.05))
+    below, above = model.predict([[1.5, -1e-4], [1.5, 1e-4]])
+    assert_allclose(
+        model.predict_gradient([[1.5, 0.0]])[0, :, 1], (above - below) / 2e-4, atol=1e-3
+    )
+    near, far = (model.predict_gradient([[1.5, at]], True)[1][0, :, 1] for at in (0.0, 50.0))
+    assert (far > 2 * near).all()

@@ -172,6 +172,7 @@ def test_bad_questions_are_named(panel):
         (lambda: model.exceedance(X[:3], [1, 2]), "3 and 2"),
         (lambda: counts(background="flat").fit(X, table.deaths), "background"),
         (lambda: model.find_events(90), "between 0 and 1"),
+        (lambda: model.find_events("0.9"), "between 0 and 1"),
         (lambda: EventDisplay.from_estimator(model, X, table.deaths, level=0), "between 0 and 1"),
     ]:
         with pytest.raises(ValueError, match=message):

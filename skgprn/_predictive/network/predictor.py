@@ -36,6 +36,7 @@ Separate = dict[int, PrivateProcess]
 _WEIGHT_DRAWS = 128  # for each row; a draw costs as much as a prediction with constant weights
 _MANY_OUTPUTS = 50  # from this many outputs, only a quarter of those draws are taken
 _SAME = 1e-7  # the relative difference that float32 makes to a value
+_SPLIT_COST, _SPLIT_TABLE_COST = 50, 4000  # numbers that a split Gaussian takes up
 
 
 class NetworkPredictor(Conditioned, Predictor):
@@ -265,7 +266,10 @@ class NetworkPredictor(Conditioned, Predictor):
         return request.detail if is_linear else Detail.SHAPE
 
     def batch_size(self, request: Request) -> int:
-        return self.rows_at(self._node_detail(request))
+        """Return far fewer rows if a count's Gaussians may be split at its limit, and tabulated."""
+        n_limited = sum(observer.rate_limit < np.inf for observer in self.observing.each)
+        cost = _SPLIT_TABLE_COST if request.detail == Detail.SHAPE else _SPLIT_COST
+        return self.rows_at(self._node_detail(request), n_limited * cost)
 
     def mixtures(self, request: Request, size: int) -> Iterator[Mixture]:
         if request.noise and request.detail < Detail.SHAPE and self.model.noise.dof < np.inf:

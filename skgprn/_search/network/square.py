@@ -14,6 +14,7 @@ from scipy.stats import gmean
 from skgprn._arrays import Array
 from skgprn._inference.network_noise import Cavity, update_sites
 from skgprn._inference.unmixing import FEW_STEPS, STRETCH, Unmixing
+from skgprn._inputs.rows import series_of
 from skgprn._model.latent import MEAN_SPREAD
 from skgprn._model.network.model import NOISE_FLOOR, NetworkModel, Residuals
 from skgprn._model.network.weights import Weights
@@ -115,10 +116,12 @@ def gap_share(y: Array, layout: Layout) -> float:
 
     It is the length of the gap around a typical missing cell, over n / 4.
     """
-    edges = np.diff(np.isnan(y.T).astype(int), prepend=0, append=0)
+    if layout.time is None:
+        return 0.0
+    in_order = np.lexsort([layout.X[:, layout.time], series_of(layout.X, layout.groups)])
+    edges = np.diff(np.isnan(y[in_order].T).astype(int), prepend=0, append=0)
     lengths = np.flatnonzero(edges < 0) - np.flatnonzero(edges > 0)
-    typical = float(lengths @ lengths / max(lengths.sum(), 1))
-    return 0.0 if layout.time is None else min(4 * typical / len(y), 1.0)
+    return min(4 * float(lengths @ lengths / max(lengths.sum(), 1)) / len(y), 1.0)
 
 
 def _left_out_error(run: Unmixing, residuals: Residuals) -> float:
