@@ -65,7 +65,7 @@ def linear_tails(X: Array, values: Array, bounded: bool) -> Tails | None:
         """Return minus the Gaussian profile log likelihood of these residual sums of squares."""
         return len(X) / 2 * np.log(misfits.clip(TINY))
 
-    ridge = np.eye(X.shape[1]) * X.shape[1] / len(X)
+    ridge = np.eye(X.shape[1]) * X.shape[1] / len(X) / 10  # more would leave a line looking bent
     slopes = np.linalg.solve(forms.mT @ forms + ridge, forms.mT @ values[:, None])[:, :, 0]
     residuals = values - np.einsum("fnd,fd->fn", forms, slopes)
     common_odds = odds[mild.places].max(axis=0).clip(max=CHANCE_GAIN)
