@@ -17,11 +17,15 @@ def test_the_gain_and_the_start_of_a_parabola_in_one_shear(lengths, pair, shear)
     (factor,), wanted = term.factors, np.zeros((3, 3))
     wanted[pair] = shear
 
-    def shears(x):
+    def form(x):
         linear = factor._rotation(x[factor.angles]) * np.exp(-x[factor.lengths])
-        return np.arctanh(np.triu(linear @ linear.T * np.outer(lengths, lengths), 1))
+        return linear @ linear.T * np.outer(lengths, lengths)
+
+    def shears(x):
+        return np.arctanh(np.triu(form(x), 1))
 
     gain, start = best_shear(lambda x: -5 * np.sum((shears(x) - wanted) ** 2), table.start, factor)
     assert_allclose(gain, 5 * shear**2)
     assert_allclose(shears(start), wanted / 2, atol=1e-9)
+    assert_allclose(form(start).diagonal(), 1)  # each column keeps its length scale
     assert np.abs(start[factor.angles]).max() <= np.pi / 4 + 1e-9
