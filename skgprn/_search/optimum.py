@@ -184,7 +184,23 @@ def best_start(model: ProcessModel, x: Array, choice: SolverChoice, *others: Arr
         except ValueError:  # the solver that was asked for cannot take such short length scales
             return -np.inf
 
-    return max([*_starts(model, x), *others], key=value_of)
+    starts = [*_starts(model, x), *others]
+    best = max(starts, key=value_of)
+    if best is starts[0]:
+        return best
+    # Noise too looks like a short length scale, so each start is also tried with much more of it.
+    return max([best, *(_noisier(model, start) for start in starts)], key=value_of)
+
+
+def _noisier(model: ProcessModel, start: Array) -> Array:
+    """Halve the signal's amplitude, and make the noise's `START_RATIO` times as large."""
+    x, kernel, free = start.copy(), model.kernel, model.table.free
+    x[[term.amplitudes[-1] for term in kernel.terms if free[term.amplitudes[-1]]]] -= np.log(2)
+    for term in kernel.noise:
+        if free[term.amplitudes[0]]:
+            shrinkage = np.sqrt(term.variance(x) / term.variance(start))  # by a shared amplitude
+            x[term.amplitudes[0]] += np.log(START_RATIO / shrinkage)
+    return x
 
 
 def choose_compression(fit: Fit, choice: SolverChoice, limits: Limits) -> Fit:

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from scipy.special import ndtr
 
 from skgprn import GPRegressor
 
@@ -135,3 +136,11 @@ def test_the_centre_of_the_warp_stays_below_the_ordinary_values(seed):
     model = GPRegressor().fit(X, y)
     assert model.warp_.centre < y.min()
     assert model.predict(X).mean() == pytest.approx(y.mean(), rel=0.1)
+
+
+def test_the_noise_of_a_flag_does_not_pass_for_a_short_length_scale():
+    rng = np.random.default_rng(61)
+    X = rng.normal(size=(900, 3))
+    chance = ndtr(2 * X[:, 0] - 1)
+    model = GPRegressor().fit(X[:300], (rng.random(900) < chance)[:300])
+    assert np.std(model.predict(X[300:]) - chance[300:], mean=0) < 0.06
