@@ -28,11 +28,13 @@ from skgprn._search.network.candidate import (
     weight_covariance,
     with_volatility,
 )
+from skgprn._search.network.own import without_tails
 from skgprn._search.network.spec import NetworkSearch
 from skgprn._search.priors import CHANCE_GAIN, EXACT_ENOUGH, LINK_ODDS, TERM_ODDS, WEIGHT_SD
 from skgprn._search.subsets import subset
 from skgprn.kernels import Kernel
 from skgprn.kernels._bound import BoundKernel
+from skgprn.likelihoods import Contaminated
 
 _MOST_ROWS = 4 * STRETCH  # on which the weights and kernels are learned
 
@@ -83,10 +85,18 @@ def fit_square(
         offsets=table.add(means, centre=0.0, spread=MEAN_SPREAD),
         log_noise=table.add(np.full(p, np.log(NOISE_FLOOR)), free=False),
     )
-    run = Unmixing(on_learning_rows(whole), table.start, choice, TERM_ODDS)
+    # An outlier in its own series may be explained by the other outputs, as on a holiday.
+    # So the tails join only once the weights are roughly known.
+    observers = whole.noise.observers
+    tails = [j for j, own in observers.items() if isinstance(own.likelihood, Contaminated)]
+    run = Unmixing(on_learning_rows(without_tails(whole, tails)), table.start, choice, TERM_ODDS)
+    if tails:
+        run.run(FEW_STEPS, limits)
+        run.model.noise = run.model.noise._replace(observers=observers | run.model.noise.observers)
     # EM converges more slowly the more values are missing.
     measured = np.isfinite(run.model.outputs.y).mean(axis=0).min()
-    run.run(int(EM_STEPS * np.clip(0.35 / measured**2, 1, 5)), limits)
+    steps = int(EM_STEPS * np.clip(0.35 / measured**2, 1, 5))
+    run.run(steps - (FEW_STEPS - 1) if tails else steps, limits)
     on_all_rows = len(run.model.X) == len(whole.X)
     if on_all_rows and (volatile := with_volatility(run.model, run.x, search, run.residuals([]))):
         run.model = volatile
