@@ -145,7 +145,8 @@ def log_determinant(lower: Array) -> float:
 @threaded_if_large
 def symmetric_root(covariance: Array) -> Array:
     """Return R with R Rᵀ = covariance, which may be singular; R has one column per rank."""
-    scale = np.sqrt(np.maximum(covariance.diagonal(), TINY))
+    # The ramp breaks ties between pivots. Otherwise rounding would, and so change seeded draws.
+    scale = np.sqrt(np.maximum(covariance.diagonal(), TINY) * np.linspace(1, 2, len(covariance)))
     upper, pivots, rank, _ = lapack.dpstrf(covariance / np.outer(scale, scale), tol=1e-10)
     root = np.empty((len(covariance), rank))
     root[pivots - 1] = np.triu(upper[:rank]).T

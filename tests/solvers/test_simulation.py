@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from skgprn import GPRegressor
 from skgprn._solvers import Sites, simulation
 from skgprn._solvers.dense import DenseSolver
 from skgprn._solvers.selection import SolverChoice
-from skgprn.kernels import RBF, Categorical, Matern, Periodic, RationalQuadratic
+from skgprn.kernels import RBF, Categorical, Matern, Periodic, RationalQuadratic, White
 from tests.reference import bind
 
 MAP = {"columns": [0, 1], "amplitude": 1.3}
@@ -80,3 +81,13 @@ def test_draws_on_a_grid_have_the_posterior_spread_and_roughness(kernel, solver)
     assert_allclose(
         np.mean((draws[:, rows] - draws[:, rows + 1]).var(axis=0) / steps), 1, atol=0.08
     )
+
+
+def test_seeded_draws_do_not_depend_on_the_unit():
+    X, grid = np.linspace(0, 1, 21)[:, None], np.linspace(-0.5, 1.5, 41)[:, None]
+    y, draws = np.random.default_rng(0).normal(np.sin(5 * X[:, 0]), 0.1), []
+    for unit in 1.0, 0.3, 7e5:
+        kernel = Matern(0.3, amplitude=unit) + White(amplitude=0.1 * unit)
+        model = GPRegressor(kernel, optimize=False).fit(X, unit * y)
+        draws.append(model.sample_y(grid, 3, random_state=0) / unit)
+    assert_allclose(draws[1:], [draws[0]] * 2, atol=1e-6)
