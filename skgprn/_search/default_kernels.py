@@ -123,13 +123,29 @@ def _calendar(layout: Layout, column: int) -> Iterator[tuple[str, Kernel]]:
         yield "rare", layout.cycle(column, DAY, _SHAPE) * kinds
 
 
+def terms_of(layout: Layout, *roles: str) -> list[Kernel]:
+    """Return the nested kernel's terms that have these roles."""
+    terms = nested_terms(layout)
+    return [kernel for role in roles for kernel in terms[role]]
+
+
 def default_kernel(layout: Layout) -> Kernel:
     """Return the leading terms of the nested kernel, for models that cannot afford them all."""
-    terms = nested_terms(layout)
     if len(layout.dates) == 1:
-        roles = "long", "scales", "quick", "steady", "smooth", "levels"
-        return total([kernel for role in roles for kernel in terms[role]])
-    return total((terms["smooth"] or terms["levels"]) + terms["steady"])
+        return total(terms_of(layout, "long", "scales", "quick", "steady", "smooth", "levels"))
+    return total(terms_of(layout, "smooth" if layout.numbers else "levels", "steady"))
+
+
+def node_kernel(layout: Layout) -> Kernel:
+    """Return the kernel of a shared node, which on a series has a trend and a random walk.
+
+    Without the trend a forecast falls back to the mean, and without the walk any drift is taken for
+    a trend.
+    """
+    if layout.time is None:
+        return default_kernel(layout)
+    dated = ["long", "scales", "steady", "levels"] if layout.dates else []
+    return total(terms_of(layout, "smooth", "walk", "trend", *dated))
 
 
 def weight_kernel(layout: Layout) -> Kernel:

@@ -19,7 +19,7 @@ from skgprn._model.latent import MEAN_SPREAD
 from skgprn._model.network.model import NOISE_FLOOR, NetworkModel, Residuals
 from skgprn._model.network.weights import Weights
 from skgprn._model.outputs import moments
-from skgprn._search.default_kernels import nested_terms
+from skgprn._search.default_kernels import terms_of
 from skgprn._search.effort import EM_STEPS
 from skgprn._search.layout import Layout
 from skgprn._search.network.candidate import (
@@ -52,10 +52,9 @@ class Square(NamedTuple):
 
 def rough_terms(layout: Layout) -> list[Kernel]:
     """Return the general-purpose terms of a node's kernel, which are chosen from X alone."""
-    terms = nested_terms(layout)
     series = ["long", "scales", "quick", "steady", "smooth" if layout.dates else "linear"]
     roles = ["smooth", "linear", "steady"] if layout.time is None else series
-    return [kernel for role in [*roles, "levels"] for kernel in terms[role]]
+    return terms_of(layout, *roles, "levels")
 
 
 def lacking_terms(own: BoundKernel, layout: Layout) -> list[Kernel]:

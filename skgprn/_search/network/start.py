@@ -10,7 +10,7 @@ from skgprn._model.network.model import NOISE_FLOOR, NetworkModel
 from skgprn._model.network.weights import Weights
 from skgprn._model.outputs import Outputs
 from skgprn._model.process import ProcessModel
-from skgprn._search.default_kernels import default_kernel
+from skgprn._search.default_kernels import node_kernel
 from skgprn._search.effort import EM_STEPS, FIRST_ROWS, QUICK_ROWS, START_RATIO, TRIAL
 from skgprn._search.network.spec import NetworkSearch
 from skgprn._search.optimum import fit_process
@@ -44,9 +44,7 @@ def start_network(empty: NetworkModel, search: NetworkSearch) -> NetworkModel:
     rows = subset(empty.X, empty.outputs.y, QUICK_ROWS)
     X, values = empty.X[rows], _without_outliers(empty.on_rows(rows))
     scores, loadings = _principal_components(values)
-    kernels = [
-        with_noise(kernel) for kernel in spec.node_kernels or [default_kernel(search.layout)]
-    ]
+    kernels = [with_noise(kernel) for kernel in spec.node_kernels or [node_kernel(search.layout)]]
     most = min(search.most_nodes or 1, p, len(X) // _ROWS_A_NODE)
     # A single kernel is repeated for every node.
     kernels *= (spec.n_nodes or max(most, 1)) // len(kernels)
