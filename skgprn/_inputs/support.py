@@ -133,7 +133,10 @@ def read_support(values: Array, X: Array | None = None) -> Support:
 
 
 def _lattice(levels: Array, counts: Array, strays: int) -> Support:
-    """Return the coarsest lattice that holds all the values but at most `strays` of them.
+    """Return the most likely lattice that holds all the values but at most `strays` of them.
+
+    A value's probability is proportional to the step, so a coarse lattice wins unless its few
+    values may fit by chance, while its strays are improbable.
 
     The candidate steps are the gap between the two commonest values, the five gaps between the
     commonest neighbours, the five smallest gaps, and a common divisor of the gaps.
@@ -143,6 +146,7 @@ def _lattice(levels: Array, counts: Array, strays: int) -> Support:
     tolerance = _ROUNDING * np.maximum(np.abs(levels), abs(origin))
     commonest = np.ptp(levels[np.argsort(-counts)[:2]])
     likely = [commonest, *gaps[np.argsort(-shared)[:5]], *np.sort(gaps)[:5]]
+    best, most, n_others = Support(), -np.inf, counts.sum() - counts.max()
     for gap in np.unique([*likely, _common_divisor(gaps, tolerance.max())])[::-1]:
         if gap < np.spacing(np.abs(offsets).max()):  # no float could count such steps
             break
@@ -150,12 +154,15 @@ def _lattice(levels: Array, counts: Array, strays: int) -> Support:
         near = (index != 0) & (np.abs(offsets / gap - index) < OFF_LATTICE)
         step = np.median(offsets[near] / index[near]) if near.any() else gap
         missed = np.abs(offsets - step * np.round(offsets / step))
-        if counts[missed > np.minimum(tolerance, OFF_LATTICE * step)].sum() <= strays:
+        n_off = counts[missed > np.minimum(tolerance, OFF_LATTICE * step)].sum()
+        log_likelihood = n_others * np.log(step) + n_off * np.log(_STRAYS)
+        if n_off <= strays and log_likelihood > most:
             if abs((short := float(f"{step:.5g}")) / step - 1) <= _ROUNDING:
                 step = short
-            origin -= step * np.round(origin / step)
-            return Support(float(step), float(origin) if abs(origin) > 1e-4 * step else 0.0)
-    return Support()
+            rest = origin - step * np.round(origin / step)
+            best = Support(float(step), float(rest) if abs(rest) > 1e-4 * step else 0.0)
+            most = log_likelihood
+    return best
 
 
 def _common_divisor(gaps: Array, tolerance: float) -> float:

@@ -81,3 +81,9 @@ def test_a_lattice_needs_no_two_values_a_step_apart(unit):
 def test_the_thin_tail_of_a_small_sample_is_no_stray():
     y = np.repeat([7.0, 9, 10, 11, 12, 13, 14, 15, 16], [1, 8, 6, 5, 12, 12, 9, 5, 2])
     assert read_support(y) == Support(1)
+
+
+@pytest.mark.parametrize(("repeats", "step"), [(1, 1), (10, 2)])
+def test_one_odd_count_is_a_stray_only_among_many_even_ones(repeats, step):
+    y = np.array([0.0] * 60 + [4, 4, 6, 10] * repeats + [3])
+    assert read_support(y).step == step
