@@ -129,8 +129,6 @@ class _Search:
     ) -> None:  # fmt: skip
         self.spec, self.data, self.gps, self.choice, self.limits = spec, data, gps, choice, limits
         self.layout = Layout(data.schema, data.X)
-        # The quantiles of counts and the like are tabulated for one network alone.
-        self.averages = all(output.additive for output in spec.outputs)
         # A warp that is nearly straight gains little, and bends the relations between outputs.
         bends = (np.ptp(np.log(gp.scale.forward(gp.model.outputs.y)[1][0])) for gp in gps)
         self._warped = [
@@ -174,7 +172,7 @@ class _Search:
         weights = [*(shares[0] * precisions / precisions.sum()), *shares[1:]]
         pairs = zip([fit.candidate for fit in squares] + few, weights, strict=True)
         ranked = sorted(pairs, key=lambda pair: -pair[1])
-        ranked = ranked if self.averages and not self.spec.sampled else ranked[:1]
+        ranked = ranked[:1] if self.spec.sampled else ranked
         return [
             (rival if rival.model.is_square else with_weight_covariance(rival, search), weight)
             for rival, weight in ranked
