@@ -59,6 +59,7 @@ class _UpdateChoice(SolverChoice):
     That posterior belongs to the one of `parts` with the same latents and hyperparameters.
     """
 
+    name: str = "dense"  # under "auto", a square network would pick a solver without that prior
     parts: list[Conditioned] = field(default_factory=list)
     built: dict[int, Solver] = field(default_factory=dict)
 

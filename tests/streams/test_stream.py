@@ -58,6 +58,18 @@ def test_added_rows_give_a_network_its_exact_posterior(sequels):
     assert_allclose(answer(model, new).reshape(2, 9), expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("n_outputs", [2, 6])  # solved jointly, and node by node
+def test_a_square_network_forecasts_from_all_its_rows(n_outputs):
+    rng, days = np.random.default_rng(0), np.arange(440)[:, None]
+    X = pd.DataFrame({"date": pd.date_range("2020", periods=len(days))})
+    weeks = rng.normal(size=(7, n_outputs))[days[:, 0] % 7]
+    nodes = weeks + rng.normal(0, 0.1, weeks.shape).cumsum(axis=0)
+    Y = rng.normal(nodes, 0.2) @ (np.eye(n_outputs) + 0.4)
+    model = GPRNRegressor().fit(X[:420], Y[:420]).partial_fit(X[420:423], Y[420:423])
+    assert model.n_nodes_ == n_outputs
+    assert_allclose(answer(model, X[423:]), answer(model, X)[:, 423:], atol=0.01)
+
+
 def series(kind):
     rng = np.random.default_rng(3)
     X = np.arange(150.0)[:, None]
