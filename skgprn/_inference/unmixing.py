@@ -113,6 +113,14 @@ class Unmixing:
         """The posterior means (n, p) of the nodes with their noise."""
         return np.vstack([stretch.filled for stretch in self.stretches]) @ self.A.T
 
+    @property
+    def node_jitter(self) -> Array:
+        """The variances (p,) that the outputs' jitter adds to the nodes.
+
+        Where an output is an exact sum of others, one node consists of nothing else.
+        """
+        return JITTER * (self.A[:, :-1] ** 2).sum(axis=1)
+
     def _update_kernels(self, grad: Array) -> None:
         free = np.concatenate([node.positions for node in self.model.nodes])
         free = free[self.model.table.free[free]]

@@ -132,3 +132,11 @@ def test_far_from_the_data_a_count_stays_near_those_seen():
     mean, draws = model.predict([[60.0]])[0, 1], model.sample_y([[60.0]], 20_000, 0)[0, 1]
     assert model.n_nodes_ > 0 and mean < 2 * Y[:, 1].max()
     assert_allclose(mean, draws.mean(), rtol=0.1)
+
+
+def test_a_total_beside_its_parts_leaves_the_deviations_right():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(100, 2))
+    parts = rng.normal(2 * X, [1.0, 0.5])
+    model = GPRNRegressor().fit(X, np.column_stack([parts, parts.sum(axis=1)]))
+    assert_allclose(model.predict([[0.0, 0.0]], True)[1][0], [1, 0.5, 1.25**0.5], rtol=0.2)

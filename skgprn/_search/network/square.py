@@ -102,7 +102,7 @@ def fit_square(
         run.run(FEW_STEPS, limits)
     x, evidence, model = run.x, run.value, run.model
     residuals, growth = run.residuals([*range(p)]), len(whole.X) / len(model.X)
-    covariance = weight_covariance(model, run.nodes, np.zeros(p), residuals.variance, growth)
+    covariance = weight_covariance(model, run.nodes, run.node_jitter, residuals.variance, growth)
     model = model.changed(weight_covariance=covariance).by_relevance(x)
     if not on_all_rows:
         model = model.on_rows_of(whole.changed(noise=model.noise))
