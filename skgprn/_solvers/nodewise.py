@@ -13,8 +13,8 @@ from skgprn._linalg import diagonal_blocks
 from skgprn._solvers.contract import Evidence, Latents, Posterior, Sites, Solver
 
 _MAX_SWEEPS = 25
-_SETTLED = 0.01  # the root mean square of a sweep's change in the means, in their deviations
-_DAMPING = 0.8  # all sites move at once, and full steps would overshoot
+_SETTLED = 0.005  # the root mean square of a sweep's change in the means, in their deviations
+_DAMPING = 0.8  # of the sites' precisions, which all move at once and would overshoot
 _UNCORRELATED = 1e-3  # the correlation within a site that counts as none
 
 
@@ -45,25 +45,30 @@ class NodewiseSolver(Solver):
         return mean, variance, total
 
     def _scalar_sites(self, x: Array, sites: Sites) -> list[Sites]:
-        """Return each latent's own sites, by damped parallel EP in their natural parameters."""
+        """Return each latent's own sites, by parallel EP."""
         joint, identity = np.linalg.inv(sites.noise), np.eye(len(self.solvers))
         joint_linear, own = (joint @ sites.values[:, :, None])[:, :, 0], np.einsum("nkk->nk", joint)
         correlations = joint / np.sqrt(own[:, None] * own[:, :, None]) - identity
         if (np.abs(correlations) < _UNCORRELATED).all():
             return _split(own, own * sites.values)
-        mean, variance, step = np.zeros(own.shape), np.ones(own.shape), 1.0
-        precision, linear, last = 0 * own, 0 * own, np.inf * own
-        for _ in range(_MAX_SWEEPS):
+        mean, variance = np.zeros(own.shape), np.ones(own.shape)
+        precision, linear, proposals, changes = 0 * own, 0 * own, [], []
+        for sweep in range(_MAX_SWEEPS):
             covariance = np.linalg.inv(joint + identity / variance[:, None])
             tilted_mean = (covariance @ (joint_linear + mean / variance)[:, :, None])[:, :, 0]
             tilted_variance = np.einsum("nkk->nk", covariance)
+            slope = (tilted_mean - mean) / variance
+            change = (precision * tilted_mean + slope - linear) * np.sqrt(tilted_variance)
             wanted = np.maximum(1 / tilted_variance - 1 / variance, 1e-6)
-            precision += step * (wanted - precision)
-            linear += step * (wanted * tilted_mean + (tilted_mean - mean) / variance - linear)
-            if np.mean((tilted_mean - last) ** 2 / tilted_variance) < _SETTLED**2:
-                break
+            precision += (_DAMPING if sweep else 1.0) * (wanted - precision)
+            linear = precision * tilted_mean + slope
+            if sweep:  # the first cavities were only a guess
+                if np.mean(change**2) < _SETTLED**2:
+                    break
+                proposals.append(linear / precision)
+                changes.append(change)
+                linear = precision * _anderson_mix(proposals, changes)
             mean, variance, _ = self._cavities(x, _split(precision, linear), np.zeros(len(x)))
-            last, step = tilted_mean, _DAMPING
         return _split(precision, linear)
 
     def evidence(self, x: Array, sites: Sites, grad: Array | None = None) -> Evidence:
@@ -88,6 +93,16 @@ class NodewiseSolver(Solver):
         for k, solver in enumerate(self.solvers):
             out[:, :, [k]] = solver.draws(x, posterior.sites[k], posterior.parts[k], X, count, rng)
         return out
+
+
+def _anderson_mix(proposals: list[Array], changes: list[Array]) -> Array:
+    """Return the affine mix of the proposals for which that of their changes is least.
+
+    This is Anderson's (1965) acceleration. Plain steps diverge if a row ties many latents closely.
+    """
+    differences = np.diff(changes, axis=0).reshape(len(changes) - 1, changes[-1].size)
+    weights = np.linalg.lstsq(differences.T, changes[-1].ravel())[0]
+    return proposals[-1] - np.tensordot(weights, np.diff(proposals, axis=0), 1)
 
 
 def _split(precision: Array, linear: Array) -> list[Sites]:

@@ -356,3 +356,14 @@ def test_latents_solved_one_by_one_are_exact_under_diagonal_sites(n_latents):
         posterior.marginals(p.new)[1], exact.marginals(p.new)[1][:, own, own], atol=1e-9
     )
     assert_allclose(solver.evidence(p.x, sites).value, exact.evidence if n_latents else 0)
+
+
+def test_nodewise_means_settle_where_each_row_ties_many_latents():
+    rng, X, size = np.random.default_rng(0), np.linspace(0, 1, 30)[:, None], 12
+    latents, table = bind([Matern(0.02 * (k + 1), amplitude=1.0) for k in range(size)], X)
+    precision = np.eye(size) + 30.0  # their sum is known far better than any one of them
+    noise = np.tile(np.linalg.inv(precision), (len(X), 1, 1))
+    x, sites = table.start, Sites(rng.normal(size=(len(X), size)), noise)
+    solver = NodewiseSolver(latents, X, [DenseSolver([terms], X) for terms in latents])
+    exact = DenseSolver(latents, X).posterior(x, sites).means(X)
+    assert_allclose(solver.posterior(x, sites).means(X), exact, atol=0.05)
