@@ -43,6 +43,7 @@ class Layout:
         ]
         axes = self.dates or self.numbers
         self.time = axes[0] if len(axes) == 1 else None
+        self.is_panel = bool(self.groups) and self.time is not None
 
     def names(self, positions: list[int]) -> list | None:
         """Return these columns as a kernel's `columns` argument, or None if that is the same."""

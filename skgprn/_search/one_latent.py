@@ -37,7 +37,7 @@ def fit_one_latent(
         searches = []
         for warp in warps:
             binder, model, tail = _build_model(spec, data, working, warp)
-            if spec.series_noise and layout.groups and layout.time is not None:
+            if spec.series_noise and layout.is_panel:
                 model.series_noise = SeriesFactors(np.array(layout.groups))
             if spec.counts:
                 model.headroom = headroom(working.data.y[:, 0], layout)

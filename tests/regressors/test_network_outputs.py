@@ -140,3 +140,13 @@ def test_a_total_beside_its_parts_leaves_the_deviations_right():
     parts = rng.normal(2 * X, [1.0, 0.5])
     model = GPRNRegressor().fit(X, np.column_stack([parts, parts.sum(axis=1)]))
     assert_allclose(model.predict([[0.0, 0.0]], True)[1][0], [1, 0.5, 1.25**0.5], rtol=0.2)
+
+
+def test_the_small_series_of_a_panel_are_forecast_on_their_own_scale():
+    rng, sizes = np.random.default_rng(0), np.repeat([1, 30, 1e3, 3e4], 34)[:, None]
+    X = pd.DataFrame({"land": np.repeat(list("abcd"), 34), "year": np.tile(np.arange(34), 4)})
+    steps = 0.02 + rng.normal(0, 0.005, (4, 34, 2)).cumsum(axis=1) @ [[1, 0.8], [0, 0.6]]
+    Y, past = sizes * np.exp(steps.cumsum(axis=1).reshape(-1, 2)), X["year"] < 30
+    model = GPRNRegressor().fit(X[past], Y[past])
+    low, high = model.predict_quantiles(X[~past], [0.05, 0.95]).transpose(2, 0, 1) / Y[~past]
+    assert low.min() > 0.8 and high.max() < 1.25

@@ -145,7 +145,7 @@ class _Search:
         squares: list[square.Square] = []
         # A network whose matrices cannot be factored, as on noise-free data, has simply lost.
         may_be_square = self.spec.is_open and not self.spec.all_private
-        if may_be_square and 1 < len(self.gps) <= MOST_SQUARE_OUTPUTS:
+        if may_be_square and len(self.gps) > 1 and square.is_affordable(*self.data.y.shape):
             with suppress(np.linalg.LinAlgError):
                 squares.extend(self._squares())
         top = max((fit.candidate.score for fit in squares), default=-np.inf)
@@ -202,7 +202,8 @@ class _Search:
     def _squares(self) -> Iterator[square.Square]:
         """Yield the square network from the outputs' own GPs, then the one with rough kernels.
 
-        The second is left out if the user gave a kernel.
+        The second is left out if the user gave a kernel. It keeps the learned warps only on a
+        panel, where nothing else puts series of unlike size on one scale.
         """
         layout, gps, given = self.layout, self.gps, self.spec.outputs[0].kernels
         means = np.concatenate([gp.model.latent_means(gp.x) for gp in gps])
@@ -213,7 +214,8 @@ class _Search:
         ]
         yield square.fit_square(empty, nodes, means, search)
         if not given:
-            empty, search = self._empty([not output.open_warp for output in self.spec.outputs])
+            fixed = [not output.open_warp for output in self.spec.outputs]
+            empty, search = self._empty(self._warped if layout.is_panel else fixed)
             empty = without_tails(empty, self._found_tails(empty))
             kernel = with_noise(total(square.rough_terms(layout)))
             nodes = [search.binder.bind(as_kernel(kernel)).with_smoothness(SAFE_NU) for _ in gps]

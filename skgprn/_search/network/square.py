@@ -30,7 +30,14 @@ from skgprn._search.network.candidate import (
 )
 from skgprn._search.network.own import without_tails
 from skgprn._search.network.spec import NetworkSearch
-from skgprn._search.priors import CHANCE_GAIN, EXACT_ENOUGH, LINK_ODDS, TERM_ODDS, WEIGHT_SD
+from skgprn._search.priors import (
+    CHANCE_GAIN,
+    EXACT_ENOUGH,
+    LINK_ODDS,
+    MOST_SQUARE_OUTPUTS,
+    TERM_ODDS,
+    WEIGHT_SD,
+)
 from skgprn._search.subsets import subset
 from skgprn.kernels import Kernel
 from skgprn.kernels._bound import BoundKernel
@@ -48,6 +55,12 @@ class Square(NamedTuple):
     candidate: Candidate
     error: float
     link_gain: float
+
+
+def is_affordable(n_rows: int, n_outputs: int) -> bool:
+    """Say whether the outputs are few, or their p × p matrices cost no more than if they were."""
+    cost = (n_rows + n_outputs) * n_outputs**2  # there is one for each row, and for each node
+    return n_outputs <= MOST_SQUARE_OUTPUTS or cost <= _MOST_ROWS * MOST_SQUARE_OUTPUTS**2
 
 
 def rough_terms(layout: Layout) -> list[Kernel]:
