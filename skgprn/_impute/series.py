@@ -7,21 +7,26 @@ Its regression of a step on the steps before gives all cells a banded precision 
 
 in linear time (Rue, 2001). What the other steps then predict for a step joins its rows as context:
 further columns, which the rest of the model treats as numbers.
+
+A long break takes no room on the grid. The step after it has its own regression on the step before,
+fitted to all such pairs, so readings that come in bursts are tied as closely as the data show.
 """
 
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-from scipy.linalg import cho_solve_banded, cholesky_banded
+from scipy.linalg import block_diag, cho_solve_banded, cholesky_banded
 from scipy.linalg.lapack import dtbtrs
 
 from skgprn._arrays import Array
 from skgprn._impute.em import EM, fit_gaussian, subsample
+from skgprn._impute.shrinkage import Prior
 
 ORDER = 2  # the steps before that predict a step: enough for a level and a slope
 _LAGS = range(ORDER + 1)
-_LONGEST_BREAK = 50  # steps without a row; after more, a series starts afresh
+_LONGEST_BREAK = 50  # steps without a row; more are a long break
+_RESUMED = ORDER + 1  # stands for the depth of the step after a long break
 _MAX_WINDOWS = 20_000  # enough to settle the regression
 
 
@@ -34,7 +39,7 @@ class Series:
     columns: Array  # (d,), in a latent row
     step: float  # in the time's own units
     centre: Array  # (d,)
-    # (ORDER + 1, ORDER + 1, d, d): with k steps before it, Σ_l whitening[k, l] x[t - l] ~ N(0, I).
+    # (ORDER + 2, ORDER + 1, d, d): at the depth k, Σ_l whitening[k, l] x[t - l] ~ N(0, I).
     whitening: Array
     scale: Array  # (d,), of the context
 
@@ -47,16 +52,22 @@ class Series:
         intervals = intervals[(intervals > 0) & np.isfinite(intervals)]
         step = np.quantile(intervals, 0.5, method="lower") if len(intervals) else np.inf
         width = len(columns)
-        whitening = np.zeros((ORDER + 1, ORDER + 1, width, width))
+        whitening = np.zeros((_RESUMED + 1, ORDER + 1, width, width))
         series = cls(time, groups, columns, float(step), np.zeros(width), whitening, np.ones(width))
         _, depths, grid = series._lay_out(X, rows)
-        lagged = [np.where(depths[:, None] >= lag, np.roll(grid, lag, 0), np.nan) for lag in _LAGS]
+        before = depths[:, None] % _RESUMED
+        lagged = [np.where(before >= lag, np.roll(grid, lag, 0), np.nan) for lag in _LAGS]
         windows = subsample(np.hstack(lagged[::-1])[~np.isnan(grid).all(axis=1)], _MAX_WINDOWS)
         _, (mean,), (covariance,) = fit_gaussian(windows, em).moments
-        for depth in _LAGS:
-            last = slice(-(depth + 1) * width, None)
-            whitened = np.linalg.inv(np.linalg.cholesky(covariance[last, last]))[-width:]
-            whitening[depth, : depth + 1] = np.hsplit(whitened, depth + 1)[::-1]
+        joints = [covariance[-(lag + 1) * width :, -(lag + 1) * width :] for lag in _LAGS]
+        # The two sides of a long break are unrelated a priori. Mirroring holds their mean at 0,
+        # and a row of gaps leaves that prior to a table without such breaks.
+        pairs = np.hstack([np.roll(grid, 1, 0), grid] - mean[-width:])[depths == _RESUMED]
+        pairs = subsample(np.vstack([pairs, -pairs, np.full(2 * width, np.nan)]), _MAX_WINDOWS)
+        em = replace(em, shrinkage=Prior(block_diag(joints[0], joints[0]), 2 * width))
+        for depth, joint in enumerate([*joints, *fit_gaussian(pairs, em).moments.covariances]):
+            whitened, size = np.linalg.inv(np.linalg.cholesky(joint))[-width:], len(joint) // width
+            whitening[depth, :size] = np.hsplit(whitened, size)[::-1]
         series = replace(series, centre=mean[-width:])
         context = np.ma.masked_invalid(series.context(X, rows, np.random.default_rng(0)))
         return replace(series, scale=np.sqrt((context**2).mean(axis=0).filled(1)).clip(1e-6))
@@ -89,7 +100,8 @@ class Series:
     def steps(self, X: Array) -> tuple[Array, Array]:
         """Return each row's step on the grid, or -1, and each step's depth.
 
-        The depth is the number of steps before it in its series, up to `ORDER`.
+        The depth is the number of steps before it since the start of its series or a long break, up
+        to `ORDER`. It is `_RESUMED` just after such a break.
         """
         order, intervals = _in_order(X, self.time, self.groups)
         starts = intervals >= _LONGEST_BREAK * self.step
@@ -97,7 +109,9 @@ class Series:
         steps = np.full(len(X), -1)
         steps[order] = strides.cumsum() - 1
         firsts, every = steps[order[starts]], np.arange(steps.max() + 1)
-        return steps, np.minimum(every - firsts[firsts.searchsorted(every, "right") - 1], ORDER)
+        depths = np.minimum(every - firsts[firsts.searchsorted(every, "right") - 1], ORDER)
+        depths[firsts[np.isfinite(intervals[starts])]] = _RESUMED
+        return steps, depths
 
     def _lay_out(self, X: Array, rows: Array) -> tuple[Array, Array, Array]:
         """Return the steps, the depths and the grid, on which rows of one time are averaged."""
@@ -112,7 +126,7 @@ class Series:
         """Return Λ x."""
         result = np.zeros(grid.shape)
         for depth, blocks in enumerate(self.whitening):
-            own, lags = np.flatnonzero(depths == depth), range(depth + 1)
+            own, lags = np.flatnonzero(depths == depth), _LAGS[: depth + 1]
             innovations = sum(grid[own - lag] @ blocks[lag].T for lag in lags)
             for lag in lags:
                 result[own - lag] += innovations @ blocks[lag]

@@ -89,6 +89,16 @@ def test_absent_rows_count_as_lost_ones():
     assert_allclose(imputer.transform(gappy[~absent]).a, imputer.transform(gappy).a[~absent])
 
 
+@pytest.mark.parametrize(("memory", "best"), [(1, 0.8), (0, 1)])
+def test_a_lost_burst_is_filled_from_the_others_as_far_as_they_tell(memory, best):
+    rng, day = np.random.default_rng(0), np.arange(300).repeat(4)
+    level = lfilter([1], [1, -memory], rng.normal(size=300))[day] + rng.normal(0, 0.1, 1200)
+    table = pd.DataFrame({"a": level, "minute": 1440 * day + np.arange(1200) % 4})
+    lost = day % 4 == 2
+    filled = GaussianImputer(time="minute").fit_transform(without(table, lost, ["a"]))[:, 0]
+    assert error(table.assign(a=filled), table, lost) < 1.15 * best
+
+
 def test_series_stay_apart_and_may_be_new():
     lost = np.arange(200) % 5 == 4
     parts = [without(log(200, seed), lost).assign(unit=seed, plant="p") for seed in range(5)]
