@@ -102,10 +102,9 @@ def _perturb(
     drawn on its own (Bartlett's decomposition).
     """
     order = np.argsort(-counts, kind="stable")
-    undo = np.argsort(order)
-    n_columns = len(counts)
-    means, covariances = mixture.means.copy(), mixture.covariances.copy()
-    for weight, mean, covariance in zip(mixture.weights, means, covariances, strict=True):
+    undo, n_columns = np.argsort(order), len(counts)
+    means, covariances = mixture.means.copy(), np.empty(mixture.precisions.shape)
+    for k, weight in enumerate(mixture.weights):
         seen = weight * counts[order] + (1 - weight) * _LEAST_FREEDOM
         # The prior's rows steady the slopes, but know nothing of a column's mean and spread.
         noise = np.tril(rng.standard_normal((n_columns, n_columns)), -1)
@@ -113,8 +112,11 @@ def _perturb(
         n_slopes = np.arange(n_columns) * seen / (seen + n_prior)
         freedom = np.maximum(seen - 1 - n_slopes, _LEAST_FREEDOM)
         noise += np.diag(np.sqrt(rng.chisquare(freedom) / seen))
-        root = np.linalg.cholesky(covariance[np.ix_(order, order)])
-        root = solve_triangular(noise, root.T, trans="T", lower=True).T[undo]
-        mean += root @ (rng.standard_normal(n_columns) / np.sqrt(seen))
-        covariance[:] = root @ root.T
+        # The covariance's root comes from the precision, whose inverse may round to indefinite.
+        root = np.linalg.cholesky(mixture.precisions[k][np.ix_(order[::-1], order[::-1])])
+        root = solve_triangular(noise, np.linalg.inv(root)[::-1, ::-1], trans="T", lower=True).T[
+            undo
+        ]
+        means[k] += root @ (rng.standard_normal(n_columns) / np.sqrt(seen))
+        covariances[k] = root @ root.T
     return Mixture.from_covariances(rng.dirichlet(n_rows * mixture.weights + 1), means, covariances)

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from skgprn import GaussianImputer
 from skgprn._impute import multiple
 from skgprn._impute.conditioning import Mixture
+from skgprn._impute.multiple import _perturb
 
 
 def test_drawn_parameters_have_their_standard_errors():
@@ -40,3 +41,13 @@ def test_draws_from_a_small_table_are_as_wide_as_the_posterior():
     drawn = GaussianImputer(shrinkage=0).fit(table).sample(table, 60, 0)[:, 14:, 3]
     variance = squares / (10 - 2) * (1 + 1 / 14)
     assert drawn.var() == pytest.approx(variance, rel=0.3)  # the bootstrap alone gives 0.4 of it
+
+
+def test_parameters_are_drawn_around_nearly_singular_covariances():
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        loadings = rng.normal(size=(30, 20))
+        covariance = loadings @ loadings.T / 5 + 1e-9 * np.eye(30)
+        mixture = Mixture.from_covariances(np.ones(1), np.zeros((1, 30)), covariance[None])
+        drawn = _perturb(mixture, rng.integers(10**6, 10**7, 30), 10**7, 0, rng)
+        assert np.abs(drawn.covariances[0] - covariance).max() < 0.05
