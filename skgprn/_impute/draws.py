@@ -114,7 +114,8 @@ def _draw_numbers(
     for column in singly:
         if not (gaps := np.isnan(rows[:, column])).any():
             continue
-        knots = None if scores is None else scores.knots[column]
+        # Two knots are a straight line, which leaves the skew to the column's marginal.
+        knots = scores.knots[column] if scores and len(scores.knots[column].T) > 2 else None
         if piles := two_part.piles.get(column):
             features, variances = two_part.pile_features(rows[gaps])
             chances, mean, variance = piles.parts(features, variances[:, column])

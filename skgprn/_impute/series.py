@@ -10,6 +10,9 @@ further columns, which the rest of the model treats as numbers.
 
 A long break takes no room on the grid. The step after it has its own regression on the step before,
 fitted to all such pairs, so readings that come in bursts are tied as closely as the data show.
+
+All series share that Gaussian, so their moves must be alike in size. Where a column's moves grow
+with its level, as from a small country to a large one, a power of it stands for it (Box and Cox).
 """
 
 from dataclasses import dataclass, replace
@@ -21,6 +24,7 @@ from scipy.linalg.lapack import dtbtrs
 
 from skgprn._arrays import Array
 from skgprn._impute.em import EM, fit_gaussian, subsample
+from skgprn._impute.marginals import NormalScores
 from skgprn._impute.shrinkage import Prior
 
 ORDER = 2  # the steps before that predict a step: enough for a level and a slope
@@ -28,6 +32,8 @@ _LAGS = range(ORDER + 1)
 _LONGEST_BREAK = 50  # steps without a row; more are a long break
 _RESUMED = ORDER + 1  # stands for the depth of the step after a long break
 _MAX_WINDOWS = 20_000  # enough to settle the regression
+_POWERS = np.linspace(1, 0.05, 20)  # the last is close to a logarithm, but allows zeros
+_LEAST_GAIN = 0.1  # about 5% of a typical error; less is not worth bending linear relations
 
 
 @dataclass(frozen=True)
@@ -42,21 +48,26 @@ class Series:
     # (ORDER + 2, ORDER + 1, d, d): at the depth k, Σ_l whitening[k, l] x[t - l] ~ N(0, I).
     whitening: Array
     scale: Array  # (d,), of the context
+    knots: tuple[Array, ...] = ()  # of each latent column of numbers, if any takes a power
 
     @classmethod
     def fit(
-        cls, X: Array, time: int, groups: list[int], rows: Array, columns: Array, em: EM
+        cls, X: Array, time: int, groups: list[int], rows: Array, own: Array, zeros: Array, em: EM
     ) -> Self:
-        """Fit the autoregression of these `columns` of the latent `rows`."""
-        intervals = _in_order(X, time, groups)[1]
+        """Fit the autoregression of the columns `own` of the latent `rows`.
+
+        `zeros` has the latent value of 0 in each column of numbers.
+        """
+        order, intervals = _in_order(X, time, groups)
+        knots = tuple(_power_knots(rows[order, j], zero, intervals) for j, zero in enumerate(zeros))
+        knots = knots if any(len(each.T) > 2 for each in knots) else ()
         intervals = intervals[(intervals > 0) & np.isfinite(intervals)]
         step = np.quantile(intervals, 0.5, method="lower") if len(intervals) else np.inf
-        width = len(columns)
+        width, centre, scale = len(own), np.zeros(len(own)), np.ones(len(own))
         whitening = np.zeros((_RESUMED + 1, ORDER + 1, width, width))
-        series = cls(time, groups, columns, float(step), np.zeros(width), whitening, np.ones(width))
+        series = cls(time, groups, own, float(step), centre, whitening, scale, knots)
         _, depths, grid = series._lay_out(X, rows)
-        before = depths[:, None] % _RESUMED
-        lagged = [np.where(before >= lag, np.roll(grid, lag, 0), np.nan) for lag in _LAGS]
+        lagged = [np.where(depths % _RESUMED >= k, np.roll(grid, k, 0).T, np.nan).T for k in _LAGS]
         windows = subsample(np.hstack(lagged[::-1])[~np.isnan(grid).all(axis=1)], _MAX_WINDOWS)
         _, (mean,), (covariance,) = fit_gaussian(windows, em).moments
         joints = [covariance[-(lag + 1) * width :, -(lag + 1) * width :] for lag in _LAGS]
@@ -116,7 +127,7 @@ class Series:
     def _lay_out(self, X: Array, rows: Array) -> tuple[Array, Array, Array]:
         """Return the steps, the depths and the grid, on which rows of one time are averaged."""
         steps, depths = self.steps(X)
-        values = rows[:, self.columns]
+        values = NormalScores(self.knots).forward(rows)[:, self.columns]
         sums, counts = np.zeros((2, len(depths) + 1, len(self.columns)))
         np.add.at(sums, steps, np.nan_to_num(values))
         np.add.at(counts, steps, ~np.isnan(values))
@@ -143,6 +154,25 @@ def _in_order(X: Array, time: int, groups: list[int]) -> tuple[Array, Array]:
     order = order[np.lexsort(keys[order].T)]
     changes = np.diff(keys[order], axis=0, prepend=-np.inf)
     return order, np.where(changes[:, 1:].any(axis=1), np.inf, changes[:, 0])
+
+
+def _power_knots(column: Array, zero: float, intervals: Array) -> Array:
+    """Return the knots of the standardised power whose moves are most alike from series to series.
+
+    The measure is Bartlett's statistic for equal variances, per move. A power must earn its BIC
+    penalty and `_LEAST_GAIN`. Else, or if any value is negative, two knots change nothing.
+    """
+    members, x = np.isinf(intervals).cumsum()[~np.isnan(column)], column[~np.isnan(column)] - zero
+    moves = (np.diff(members) == 0) & ~np.isclose(x[1:], x[:-1], rtol=1e-12, atol=0)
+    _, members, counts = np.unique(members[1:][moves], return_inverse=True, return_counts=True)
+    if len(counts) > 1 and x.min() >= 0:
+        sums = np.array([np.bincount(members, np.diff(x**power)[moves] ** 2) for power in _POWERS])
+        costs = np.log(sums.sum(axis=1)) - np.log(sums) @ counts / len(members)
+        if costs[0] - costs.min() > _LEAST_GAIN + np.log(len(members)) / len(members):
+            # The knots reach far beyond the values seen, for series of other sizes.
+            power, grid = _POWERS[costs.argmin()], x.max() * np.r_[0, np.geomspace(1e-10, 1e4, 500)]
+            return np.array([grid + zero, (grid**power - np.mean(x**power)) / np.std(x**power)])
+    return np.array([[-1e5, 1e5]] * 2)
 
 
 def _band(gaps: Array, ahead: Array, products: Array) -> Array:

@@ -5,6 +5,7 @@ to exact relations. By default, and without context, it is also the only candida
 """
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
@@ -91,18 +92,19 @@ def fit_model(
     piles = _find_piles(model, rows)
 
     # The candidates.
-    is_linear = settings.n_components == 1 and not empirical
+    is_linear, scores = settings.n_components == 1 and not empirical, None
     if width and n_contexts:
         model, rows = _fit_context(model, X, many_valued, time, groups, em)
-        last = fit_gaussian(rows, em)
+        scores = NormalScores(model.series.knots) if model.series and model.series.knots else None
+        last = fit_gaussian(to_latent(scores, rows), em)
         gaussian = Mixture.from_covariances(*last.moments)
     elif has_outliers and not is_linear:
         # A genuine outlier would dominate a line, which reaches it anyway. A curve must learn it.
         rows = _training_rows(X, scaling, labels, cutoffs.limits)
-    candidates, shrinkage = [Candidate(1.0, gaussian, None)], last.prior.n_rows
+    candidates, shrinkage = [Candidate(1.0, gaussian, scores)], last.prior.n_rows
     if not is_linear:
         em = replace(em, piled=tuple(piles))
-        candidates, last = _fit_candidates(model, rows, last, settings, em, rng)
+        candidates, last = _fit_candidates(model, rows, scores, last, settings, em, rng)
     rows = subsample(rows, MAX_CALIBRATION_ROWS)
     for index, candidate in enumerate(candidates):
         # Stacked mixtures fit these rows too closely to be calibrated on them.
@@ -161,9 +163,9 @@ def _fit_context(
         effects[column] = effect = Effect.fit(X, column, residuals, em)
         shifts[column] = np.nan_to_num(effect.context(X, rng) * effect.scale)
         residuals = residuals - shifts[column]
-    if time is not None:
-        if len(columns := np.flatnonzero(~np.isin(model.sources, [time, *groups]))):
-            model = replace(model, series=Series.fit(X, time, groups, rows, columns, em))
+    if time is not None and len(own := np.flatnonzero(~np.isin(model.sources, [time, *groups]))):
+        zeros = model.scaling.rescale(np.zeros((1, X.shape[1])))[0]
+        model = replace(model, series=Series.fit(X, time, groups, rows, own, zeros, em))
     model = replace(model, effects=tuple(effects.values()))
     return model, np.hstack([rows, model.context(X, rng)])[~np.isnan(rows).all(axis=1)]
 
@@ -202,16 +204,21 @@ def _training_rows(X: Array, scaling: Scaling, labels: Labels, limits: Array | N
 
 
 def _fit_candidates(
-    model: Model, rows: Array, plain: Fit, settings: Settings, em: EM, rng: Generator
+    model: Model, rows: Array, powers: Any, plain: Fit, settings: Settings, em: EM, rng: Generator
 ) -> tuple[list[Candidate], Fit]:
-    """Return the candidates of a model that is not linear, and the fit whose progress to report."""
+    """Return the candidates of a model that is not linear, and the fit whose progress to report.
+
+    `powers` are the scores that `plain` was fitted to, or None. The context is on their scale, so
+    all candidates keep it.
+    """
     automatic, empirical = settings.n_components == "auto", settings.marginals == "empirical"
     stacked = automatic and rows.shape[1] > 1
-    scores = NormalScores.fit(rows[:, : model.n_numbers]) if empirical or stacked else None
+    ranked = (empirical or stacked) and not powers
+    scores = NormalScores.fit(rows[:, : model.n_numbers]) if ranked else powers
     latent = to_latent(scores, rows)
-    gaussian = plain if scores is None else fit_gaussian(latent, em)
+    gaussian = fit_gaussian(latent, em) if ranked else plain
     if stacked:
-        on_values = [] if empirical else [(None, plain.moments)]
+        on_values = [] if empirical or powers else [(None, plain.moments)]
         return stack_mixtures(model, rows, [*on_values, (scores, gaussian.moments)], em, rng), plain
     n_components = 1 if automatic else int(settings.n_components)
     fit = fit_mixture(latent, model.n_numbers, gaussian, n_components, em, rng)

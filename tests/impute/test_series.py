@@ -99,6 +99,18 @@ def test_a_lost_burst_is_filled_from_the_others_as_far_as_they_tell(memory, best
     assert error(table.assign(a=filled), table, lost) < 1.15 * best
 
 
+def test_series_of_very_different_sizes_are_each_filled_in_proportion(options):
+    rng, unit = np.random.default_rng(0), np.arange(8).repeat(40)
+    size = 5.0**unit * np.exp(rng.normal(0, 0.03, (8, 40)).cumsum(axis=1).ravel())
+    table = pd.DataFrame({"a": size, "year": np.arange(320) % 40, "unit": unit.astype(str)})
+    lost = np.arange(320) % 5 == 2
+    gappy = without(table, lost, ["a"])
+    imputer = GaussianImputer(time="year", group="unit", **options).fit(gappy)
+    for completed in imputer.transform(gappy), *imputer.sample(gappy, 1, 0):
+        assert np.abs(completed.a / size - 1)[lost].mean() < 0.04
+    assert np.median((imputer.transform_std(gappy)[:, 0] / size)[lost]) < 0.04
+
+
 def test_series_stay_apart_and_may_be_new():
     lost = np.arange(200) % 5 == 4
     parts = [without(log(200, seed), lost).assign(unit=seed, plant="p") for seed in range(5)]
