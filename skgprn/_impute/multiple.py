@@ -113,10 +113,9 @@ def _perturb(
         freedom = np.maximum(seen - 1 - n_slopes, _LEAST_FREEDOM)
         noise += np.diag(np.sqrt(rng.chisquare(freedom) / seen))
         # The covariance's root comes from the precision, whose inverse may round to indefinite.
-        root = np.linalg.cholesky(mixture.precisions[k][np.ix_(order[::-1], order[::-1])])
-        root = solve_triangular(noise, np.linalg.inv(root)[::-1, ::-1], trans="T", lower=True).T[
-            undo
-        ]
+        backwards = np.linalg.cholesky(mixture.precisions[k][np.ix_(order[::-1], order[::-1])])
+        upper = np.linalg.inv(backwards)[::-1, ::-1]
+        root = solve_triangular(noise, upper, trans="T", lower=True).T[undo]
         means[k] += root @ (rng.standard_normal(n_columns) / np.sqrt(seen))
         covariances[k] = root @ root.T
     return Mixture.from_covariances(rng.dirichlet(n_rows * mixture.weights + 1), means, covariances)

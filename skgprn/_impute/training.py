@@ -5,7 +5,6 @@ to exact relations. By default, and without context, it is also the only candida
 """
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from numpy.random import Generator
@@ -204,8 +203,9 @@ def _training_rows(X: Array, scaling: Scaling, labels: Labels, limits: Array | N
 
 
 def _fit_candidates(
-    model: Model, rows: Array, powers: Any, plain: Fit, settings: Settings, em: EM, rng: Generator
-) -> tuple[list[Candidate], Fit]:
+    model: Model, rows: Array, powers: NormalScores | None, plain: Fit, settings: Settings, em: EM,
+    rng: Generator,
+) -> tuple[list[Candidate], Fit]:  # fmt: skip
     """Return the candidates of a model that is not linear, and the fit whose progress to report.
 
     `powers` are the scores that `plain` was fitted to, or None. The context is on their scale, so
