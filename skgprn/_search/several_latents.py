@@ -35,6 +35,7 @@ from skgprn._solvers.markov.plan import time_column, unlabelled
 from skgprn._solvers.selection import Budget, SolverChoice
 from skgprn.kernels import Kernel
 from skgprn.kernels._bound import BoundKernel
+from skgprn.kernels._factors import LinearFactor
 from skgprn.links import LogSumExp, Product, Sum
 
 _SHORTER = np.log(4)  # the log ratio of one start's length scales to the next's
@@ -42,7 +43,7 @@ _SMALL_STEP = 0.05  # a first step that takes some fifteen sweeps to grow to the
 
 
 class _Start(NamedTuple):
-    """`step_size` scales the first steps; `odds` are the prior odds against the model, in nats."""
+    """`step_size` scales the first steps; `odds` are the nats by which the start must lead."""
 
     model: LatentModel
     x: Array
@@ -55,8 +56,11 @@ def _moved(x: Array, positions: Array, change: float) -> Array:
     return x + change * np.isin(np.arange(len(x)), positions)
 
 
-def _starts(spec: Spec, model: LatentModel) -> Iterator[_Start]:
-    """Yield starts with long and short length scales, and with events of one sign or both."""
+def _starts(spec: Spec, model: LatentModel, y: Array) -> Iterator[_Start]:
+    """Yield starts with long and short length scales, events of one sign or both, and a wave.
+
+    `y` holds the pseudo-observations plus their errors, as noise lowers their lower quartile.
+    """
     table, (first, *others), events = model.table, model.kernels, isinstance(spec.link, LogSumExp)
     x, step_size = table.start.copy(), np.ones(len(table.start))
     lengths = local_lengths(first, table)
@@ -73,6 +77,16 @@ def _starts(spec: Spec, model: LatentModel) -> Iterator[_Start]:
             yield _Start(model, _moved(x, loose, 1.5 * _SHORTER), step_size)
     if not spec.kernels and (gap := getattr(model.link, "gap", None)):
         yield _Start(model, with_both_signs(model, gap, x), step_size)
+    trends = [term.amplitudes[0] for term in first.terms if type(term.factors[0]) is LinearFactor]
+    if events and spec.counts and others and trends and not spec.kernels:
+        # In a log rate the flank of a long wave is nearly a line, which the trend takes before the
+        # events can rise. So start flat and low, under long events that are close to showing. That
+        # is a head start on any data, so it must lead by what the other starts may yet gain.
+        wave = _moved(x, np.concatenate(other_lengths), _SHORTER)
+        wave = _moved(wave, np.array(trends), -2 * _SHORTER)
+        floor = np.median(y[y <= np.median(y)]) - model.link.centre_  # the lower quartile
+        wave[model.means] = floor / model.link.unit_, *x[model.means[1:]] / 2
+        yield _Start(model, wave, step_size, START_WINDOW_A_ROW * len(model.X))
     if not isinstance(spec.link, LogSumExp | Sum | Product):
         # Where a link is even in a latent, as a square is, EP would keep that latent at zero.
         shifted = _moved(x, model.means[1:], 1.0)
@@ -175,14 +189,15 @@ def fit_several_latents(
     working, layout = working_data(spec, data), Layout(data.schema, data.X, spec.exposure)
     dated = isinstance(spec.link, LogSumExp) and not spec.kernels and len(layout.dates) == 1
     open_sign = getattr(spec.link, "scale", None) == "auto" and not spec.counts
+    y = (working.data.y + working.data.y_err)[:, 0]
 
     def fit(calendar: list[Kernel]) -> ExpectationPropagation:
         starts: list[_Start] = []
         for sign in (1.0, -1.0) if open_sign else (1.0,):
-            starts += _starts(spec, build_model(spec, data, working, sign, calendar))
+            starts += _starts(spec, build_model(spec, data, working, sign, calendar), y)
             if dated and (shapes := daily_shapes(layout)):
                 richer = build_model(spec, data, working, sign, calendar + shapes)
-                starts += [start._replace(odds=FEATURE_ODDS) for start in _starts(spec, richer)]
+                starts += [s._replace(odds=s.odds + FEATURE_ODDS) for s in _starts(spec, richer, y)]
         return _race(starts, choice.within(Budget.SUBSET), limits)
 
     calendar: list[Kernel] = []

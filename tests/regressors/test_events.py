@@ -199,6 +199,24 @@ def test_known_errors_widen_the_excess():
     assert_allclose(wide, np.hypot(plain, 3.29 * 0.5 * 3), rtol=0.05)
 
 
+@pytest.mark.parametrize(("n", "peak"), [(63, 55), (70, 55), (70, 35), (70, 12)])
+def test_a_wave_that_fills_much_of_the_span_is_no_trend(n, peak):
+    X = pd.DataFrame({"date": pd.date_range("2012-01-01", periods=n + 7)})
+    wave = 500 * np.exp(-(((np.arange(n + 7) - peak) / 12) ** 2))
+    y = np.random.default_rng(2).poisson(2 + wave)
+    model = counts().fit(X[:n], y[:n])
+    assert_allclose(model.excess(X[:n], y[:n]), wave[:n].sum(), 0.05)
+    assert model.predict(X[n:]).mean() < y[n - 7 : n].mean() + 2
+
+
+def test_steady_growth_is_no_wave():
+    X = pd.DataFrame({"date": pd.date_range("2012-01-01", periods=77)})
+    rate = 2 * np.exp(0.08 * np.arange(77))
+    model = counts().fit(X[:70], np.random.default_rng(2).poisson(rate[:70]))
+    assert not len(model.find_events()["excess"])
+    assert_allclose(model.predict(X[70:]), rate[70:], 0.1)
+
+
 def test_a_huge_epidemic_is_no_background():
     table = series(3, 0, n=300, step=2, burst=90.0, centre=0.6, width=40.0)
     model = counts().fit(table[["date"]], table.deaths)
