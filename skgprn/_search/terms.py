@@ -241,6 +241,8 @@ class TermSearch:
             while True:
                 parts, x = parts_of(fit.model), self.table.extended(fit.x)
                 old = next((part for part in parts if self.role(part) == role), None)
+                if role == "days":
+                    x = self._with_blunt_cycles(x)
                 if not (proposal := propose(replace(fit, x=x), self.layout, old)):
                     break
                 (new,), x = self._bind(role, proposal.kernel), self.table.extended(x)
@@ -253,6 +255,17 @@ class TermSearch:
                     break
                 fit = richer
         return fit
+
+    def _with_blunt_cycles(self, x: Array) -> Array:
+        """Keep the cycles' length scales above their prior's centre, less two deviations.
+
+        A sharper cycle mimics special days, badly, and so hides them from the residuals.
+        """
+        least = self.table.centre - 2 * self.table.spread
+        for part in self.of_roles("steady"):
+            cycle: Any = part.terms[0].factors[0]
+            x[cycle.lengths] = np.maximum(x, least)[cycle.lengths]
+        return x
 
     def _penalty(self, with_it: Solver | None, without: Solver | None, n_rows: int) -> float:
         """Return the nats that a term must gain, given the solvers with it and without.

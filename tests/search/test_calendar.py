@@ -65,6 +65,15 @@ def test_special_days_are_learned_from_the_date(rng):
     assert "Calendar" in model.summary()
 
 
+def test_a_sharp_yearly_cycle_does_not_hide_special_days():
+    X = pd.DataFrame({"when": pd.date_range("2015", periods=1461)})
+    day = X.when.dt
+    f = np.where(day.day_of_week == 5, 130, 100)
+    f *= np.where((day.month == 12) & day.day.between(21, 23), 5, 1)
+    y = f * np.exp(np.random.default_rng(71).normal(0, 0.08, len(X)))
+    assert_allclose(GPRegressor().fit(X[:1400], y[:1400]).predict(X[1400:]), f[1400:], rtol=0.15)
+
+
 def test_a_flag_picks_the_daily_shape(rng):
     X = dates(8 * 40, "3h")
     X["strike"] = np.isin(np.arange(320) // 8, [3, 9, 17, 22, 30, 38])
