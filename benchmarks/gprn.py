@@ -10,6 +10,7 @@ from sklearn.ensemble import RandomForestRegressor
 import skgprn
 from benchmarks import peers, problems
 from benchmarks.harness import average, coverage, folds, main, rmse, timed
+from benchmarks.outputs import quantile_loss
 from benchmarks.peers.garch import dcc_log_densities
 from skgprn.datasets import make_gprn
 from skgprn.kernels import Matern
@@ -192,8 +193,7 @@ def forecasts(bench):
             dates = pd.DataFrame({"date": pd.date_range("1950", periods=200, freq=step)})
             model.fit(dates[: len(past)], past)
             quantiles = model.predict_quantiles(dates[len(past) :][: len(future)], levels)
-            errors = future[..., None] - quantiles
-            losses = np.maximum(levels * errors, (levels - 1) * errors).mean(axis=(0, 2))
+            losses = [quantile_loss(quantiles[:, j], levels, y) for j, y in enumerate(future.T)]
             covered = coverage(future, quantiles[..., 0], quantiles[..., -1])
             runs.append([np.log(losses).mean(), covered])
         loss, covered = np.mean(runs, axis=0)

@@ -162,6 +162,8 @@ def _lattice(levels: Array, counts: Array, strays: int) -> Support:
             rest = origin - step * np.round(origin / step)
             best = Support(float(step), float(rest) if abs(rest) > 1e-4 * step else 0.0)
             most = log_likelihood
+        if not n_off:  # no finer lattice can be more likely
+            break
     return best
 
 

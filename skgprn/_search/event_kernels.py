@@ -53,7 +53,7 @@ def background_kernel(
         return total(levels or [Constant()])
     if time is None or not layout.dates:
         smooth = Matern(nu=None, amplitude=LogNormal(unit), columns=layout.names(layout.continuous))
-        private = [layout.per_series(smooth)] if time is not None and layout.groups else []
+        private = [layout.per_series(smooth)] if layout.is_panel else []
         cycles = [cycle for column in layout.dates for cycle in layout.cycles(column, small)]
         return total([smooth, *private, *cycles, *levels])
     (span, gap), names = layout.scales(time), layout.names([time])
